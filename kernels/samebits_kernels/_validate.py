@@ -1,0 +1,81 @@
+"""Argument checks that the portable and Triton kernels share. None of them reads the device."""
+
+import torch
+from torch import Tensor
+
+from samebits_kernels._batch import PagedBatch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def check_floats(first: Tensor, *others: Tensor) -> None:
+    if first.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"expected fp32, fp16 or bf16, not {first.dtype}")
+    for other in others:
+        if other.dtype != first.dtype or other.device != first.device:
+            raise ValueError(
+                f"operands must share a dtype and a device, not {first.dtype} on {first.device} "
+                f"and {other.dtype} on {other.device}"
+            )
+
+
+def _check_product_shapes(a: Tensor, b: Tensor) -> None:
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0] or a.shape[1] == 0:
+        raise ValueError(f"expected a[M, K] and b[K, N], K > 0, not {a.shape} and {b.shape}")
+
+
+def check_matmul(a: Tensor, b: Tensor) -> None:
+    check_floats(a, b)
+    _check_product_shapes(a, b)
+
+
+def check_matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    check_floats(a)
+    _check_product_shapes(a, b)
+    require(b.dtype == FP8, "b must be float8_e4m3fn")
+    require(b_scale.dtype == torch.float32, "b_scale must be fp32")
+    require(b_scale.shape == (b.shape[1],), "b_scale must hold one scale for each column of b")
+    require(a.device == b.device == b_scale.device, "operands must share a device")
+
+
+def check_rows(x: Tensor, weight: Tensor | None = None) -> None:
+    check_floats(x, *(() if weight is None else (weight,)))
+    if x.ndim != 2 or x.shape[1] == 0:
+        raise ValueError(f"expected x[M, W] with W > 0, not {x.shape}")
+    if weight is not None and weight.shape != (x.shape[1],):
+        raise ValueError(f"expected weight[{x.shape[1]}], not {weight.shape}")
+
+
+def check_attention(
+    q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, window: int | None, softcap: float | None
+) -> None:
+    check_floats(q, k, v)
+    if q.ndim != 3 or k.ndim != 4 or k.shape != v.shape or q.shape[2] != k.shape[3]:
+        raise ValueError(
+            "expected q[T, H, D] and two caches [pages, page_size, Hkv, D], "
+            f"not {q.shape}, {k.shape} and {v.shape}"
+        )
+    require(q.shape[1] % k.shape[2] == 0, "query heads must be a multiple of key heads")
+    require(window is None or window > 0, "window counts the query itself, so it is at least 1")
+    require(softcap is None or softcap > 0, "softcap must be positive")
+    tables = [batch.block_table, batch.query_start, batch.kv_len]
+    if batch.parents is not None:
+        require(batch.parents.shape == (q.shape[0],), "parents must hold one entry for each query")
+        tables.append(batch.parents)
+    require(
+        all(table.dtype == torch.int32 and table.device == q.device for table in tables),
+        "the batch's tensors must be int32 and on the queries' device",
+    )
+    require(
+        batch.block_table.ndim == 2
+        and batch.kv_len.shape == (batch.block_table.shape[0],)
+        and batch.query_start.shape == (batch.block_table.shape[0] + 1,),
+        "expected block_table[B, pages], kv_len[B] and query_start[B + 1]",
+    )
