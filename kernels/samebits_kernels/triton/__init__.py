@@ -1,0 +1,77 @@
+"""Invariant kernels for NVIDIA GPUs, from sm_80 on.
+
+A row's bits depend on that row and the weights, not on the batch, the phase or the memory layout.
+Every function returns new dense tensors, never waits for the device, and has no backward pass.
+What it cannot keep invariant it refuses with ValueError.
+"""
+
+from torch import Tensor
+
+from samebits_kernels import _validate
+from samebits_kernels._batch import PagedBatch
+from samebits_kernels.triton import _ops
+
+__all__ = ["attention", "log_softmax", "matmul", "matmul_fp8", "quantize_fp8", "rmsnorm", "softmax"]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a[M, K] @ b[K, N], accumulated in fp32 and never in TF32.
+
+    `b` is read in place if it is a transposed weight, as in `nn.Linear`, and copied otherwise.
+    """
+    _validate.check_matmul(a, b)
+    return _ops.matmul(a, b)
+
+
+def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x[M, K] as float8_e4m3fn, and the fp32 scale[M]: each row's amax / 448, or 1 if that is 0."""
+    _validate.check_rows(x)
+    return _ops.quantize_fp8(x)
+
+
+def matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    """a[M, K] @ (b[K, N] * b_scale[N]) in a's dtype, after quantising each row of `a` to fp8."""
+    _validate.check_matmul_fp8(a, b, b_scale)
+    return _ops.matmul_fp8(a, b, b_scale)
+
+
+def softmax(x: Tensor) -> Tensor:
+    """Softmax of each row of x[M, W]. Appending -inf columns does not change the others."""
+    _validate.check_rows(x)
+    return _ops.softmax(x, False)
+
+
+def log_softmax(x: Tensor) -> Tensor:
+    """Log-softmax of each row of x[M, W]. Appending -inf columns does not change the others."""
+    _validate.check_rows(x)
+    return _ops.softmax(x, True)
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x[M, W] / sqrt(mean(x^2) + eps) * weight[W], in fp32 and rounded once."""
+    _validate.check_rows(x, weight)
+    return _ops.rmsnorm(x, weight, float(eps))
+
+
+def attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    batch: PagedBatch,
+    *,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attention of q[T, H, D] over two caches [pages, page_size, Hkv, D], as `batch` describes.
+
+    Prefill, chunked prefill, decode, and chain and tree verification all give the same bits.
+    `scale` defaults to 1/sqrt(D). `window` keeps the last so many keys that a query sees, itself
+    included. `softcap` turns each scaled score s into softcap * tanh(s / softcap).
+    """
+    _validate.check_attention(q, k_cache, v_cache, batch, window, softcap)
+    tables = (batch.block_table, batch.query_start, batch.kv_len)
+    bounds = (batch.max_query_len, batch.max_kv_len)
+    return _ops.paged_attention(
+        q, k_cache, v_cache, *tables, *bounds, batch.parents, scale, window, softcap
+    )

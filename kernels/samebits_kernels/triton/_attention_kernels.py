@@ -1,0 +1,283 @@
+"""The paged attention kernel that serves every phase, and the merge that follows split-KV.
+
+A key's *position* is its index in the list that a query sees before any window is applied; its
+*entry* is its index in the request's cache. The two differ only for the nodes of a tree.
+"""
+
+import triton
+import triton.language as tl
+
+from samebits_kernels.triton._online_softmax import (
+    EMPTY_PEAK,
+    absorb,
+    block_scores,
+    empty_state,
+    merge,
+    normalise,
+)
+from samebits_kernels.triton._ragged import first_tile, request_of_tile, request_of_token
+
+# Nodes take turns at the blocks that hold their paths. With SPREAD, this many programs share them.
+TREE_LANES = tl.constexpr(8)
+
+# Nothing about a batch may select another compilation, since that could lay a sum out differently.
+_BATCH_ARGUMENTS = ["start_ptr", "kv_len_ptr", "requests", "window", "paths_stride", "splits"]
+_LAYOUT_ARGUMENTS = ["table_ptr", "table_stride", "q_token_stride", "q_head_stride"]
+_CACHE_ARGUMENTS = [
+    "kv_heads",
+    "page_size",
+    "page_magic",
+    "page_shift",
+    "page_stride",
+    "slot_stride",
+    "kv_head_stride",
+]
+
+
+@triton.jit
+def _locate(
+    block: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    prefix: tl.tensor,
+    path_ptr: tl.tensor,
+    paging: tl.tuple,
+    BLOCK_N: tl.constexpr,
+) -> tl.tuple:
+    """The page and slot of each position in a block, along a node's path if one is given."""
+    table_ptr, page_size, page_magic, page_shift = paging
+    # Clamping costs fewer registers than masking. The repeated keys get no weight.
+    entries = tl.minimum(tl.maximum(block * BLOCK_N + tl.arange(0, BLOCK_N), begin), end - 1)
+    if path_ptr is not None:
+        path = tl.load(path_ptr + tl.maximum(entries - prefix, 0))
+        entries = tl.where(entries >= prefix, prefix + path, entries)
+    page_numbers = (tl.umulhi(2 * entries.to(tl.uint32), page_magic) >> page_shift).to(tl.int32)
+    return tl.load(table_ptr + page_numbers), entries - page_numbers * page_size
+
+
+@triton.jit
+def _hide_unseen(
+    scores: tl.tensor, row_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor
+) -> tl.tensor:
+    # A key ahead of its query wraps round to a huge age, so one comparison checks both ends.
+    ages = (row_positions[:, None] - key_positions[None, :]).to(tl.uint32)
+    return tl.where(ages < window.to(tl.uint32), scores, float("-inf"))
+
+
+@triton.jit(do_not_specialize=_BATCH_ARGUMENTS + _LAYOUT_ARGUMENTS + _CACHE_ARGUMENTS)
+def attention_kernel(
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [T, H, D], or with SPREAD [T, H, splits, D] in fp32
+    stats_ptr: tl.tensor,  # with SPREAD [T, H, splits, 2]
+    table_ptr: tl.tensor,
+    start_ptr: tl.tensor,
+    kv_len_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    requests: tl.int32,
+    window: tl.int32,
+    paths_stride: tl.int32,
+    splits: tl.int32,
+    kv_heads: tl.int32,
+    page_size: tl.int32,
+    page_magic: tl.int64,
+    page_shift: tl.int32,
+    table_stride: tl.int64,
+    q_token_stride: tl.int64,  # this stride and the next four count vectors, not elements
+    q_head_stride: tl.int64,
+    page_stride: tl.int32,
+    slot_stride: tl.int32,
+    kv_head_stride: tl.int64,
+    inner_scale: tl.float32,
+    outer_scale: tl.float32,
+    SPREAD: tl.constexpr,
+    TREE: tl.constexpr,
+    CAP: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """Attends for one tile: BLOCK_M (token, head) rows of one request that share a key head.
+
+    Order: positions are cut into splits of SPLIT and blocks of BLOCK_N, counted from 0. Each split
+    is an online softmax over its blocks, from an empty state; the splits are merged left to right.
+    That happens here, or with SPREAD, where a program takes one split, in `merge_kernel`.
+    Rounding: the weights to the input dtype before they meet V, and the result when it is stored.
+    """
+    # Last tile first: later queries see more keys, and the longest programs should start early.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads
+    kv_head = tl.program_id(0) % kv_heads
+    request = request_of_tile(start_ptr, requests, tile, GROUP, BLOCK_M)
+    start = tl.load(start_ptr + request)
+    query_len = tl.load(start_ptr + request + 1) - start
+    prefix = tl.load(kv_len_ptr + request) - query_len
+    first_row = (tile - first_tile(request, start, GROUP, BLOCK_M)) * BLOCK_M
+    first_node = first_row // GROUP
+    end_node = tl.minimum(tl.cdiv(first_row + BLOCK_M, GROUP), query_len)
+
+    split = tl.program_id(1)
+    if SPREAD and TREE:
+        past_prefix = split - prefix // SPLIT
+        if past_prefix >= 0:
+            split = prefix // SPLIT + past_prefix // TREE_LANES
+            share = tl.cdiv(end_node - first_node, TREE_LANES)
+            first_node += past_prefix % TREE_LANES * share
+            end_node = tl.minimum(first_node + share, end_node)
+    if (first_node >= end_node) | (first_row < 0) | (split >= splits):
+        return
+
+    rows = first_row + tl.arange(0, BLOCK_M)
+    nodes = rows // GROUP
+    live = (nodes >= first_node) & (nodes < end_node)
+    tokens = (start + nodes).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
+    if TREE:
+        depths = tl.load(paths_ptr + tokens * paths_stride, live, other=0)
+        row_positions = prefix + depths
+        lowest = prefix + tl.min(tl.where(live, depths, query_len))
+        highest = prefix + tl.max(depths)
+    else:
+        row_positions = prefix + nodes
+        lowest = prefix + first_node
+        highest = prefix + end_node - 1
+
+    # Some query sees each position in [begin, end). Nothing else is loaded, as 0 * NaN is NaN.
+    begin = tl.maximum(lowest - window + 1, 0)
+    end = highest + 1
+    if SPREAD:
+        begin = tl.maximum(begin, split * SPLIT)
+        end = tl.minimum(end, (split + 1) * SPLIT)
+    if begin >= end:
+        return
+    first_block = begin // BLOCK_N
+    end_block = tl.cdiv(end, BLOCK_N)
+    end_common = end_block
+    if TREE:
+        # Blocks that reach past the prefix differ from node to node, unless every node's depth is
+        # its index, which makes the tree a chain so far.
+        is_chain = tl.max(tl.where(live, nodes - depths, 0)) == 0
+        end_prefix = tl.minimum(tl.maximum(prefix // BLOCK_N, first_block), end_block)
+        end_common = tl.where(is_chain, end_block, end_prefix)
+
+    dims = tl.arange(0, BLOCK_D)
+    v_dims = tl.arange(0, BLOCK_V)
+    if BLOCK_V < BLOCK_D:
+        v_dims += tl.program_id(2) * BLOCK_V
+    q_offsets = (tokens * q_token_stride + heads.to(tl.int64) * q_head_stride) * VECTOR
+    q_mask = live[:, None] & (dims[None, :] < HEAD_DIM)
+    q = tl.load(q_ptr + q_offsets[:, None] + dims[None, :], q_mask, other=0.0)
+    k_ptr += kv_head.to(tl.int64) * kv_head_stride * VECTOR
+    v_ptr += kv_head.to(tl.int64) * kv_head_stride * VECTOR
+    table_ptr += request.to(tl.int64) * table_stride
+
+    peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
+    total_peak, total_mass, total_acc = empty_state(BLOCK_M, BLOCK_V)
+    # First the blocks that all rows have in common. Then, in a tree, each remaining block once for
+    # each node, gathered along that node's path and hidden from the other rows.
+    paging = (table_ptr, page_size, page_magic.to(tl.uint32), page_shift.to(tl.uint32))
+    for GATHER in tl.static_range(2 if TREE else 1):
+        if GATHER:
+            first_block, turns = end_common, end_node - first_node
+            steps = (end_block - end_common) * turns
+            path_ptr = paths_ptr + (start + first_node).to(tl.int64) * paths_stride + 1
+        else:
+            turns, steps, path_ptr = 1, end_common - first_block, None
+        pages, slots = _locate(first_block, begin, end, prefix, path_ptr, paging, BLOCK_N)
+        # One flat loop, so that loads stay in flight across the splits' edges.
+        for step in range(steps):
+            block = first_block + step // turns
+            starts_split = (block % (SPLIT // BLOCK_N) == 0) & (step % turns == 0)
+            # Merging at the end of a step would read a product that, on Hopper, is still in flight:
+            # Triton does not wait for it there.
+            if not SPREAD:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+                if starts_split:
+                    total_peak, total_mass, total_acc = merge(
+                        total_peak, total_mass, total_acc, peak, mass, acc
+                    )
+                    peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
+
+            offsets = (pages.to(tl.int64) * page_stride + slots.to(tl.int64) * slot_stride) * VECTOR
+            k = tl.load(k_ptr + offsets[:, None] + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
+            v = tl.load(v_ptr + offsets[:, None] + v_dims[None, :], v_dims[None, :] < HEAD_DIM, 0.0)
+            # Pages are looked up a step ahead, so that the loads above need not wait for them.
+            next_block = first_block + (step + 1) // turns
+            next_path_ptr = path_ptr + (step + 1) % turns * paths_stride if GATHER else None
+            pages, slots = _locate(next_block, begin, end, prefix, next_path_ptr, paging, BLOCK_N)
+
+            positions = block * BLOCK_N + tl.arange(0, BLOCK_N)
+            scores = block_scores(q, k, inner_scale, outer_scale, CAP)
+            if GATHER:
+                viewpoints = tl.where(nodes == first_node + step % turns, row_positions, -1)
+                scores = _hide_unseen(scores, viewpoints, positions, window)
+            elif ((block + 1) * BLOCK_N > lowest) | (block * BLOCK_N <= highest - window):
+                scores = _hide_unseen(scores, row_positions, positions, window)
+            peak, mass, acc = absorb(peak, mass, acc, scores, v)
+
+    # Worked out afresh, from another origin, so that no register holds them through the loop.
+    packed = start * GROUP + first_row + tl.arange(0, BLOCK_M)
+    live = (packed >= (start + first_node) * GROUP) & (packed < (start + end_node) * GROUP)
+    out_rows = ((packed // GROUP * kv_heads + kv_head) * GROUP + packed % GROUP).to(tl.int64)
+    if SPREAD:
+        out_rows = out_rows * splits + split
+        tl.store(stats_ptr + 2 * out_rows, peak, live & (tl.program_id(2) == 0))
+        tl.store(stats_ptr + 2 * out_rows + 1, mass, live & (tl.program_id(2) == 0))
+    else:
+        peak, mass, acc = merge(total_peak, total_mass, total_acc, peak, mass, acc)
+        acc = normalise(mass, acc)
+    out_mask = live[:, None] & (v_dims[None, :] < HEAD_DIM)
+    tl.store(out_ptr + out_rows[:, None] * HEAD_DIM + v_dims[None, :], acc, out_mask)
+
+
+@triton.jit(do_not_specialize=[*_BATCH_ARGUMENTS, "heads"])
+def merge_kernel(
+    partial_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    start_ptr: tl.tensor,
+    kv_len_ptr: tl.tensor,
+    paths_ptr: tl.tensor,
+    requests: tl.int32,
+    window: tl.int32,
+    paths_stride: tl.int32,
+    splits: tl.int32,
+    heads: tl.int32,
+    HEAD_DIM: tl.constexpr,
+    SPLIT: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """Merges, left to right, the splits that one token sees. No others have been written."""
+    token = tl.program_id(0)
+    request = request_of_token(start_ptr, requests, token)
+    if request == requests:
+        return
+    position = tl.load(kv_len_ptr + request) - tl.load(start_ptr + request + 1)
+    if paths_ptr is None:
+        position += token
+    else:
+        depth = tl.load(paths_ptr + token.to(tl.int64) * paths_stride)
+        position += tl.load(start_ptr + request) + depth
+    first_split = tl.maximum(position - window + 1, 0) // SPLIT
+    end_split = tl.minimum(position // SPLIT + 1, splits)
+
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
+    rows = token.to(tl.int64) * heads + head
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    peak, mass, acc = empty_state(BLOCK_H, BLOCK_D)
+    for first in range(first_split, end_split, 8):
+        for i in tl.static_range(8):  # unrolled, to have several loads in flight
+            present = (head < heads) & (first + i < end_split)
+            index = rows * splits + first + i
+            next_peak = tl.load(stats_ptr + 2 * index, present, other=EMPTY_PEAK)
+            next_mass = tl.load(stats_ptr + 2 * index + 1, present, other=0.0)
+            acc_ptrs = partial_ptr + index[:, None] * HEAD_DIM + dims
+            next_acc = tl.load(acc_ptrs, present[:, None] & (dims < HEAD_DIM), other=0.0)
+            peak, mass, acc = merge(peak, mass, acc, next_peak, next_mass, next_acc)
+    out_mask = (head < heads)[:, None] & (dims < HEAD_DIM)
+    tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(mass, acc), out_mask)

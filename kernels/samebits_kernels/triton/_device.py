@@ -1,0 +1,59 @@
+"""Which GPU a tensor is on, and the one way that kernels are launched there."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: int  # 90 for sm_90
+    processors: int
+
+
+# The interpreter stands in for an H100, so that it takes the paths which that GPU takes.
+_INTERPRETER = Device("interpreter", capability=90, processors=132)
+
+
+def device_of(tensor: torch.Tensor) -> Device:
+    """Describes the tensor's device, or refuses one that these kernels are not written for."""
+    return _describe(tensor.device)
+
+
+@cache
+def _describe(device: torch.device) -> Device:
+    if triton.knobs.runtime.interpret:
+        return _INTERPRETER
+    if device.type != "cuda" or torch.version.hip:
+        raise ValueError(
+            f"the Triton kernels need tensors on an NVIDIA GPU, not on {device}; "
+            "samebits_kernels.portable runs anywhere"
+        )
+    gpu = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    if capability < 80:
+        raise ValueError(f"the Triton kernels need sm_80 or later; {gpu.name} is sm_{capability}")
+    return Device(gpu.name, capability, gpu.multi_processor_count)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Runs `kernel` on the device of its first argument.
+
+    Whether a multiply and an add are fused depends on the code around them, so two variants of a
+    kernel could round differently. Fusion is therefore off, and kernels ask for `tl.fma` by name.
+    """
+    with torch.cuda.device(args[0].get_device()):  # -1, which does nothing, in the interpreter
+        kernel[grid](*args, enable_fp_fusion=False, **options)
+
+
+# Triton's own versions of these two are also callable in kernels, which makes them slow to call.
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()

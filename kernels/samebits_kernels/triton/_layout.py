@@ -1,0 +1,35 @@
+"""Brings operands to a layout for which Triton compiles the same code as for a fresh tensor.
+
+Triton specialises a kernel on whether each pointer and integer is a multiple of 16, and lays out
+its reductions accordingly. Left alone, a view's offset or stride would decide the order of a sum.
+"""
+
+import torch
+from torch import Tensor
+
+
+def fresh_copy(x: Tensor) -> Tensor:
+    """Unlike `contiguous()`, this also moves a dense tensor whose pointer is misaligned."""
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def canonical_vector(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else fresh_copy(x)
+
+
+def canonical_rows(x: Tensor) -> tuple[Tensor, int]:
+    """Returns x[M, W] or a copy, and a row stride that is specialised just as W is."""
+    width = x.shape[1]
+    if x.data_ptr() % 16 == 0:
+        if x.is_contiguous():
+            return x, width
+        row_stride, column_stride = x.stride()
+        if column_stride == 1 and width % 16 == 0 and row_stride % 16 == 0:
+            return x, row_stride
+    return fresh_copy(x), width
+
+
+def is_vectorisable(x: Tensor, vector: int) -> bool:
+    """Whether every run along the last axis is dense and starts at a multiple of `vector`."""
+    *outer, inner = x.stride()
+    return inner == 1 and x.data_ptr() % 16 == 0 and not any(stride % vector for stride in outer)

@@ -1,0 +1,169 @@
+"""Matrix multiplication whose order along K is fixed by the weight's shape and dtype."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits_kernels.triton import _table
+from samebits_kernels.triton._configs import MatmulConfig, default_matmul_config
+from samebits_kernels.triton._device import cdiv, device_of, launch
+from samebits_kernels.triton._layout import canonical_rows
+
+_TILE_ROWS_PER_BAND = tl.constexpr(8)
+# Hopper's fp8 MMA accumulates in fewer bits than fp32, so it is flushed after this many products.
+_FP8_FLUSH = tl.constexpr(128)
+_FOLD_BLOCK = 512
+
+
+@triton.jit
+def _tile_indices(
+    M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """This program's rows and columns. Tiles are visited in bands, which share operands in L2."""
+    tiles_per_band = _TILE_ROWS_PER_BAND * tl.cdiv(N, BLOCK_N)
+    band_start = tl.program_id(0) // tiles_per_band * _TILE_ROWS_PER_BAND
+    band_height = tl.minimum(tl.cdiv(M, BLOCK_M) - band_start, _TILE_ROWS_PER_BAND)
+    tile = tl.program_id(0) % tiles_per_band
+    rows = (band_start + tile % band_height) * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tile // band_height * BLOCK_N + tl.arange(0, BLOCK_N)
+    return rows, columns
+
+
+@triton.jit(do_not_specialize=["a_scale_ptr", "b_scale_ptr", "M", "segment_steps"])
+def _matmul_kernel(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    a_scale_ptr: tl.tensor,
+    b_scale_ptr: tl.tensor,
+    M: tl.int32,
+    N: tl.int32,
+    K: tl.int32,
+    a_stride: tl.int64,
+    b_stride: tl.int64,
+    segment_steps: tl.int32,
+    FOLD: tl.constexpr,
+    SPREAD: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One tile of a[M, K] @ b[K, N], where both operands are dense along K.
+
+    Order: each segment of K is accumulated from zero, left to right, in fp32; the segments' sums
+    are then added left to right. FOLD adds them here, SPREAD stores this program's one segment for
+    `_fold_kernel`, and with neither there is only one. The result is rounded once, when stored.
+    """
+    rows, columns = _tile_indices(M, N, BLOCK_M, BLOCK_N)
+    first_step = 0
+    end_step = tl.cdiv(K, BLOCK_K)
+    if SPREAD:
+        first_step = tl.program_id(1) * segment_steps
+        end_step = tl.minimum(first_step + segment_steps, end_step)
+        out_ptr += tl.program_id(1).to(tl.int64) * M * N
+
+    ks = tl.arange(0, BLOCK_K)
+    a_ptrs = a_ptr + rows.to(tl.int64)[:, None] * a_stride + ks[None, :]
+    b_ptrs = b_ptr + columns.to(tl.int64)[None, :] * b_stride + ks[:, None]
+    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    # One flat loop, so that loads stay in flight across the segments' edges.
+    for step in range(first_step, end_step):
+        a_mask = rows[:, None] < M
+        b_mask = columns[None, :] < N
+        if not EVEN_K:
+            a_mask &= step * BLOCK_K + ks[None, :] < K
+            b_mask &= step * BLOCK_K + ks[:, None] < K
+        a = tl.load(a_ptrs + step * BLOCK_K, a_mask, other=0.0)
+        b = tl.load(b_ptrs + step * BLOCK_K, b_mask, other=0.0)
+        if a.dtype.is_fp8():
+            acc = tl.dot(a, b, acc, max_num_imprecise_acc=_FP8_FLUSH)
+        else:
+            acc = tl.dot(a, b, acc, input_precision="ieee")
+        if FOLD:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+            if (step + 1) % segment_steps == 0:
+                total += acc
+                acc = tl.zeros_like(acc)
+    if FOLD:
+        acc += total
+
+    if a_scale_ptr is not None:
+        acc *= tl.load(a_scale_ptr + rows, rows < M)[:, None]
+        acc *= tl.load(b_scale_ptr + columns, columns < N)[None, :]
+    out_ptrs = out_ptr + rows.to(tl.int64)[:, None] * N + columns[None, :]
+    tl.store(out_ptrs, acc, (rows[:, None] < M) & (columns[None, :] < N))
+
+
+@triton.jit(do_not_specialize=["a_scale_ptr", "b_scale_ptr", "M", "segments"])
+def _fold_kernel(
+    partial_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    a_scale_ptr: tl.tensor,
+    b_scale_ptr: tl.tensor,
+    M: tl.int32,
+    N: tl.int32,
+    segments: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Adds partial[segments, M, N] left to right in fp32, and rounds once."""
+    row = (tl.program_id(0) // tl.cdiv(N, BLOCK)).to(tl.int64)
+    columns = tl.program_id(0) % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, segments, 4):
+        for i in tl.static_range(4):  # unrolled, to have several loads in flight
+            ptrs = partial_ptr + (tl.cast(first + i, tl.int64) * M + row) * N + columns
+            total += tl.load(ptrs, (columns < N) & (first + i < segments), other=0.0)
+    if a_scale_ptr is not None:
+        total *= tl.load(a_scale_ptr + row)
+        total *= tl.load(b_scale_ptr + columns, columns < N)
+    tl.store(out_ptr + row * N + columns, total, columns < N)
+
+
+def choose_config(a: Tensor, b: Tensor) -> MatmulConfig:
+    m, (k, n) = a.shape[0], b.shape
+    tuned = _table.tuned_config(device_of(a).name, _table.matmul_key(n, k, b.dtype), m)
+    return tuned or default_matmul_config(m, n, k, b.dtype)
+
+
+def multiply_into(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    config: MatmulConfig,
+    scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+) -> None:
+    """Fills a dense out[M, N] with a[M, K] @ b[K, N], times the row and column `scales` if any."""
+    (m, k), n = a.shape, b.shape[1]
+    a, a_stride = canonical_rows(a)
+    b_transposed, b_stride = canonical_rows(b.T)
+    segments = cdiv(k, config.segment)
+    spread = config.spread and segments > 1
+    target = out.new_empty((segments, m, n), dtype=torch.float32) if spread else out
+    launch(
+        _matmul_kernel,
+        (cdiv(m, config.block_m) * cdiv(n, config.block_n), segments if spread else 1),
+        *(a, b_transposed, target),
+        *((None, None) if spread else scales),
+        *(m, n, k, a_stride, b_stride, config.segment // config.block_k),
+        FOLD=segments > 1 and not spread,
+        SPREAD=spread,
+        EVEN_K=k % config.block_k == 0,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )
+    if spread:
+        grid = (m * cdiv(n, _FOLD_BLOCK),)
+        launch(_fold_kernel, grid, target, out, *scales, m, n, segments, BLOCK=_FOLD_BLOCK)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    device_of(a)
+    out = a.new_empty((a.shape[0], b.shape[1]))
+    if out.numel():
+        multiply_into(out, a, b, choose_config(a, b))
+    return out

@@ -1,0 +1,82 @@
+"""All of attention's floating-point arithmetic. Every phase goes through these functions.
+
+A state is (peak[M], mass[M], acc[M, D]) in fp32: the largest score so far, in base-2 units, the sum
+of 2^(score - peak), and the values weighted by those terms. Absorbing a block of invisible keys, or
+merging an empty state, multiplies by exactly 1 and adds exactly 0. So a row is unaffected by steps
+that are taken only for the sake of other rows in its tile.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Finite, because the difference of two infinite peaks would be NaN.
+EMPTY_PEAK = tl.constexpr(-3e38)
+
+
+@triton.jit
+def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    peak = tl.full((ROWS,), EMPTY_PEAK, tl.float32)
+    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Keeps its relative accuracy near 0, where a soft cap would magnify an absolute error."""
+    square = x * x
+    decay = tl.exp2(tl.abs(x) * (-2 * _LOG2_E))
+    small = square < 0.5  # where the [5/4] Padé approximant is good to fp32
+    rising = tl.where(x < 0, decay - 1, 1 - decay)
+    numerator = tl.where(small, x * tl.fma(square + 105, square, 945.0), rising)
+    denominator = tl.where(small, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0), 1 + decay)
+    return numerator / denominator
+
+
+@triton.jit
+def block_scores(
+    q: tl.tensor, k: tl.tensor, inner_scale: tl.tensor, outer_scale: tl.tensor, CAP: tl.constexpr
+) -> tl.tensor:
+    """q[M, D] @ k[N, D].T * inner_scale, and with CAP, the tanh of that times outer_scale."""
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * inner_scale
+    if CAP:
+        scores = _tanh(scores) * outer_scale
+    return scores
+
+
+@triton.jit
+def absorb(
+    peak: tl.tensor, mass: tl.tensor, acc: tl.tensor, scores: tl.tensor, v: tl.tensor
+) -> tl.tuple:
+    """Adds one block of keys to a state. The weights are rounded to v's dtype for the product."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    decay = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    mass = tl.fma(mass, decay, tl.sum(weights, 1))
+    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+    return new_peak, mass, acc
+
+
+@triton.jit
+def merge(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    acc: tl.tensor,
+    next_peak: tl.tensor,
+    next_mass: tl.tensor,
+    next_acc: tl.tensor,
+) -> tl.tuple:
+    """Appends the next split's state. It is elementwise, so no layout can change it."""
+    new_peak = tl.maximum(peak, next_peak)
+    decay = tl.exp2(peak - new_peak)
+    next_decay = tl.exp2(next_peak - new_peak)
+    mass = tl.fma(mass, decay, next_mass * next_decay)
+    acc = tl.fma(acc, decay[:, None], next_acc * next_decay[:, None])
+    return new_peak, mass, acc
+
+
+@triton.jit
+def normalise(mass: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    # Adding 0 turns -0 into +0: the sign of a zero is all that an idle step can alter.
+    return acc * tl.div_rn(1.0, mass)[:, None] + 0.0

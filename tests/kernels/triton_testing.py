@@ -1,0 +1,66 @@
+"""What the Triton kernels' tests share.
+
+The same tests run on a GPU and, in a process with TRITON_INTERPRET=1, in the interpreter.
+"""
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+INTERPRETED = triton.knobs.runtime.interpret
+DEVICE = "cpu" if INTERPRETED else "cuda"
+# The interpreter is numpy, which warns of the infinities that kernels use on purpose.
+RUNS_KERNELS = (
+    pytest.mark.filterwarnings("ignore::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
+)
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
+
+if INTERPRETED:
+    import interpreter_patches
+
+    interpreter_patches.apply()
+
+
+def require_fp8():
+    if not INTERPRETED and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("fp8 needs sm_89")
+
+
+def gaussian(*shape, dtype, seed=0, scale=1.0):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * scale
+    return values.to(DEVICE, dtype)
+
+
+def differing(x, y):
+    """Where the bits differ; `!=` is wrong for NaN and for the sign of zero."""
+    assert (x.shape, x.dtype) == (y.shape, y.dtype)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[x.element_size()]
+    return x.view(integers) != y.view(integers)
+
+
+def assert_same_bits(x, y):
+    places = differing(x, y).nonzero()
+    assert not len(places), f"{len(places)} of {x.numel()} differ, first at {places[0].tolist()}"
+
+
+def assert_accurate(result, plain, exact):
+    """The error may be a small multiple of plain torch's in the same dtype."""
+    assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
+    factor = 8 if result.dtype == torch.float32 else 4
+    error, plain_error = ((x.double() - exact).abs().max().item() for x in (result, plain))
+    assert error <= factor * plain_error
+
+
+def other_layouts(x):
+    """The same values misaligned, with padded rows, with gaps, and with the axes reversed."""
+    width = x.shape[-1]
+    views = [
+        x.new_empty(x.numel() + 1)[1:].view(x.shape),
+        x.new_empty((*x.shape[:-1], width + 3))[..., :width],
+        x.new_empty((*x.shape[:-1], width + 16))[..., :width],
+        x.new_empty((*x.shape[:-1], 2 * width))[..., ::2],
+        x.new_empty(x.shape[::-1]).permute(*reversed(range(x.ndim))),
+    ]
+    return [view.copy_(x) for view in views]
