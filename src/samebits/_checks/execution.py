@@ -1,0 +1,63 @@
+"""Checks that make the same calls under other conditions."""
+
+from functools import partial
+
+from samebits._case import Sweep
+from samebits._checks.series import Series, Trial
+from samebits._ops.base import Op, Phase
+from samebits._ops.layouts import LAYOUTS
+
+
+def _in_each_phase(
+    op: Op, sweep: Sweep, change: str, base_threads: int | None = None, **changes: object
+) -> list[Series]:
+    def trial(phase: Phase, size: int) -> Trial:
+        base = phase.schedule(size).but(threads=base_threads)
+        return Trial(f"{change} ({phase.text.format(size)})", base, base.but(**changes))
+
+    return [Series(phase.sizes, partial(trial, phase)) for phase in op.phases(sweep)]
+
+
+def rerun(op: Op, sweep: Sweep) -> list[Series]:
+    phases = op.phases(sweep)
+
+    def trial(phase: Phase, size: int) -> Trial:
+        schedule = phase.schedule(size)
+        schedule = schedule.but(count=min(schedule.count, schedule.batch))
+        # Races need enough work to overlap, but large calls are too slow to repeat as often.
+        large = schedule.batch * schedule.tokens > 64
+        times = -(-sweep.reruns // 8) if large else sweep.reruns
+        return Trial(f"between identical calls ({phase.text.format(size)})", schedule, schedule, times)
+
+    return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
+
+
+def process(op: Op, sweep: Sweep) -> list[Series]:
+    return _in_each_phase(op, sweep, "in a fresh process", process=True)
+
+
+def threads(op: Op, sweep: Sweep) -> list[Series]:
+    return [
+        series
+        for count in sweep.threads
+        for series in _in_each_phase(op, sweep, f"from 1 thread to {count}", 1, threads=count)
+    ]
+
+
+def graph(op: Op, sweep: Sweep) -> list[Series]:
+    return _in_each_phase(op, sweep, "when replayed from a CUDA graph", graph=True)
+
+
+def layout(op: Op, sweep: Sweep) -> list[Series]:
+    def applies(operand: str, name: str) -> bool:
+        if operand == "weight":  # a vector
+            return name in ("offset", "strided")
+        return name != "interleaved" or op.name == "attention"
+
+    return [
+        series
+        for operand in op.operands
+        for name, text in LAYOUTS.items()
+        if applies(operand, name)
+        for series in _in_each_phase(op, sweep, f"when {operand} {text}", layout=f"{operand}:{name}")
+    ]

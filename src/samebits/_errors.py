@@ -1,0 +1,33 @@
+"""The ways a measurement can stop short."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """Bad input. The command line prints the message and exits 2."""
+
+
+class KernelError(Exception):
+    """The kernel under test raised, or broke its op's contract."""
+
+
+class Unsupported(NotImplementedError):
+    """samebits itself knows that a kernel cannot serve a call."""
+
+
+def known(kind: str, name: str, choices: Collection[str]) -> str:
+    """Return `name`, or raise an error that lists the choices."""
+    if name in choices:
+        return name
+    close = get_close_matches(name.lower(), list(choices), n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short line."""
+    text = " ".join(str(error).split())[:400]
+    if isinstance(error, KernelError | UsageError | Unsupported):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

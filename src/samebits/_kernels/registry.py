@@ -1,0 +1,153 @@
+"""Finding a kernel from what a user wrote: a name, `module:function`, a function, or a set."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from samebits._declare import declaration_of
+from samebits._errors import UsageError, describe, known
+from samebits._kernels import compiled, libraries, own, stock, stock_attention
+from samebits._kernels.kernel import Kernel
+from samebits._names import DTYPES, OPS, checks_of
+
+PART_OPS = tuple(op for op in OPS if op != "verify")
+
+
+@cache
+def registered() -> list[Kernel]:
+    modules = (stock, stock_attention, own, compiled, libraries)
+    kernels = [replace(kernel, spec=kernel.name) for m in modules for kernel in m.KERNELS]
+    for name in ("torch", "portable", "triton"):
+        parts = {k.op: k for k in kernels if k.name == name and "fp8" not in k.dtypes}
+        kernels.append(replace(kernel_set(parts), name=name, spec=name))
+    return kernels
+
+
+def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
+    """A kernel for `verify`. Ops that `parts` leaves out are portable."""
+    whole = {op: parts.get(op) or find_kernel(op, "portable", "bf16") for op in PART_OPS}
+    claims = [
+        check
+        for check in checks_of("verify")
+        if all(set(part.claims) >= set(checks_of(op)) for op, part in whole.items())
+    ]
+    specs = [f"{op}={part.spec}" for op, part in parts.items() if part.spec]
+    return Kernel(
+        "verify",
+        name or "+".join(f"{op}={part.name}" for op, part in parts.items()),
+        parts=whole,
+        claims=tuple(claims),
+        precision=whole["matmul"].precision,
+        spec=name or ("+".join(specs) if len(specs) == len(parts) else None),
+    )
+
+
+def is_builtin(name: str) -> bool:
+    return ":" not in name and "=" not in name
+
+
+def kernel_names(op: str, dtype: str, written: str) -> list[str]:
+    """The kernels of `op` that a suite means by `written`: none if only other ops have it."""
+    if not is_builtin(written):
+        return [written] if op == "verify" or "=" not in written else []
+    known("kernel", written, dict.fromkeys([*(kernel.name for kernel in registered()), "all"]))
+    mine = [kernel for kernel in registered() if kernel.op == op]
+    if written == "all":
+        return [kernel.name for kernel in mine if dtype in kernel.dtypes]
+    return [written] if any(kernel.name == written for kernel in mine) else []
+
+
+def find_kernel(op: str, wanted: object, dtype: str) -> Kernel:
+    if not isinstance(wanted, str):
+        return _from_object(op, wanted, dtype, None)
+    if is_builtin(wanted):
+        mine = [kernel for kernel in registered() if kernel.op == op]
+        known(f"{op} kernel", wanted, dict.fromkeys(kernel.name for kernel in mine))
+        named = [kernel for kernel in mine if kernel.name == wanted]
+        return next((kernel for kernel in named if dtype in kernel.dtypes), named[0])
+    if "=" in wanted:
+        parts = dict(part.partition("=")[::2] for part in wanted.split("+"))
+        return _from_object(op, parts, dtype, wanted)
+    return _from_object(op, _load(wanted), dtype, wanted)
+
+
+def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:
+    if op == "verify":
+        if not isinstance(thing, Mapping) or not thing:
+            raise UsageError(
+                "a kernel for verify is a set of kernels, such as {'matmul': fn} in Python or "
+                "matmul=module:function on the command line"
+            )
+        parts = {
+            known("op in a set of kernels", str(part), PART_OPS): find_kernel(part, value, dtype)
+            for part, value in thing.items()
+        }
+        return kernel_set(parts, spec)
+    if not callable(thing):
+        raise UsageError(f"a kernel for {op} is a function {OPS[op]}, not {spec or thing!r}")
+    declared = declaration_of(thing)
+    if declared.serving and op != "attention":
+        raise UsageError(f"only attention has a serving form, and this case is {op}")
+    name = f"{getattr(thing, '__module__', None)}:{_qualified_name(thing)}"
+    return Kernel(
+        op,
+        spec or name,
+        thing,
+        dtypes=DTYPES,
+        claims=tuple(check for check in checks_of(op) if check in declared.claims),
+        precision=declared.precision,
+        serving=declared.serving,
+        spec=spec or _importable_name(thing),
+    )
+
+
+def _qualified_name(function: object) -> str:
+    qualified = getattr(function, "__qualname__", type(function).__name__)
+    # torch's built-in functions name a class that their module does not have.
+    return qualified.removeprefix("_VariableFunctionsClass.")
+
+
+def _importable_name(function: object) -> str | None:
+    module = sys.modules.get(getattr(function, "__module__", None) or "")
+    if module is None or module.__name__ == "__main__":
+        return None
+    name = _qualified_name(function)
+    found: object = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    if found is not function:
+        # A function that a factory made has no name of its own, but a module may hold it under one.
+        name = next((key for key, value in vars(module).items() if value is function), "")
+        if not name:
+            return None
+    file = getattr(module, "__file__", None)
+    if file and not module.__package__ and Path(file).suffix == ".py":
+        # A lone file, such as a test module, may be on this process's path and no other's.
+        return f"{os.path.relpath(file)}:{name}"
+    return f"{module.__name__}:{name}"
+
+
+def _load(spec: str) -> object:
+    """`package.module:function` or `path/to/file.py:function`."""
+    where, _, name = spec.rpartition(":")
+    folder, file = Path.cwd(), None
+    if where.endswith(".py"):
+        file = Path(where).expanduser().resolve()
+        if not file.is_file():
+            raise UsageError(f"kernel {spec}: there is no file {where}")
+        folder, where = file.parent, file.stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        module = import_module(where)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"kernel {spec}: cannot import {where}: {describe(error)}") from error
+    if file and Path(module.__file__ or "").resolve() != file:
+        raise UsageError(f"kernel {spec}: another module is named {where}; rename the file")
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UsageError(f"kernel {spec}: {where} has no {name!r}") from None

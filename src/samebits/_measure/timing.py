@@ -1,0 +1,157 @@
+"""Throughput, timed in alternation with torch so that both meet the same noise."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from samebits import _cuda
+from samebits._case import Sweep
+from samebits._kernels.caller import Caller
+from samebits._kernels.kernel import Kernel
+from samebits._kernels.registry import find_kernel
+from samebits._measure.subject import Subject
+from samebits._ops.base import Op, Workload
+from samebits._record import Timing
+
+_MIN_SAMPLES = 5
+_MAX_SAMPLES = 200
+_GRAPH_BELOW = 1e-3  # seconds under which launch overhead can hide a kernel
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The best that this device was measured to do, in bytes and FLOPs a second."""
+
+    bandwidth: float
+    matmul: float
+
+
+@dataclass(frozen=True)
+class _Contender:
+    kernel: Kernel
+    run: Callable[[], object]
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        return _cuda.seconds(run)
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+@cache
+def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
+    def best(run: Callable[[], object]) -> float:
+        return min(seconds(run, device) for _ in range(6))
+
+    gpu = device.type == "cuda"
+    source = torch.arange(2**27 if gpu else 2**24, dtype=torch.int32, device=device)
+    target = torch.empty_like(source)
+    side = 8192 if gpu else 512
+    rates = []
+    # A CPU without 16-bit instructions is fastest by way of fp32.
+    for kind in {dtype} if gpu else {dtype, torch.float32}:
+        x = torch.linspace(0, side * side, side * side, device=device).sin_().view(side, -1).to(kind)
+        rates.append(2 * side**3 / best(lambda x=x: x @ x.T))  # type: ignore[misc]
+    return Ceilings(2 * source.nbytes / best(lambda: target.copy_(source)), max(rates))
+
+
+def timed_call(op: Op, caller: Caller, workload: Workload) -> Callable[[], Tensor]:
+    """The workload's one call, warmed up. Run it inside `caller.kernel.configured()`."""
+    with caller.kernel.configured():
+        run = next(op.calls(caller, "realistic", workload.schedule)).run
+        run()
+    return run
+
+
+@torch.no_grad()
+def time_workloads(subject: Subject, sweep: Sweep) -> tuple[Timing, ...]:
+    op, kernel = subject.op, subject.kernel
+    baseline = Caller(find_kernel(op.name, "torch", op.dtype_name), guarded=False)
+    timings = []
+    for workload in op.workloads(sweep, kernel.serving):
+        try:
+            contenders = [_Contender(kernel, timed_call(op, subject.bare_caller, workload))]
+        except NotImplementedError:
+            continue
+        if kernel is not baseline.kernel and workload.comparable:
+            contenders += _rival(op, baseline, workload)
+        timings.append(_time(op, workload, contenders, sweep.timed_seconds, baseline.kernel))
+    return tuple(timings)
+
+
+def _rival(op: Op, baseline: Caller, workload: Workload) -> list[_Contender]:
+    """torch, unless it cannot run this workload, which is no fault of the kernel under test."""
+    if not baseline.kernel.unavailable(op.device, op.dtype_name):
+        with suppress(NotImplementedError, torch.OutOfMemoryError):
+            return [_Contender(baseline.kernel, timed_call(op, baseline, workload))]
+    return []
+
+
+def _time(
+    op: Op, workload: Workload, contenders: list[_Contender], budget: float, baseline: Kernel
+) -> Timing:
+    def ratio(timed: Sequence[_Contender], samples: list[list[float]]) -> float | None:
+        if not samples or timed[-1].kernel is not baseline:
+            return None
+        return statistics.median(t / own for t, own in zip(samples[-1], samples[0], strict=True))
+
+    samples = _alternate(contenders, op.device, budget)
+    low, median, high = statistics.quantiles(samples[0], method="inclusive")
+    graphs = _as_graphs(contenders) if op.device.type == "cuda" and median < _GRAPH_BELOW else []
+    replays = _alternate(graphs, op.device, budget) if graphs else []
+    graph_seconds = statistics.median(replays[0]) if replays else None
+    fastest, peak = min(median, graph_seconds or median), ceilings(op.device, op.dtype)
+    work = {"TFLOP/s": workload.flops / 1e12, "GB/s": workload.bytes / 1e9}
+    return Timing(
+        label=workload.label,
+        phase=workload.phase,
+        size=workload.size,
+        seconds=median,
+        spread=(high - low) / median,
+        samples=len(samples[0]),
+        throughput=work.get(op.unit, workload.tokens) / median,
+        unit=op.unit,
+        vs_torch=ratio(contenders, samples),
+        graph_seconds=graph_seconds,
+        graph_vs_torch=ratio(graphs, replays),
+        of_bandwidth=workload.bytes / fastest / peak.bandwidth,
+        of_matmul=None if op.unit == "GB/s" else workload.flops / fastest / peak.matmul,
+    )
+
+
+def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
+    """The contenders' replays, up to the first that cannot be captured."""
+    graphs = []
+    with suppress(NotImplementedError):
+        for contender in contenders:
+            kernel = contender.kernel
+            with kernel.configured():
+                replay, _ = _cuda.capture(contender.run, trusted="graph" in kernel.claims)  # type: ignore[arg-type]
+            graphs.append(_Contender(kernel, replay))
+    return graphs
+
+
+def _alternate(
+    contenders: list[_Contender], device: torch.device, budget: float
+) -> list[list[float]]:
+    samples: list[list[float]] = [[] for _ in contenders]
+    deadline = time.perf_counter() + budget
+    warm_up = 3 if device.type == "cuda" else 0
+    for turn in range(-warm_up, _MAX_SAMPLES):
+        if turn >= _MIN_SAMPLES and time.perf_counter() > deadline:
+            break
+        order = list(zip(contenders, samples, strict=True))
+        for contender, own in order if turn % 2 else reversed(order):  # neither always goes first
+            with contender.kernel.configured():
+                taken = seconds(contender.run, device)
+            if turn >= 0:
+                own.append(taken)
+    return samples

@@ -1,0 +1,132 @@
+"""What every op provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits._bits import digest
+from samebits._case import Sweep
+from samebits._kernels.caller import Caller
+from samebits._schedule import Inputs, Schedule
+from samebits._shapes import Shape
+
+# An fp8 kernel takes and returns bf16, and quantises for itself: how it scales is what varies.
+TORCH_DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8": torch.bfloat16,
+}
+DRAFTS = 4  # the k of a typical verification step
+# Not powers of two, which would scale without changing any rounding.
+NEIGHBOUR_GAINS = {None: 1.0, "other": 1.7, "huge": 300.0, "zero": 0.0}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    keys: list[Any]  # the row or token that each row of `values` belongs to
+    values: Tensor
+
+    @cached_property
+    def digest(self) -> str:
+        return digest([self.values])
+
+
+@dataclass(frozen=True)
+class Call:
+    run: Callable[[], Tensor]  # the kernel's work and nothing else: this is what is timed
+    collect: Callable[[Tensor], Outputs]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A typical way to use the op, at several sizes. `text` has a {} for the size."""
+
+    text: str
+    sizes: Sequence[int]
+    schedule: Callable[[int], Schedule]
+
+
+@dataclass(frozen=True)
+class Workload:
+    phase: str
+    size: int
+    label: str
+    schedule: Schedule
+    flops: int
+    bytes: int  # each input read once and each output written once
+    tokens: int = 0
+    comparable: bool = True  # false where torch's form would have to do extra work
+
+
+class Slot(NamedTuple):
+    number: int
+    replaced: bool
+    compared: bool
+
+
+def batches(schedule: Schedule) -> Iterator[list[Slot]]:
+    """Which row or request sits in each place of each call."""
+    replacing = (
+        schedule.neighbours is not None
+        or schedule.neighbour_prefix is not None
+        or schedule.neighbour_tokens is not None
+    )
+    for first in range(0, schedule.count, schedule.batch):
+        slots = []
+        for place in range(schedule.batch):
+            home = (place - schedule.shift) % schedule.batch
+            replaced = replacing and home % 2 == 1
+            slots.append(Slot(first + home, replaced, first + home < schedule.count and not replaced))
+        yield slots
+
+
+def select(keys: Sequence[Any | None], values: Tensor) -> Outputs:
+    """A copy of the rows whose key is not None. A kernel may reuse its output buffer."""
+    rows = [row for row, key in enumerate(keys) if key is not None]
+    chosen = values.flatten(1)[torch.tensor(rows, dtype=torch.long, device=values.device)]
+    return Outputs([keys[row] for row in rows], chosen.contiguous())
+
+
+class Op(ABC):
+    name: ClassVar[str]
+    unit: ClassVar[str]  # of throughput
+    operands: ClassVar[tuple[str, ...]] = ()  # those whose layout can vary
+
+    def __init__(self, shape: Shape, dtype: str, device: torch.device) -> None:
+        self.shape, self.dtype_name, self.device = shape, dtype, device
+        self.dtype = TORCH_DTYPES[dtype]
+
+    def place(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).to(self.device)
+
+    @abstractmethod
+    def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
+        """The schedule's kernel calls. Each must be run before the next is asked for."""
+
+    @abstractmethod
+    def reference(self, keys: Sequence[Any], precision: str) -> Tensor:
+        """The realistic inputs' outputs by plain torch, in fp64 or at a kernel's precision."""
+
+    @abstractmethod
+    def sample(self, inputs: Inputs) -> list[Tensor]:
+        """A fixed part of the inputs, which identifies them all."""
+
+    @abstractmethod
+    def compared(self, batch: int) -> int:
+        """How many rows or requests to compare when `batch` share a call."""
+
+    @abstractmethod
+    def phases(self, sweep: Sweep) -> list[Phase]: ...
+
+    @abstractmethod
+    def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]: ...
+
+    @abstractmethod
+    def memory(self, sweep: Sweep) -> int:
+        """An estimate of the most bytes that measuring takes, leaving out the kernel's own."""

@@ -1,0 +1,116 @@
+"""matmul: a[M, K] @ b[K, N], where b is a transposed weight."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from samebits import _draw
+from samebits._case import Sweep
+from samebits._ops.layouts import arrange
+from samebits._ops.rows import RowOp
+from samebits._schedule import Inputs
+from samebits_kernels.portable import quantize_fp8
+
+_BLOCK = 2**22  # weights handled at a time
+_REDUCED_SPLITS = 8
+
+
+def draw_weight(
+    draw: Callable[[str, int], Tensor], seed: str, n: int, k: int, like: Tensor
+) -> Tensor:
+    """weight[n, k] with `like`'s dtype and device, from `draw(seed, rows)` a block at a time."""
+    weight = like.new_empty(n, k)
+    for index, block in enumerate(weight.split(max(1, _BLOCK // k))):
+        block.copy_(draw(f"{seed} {index}", len(block)).to(like.dtype))
+    return weight
+
+
+def plain_matmul(a: Tensor, weight: Tensor, precision: str) -> Tensor:
+    """a @ weight.T as plain torch computes it at `precision`. The lower ones are emulated."""
+    blocks = weight.split(max(1, _BLOCK // weight.shape[1]))
+    return torch.cat([_plain_block(a, block, precision) for block in blocks], 1)
+
+
+def _plain_block(a: Tensor, weight: Tensor, precision: str) -> Tensor:
+    if precision == "fp64":
+        return a.double() @ weight.double().T
+    if precision in ("tf32", "fp8"):
+        lower = _as_tf32 if precision == "tf32" else _as_fp8
+        return (lower(a) @ lower(weight).T).to(a.dtype)
+    if precision == "reduced":
+        splits = zip(a.chunk(_REDUCED_SPLITS, 1), weight.chunk(_REDUCED_SPLITS, 1), strict=True)
+        first, *rest = (left @ right.T for left, right in splits)
+        return sum(rest, first)
+    return a @ weight.T
+
+
+def _as_tf32(x: Tensor) -> Tensor:
+    return (x.float().view(torch.int32) & -(2**13)).view(torch.float32)  # 10 fraction bits remain
+
+
+def _as_fp8(x: Tensor) -> Tensor:
+    values, scale = quantize_fp8(x)
+    return values.float() * scale[:, None]
+
+
+class Matmul(RowOp):
+    """In sensitive inputs each product has its negative at a shuffled place along K.
+
+    The exact result is then zero, and a kernel returns its rounding errors alone, which no final
+    rounding to 16 bits can hide.
+    """
+
+    name = "matmul"
+    unit = "TFLOP/s"
+    operands = ("a", "b")
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.shape["k"], self.shape["n"]
+
+    @cached_property
+    def _weights(self) -> dict[Inputs, Tensor]:
+        k, n = self.widths
+        like = self.place(torch.empty(0))
+        return {
+            "realistic": draw_weight(
+                lambda seed, rows: _draw.normal(seed, rows, k) * k**-0.5, "weight", n, k, like
+            ),
+            "sensitive": draw_weight(
+                lambda seed, rows: self._paired(seed, rows, 1.0), "paired weight", n, k, like
+            ),
+        }
+
+    def _paired(self, seed: str, rows: int, sign: float) -> Tensor:
+        k = self.shape["k"]
+        half = _draw.spread(seed, 4, rows, k // 2)
+        columns = torch.cat([half, sign * half, torch.zeros(rows, k % 2)], 1)
+        return columns[:, _draw.permutation("pairs", k)]
+
+    def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor:
+        if inputs == "sensitive":
+            return self._paired(seed, rows, -1.0)
+        k = self.shape["k"]
+        # Real activations have a few channels that are far larger than the rest.
+        outliers = 1 + 7 * (_draw.integers("outliers", 128, k) == 0)
+        return _draw.normal(seed, rows, k) * outliers
+
+    def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Tensor]:
+        return (arrange(self._weights[inputs], "b", layout).T,)
+
+    def plain(self, x: Tensor, precision: str) -> Tensor:
+        return plain_matmul(x, self._weights["realistic"], precision)
+
+    def compared(self, batch: int) -> int:
+        return max(batch, 8)
+
+    def cost(self, rows: int) -> tuple[int, int]:
+        k, n = self.widths
+        weight_size = 1 if self.dtype_name == "fp8" else self.dtype.itemsize
+        return 2 * rows * k * n, rows * (k + n) * self.dtype.itemsize + k * n * weight_size
+
+    def memory(self, sweep: Sweep) -> int:
+        k, n = self.widths
+        return super().memory(sweep) + 7 * k * n * self.dtype.itemsize
