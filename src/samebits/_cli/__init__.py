@@ -1,0 +1,37 @@
+"""The command line. Each module here holds one `command`, and imports torch only when it runs."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+import typer
+
+from samebits._errors import UsageError
+
+_COMMANDS = (
+    *("run", "list", "show", "replay"),
+    *("compare", "report", "export"),
+    *("model", "locate", "diagnose", "calibrate"),
+)
+
+app = typer.Typer(
+    help="Measure whether inference kernels give the same bits however the work is scheduled.",
+    epilog="Exit status: 0 fine; 1 a broken claim, wrong answer, crash, regression or fault; "
+    "2 bad usage or input; 3 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for _name in _COMMANDS:
+    if find_spec(f"{__name__}.{_name}"):
+        app.command(_name)(import_module(f"{__name__}.{_name}").command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="samebits")
+    except UsageError as error:
+        print(f"samebits: {error}", file=sys.stderr)
+        sys.exit(2)
