@@ -27,7 +27,9 @@ def rerun(op: Op, sweep: Sweep) -> list[Series]:
         # Races need enough work to overlap, but large calls are too slow to repeat as often.
         large = schedule.batch * schedule.tokens > 64
         times = -(-sweep.reruns // 8) if large else sweep.reruns
-        return Trial(f"between identical calls ({phase.text.format(size)})", schedule, schedule, times)
+        return Trial(
+            f"between identical calls ({phase.text.format(size)})", schedule, schedule, times
+        )
 
     return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
 
@@ -59,5 +61,7 @@ def layout(op: Op, sweep: Sweep) -> list[Series]:
         for operand in op.operands
         for name, text in LAYOUTS.items()
         if applies(operand, name)
-        for series in _in_each_phase(op, sweep, f"when {operand} {text}", layout=f"{operand}:{name}")
+        for series in _in_each_phase(
+            op, sweep, f"when {operand} {text}", layout=f"{operand}:{name}"
+        )
     ]

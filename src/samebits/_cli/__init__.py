@@ -29,9 +29,9 @@ for _name in _COMMANDS:
         app.command(_name)(import_module(f"{__name__}.{_name}").command)
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     try:
-        app(arguments, prog_name="samebits")
+        app(prog_name="samebits")
     except UsageError as error:
         print(f"samebits: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,6 +1,7 @@
 """Finding a kernel from what a user wrote: a name, `module:function`, a function, or a set."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -62,9 +63,11 @@ def kernel_names(op: str, dtype: str, written: str) -> list[str]:
     return [written] if any(kernel.name == written for kernel in mine) else []
 
 
-def find_kernel(op: str, wanted: object, dtype: str) -> Kernel:
+def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> Kernel:
+    """A module is sought in the current folder, and then in `folder`."""
     if not isinstance(wanted, str):
         return _from_object(op, wanted, dtype, None)
+    wanted = _beside(folder, wanted)
     if is_builtin(wanted):
         mine = [kernel for kernel in registered() if kernel.op == op]
         known(f"{op} kernel", wanted, dict.fromkeys(kernel.name for kernel in mine))
@@ -74,6 +77,16 @@ def find_kernel(op: str, wanted: object, dtype: str) -> Kernel:
         parts = dict(part.partition("=")[::2] for part in wanted.split("+"))
         return _from_object(op, parts, dtype, wanted)
     return _from_object(op, _load(wanted), dtype, wanted)
+
+
+def _beside(folder: Path, spec: str) -> str:
+    """`spec` with the path of each file that is in `folder` alone, so that it works from here."""
+
+    def located(found: re.Match[str]) -> str:
+        file = Path(found[0] if found[0].endswith(".py") else f"{found[0]}.py")
+        return str(folder / file) if (folder / file).is_file() and not file.is_file() else found[0]
+
+    return re.sub(r"[^=+:]+(?=:)", located, spec)
 
 
 def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:

@@ -95,7 +95,10 @@ def _decode(
         logits = op.step(caller, "realistic", caches, spans, ids)()
         # Samplers widen the logits, then take either of these. The worse of the two is reported.
         wide = logits.float()
-        ways = caller.site("softmax")(wide).double().log(), caller.site("log_softmax")(wide).double()
+        ways = (
+            caller.site("softmax")(wide).double().log(),
+            caller.site("log_softmax")(wide).double(),
+        )
         sizes = [len(fed) for fed in feeds]
         results = logits.split(sizes), torch.stack(ways, 1).split(sizes)
         for own, fed, *result in zip(requests, feeds, *results, strict=True):

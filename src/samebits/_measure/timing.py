@@ -58,7 +58,12 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     rates = []
     # A CPU without 16-bit instructions is fastest by way of fp32.
     for kind in {dtype} if gpu else {dtype, torch.float32}:
-        x = torch.linspace(0, side * side, side * side, device=device).sin_().view(side, -1).to(kind)
+        x = (
+            torch.linspace(0, side * side, side * side, device=device)
+            .sin_()
+            .view(side, -1)
+            .to(kind)
+        )
         rates.append(2 * side**3 / best(lambda x=x: x @ x.T))  # type: ignore[misc]
     return Ceilings(2 * source.nbytes / best(lambda: target.copy_(source)), max(rates))
 

@@ -12,7 +12,14 @@ from samebits._kernels.caller import Caller
 from samebits._ops.base import Call, Outputs, select
 from samebits._ops.kv_cache import Form, KVCache
 from samebits._ops.sensitive_kv import KEY_PERIOD, cancel_in_scores, value_pattern, with_pattern
-from samebits._ops.sequences import SequenceOp, Span, Token, plain_attention, batched_steps, whole_span
+from samebits._ops.sequences import (
+    SequenceOp,
+    Span,
+    Token,
+    plain_attention,
+    batched_steps,
+    whole_span,
+)
 from samebits._schedule import Inputs, Schedule
 
 _FP16_SAFE = 3e4

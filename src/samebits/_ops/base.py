@@ -82,7 +82,9 @@ def batches(schedule: Schedule) -> Iterator[list[Slot]]:
         for place in range(schedule.batch):
             home = (place - schedule.shift) % schedule.batch
             replaced = replacing and home % 2 == 1
-            slots.append(Slot(first + home, replaced, first + home < schedule.count and not replaced))
+            slots.append(
+                Slot(first + home, replaced, first + home < schedule.count and not replaced)
+            )
         yield slots
 
 

@@ -1,0 +1,48 @@
+"""samebits replay"""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def command(
+    case: Annotated[str, Argument(help="op/kernel/dtype/shape")],
+    check: Annotated[str, Argument(help="The check that found the witness.")],
+    base: Annotated[str, Argument(help="One schedule, such as count=8,batch=3.")],
+    other: Annotated[str, Argument(help="The schedule to compare it with.")],
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
+    realistic: Annotated[
+        bool, Option("--realistic", help="Use realistic inputs, not order-sensitive ones.")
+    ] = False,
+) -> None:
+    """Run a witness again, as `run` and `show` print it."""
+    from samebits._cli.terminal import say
+    from samebits._errors import KernelError
+    from samebits._schedule import parse_schedule
+    from samebits._wording import figure, plural
+
+    schedules = parse_schedule(base), parse_schedule(other)
+
+    from samebits._measure.replay import replay
+
+    try:
+        found = replay(case, check, *schedules, device, "realistic" if realistic else "sensitive")
+    except KernelError as error:
+        say(f"error: {error}")
+        raise typer.Exit(1) from None
+    total = found.difference
+    if found.mismatch is None:
+        say(f"same: all {total.compared:,} elements agree, in {plural(found.tries, 'attempt')}.")
+        return
+    say(
+        f"differs: {total.differing:,} of {total.compared:,} elements, by up to "
+        f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
+        f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
+    )
+    say(f"The first is in {found.mismatch.place}, column {found.mismatch.column}:")
+    for value, schedule in zip(found.mismatch.values, schedules, strict=True):
+        say(f"{value:<24} with {schedule.text()}", indent=2)
+    if found.claimed:
+        say(f"The kernel claims {check}, so this is a broken claim.", "bold red")
+        raise typer.Exit(1)

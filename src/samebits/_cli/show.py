@@ -1,0 +1,83 @@
+"""samebits show"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from samebits._errors import UsageError
+from samebits._record import CheckResult, Record, Timing, with_verdict
+from samebits._results import latest_run, read_records
+from samebits._wording import accuracy_problem, duration, figure, speculation_sentence, speed_ratio
+
+
+def command(
+    results: Annotated[Path, Argument(help="A file of records. Its latest run is shown.")],
+    case: Annotated[
+        str, Option(metavar="TEXT", help="Only cases whose id holds this, such as matmul/torch.")
+    ] = "",
+) -> None:
+    """Show every check, witness and timing of a run."""
+    from samebits._cli.findings import grouped, heading
+    from samebits._cli.terminal import say, warn
+
+    records = [r for r in latest_run(read_records(results, warn)) if case in r.case]
+    if not records:
+        raise UsageError(f"{results} holds no record" + (f" of a case like {case!r}" * bool(case)))
+    for own in grouped(records, lambda record: record.machine).values():
+        say(f"Run {own[0].run} on {heading(own[0])}", "bold")
+        for record in own:
+            say()
+            _show(record)
+
+
+def _show(record: Record) -> None:
+    from samebits._cli.findings import show_witness
+    from samebits._cli.terminal import say, table
+
+    say(record.case, "bold")
+    if record.reason:
+        say(f"{record.status}: {record.reason}", indent=2)
+    if record.status != "ok":
+        return
+    if record.accuracy and record.accurate:
+        bound = figure(record.accuracy.bound)
+        say(f"error against fp64: {figure(record.error)}, within the bound of {bound}", indent=2)
+    elif record.accuracy:
+        say(accuracy_problem(record), "bold red", indent=2)
+    if record.max_logit_drift is not None:
+        say(f"max logit drift: {figure(record.max_logit_drift)}", indent=2)
+    if record.speculation:
+        say(f"speculation: {speculation_sentence(record.speculation)}", indent=2)
+    headers = ["  check", "verdict", ">differing", ">compared", ">max abs", ">max ULP", "note"]
+    table(headers, (_check_row(*item) for item in record.checks.items()))
+    for check in with_verdict(record, "differs"):
+        show_witness(record, check, check)
+    if record.timings:
+        headers = ["  timing", ">median", ">spread", ">by graph", ">throughput", ">vs torch"]
+        table([*headers, ">of copy", ">of matmul"], map(_timing_row, record.timings))
+
+
+def _check_row(name: str, result: CheckResult) -> list[str]:
+    ulp = "-" if result.max_ulp is None else f"{result.max_ulp:,}"
+    figures = [f"{result.differing:,}", f"{result.compared:,}", figure(result.max_abs), ulp]
+    notes = [result.reason, result.nonfinite and f"{result.nonfinite:,} not finite"]
+    return [
+        f"  {name}",
+        result.verdict,
+        *(figures if result.compared else [""] * 4),
+        "; ".join(str(note) for note in notes if note),
+    ]
+
+
+def _timing_row(timing: Timing) -> list[str]:
+    ratio = speed_ratio(timing)
+    return [
+        f"  {timing.label}",
+        duration(timing.seconds),
+        f"{timing.spread:.0%}",
+        duration(timing.graph_seconds) if timing.graph_seconds else "-",
+        f"{figure(timing.throughput)} {timing.unit}",
+        f"{ratio:.2f}×" if ratio else "-",
+        *("-" if x is None else f"{x:.0%}" for x in (timing.of_bandwidth, timing.of_matmul)),
+    ]
