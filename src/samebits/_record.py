@@ -17,6 +17,49 @@ class Witness(Struct, frozen=True, kw_only=True):
     command: str | None
 
 
+class Flip(Struct, frozen=True, kw_only=True):
+    request: int
+    position: int
+    margin: float  # between the top two logits of plain decoding; 0 is a tie
+
+
+class Divergence(Struct, frozen=True, kw_only=True):
+    """Where a real model's path would first have chosen another token than plain decoding."""
+
+    request: int
+    step: int  # among the new tokens, from 0
+    margin: float
+    context: str
+    plain: str
+    other: str
+
+
+class Drafting(Struct, frozen=True, kw_only=True):
+    """A real model as its own draft: q is the draft's distribution, and p the target's."""
+
+    drafted: int
+    accepted: int
+    max_ratio_error: float
+    acceptance_lost: float
+
+
+class Decoding(Struct, frozen=True, kw_only=True):
+    """One path through a real model against plain decoding. docs/models.md has the fields."""
+
+    rows: int
+    identical_rows: int
+    mean_kl: float
+    max_kl: float
+    flip_count: int
+    tied_flips: int
+    flips: tuple[Flip, ...]
+    sequences: int
+    aligned_sequences: int
+    first_divergence: Divergence | None
+    tokens_per_second: float
+    drafting: Drafting | None = None
+
+
 class CheckResult(Struct, frozen=True, kw_only=True):
     verdict: Literal["same", "differs", "skipped"]
     reason: str | None = None
@@ -28,6 +71,10 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     sizes: tuple[int, ...] = ()
     digest: str | None = None
     witness: Witness | None = None
+    # Only for the op `model`:
+    diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
+    evidence: str | None = None  # for the diagnosis, as a sentence
+    decoding: Decoding | None = None
 
 
 class Accuracy(Struct, frozen=True, kw_only=True):
@@ -36,12 +83,6 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     bound: float
     nonfinite: int
     worst: str
-
-
-class Flip(Struct, frozen=True, kw_only=True):
-    request: int
-    position: int
-    margin: float  # between the top two logits of plain decoding; 0 is a tie
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
@@ -113,6 +154,7 @@ class Record(Struct, frozen=True, kw_only=True):
     accuracy: Accuracy | None = None
     max_logit_drift: float | None = None
     speculation: Speculation | None = None
+    uncovered: tuple[str, ...] = ()  # what `invariant` could not cover in a real model
     input_digest: str | None = None
     output_digest: str | None = None
     timings: tuple[Timing, ...] = ()
@@ -128,6 +170,11 @@ def broken_claims(record: Record) -> list[str]:
     return [name for name in with_verdict(record, "differs") if name in record.claims]
 
 
+def faults(record: Record) -> list[str]:
+    return [name for name, result in record.checks.items() if result.diagnosis == "fault"]
+
+
 def failed(record: Record) -> bool:
-    """A crash, a wrong answer or a broken claim. Merely differing is a measurement."""
-    return record.status == "error" or record.accurate is False or bool(broken_claims(record))
+    """A crash, a wrong answer, a broken claim or a fault. Merely differing is a measurement."""
+    broken = broken_claims(record) or faults(record)
+    return record.status == "error" or record.accurate is False or bool(broken)

@@ -1,0 +1,1 @@
+"""Measuring real transformers models. Only `prompts` and `checks` import no torch."""
