@@ -1,7 +1,7 @@
 """What to measure: one op, kernel, dtype and shape, and the sizes to sweep."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -27,6 +27,7 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     trees: SmallSizes = (4, 16, 64)
     threads: SmallSizes = (2, 3, 4)
     reruns: Annotated[int, Meta(ge=1, le=100_000)] = 32
+    realistic: Literal["every", "fewer"] = "every"
     drift_context: Annotated[int, Meta(ge=16, le=2**20)] = 72
     timed_batch: Sizes = (1, 8)
     timed_prefill: Sizes = (256,)

@@ -108,6 +108,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     samples: int
     throughput: float
     unit: str
+    fastest: float | None = None
     vs_torch: float | None = None
     graph_seconds: float | None = None
     graph_vs_torch: float | None = None

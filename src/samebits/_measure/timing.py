@@ -124,6 +124,7 @@ def _time(
         samples=len(samples[0]),
         throughput=work.get(op.unit, workload.tokens) / median,
         unit=op.unit,
+        fastest=min(samples[0]),
         vs_torch=ratio(contenders, samples),
         graph_seconds=graph_seconds,
         graph_vs_torch=ratio(graphs, replays),

@@ -2,7 +2,8 @@
 
 import shlex
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import median_low
 
 import msgspec
 from torch import Tensor
@@ -52,9 +53,15 @@ def run_check(subject: Subject, check: str, sweep: Sweep, observe: Observer) -> 
     total, sizes, digests = Difference(), set(), []
     tried, refusals = 0, []
     first: tuple[int, Series, Mismatch] | None = None
+    differed: set[Trial] = set()
     for inputs in INPUTS:
         for series, size in ((series, size) for series in all_series for size in series.sizes):
             trial = series.trial(size)
+            if inputs == "realistic" and sweep.realistic == "fewer" and trial not in differed:
+                if size != median_low(series.sizes):
+                    continue
+                count = min(trial.base.count, trial.other.count)
+                trial = replace(trial, base=trial.base.but(count=count))
             tried += 1
             try:
                 base = subject.baseline(inputs, trial.base)
@@ -64,6 +71,7 @@ def run_check(subject: Subject, check: str, sweep: Sweep, observe: Observer) -> 
                     found = difference(a, b)
                     total += found
                     if found.differing:
+                        differed.add(trial)
                         digests.append(other.digest)
                         if first is None or size < first[0]:
                             first = size, series, locate(trial, inputs, keys, a, b)
