@@ -1,0 +1,198 @@
+"""The verdict: is an engine's error against the oracle more than honest paths show?
+
+The limits come from arithmetic, checked on faults planted with prompts of their own. In bf16 the
+error is mostly the rounding of activations, which every engine shares, so honest engines lie
+within a factor of about 1.5. In fp16 some accumulate in 16 bits as well. In fp32 the error is
+mostly the order of summation, which is free, while any fault stands out a hundredfold.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits._diagnose.evidence import Estimate, Flags, Floats, Rows, groups_of, quotient
+from samebits._diagnose.shape import Onset, describe_error, describe_strays
+from samebits._diagnose.signatures import Match, match_signatures
+from samebits._wording import figure, plural
+
+# Error ratios: up to the first is rounding, beyond the second a fault.
+LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
+MIN_ROWS = 32
+
+_STRETCHES = (1, 8, 32)  # in steps; the shorter, the further honest error strays from its mean
+_STRAY = 6  # times the fault limit times a row's honest error: the deficit that rounding allows
+_DOUBT = 0.7  # of a limit: too near it to clear an engine
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: str  # rounding, fault or inconclusive
+    reason: str  # a clause that follows "Fault: " or the like
+    rows: int
+    valued_rows: int  # that have logprobs or logits
+    error: float | None = None
+    honest_error: float | None = None
+    ratio: Estimate | None = None  # of the two errors
+    worst_deficit: float = 0.0
+    allowed_deficit: float = 0.0  # in a typical row
+    strays: int = 0  # chosen tokens that rounding cannot explain
+    gap: Estimate | None = None  # oracle log-likelihood per token, less that of honest choices
+    onset: Onset | None = None
+    kind: str | None = None
+    ruled_out: tuple[str, ...] = ()  # suspected faults whose signature would have shown
+    unseen: tuple[str, ...] = ()  # and those too faint for this evidence
+
+
+def allowed_deficits(rows: Rows, dtype: str) -> Floats:
+    return _STRAY * LIMITS[dtype][1] * np.maximum(rows.scale, max(rows.scale.mean(), _TINY))
+
+
+def judge(rows: Rows, dtype: str, *, routed: bool = False, greedy: bool = True) -> Judgement:
+    """`routed` is for a mixture of experts. Without `greedy`, chosen tokens are not judged."""
+    valued = rows.where(np.isfinite(rows.error))
+    allowed = allowed_deficits(rows, dtype)
+    excess = rows.deficit / allowed if greedy else np.zeros(len(rows))
+    found = Judgement(
+        "inconclusive",
+        "",
+        len(rows),
+        len(valued),
+        worst_deficit=float(rows.deficit.max()),
+        allowed_deficit=float(allowed.min()),
+        strays=int((excess > 1).sum()),
+        gap=quotient(
+            rows.honest_deficit - rows.deficit, np.ones(len(rows)), groups_of(rows)
+        ).estimate(),
+    )
+    if len(valued):
+        found = _judge_values(found, valued, dtype, routed)
+    else:
+        found = replace(found, reason="tokens alone never clear an engine")
+    if found.verdict == "fault":
+        return found
+    if found.strays:
+        return _judge_strays(found, rows, excess > 1, routed)
+    if found.verdict == "rounding" and excess.max() > _DOUBT:
+        reason = f"a chosen token is {figure(found.worst_deficit)} nats below the oracle's best"
+        return replace(found, verdict="inconclusive", reason=f"{reason}, near rounding's limit")
+    return found
+
+
+def _judge_strays(found: Judgement, rows: Rows, strays: Flags, routed: bool) -> Judgement:
+    reason = (
+        f"{plural(found.strays, 'chosen token')} of {len(rows):,} "
+        f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_deficit)} nats below "
+        f"the oracle's best, where rounding explains about {figure(found.allowed_deficit)}"
+    )
+    if routed and found.strays < max(len(rows) / 4, 8):
+        return replace(found, verdict="inconclusive", reason=f"{reason}; {_ROUTING}")
+    onset, kind = describe_strays(rows, strays)
+    return replace(found, verdict="fault", reason=reason, onset=onset, kind=kind)
+
+
+_ROUTING = "but in a mixture of experts, rounding can send a token to another expert"
+
+
+def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Judgement:
+    clear, limit = LIMITS[dtype]
+    # The yardstick is the noisiest honest path.
+    honest = np.maximum(rows.honest[:, rows.honest.mean(0).argmax()], _TINY)
+    certain = np.maximum(rows.error - rows.slack, 0)
+    ratio, least = _ratio(rows.error, honest, rows), _ratio(certain, honest, rows)
+    stretch, stretch_reason = _worst_stretch(rows, certain, honest, limit)
+    matches = match_signatures(rows, honest)
+    by_signature = False
+    suspect = max(
+        matches,
+        key=lambda match: (match.strength > 1, match.hinted, match.strength),
+        default=Match(""),
+    )
+    found = replace(
+        found,
+        error=float(rows.error.mean()),
+        honest_error=float(honest.mean()),
+        ratio=ratio,
+        ruled_out=tuple(match.name for match in matches if match.excluded),
+        unseen=tuple(match.name for match in matches if not match.excluded),
+    )
+    size = f"the error is {figure(ratio.value)}× that of honest {dtype} paths"
+    signature = f"it follows the pattern of {suspect.name}"
+
+    if (least.low or 0) > limit:
+        accusation = size
+    elif stretch > 1:
+        accusation = stretch_reason
+    elif suspect.strength > 1:
+        accusation, by_signature = f"{size}, and {signature}", True
+    else:
+        accusation = None
+    if accusation and routed and not _everywhere(rows, certain, limit * honest.mean()):
+        return replace(found, reason=f"{accusation}; {_ROUTING}")
+    if accusation:
+        onset, kind = describe_error(rows, certain, honest, limit)
+        explains = max(matches, key=lambda match: match.explained, default=suspect)
+        if by_signature or explains.explained > 0.5:
+            named = suspect if by_signature else explains
+            onset = Onset(named.first_step, tuple(np.unique(rows.sequence).tolist()))
+            kind = named.name
+        return replace(found, verdict="fault", reason=accusation, onset=onset, kind=kind)
+
+    if len(rows) < MIN_ROWS:
+        reason = f"{plural(len(rows), 'step')} with logprobs cannot clear an engine"
+    elif 2 * len(rows) < found.rows:
+        reason = f"only {len(rows):,} of {found.rows:,} steps have logprobs"
+    elif ratio.high is None or ratio.high > clear:
+        if rows.slack.mean() > honest.mean():
+            reason = f"the values were stored too coarsely to show rounding in {dtype}"
+        elif ratio.value <= 0.9 * clear or ratio.value > limit:
+            reason = f"{size}, but it varies too much between steps to be sure"
+        else:
+            reason = f"{size}: more than most honest kernels show, too little to prove a fault"
+    elif stretch > _DOUBT:
+        reason = f"{stretch_reason}, near rounding's limit"
+    elif suspect.hinted:
+        reason = f"{size}, but there is a sign that {signature}"
+    else:
+        return replace(found, verdict="rounding", reason=size)
+    return replace(found, reason=reason)
+
+
+def _ratio(error: Floats, honest: Floats, rows: Rows) -> Estimate:
+    """The interval is taken on a log scale, where a ratio's scatter is about symmetric."""
+    found = quotient(error, honest, groups_of(rows))
+    if math.isinf(found.margin()):
+        return Estimate(found.value)
+    factor = math.exp(found.margin() / max(found.value, _TINY))
+    return Estimate(found.value, found.value / factor, found.value * factor)
+
+
+def _worst_stretch(rows: Rows, error: Floats, honest: Floats, limit: float) -> tuple[float, str]:
+    """A fault in a few steps vanishes in the mean. Gives the worst run's share of its limit."""
+    usual = np.maximum(rows.honest.max(1), rows.scale)
+    worst, reason = 0.0, ""
+    for length in (length for length in _STRETCHES if length <= len(rows)):
+        window = np.full(length, 1 / length)
+        yardstick = np.convolve(usual, window, "valid")
+        ratios = np.convolve(error, window, "valid") / np.maximum(yardstick, honest.mean())
+        ratios[rows.sequence[length - 1 :] != rows.sequence[: len(ratios)]] = 0
+        at = int(ratios.argmax())
+        share = float(ratios[at]) / (limit * (1 + 4 / math.sqrt(length)))
+        if share > worst:
+            first, last = rows.step[at], rows.step[at + length - 1]
+            steps = f"step {first}" if length == 1 else f"steps {first} to {last}"
+            worst, reason = (
+                share,
+                (
+                    f"at {steps} of sequence {rows.sequence[at]} the error is "
+                    f"{figure(ratios[at])}× that of honest paths"
+                ),
+            )
+    return worst, reason
+
+
+def _everywhere(rows: Rows, error: Floats, limit: float) -> bool:
+    """One change of expert can spoil the rest of a sequence, but not most steps of most."""
+    medians = [np.median(error[rows.sequence == number]) for number in np.unique(rows.sequence)]
+    return len(medians) >= 3 and len(rows) >= MIN_ROWS and bool(np.median(medians) > 2 * limit)

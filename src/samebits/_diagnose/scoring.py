@@ -1,0 +1,118 @@
+"""Reducing a block of logits to the few numbers per row that a verdict needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits._diagnose.evidence import Floats, Rows
+
+_LEADERS = 8
+_BROKEN = 1e6  # the error of a row that is not finite
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What an engine wrote down for some rows, and how to read it."""
+
+    values: Tensor  # [R, K] logprobs or logits; not finite where missing
+    ids: Tensor | None = None  # [R, K]; None if the columns are the whole vocabulary
+    temperature: float = 1.0  # that the logits were divided by
+    raw: bool = False  # logits, not logprobs. It matters only in rows with a single value
+    grain: Tensor | None = None  # [R, K] spacing of the stored numbers; zero where missing
+    coarse: bool = False  # stored in less than the model's dtype, which no honest path does
+
+    def picked(self, logits: Tensor) -> Tensor:
+        """What the engine would have recorded given logits [R, V], less its temperature."""
+        picked = logits if self.ids is None else logits.gather(1, self.ids)
+        if self.raw or not bool((self.counts == 1).any()):
+            return picked
+        shift = (logits.double() / self.temperature).logsumexp(1, keepdim=True)
+        return picked - shift * self.temperature
+
+    def centred(self, differences: Tensor) -> Tensor:
+        """Zero where missing, and less each row's mean unless the row has a single value."""
+        differences = differences.float()  # they are small, so nothing is lost
+        if bool((self.counts == self.values.shape[1]).all()) and self.values.shape[1] > 1:
+            return differences - differences.mean(1, keepdim=True)
+        present = self.values.isfinite()
+        means = differences.where(present, 0).sum(1) / self.counts
+        return (differences - means.where(self.counts > 1, 0)[:, None]).where(present, 0)
+
+    def error(self, oracle: Tensor) -> Tensor:
+        return self.centred(self.values.double() * self.temperature - self.picked(oracle))
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """Each row's mean of a·b over its candidates; NaN for a row that has none."""
+        return (a * b).sum(1).double() / self.counts
+
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.values.isfinite().sum(1)
+
+
+def score(
+    engine: Tensor | Recorded,
+    oracle: Tensor,
+    honest: Sequence[Tensor],
+    *,
+    sequence: int,
+    prompt_length: int,
+    first_step: int = 0,
+    chosen: Sequence[int] | None = None,
+    suspects: Mapping[str, Tensor] | None = None,
+) -> Rows:
+    """Consecutive rows of one sequence. All logits are [R, V], computed from the same tokens.
+
+    `engine` is the path on trial, `oracle` the model in a wider dtype, and `honest` one or more
+    trusted paths in the engine's dtype. `chosen` defaults to the best token of `engine`.
+    `suspects` holds the change that each of some known faults makes to the logits.
+    """
+    recorded = engine if isinstance(engine, Recorded) else Recorded(engine, raw=True)
+    tokens = recorded.values.argmax(1) if chosen is None else torch.tensor(chosen)
+    truth, error, product = recorded.picked(oracle), recorded.error(oracle), recorded.product
+    honest_errors = [recorded.centred(recorded.picked(logits) - truth) for logits in honest]
+
+    storage = slack = torch.zeros(len(oracle), dtype=torch.float64, device=oracle.device)
+    if recorded.grain is not None:
+        spacing = product(recorded.grain, recorded.grain) * recorded.temperature**2
+        if recorded.coarse:
+            slack = spacing.sqrt() / 2
+        else:
+            storage = spacing / 12  # the variance of rounding to nearest
+
+    signatures = {}
+    for name, change in (suspects or {}).items():
+        moved = recorded.centred(recorded.picked(oracle + change) - truth)
+        products = [product(moved, other) for other in (moved, error, *honest_errors)]
+        signatures[name] = np.nan_to_num(_array(torch.stack(products, 1)))
+
+    best, leaders = oracle.topk(min(_LEADERS, oracle.shape[1]))
+    scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in honest]
+
+    def deficit(ids: Tensor) -> Tensor:
+        return best[:, 0].double() - oracle.gather(1, ids.to(oracle.device)[:, None])[:, 0]
+
+    steps = np.arange(first_step, first_step + len(oracle))
+    size = product(error, error).sqrt()
+    if isinstance(engine, Tensor):  # then a NaN or an infinity is no missing value, but wrong
+        size[recorded.counts < oracle.isfinite().sum(1)] = _BROKEN
+    return Rows(
+        sequence=np.full(len(steps), sequence),
+        step=steps,
+        position=steps + prompt_length,
+        error=_array(size),
+        honest=_array(torch.stack([(product(e, e) + storage).sqrt() for e in honest_errors], 1)),
+        slack=_array(slack),
+        scale=_array(torch.stack(scales).amax(0)),
+        deficit=np.minimum(_array(deficit(tokens)), _BROKEN),
+        honest_deficit=_array(torch.stack([deficit(path.argmax(1)) for path in honest]).mean(0)),
+        signatures=signatures,
+    )
+
+
+def _array(x: Tensor) -> Floats:
+    return x.double().cpu().numpy()

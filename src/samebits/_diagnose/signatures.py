@@ -1,0 +1,58 @@
+"""Looking for known faults beneath the noise.
+
+A fault moves the logits in a direction that can be computed by planting it. Rounding does not
+favour that direction, so over many rows the fault shows even where it adds little to the error.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits._diagnose.evidence import Floats, Rows, groups_of, quotient
+
+# The planted fault's squared size, summed over rows in units of the noise, that a test needs.
+_AUDIBLE = 4
+
+
+@dataclass(frozen=True)
+class Match:
+    name: str
+    strength: float = 0.0  # above 1: surely more than a third of the planted fault is there
+    hinted: bool = False  # likely there, but not surely
+    explained: float = 0.0  # its share of the squared error that honest paths do not have
+    excluded: bool = False  # surely less than the planted fault is there
+    first_step: int = 0  # that the fault touches
+
+
+def match_signatures(rows: Rows, honest: Floats) -> list[Match]:
+    tried = {name: found[:, 0] > 0 for name, found in rows.signatures.items()}
+    return [
+        _match(name, rows.where(keep), np.maximum(honest[keep], honest.mean()), honest[keep])
+        for name, keep in tried.items()
+        if keep.any()
+    ]
+
+
+def _match(name: str, rows: Rows, noise: Floats, honest: Floats) -> Match:
+    size, along, *honest_along = rows.signatures[name].T
+    weight = 1 / (noise**2 + size)  # so that a few sensitive rows do not decide
+    signal = float((weight * size).sum())
+    if signal < _AUDIBLE:
+        return Match(name)
+    # Rounded weights bias honest paths too. An engine may share that bias or not.
+    fits = [
+        quotient(weight * (along - bias), weight * size, groups_of(rows))
+        for bias in (0, *honest_along)
+    ]
+    fit = min(fits, key=lambda fit: abs(fit.value))
+    surely = max(abs(fit.value) - fit.margin(0.999), 0)
+    surplus = float((weight * (rows.error**2 - honest**2)).sum())
+    accounted = fit.value**2 * signal
+    return Match(
+        name,
+        strength=3 * surely,
+        hinted=surely > 1 / 6 or abs(fit.value) > max(0.5, fit.margin()),
+        explained=accounted / max(surplus, accounted) if surely else 0.0,
+        excluded=max(abs(fit.value) + fit.margin() for fit in fits) < 0.75,
+        first_step=int(rows.step[size > 1e-4 * size.mean()].min()),
+    )
