@@ -29,6 +29,8 @@ def plan(suite: Suite, chosen: Selection, device: torch.device) -> list[Planned]
         )
     for name in chosen.kernel:
         ops = {case.op for case in cases if case.kernel == name}
+        if not ops and name != "all":
+            raise UsageError(f"{name} is not a kernel of any op that was chosen")
         if not is_builtin(name) and len(ops) > 1 and not chosen.op:
             raise UsageError(f"say which op {name} computes, for example with --op matmul")
     planned = [

@@ -1,9 +1,29 @@
 """Figures and findings in words, shared by everything that reports a record."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from samebits._record import CheckResult, Record, Speculation, Timing
+
+_Key = TypeVar("_Key")
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
+    groups: dict[_Key, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def shape_of(record: Record) -> str:
+    return record.case.rpartition(f"/{record.dtype}/")[2]
+
+
+def heading(record: Record) -> str:
+    env = record.env
+    where = f"{plural(env.threads, 'thread')}" if env.device_type == "cpu" else f"CUDA {env.cuda}"
+    return f"{env.device_name}, {where}, torch {env.torch}"
 
 
 def plural(count: int, noun: str) -> str:

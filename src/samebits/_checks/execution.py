@@ -23,13 +23,13 @@ def rerun(op: Op, sweep: Sweep) -> list[Series]:
 
     def trial(phase: Phase, size: int) -> Trial:
         schedule = phase.schedule(size)
-        schedule = schedule.but(count=min(schedule.count, schedule.batch))
+        calls = -(-schedule.count // schedule.batch)
         # Races need enough work to overlap, but large calls are too slow to repeat as often.
-        large = schedule.batch * schedule.tokens > 64
-        times = -(-sweep.reruns // 8) if large else sweep.reruns
-        return Trial(
-            f"between identical calls ({phase.text.format(size)})", schedule, schedule, times
-        )
+        share = 8 if schedule.batch * schedule.tokens > 64 else min(calls, 4)
+        if calls > 1:  # an odd number, so that a kernel that alternates meets each row both ways
+            schedule = schedule.but(count=(calls | 1) * schedule.batch)
+        change = f"between identical calls ({phase.text.format(size)})"
+        return Trial(change, schedule, schedule, -(-sweep.reruns // share))
 
     return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
 

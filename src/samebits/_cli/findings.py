@@ -1,8 +1,7 @@
 """A run's records as a compact table and a few sentences."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from rich.text import Text
 
@@ -11,34 +10,19 @@ from samebits._record import Record, broken_claims, failed, with_verdict
 from samebits._wording import (
     accuracy_problem,
     figure,
+    grouped,
+    heading,
     listing,
     mean_speed,
     plural,
+    shape_of,
     speculation_sentence,
 )
 
-_Key = TypeVar("_Key")
 _BITS_WIDTH = 38
 _FULL_DETAIL = 3  # up to this many cases, every witness is shown
 # The checks whose witness says most about an inference engine come first.
 _TELLING = ("rerun", "batch", "cache", "chain", "tree")
-
-
-def grouped(records: Sequence[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
-    groups: dict[_Key, list[Record]] = {}
-    for record in records:
-        groups.setdefault(key(record), []).append(record)
-    return groups
-
-
-def shape_of(record: Record) -> str:
-    return record.case.rpartition(f"/{record.dtype}/")[2]
-
-
-def heading(record: Record) -> str:
-    env = record.env
-    where = f"{plural(env.threads, 'thread')}" if env.device_type == "cpu" else f"CUDA {env.cuda}"
-    return f"{env.device_name}, {where}, torch {env.torch}"
 
 
 def summarise(records: Sequence[Record]) -> None:

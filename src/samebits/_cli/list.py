@@ -6,7 +6,7 @@ from samebits._shapes import KEYS
 
 
 def command() -> None:
-    """Show the ops, kernels, checks and suites, and what cannot run here."""
+    """Show the ops, kernels, checks and suites."""
     from samebits._cli.terminal import say, table
     from samebits._env import pick_device
     from samebits._kernels.registry import registered

@@ -8,7 +8,15 @@ from typer import Argument, Option
 from samebits._errors import UsageError
 from samebits._record import CheckResult, Record, Timing, with_verdict
 from samebits._results import latest_run, read_records
-from samebits._wording import accuracy_problem, duration, figure, speculation_sentence, speed_ratio
+from samebits._wording import (
+    accuracy_problem,
+    duration,
+    figure,
+    grouped,
+    heading,
+    speculation_sentence,
+    speed_ratio,
+)
 
 
 def command(
@@ -18,7 +26,6 @@ def command(
     ] = "",
 ) -> None:
     """Show every check, witness and timing of a run."""
-    from samebits._cli.findings import grouped, heading
     from samebits._cli.terminal import say, warn
 
     records = [r for r in latest_run(read_records(results, warn)) if case in r.case]

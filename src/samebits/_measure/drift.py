@@ -60,10 +60,10 @@ def drift_in_decoder(subject: Subject, decoder: Verify, sweep: Sweep) -> float |
     """The drift that this kernel alone causes: every other op is portable."""
     inside = Subject(decoder, kernel_set({subject.op.name: subject.kernel}))
     context, meter = decoder.shape["context"], DriftMeter(decoder)
-    chain = ending_at(context, DRAFTS + 1)
+    whole, chain = ending_at(context, context), ending_at(context, DRAFTS + 1)
     decode, tree = chain.but(step=1), chain.but(tree=True)
     pairs = [
-        (decode, ending_at(context, context)),
+        (whole.but(step=1), whole),
         (decode, chain),
         (decode, chain.but(batch=min(max(sweep.batch), MAX_REQUESTS))),
         (decode, chain.but(batch=2, neighbour_prefix=context + 7)),

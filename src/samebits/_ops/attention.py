@@ -16,8 +16,8 @@ from samebits._ops.sequences import (
     SequenceOp,
     Span,
     Token,
-    plain_attention,
     batched_steps,
+    plain_attention,
     whole_span,
 )
 from samebits._schedule import Inputs, Schedule

@@ -16,6 +16,7 @@ from samebits._ops.matmul import draw_weight
 from samebits._ops.rmsnorm import draw_gain
 
 _LOGIT_SPREAD = 4.0  # gives top-2 margins near 1, as trained models have; unit spread flips often
+_TWINS = 8
 _ROPE_BASE = 10_000.0
 
 
@@ -53,12 +54,22 @@ class Kernels:
     attention: Callable[[int, Tensor, Tensor, Tensor], Tensor]  # the layer, and the new q, k and v
 
 
+def twin_columns(k: int) -> tuple[Tensor, Tensor]:
+    """A few pairs of input channels that every weight treats alike. Channel 0 is in none."""
+    pairs = min(_TWINS, k // 16)
+    order = 1 + _draw.permutation("twins", k - 1)
+    return order[:pairs], order[pairs : 2 * pairs]
+
+
 @lru_cache(maxsize=2)
 def decoder_weights(dims: Dims, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
     like = torch.empty(0, dtype=dtype, device=device)
 
     def matrix(name: str, n: int, k: int, std: float) -> Tensor:
-        return draw_weight(lambda seed, rows: _draw.normal(seed, rows, k) * std, name, n, k, like)
+        weight = draw_weight(lambda seed, rows: _draw.normal(seed, rows, k) * std, name, n, k, like)
+        left, right = twin_columns(k)
+        weight[:, right] = weight[:, left]
+        return weight
 
     weights = {
         "embedding": matrix("embedding", dims.vocab, dims.hidden, 1.0),

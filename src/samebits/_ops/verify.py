@@ -21,20 +21,22 @@ from samebits._ops.sequences import (
     SequenceOp,
     Span,
     Token,
-    plain_attention,
     batched_steps,
+    plain_attention,
     whole_span,
 )
 from samebits._schedule import Inputs, Schedule
 
 _TIED_ROWS = 509  # distinct embeddings in sensitive inputs
+_HUGE = 2.0**13  # fits fp16, and leaves a sum about as many bits as bf16 has
 
 
 class Verify(SequenceOp):
     """Both sides of a check are fed the same tokens, so that every position counts.
 
     Sensitive inputs keep the weights. They use embeddings that are rounding ties for the first
-    RMSNorm, and the keys and values of `sensitive_kv`.
+    RMSNorm, the keys and values of `sensitive_kv`, and, in each matmul, huge activations that
+    cancel through the weights' twin columns.
     """
 
     name = "verify"
@@ -66,6 +68,16 @@ class Verify(SequenceOp):
     def _value_pattern(self) -> Tensor:
         pattern = value_pattern(self.drawn_tokens, self._filler[0].numel(), self.dtype)
         return self.place(pattern.view(self._filler.shape))
+
+    @cached_property
+    def _cancelling(self) -> dict[int, Tensor]:
+        """By a weight's K: a row that is huge in the twin columns, with opposite signs, else 0."""
+        rows = {k: torch.zeros(k) for _, k in self.dims.matrices.values()}
+        for k, row in rows.items():
+            left, right = decoder.twin_columns(k)
+            row[left] = _HUGE * _draw.spread("twin sizes", 1, len(left))
+            row[right] = -row[left]
+        return {k: self.place(row) for k, row in rows.items()}
 
     @cached_property
     def _plain_states(self) -> dict[tuple[Token, str], Tensor]:
@@ -146,12 +158,15 @@ class Verify(SequenceOp):
         written = ((span.kv_len - len(span.new), span.kv_len) for span in spans)
         slots = torch.cat([caches[0].slots(b, *ends) for b, ends in enumerate(written)], 1)
         forms = [cache.form(spans) for cache in caches]
+        # A rejected draft's key is large, so that it shows if anything reads it later.
+        gains = [g for s in spans for g in [0.5] * (len(s.new) - s.wrong) + [5.0] * s.wrong]
+        key_gains = self.place(torch.tensor(gains))[:, None, None]
         attend = caller.site("attention")
         caller.protect(*self.weights.values())
 
         def attention(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if inputs == "sensitive":
-                k = self._filler[positions % KEY_PERIOD] / 2
+                k = self._filler[positions % KEY_PERIOD] * key_gains
                 v = with_pattern(v, self._value_pattern[positions])
             caches[layer].write(slots, k, v)
             form = forms[layer]
@@ -159,8 +174,14 @@ class Verify(SequenceOp):
             # A huge value that is not yet cancelled would drown the channels that tell.
             return out.clamp(-SMALL, SMALL) / SMALL if inputs == "sensitive" else out
 
+        def matmul(x: Tensor, name: str) -> Tensor:
+            if inputs == "sensitive":
+                huge = self._cancelling[x.shape[1]]
+                x = torch.where(huge == 0, x, huge)
+            return caller.site("matmul", name)(x, self.weights[name].T)
+
         kernels = decoder.Kernels(
-            lambda x, name: caller.site("matmul", name)(x, self.weights[name].T),
+            matmul,
             lambda x, name: caller.site("rmsnorm", name)(x, self.weights[name], EPS),
             attention,
         )

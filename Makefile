@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := .venv/.run
+VENV := .venv/.dev
+
+.PHONY: run test test-slow lint asv bench wheels
+
+run: $(RUN)  # make run ARGS="full --op matmul"
+	$(BIN)/samebits run $(ARGS)
+
+test: $(VENV)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(VENV)
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+asv: $(VENV)
+	scripts/asv-run $(BIN)/python
+
+bench: $(VENV)
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+# What scripts/gpu-check needs beside torch, Triton and pytest, for a machine with no network.
+wheels: $(RUN)
+	$(BIN)/python -m pip download --quiet --dest wheels --only-binary :all: \
+		--python-version $(or $(FOR_PYTHON),3.12) msgspec rich typer
+
+# The pin is for this venv alone. The package takes any torch from 2.11 on.
+$(RUN): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV): $(RUN)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,84 @@
+"""Installing the package, and the scripts that run on a GPU machine."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+
+from samebits import _plan, _runner
+from samebits._results import read_records
+from samebits._suite import Selection, load_suite
+
+ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).with_name("stored") / "format-1.jsonl"
+ONE_CASE = "--device cpu --op rmsnorm --shape width=32 --kernel portable --dtype bf16 --check batch"
+
+
+def run(*command, cwd=ROOT, **variables):
+    variables = os.environ | variables
+    return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_outside_the_checkout(source, tmp_path):
+    what = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        assert run(sys.executable, "-m", "build", "--outdir", tmp_path).returncode == 0
+        (what,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
+    done = run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, what)
+    assert done.returncode == 0, done.stderr
+    for extra in ("transformers", "pytest", "asv", "triton"):  # none of these may be needed
+        (site / f"{extra}.py").write_text(f"raise ModuleNotFoundError(name={extra!r})")
+    elsewhere = {"cwd": tmp_path, "PYTHONPATH": str(site)}
+    done = run(site / "bin/samebits", "run", *ONE_CASE.split(), "--check", "process", **elsewhere)
+    assert "same in 2 checks" in done.stdout, done.stderr
+    code = "from samebits._suite import *; print(shipped_suites()['quick'])"
+    assert run(sys.executable, "-c", code, **elsewhere).stdout.startswith(str(site))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="would run every GPU test again")
+def test_gpu_check_carries_on_past_a_failure(tmp_path):
+    (tmp_path / "dying.py").write_text("def kernel(*_): raise RuntimeError")
+    kernels = ("--kernel", f"{tmp_path}/dying.py:kernel", *ONE_CASE.split())
+    done = run(ROOT / "scripts/gpu-check", "a b", *kernels, cwd=tmp_path, PYTHON=sys.executable)
+    assert done.returncode == 1, done.stdout
+    records = read_records(tmp_path / "a b/records.jsonl", pytest.fail)
+    assert [record.status for record in records] == ["error", "ok"]
+    log = (tmp_path / "a b/gpu-check.log").read_text()
+    assert all(text in log for text in ("test_harness_gpu.py", "skipped", "unmeasured"))
+
+
+def test_a_fatal_cuda_error_keeps_its_record_and_stops(monkeypatch, tmp_path):
+    crash = msgspec.structs.replace(next(read_records(STORED, pytest.fail)), status="error")
+    monkeypatch.setattr(_runner, "measure", lambda *_: crash)
+    planned = _plan.plan(load_suite("quick"), Selection(op=["rmsnorm"]), torch.device("cpu"))
+    for broken, expected in ((True, ("cuda", 1)), (False, (None, 4))):
+        monkeypatch.setattr("samebits._cuda.is_broken", lambda broken=broken: broken)
+        to = _runner.Destination(tmp_path / f"{broken}.jsonl", "run", {})
+        outcome = _runner.run_cases(planned, torch.device("cuda"), to, None, lambda *_: None)
+        assert (outcome.stopped, len(list(read_records(to.path, pytest.fail)))) == expected
+
+
+def test_speed_targets_use_torchs_fastest_kernel(tmp_path):
+    def made_up(kernel, *ratios):
+        record = json.loads(STORED.read_text().splitlines()[0])
+        pairs = zip(record["timings"], ratios, strict=False)
+        timings = [timing | {"vs_torch": ratio} for timing, ratio in pairs]
+        case = f"matmul/{kernel}/bf16/llama-3-8b"
+        changes = {"case": case, "kernel": kernel, "model": "llama-3-8b", "timings": timings}
+        return json.dumps(record | changes) + "\n"
+
+    (tmp_path / "r").write_text(made_up("triton", 1.0, 1.0) + made_up("torch-compile", 4.0, 0.5))
+    paths = os.pathsep.join(sys.path)
+    out = run(sys.executable, "scripts/speed-targets", tmp_path / "r", PYTHONPATH=paths).stdout
+    rows = {line.split()[0]: line.split()[1:7] for line in out.splitlines()}
+    assert rows["matmul"] == ["2", "0.50", "(0.90)", "0.25", "(0.75)", "missed"]
+    assert "unmeasured" in rows["attention"]

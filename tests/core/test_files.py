@@ -1,0 +1,124 @@
+"""Suites, config.json files and results files, as people save them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from samebits._errors import UsageError
+from samebits._kernels.registry import kernel_names, registered
+from samebits._names import OPS
+from samebits._results import latest_run, read_records
+from samebits._shapes import resolve_shape
+from samebits._suite import Selection, list_cases, load_suite
+
+ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).with_name("stored")
+SAVES = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+}
+
+
+def cases(suite, gpu=False, **chosen):
+    return list_cases(load_suite(str(suite)), Selection(**chosen), gpu, kernel_names)
+
+
+def test_quick():
+    found = {(case.op, case.kernel, case.dtype) for case in cases("quick")}
+    assert found == {
+        (o, k, d) for o in OPS for k in ("torch", "portable") for d in ("fp32", "bf16")
+    }
+    assert {case.kernel for case in cases("quick", gpu=True)} == {"torch", "portable", "triton"}
+    assert {case.shape.model.name for case in cases("quick")} == {"smollm2-135m"}
+
+
+@pytest.mark.parametrize("suite", ["full", "nightly"])
+def test_every_kernel_and_dtype_is_in(suite):
+    found = {(case.op, case.kernel, case.dtype) for case in cases(suite, gpu=True)}
+    assert found == {(k.op, k.name, dtype) for k in registered() for dtype in k.dtypes}
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_a_stored_suite_opens(save, tmp_path):
+    path = tmp_path / "my suite.toml"
+    path.write_bytes(SAVES[save]((STORED / "suite.toml").read_text()))
+    first, second, third = cases(path)
+    assert first.id == "matmul/torch/bf16/llama-3-8b,k=4096,n=6144"
+    assert second.id == "matmul/torch/bf16/k=5,n=3"
+    assert third.id == "attention/portable/fp16/qwen2.5-0.5b,context=99,window=8"
+    assert (third.checks, third.sweep.batch, third.sweep.reruns) == (("cache",), (1, 2), 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "lists no case"),
+        ("op = matmul", "line 1"),
+        ('ops = "matmul"', "Did you mean 'op'"),
+        ('[case]\nop = "matmul"', r"\[\[case\]\]"),
+        ("op = []", "empty list"),
+        ("op = 3", "must be a name"),
+        ('op = "matmul"\nshape = { k = 1.5, n = 2 }', "whole number"),
+        ('op = "matmul"\nshape = "width=4"', "matmul takes"),
+        ('op = "matmul"\nsweep.batch = [0]', "batch"),
+        ('op = "matmul"\nsweep.batches = [1]', "Did you mean 'batch'"),
+        ("#" * 2**21, "limit of 1 MiB"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_malformed_suite(text, cause, tmp_path):
+    (tmp_path / "bad.toml").write_text(text)
+    with pytest.raises(UsageError, match=cause):
+        cases(tmp_path / "bad.toml")
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_a_config_gives_the_shapes(save, tmp_path):
+    config = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_inner": None, "vocab_size": 99}
+    (tmp_path / "config.json").write_bytes(SAVES[save](json.dumps(config, indent=1)))
+    assert resolve_shape("matmul", tmp_path).sizes == {"k": 3072, "n": 768}
+    sizes = resolve_shape("attention", f"{tmp_path}/config.json,context=50").sizes
+    assert sizes == {"heads": 12, "kv_heads": 12, "head_dim": 64, "context": 50}
+
+
+def without_gaps(stored, read):
+    """Whether all that was stored was read. A later release may add fields."""
+    if isinstance(stored, dict):
+        part = read.get if isinstance(read, dict) else lambda key: getattr(read, key)
+        return all(without_gaps(value, part(key)) for key, value in stored.items())
+    if isinstance(stored, list):
+        return all(without_gaps(*pair) for pair in zip(stored, read, strict=True))
+    return stored == read
+
+
+@pytest.mark.parametrize("save", SAVES)
+def test_stored_records_open_whole(save, tmp_path):
+    text = (STORED / "format-1.jsonl").read_text()
+    (tmp_path / "out.jsonl").write_bytes(SAVES[save](text))
+    read = list(read_records(tmp_path / "out.jsonl", pytest.fail))
+    assert without_gaps([json.loads(line) for line in text.splitlines()], read)
+
+
+def test_the_reference_results_open():
+    files = list((ROOT / "results").glob("*.jsonl"))
+    assert files
+    assert all(latest_run(read_records(path, pytest.fail)) for path in files)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda line: line[:50] + "\n", "line 2: not a samebits record"),
+        (lambda line: line.replace('"format":1', '"format":2'), "line 2: .* upgrade samebits"),
+        (lambda line: line.replace('"status"', '"state"'), "line 2: .*status"),
+    ],
+)
+def test_damage_is_refused_with_its_line(damage, cause, tmp_path):
+    line = (STORED / "format-1.jsonl").read_text().splitlines(keepends=True)[0]
+    (tmp_path / "out.jsonl").write_text(line + damage(line) + line)
+    with pytest.raises(UsageError, match=cause):
+        list(read_records(tmp_path / "out.jsonl", pytest.fail))

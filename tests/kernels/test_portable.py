@@ -1,0 +1,210 @@
+"""The portable kernels by themselves, over odd shapes. `test_portable_cpus.py` runs this again."""
+
+from itertools import accumulate
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from samebits_kernels import PagedBatch, portable
+from samebits_kernels._dense import paged_from_mask
+
+quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+seeds = st.integers(0, 2**16)
+
+
+def draw(seed, dtype, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def bits(x):
+    return x.contiguous().view(torch.uint8)
+
+
+def with_threads(count, function, *args):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return function(*args)
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_rows_stand_alone(kernel, x):
+    whole = with_threads(1, kernel, x)
+    assert torch.equal(bits(whole), bits(with_threads(2, kernel, x)))
+    assert torch.equal(bits(whole), bits(kernel(x.flip(0)).flip(0)))
+    misaligned = torch.cat([x.new_zeros(1), x.T.flatten()])[1:].view(x.T.shape).T
+    assert torch.equal(bits(whole), bits(kernel(misaligned)))
+    for row in {0, len(x) // 2, len(x) - 1}:
+        assert torch.equal(bits(whole[row]), bits(kernel(x[row : row + 1])[0]))
+
+
+def assert_close(out, exact, fp32_terms=0):
+    """A few roundings to the dtype, plus the random walk of a sum that is taken in fp32."""
+    bound = 4 * torch.finfo(out.dtype).eps + fp32_terms**0.5 * torch.finfo(torch.float32).eps
+    assert (out - exact).norm() <= bound * exact.norm().clamp_min(1)
+
+
+def cancelling(seed, dtype, m, k, n):
+    """Operands whose exact product is 0, so that a result is its rounding errors alone."""
+    order = torch.randperm(2 * k, generator=torch.Generator().manual_seed(seed))
+    a, b = draw(seed, dtype, m, k) ** 3, draw(seed + 1, dtype, n, k)
+    return torch.cat([a, -a], 1)[:, order], torch.cat([b, b], 1)[:, order].T
+
+
+@quick
+@given(seeds, dtypes, st.integers(1, 70), st.integers(1, 700), st.integers(1, 200))
+def test_matmul(seed, dtype, m, k, n):
+    a, b = cancelling(seed, dtype, m, k, n)
+    assert_rows_stand_alone(lambda x: portable.matmul(x, b), a)
+    assert torch.equal(bits(portable.matmul(a, b)), bits(portable.matmul(a, b.contiguous())))
+    assert_close(portable.matmul(a.abs(), b.abs()), a.double().abs() @ b.double().abs(), 2 * k)
+
+
+def test_the_row_comparison_catches_a_change_of_order():
+    a, b = cancelling(0, torch.bfloat16, 5, 100, 8)
+
+    def flawed(x):
+        return portable.matmul(x, b) if len(x) > 1 else portable.matmul(x.flip(1), b.flip(0))
+
+    with pytest.raises(AssertionError):
+        assert_rows_stand_alone(flawed, a)
+
+
+@quick
+@given(seeds, st.integers(1, 40), st.integers(1, 100), st.integers(1, 70))
+def test_fp8_matmul(seed, m, k, n):
+    a, b = cancelling(seed, torch.bfloat16, m, k, n)
+    weight, scale = portable.quantize_fp8(b.T.abs())
+    assert_rows_stand_alone(lambda x: portable.matmul_fp8(x, weight.T, scale), a)
+    exact = a.double().abs() @ b.double().abs()
+    assert (portable.matmul_fp8(a.abs(), weight.T, scale) - exact).norm() < exact.norm() / 8
+
+
+@quick
+@given(seeds, dtypes, st.integers(1, 9), st.integers(1, 300) | st.integers(30_000, 70_000))
+def test_row_ops(seed, dtype, m, width):
+    x, weight = 3 * draw(seed, dtype, m, width), draw(seed + 1, dtype, width)
+    for name in ("softmax", "log_softmax"):
+        kernel = getattr(portable, name)
+        assert_rows_stand_alone(kernel, x)
+        assert_close(kernel(x), getattr(torch, name)(x.double(), -1))
+        padded = torch.nn.functional.pad(x, (0, 37), value=-torch.inf)
+        assert torch.equal(bits(kernel(padded)[:, :width]), bits(kernel(x)))
+    assert_rows_stand_alone(lambda rows: portable.rmsnorm(rows, weight, 1e-5), x)
+    exact = torch.rms_norm(x.double(), [width], weight.double(), 1e-5)
+    assert_close(portable.rmsnorm(x, weight, 1e-5), exact)
+
+
+def test_a_nan_spoils_its_own_row_only():
+    x = draw(0, torch.float32, 3, 50)
+    x[1, 7] = torch.nan
+    weight = torch.ones(50)
+    for out in (portable.softmax(x), portable.log_softmax(x), portable.rmsnorm(x, weight, 1e-5)):
+        assert out[1].isnan().all()
+        assert out[[0, 2]].isfinite().all()
+
+
+def indices(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@quick
+@given(
+    seed=seeds,
+    dtype=dtypes,
+    requests=st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9)), min_size=1, max_size=4),
+    kv_heads=st.integers(1, 3),
+    group=st.integers(1, 3),
+    dim=st.integers(1, 33),
+    page=st.integers(1, 20),
+    tree=st.booleans(),
+    window=st.none() | st.integers(1, 12),
+    softcap=st.none() | st.just(2.0),
+)
+def test_attention_equals_decoding_each_path(
+    seed, dtype, requests, kv_heads, group, dim, page, tree, window, softcap
+):
+    generator = torch.Generator().manual_seed(seed)
+    pages = 50 // page + 1
+    table = torch.randperm(len(requests) * pages, generator=generator).view(-1, pages)
+    k, v = (draw(seed + i, dtype, table.numel(), page, kv_heads, dim) for i in (1, 2))
+    q = draw(seed, dtype, sum(new for _, new in requests), kv_heads * group, dim)
+    parents = [
+        int(torch.randint(-1, node, (), generator=generator)) if tree else node - 1
+        for _, new in requests
+        for node in range(new)
+    ]
+    for own, (prefix, new) in zip(table, requests, strict=True):
+        unseen = torch.arange(prefix + new, pages * page)
+        k[own[unseen // page], unseen % page] = v[own[unseen // page], unseen % page] = torch.nan
+    starts = [0, *accumulate(new for _, new in requests)]
+    batch = PagedBatch(
+        block_table=table.int(),
+        query_start=indices(starts),
+        kv_len=indices([sum(request) for request in requests]),
+        max_query_len=9,
+        max_kv_len=49,
+        parents=indices(parents) if tree else None,
+    )
+    out = with_threads(
+        2, lambda: portable.attention(q, k, v, batch, window=window, softcap=softcap)
+    )
+
+    for own, start, (prefix, new) in zip(table, starts, requests, strict=False):
+        for node in range(new):
+            path = [node]
+            while parents[start + path[0]] >= 0:
+                path.insert(0, parents[start + path[0]])
+            seen = torch.tensor(
+                [*range(prefix), *(prefix + step for step in path)][-(window or 99) :]
+            )
+            keys, values = (x[own[seen // page], seen % page] for x in (k, v))
+            query, result = q[start + node][None], out[start + node]
+            single = PagedBatch(
+                block_table=indices([[0]]),
+                query_start=indices([0, 1]),
+                kv_len=indices([len(seen)]),
+                max_query_len=1,
+                max_kv_len=len(seen),
+            )
+            alone = portable.attention(query, keys[None], values[None], single, softcap=softcap)
+            assert torch.equal(bits(result), bits(alone[0]))
+            keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
+            scores = (keys * query).sum(-1, keepdim=True) * dim**-0.5
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            assert_close(result, (scores.softmax(0) * values).sum(0))
+
+
+@quick
+@given(seeds, st.integers(1, 3), st.integers(1, 7), st.integers(1, 12), st.booleans())
+def test_any_dense_mask_can_be_served(seed, size, length, keys, causal):
+    q = draw(seed, torch.float32, size, 4, length, 8)
+    k, v = (draw(seed + i, torch.float32, size, 2, keys, 8) for i in (1, 2))
+    mask = draw(seed + 3, torch.float32, size, 1, 1 if causal else length, keys) > -0.5
+    mask = mask.expand(-1, -1, length, -1).tril(keys - length) if causal else mask
+    mask[0, 0, -1, -1] = True
+    *arguments, rows = paged_from_mask(q, k, v, mask)
+    assert rows.tolist() == mask.any(-1).flatten().nonzero()[:, 0].tolist()
+    wide = (x.double() for x in (q, k, v))
+    exact = torch.nn.functional.scaled_dot_product_attention(*wide, mask, enable_gqa=True)
+    assert_close(portable.attention(*arguments), exact.transpose(1, 2).flatten(0, 1)[rows])
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda x: portable.matmul(x.double(), x.double()), "expected fp32"),
+        (lambda x: portable.matmul(x, x.half()), "share a dtype"),
+        (lambda x: portable.matmul(x, x[:2]), "b.K, N"),
+        (lambda x: portable.softmax(x[0]), "x.M, W"),
+        (lambda x: portable.rmsnorm(x, x[0, :2], 1e-5), "weight"),
+        (lambda x: portable.softmax(x[:1, :1].expand(1, 2**22 + 1)), "overflow"),
+    ],
+)
+def test_what_cannot_be_kept_invariant_is_refused(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call(torch.ones(4, 4))
