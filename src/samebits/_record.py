@@ -108,7 +108,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     samples: int
     throughput: float
     unit: str
-    fastest: float | None = None
+    waited: float | None = None  # seconds that threads waited for a CPU, for each second timed
     vs_torch: float | None = None
     graph_seconds: float | None = None
     graph_vs_torch: float | None = None

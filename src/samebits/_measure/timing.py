@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -108,7 +109,9 @@ def _time(
             return None
         return statistics.median(t / own for t, own in zip(samples[-1], samples[0], strict=True))
 
+    waits, start = _cpu_waits(), time.perf_counter()
     samples = _alternate(contenders, op.device, budget)
+    waited = _share_waited(waits, time.perf_counter() - start)
     low, median, high = statistics.quantiles(samples[0], method="inclusive")
     graphs = _as_graphs(contenders) if op.device.type == "cuda" and median < _GRAPH_BELOW else []
     replays = _alternate(graphs, op.device, budget) if graphs else []
@@ -124,13 +127,27 @@ def _time(
         samples=len(samples[0]),
         throughput=work.get(op.unit, workload.tokens) / median,
         unit=op.unit,
-        fastest=min(samples[0]),
+        waited=waited,
         vs_torch=ratio(contenders, samples),
         graph_seconds=graph_seconds,
         graph_vs_torch=ratio(graphs, replays),
         of_bandwidth=workload.bytes / fastest / peak.bandwidth,
         of_matmul=None if op.unit == "GB/s" else workload.flops / fastest / peak.matmul,
     )
+
+
+def _cpu_waits() -> dict[str, int]:
+    """Nanoseconds for which each thread has been ready to run and had no CPU. Only Linux says."""
+    waits = {}
+    for path in Path("/proc/self/task").glob("*/schedstat"):
+        with suppress(OSError):  # the thread has just ended
+            waits[path.parent.name] = int(path.read_bytes().split()[1])
+    return waits
+
+
+def _share_waited(before: dict[str, int], elapsed: float) -> float | None:
+    waits = [total - before.get(thread, 0) for thread, total in _cpu_waits().items()]
+    return sum(waits) / 1e9 / elapsed if waits else None
 
 
 def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
