@@ -1,0 +1,82 @@
+"""samebits diagnose"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from samebits._errors import UsageError
+from samebits._names import FLOATS, dtype_name
+
+_EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
+
+
+def command(
+    trace: Annotated[
+        Path,
+        Argument(
+            help="JSON Lines; OpenAI, vLLM, llama.cpp or SGLang replies; token ids; or logits as "
+            ".npy, .npz, .safetensors or .pt."
+        ),
+    ],
+    other: Annotated[
+        Path | None, Argument(metavar="[TRACE]", help="A second trace of the same prompts.")
+    ] = None,
+    model: Annotated[
+        str | None, Option(help="The hub name or folder of the model, to rescore with.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="What the engine computed in: fp32, fp16 or bf16.")
+    ] = None,
+    prompts: Annotated[
+        Path | None, Option(help="The prompts that a trace lacks, as text or JSON Lines.")
+    ] = None,
+    greedy: Annotated[
+        bool, Option("--greedy", help="Decoding was greedy: never put a token down to sampling.")
+    ] = False,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Tell rounding from a fault, in the output of any engine."""
+    from samebits._cli import terminal
+    from samebits._diagnose import telling
+    from samebits._diagnose.diagnosis import diagnose_without_model, with_prompts
+    from samebits._models.prompts import read_prompts
+    from samebits._traces.read import read_trace
+
+    if dtype is not None and (dtype := dtype_name(dtype)) not in FLOATS:
+        raise UsageError(
+            f"there is no honest {dtype} path to compare with. Give the dtype of the engine's "
+            f"activations ({', '.join(FLOATS)}); quantisation then shows as a fault"
+        )
+    if model is not None and dtype is None:
+        raise UsageError(f"--model needs --dtype, what the engine computed in: {', '.join(FLOATS)}")
+    traces = [read_trace(path) for path in (trace, other) if path is not None]
+    traces = with_prompts(traces, read_prompts(prompts) if prompts else None, prompts)
+
+    if model is None or dtype is None:
+        found = diagnose_without_model(traces, dtype)
+    else:
+        from samebits._diagnose.against_model import diagnose_with_model
+        from samebits._models.loading import open_model
+
+        with terminal.progress() as report:
+            source = open_model(model, trust_remote_code)
+            found = diagnose_with_model(
+                traces, source, dtype, greedy=greedy, device=device, report=report
+            )
+
+    for warning in telling.warnings(found):
+        terminal.warn(warning)
+    if as_json:
+        print(json.dumps(telling.as_json(found), indent=2, allow_nan=False))
+    else:
+        telling.tell(found)
+    raise typer.Exit(_EXIT[found.verdict])

@@ -1,0 +1,187 @@
+"""One or two traces, judged against the model that should have produced them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from samebits._diagnose.choices import judge_decoding
+from samebits._diagnose.diagnosis import Diagnosis, Finding
+from samebits._diagnose.evidence import Estimate, Rows, quotient
+from samebits._diagnose.judge import LIMITS
+from samebits._diagnose.pair import compare
+from samebits._diagnose.reference import Reference
+from samebits._diagnose.rescore import Tally, rescore
+from samebits._diagnose.resolve import Vocabulary, resolve
+from samebits._diagnose.storage import MANTISSA_BITS, storage_of, usual_grid
+from samebits._errors import UsageError
+from samebits._models.loading import Source
+from samebits._models.paths import Text
+from samebits._traces.trace import Trace
+from samebits._wording import figure, plural
+
+_UNRELATED = 4.0  # nats below the oracle's best, in most steps
+
+
+def diagnose_with_model(
+    traces: list[Trace],
+    source: Source,
+    dtype: str,
+    *,
+    greedy: bool = False,
+    device: str | None = None,
+    report: Callable[[str], None] = lambda text: None,
+) -> Diagnosis:
+    # Everything that can be refused is refused before the weights are read.
+    vocabulary = Vocabulary(source)
+    traces = [resolve(trace, vocabulary) for trace in traces]
+    comparison = compare(traces[0], traces[1], dtype) if len(traces) == 2 else None
+    report(f"loading {source.name}")
+    reference = Reference(source, dtype, device)
+    tallies = rescore(traces, reference, report)
+    findings = [
+        _finding(trace, tally, reference, greedy)
+        for trace, tally in zip(traces, tallies, strict=True)
+    ]
+    verdict, reason = _overall(traces, findings, bool(comparison and comparison.identical))
+    return Diagnosis(
+        verdict,
+        reason,
+        traces,
+        comparison,
+        findings,
+        source.name,
+        dtype,
+        reference.oracle_dtype,
+        _likelihood_gap(*findings) if comparison else None,
+        source.tokenizer and source.tokenizer.decode,
+    )
+
+
+def _overall(traces: list[Trace], findings: list[Finding], identical: bool) -> tuple[str, str]:
+    verdicts = [finding.judgement.verdict for finding in findings]
+    worst = next(
+        verdict for verdict in ("fault", "inconclusive", "rounding") if verdict in verdicts
+    )
+    reason = findings[verdicts.index(worst)].judgement.reason
+    if len(traces) == 1:
+        return worst, reason
+    if identical and worst != "fault":
+        return "identical", "the two traces agree in everything that they record"
+    if verdicts == ["rounding"] * 2:
+        first, second = (figure(f.judgement.ratio and f.judgement.ratio.value) for f in findings)
+        return worst, f"the traces' errors are {first}× and {second}× that of honest paths"
+    name = traces[verdicts.index(worst)].name
+    both = "both traces have one; " if verdicts == ["fault"] * 2 else ""
+    return worst, f"{both}in {name}, {reason}"
+
+
+def _finding(trace: Trace, tally: Tally, reference: Reference, greedy: bool) -> Finding:
+    rows, choices = tally.total()
+    stated = [math.inf if one.forced else one.temperature for one in trace.generations]
+    temperature = (
+        None if None in stated and not any(stated) else max(max(t or 0, 0) for t in stated)
+    )
+    temperature = 0.0 if greedy and temperature != math.inf else temperature
+    decoding = judge_decoding(
+        rows, choices, reference.dtype, routed=reference.routed, stated=temperature
+    )
+    found, sampled_at = decoding.judgement, decoding.sampled_at
+    if found.verdict != "rounding":
+        _refuse_mismatch(trace, rows, reference, sampled=bool(sampled_at))
+    if sampled_at and found.verdict == "fault" and not choices.ranked.any():
+        reason = f"{found.reason}; but top-k or top-p would change a sampled token's logprob too"
+        found = replace(found, verdict="inconclusive", reason=reason, onset=None, kind=None)
+    firsts: list[int | None] = []
+    for number in range(len(trace.generations)):
+        parted = rows.step[(rows.sequence == tally.twins.get(number, number)) & (rows.deficit > 0)]
+        firsts.append(int(parted[0]) if len(parted) else None)
+    return Finding(
+        replace(found, gap=None) if sampled_at else found,
+        firsts,
+        int(rows.position.max()),
+        tally.temperature,
+        None if sampled_at == math.inf else sampled_at,
+        not sampled_at,
+        _notes(trace, tally, found.ratio, reference),
+        {int(n): float(rows.deficit[rows.sequence == n].mean()) for n in np.unique(rows.sequence)},
+    )
+
+
+def _notes(
+    trace: Trace, tally: Tally, ratio: Estimate | None, reference: Reference
+) -> tuple[str, ...]:
+    dtype, stored, notes = reference.dtype, storage_of(trace).name, []
+    if tally.raw and trace.evidence != "full logits":
+        notes.append("The values are raw logits, not logprobs; that is allowed for.")
+    if tally.twins:
+        notes.append(f"{plural(len(tally.twins), 'sequence')} repeat others and count once.")
+    if tally.suppressed_ends:
+        notes.append(
+            f"End-of-text was passed over at {plural(tally.suppressed_ends, 'step')}, as a "
+            "minimum length or ignore_eos would do; that is allowed for."
+        )
+    if ratio is None:
+        return tuple(notes)
+    narrower = MANTISSA_BITS.get(stored, 23) < MANTISSA_BITS[dtype]
+    if ratio.value > LIMITS[dtype][0] and (narrower or (dtype == "fp32" and usual_grid(trace))):
+        notes.append(
+            f"The values lie on a grid too coarse for {dtype}. If the engine computes in "
+            f"{stored if narrower else '16 bits'}, say so with --dtype."
+        )
+    elif ratio.value > LIMITS[dtype][0] and stored not in MANTISSA_BITS:
+        notes.append(f"The values were rounded to {stored}; that alone is never called a fault.")
+    if ratio.value < 0.2 and dtype != "fp32":
+        notes.append(
+            f"This is far more exact than {dtype}. If the engine computes in a wider dtype, "
+            "give that as --dtype: the test is then much stricter."
+        )
+    return tuple(notes)
+
+
+def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bool) -> None:
+    """A trace that was given the wrong tokenizer or prompts must not pass for a faulty engine."""
+    source, first = reference.source, rows.step == 0
+    valued = np.isfinite(rows.error)
+    if np.median(rows.deficit) > _UNRELATED and _prompts_are_gibberish(trace, reference):
+        assert source.tokenizer is not None
+        text = source.tokenizer.decode(trace.generations[0].prompt)
+        raise UsageError(
+            f"{trace.name} is unrelated to {source.name}, whose tokenizer reads its first prompt "
+            f"as {text[:60]!r}. The engine used another tokenizer or model"
+        )
+    # With the wrong prompt the first step is far off, and the text then recovers on its own.
+    if valued[first].all():
+        miss, least = np.where(valued, rows.error, 0), 1.0
+    elif sampled and rows.deficit.mean() > 1:
+        return
+    else:
+        miss, least = rows.deficit, 2.0
+    later = miss[rows.step >= 4]
+    borrowed = any(one.borrowed for one in trace.generations)
+    if borrowed and len(later) and np.median(miss[first]) > max(least, 2 * later.mean()):
+        raise UsageError(
+            f"the prompts given for {trace.name} do not match it: the model would not begin its "
+            "sequences so. Check their order, and whether the engine applied a chat template"
+        )
+
+
+def _prompts_are_gibberish(trace: Trace, reference: Reference) -> bool:
+    """Whether the model finds the prompts about as unlikely as random ids."""
+    losses = []
+    prompts = (list(g.prompt) for g in trace.generations if g.prompt and len(g.prompt) > 3)
+    for prompt in islice(prompts, 4):
+        text = Text(prompt[:1], prompt[1:33])  # type: ignore[arg-type]
+        logprobs = next(reference.oracle(text)).log_softmax(1)
+        losses += [-float(logprobs[row, token]) for row, token in enumerate(text.tokens)]
+    source = reference.source
+    return bool(source.tokenizer and losses and np.mean(losses) > 0.8 * math.log(source.vocabulary))
+
+
+def _likelihood_gap(first: Finding, second: Finding) -> Estimate | None:
+    """By deficits: plain likelihoods would mostly say which side wandered into an easier text."""
+    shared = [number for number in first.deficits if number in second.deficits]
+    gaps = np.array([first.deficits[number] - second.deficits[number] for number in shared])
+    return quotient(gaps, np.ones(len(gaps)), np.array(shared)).estimate() if shared else None

@@ -1,0 +1,84 @@
+"""Was a token that is not the best one sampled, or wrongly chosen?
+
+Sampling leaves the best token mostly at near ties. A fault leaves it whatever the margin. The
+likelihoods of the two accounts, each at its best setting, tell them apart.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from samebits._diagnose.evidence import Flags, Floats, Rows
+from samebits._diagnose.judge import MIN_ROWS, Judgement, allowed_deficits, judge
+from samebits._wording import figure
+
+TEMPERATURES = 2.0 ** (np.arange(-15, 5) / 3)  # from 0.03 to 2.5
+_UNIT = 15  # the index of 1.0
+
+# Log-likelihood ratios. An accusation needs odds of about a thousand to one.
+_SAMPLED, _NOT_SAMPLED = 3.0, -7.0
+
+
+@dataclass(frozen=True)
+class Choices:
+    """One entry per generated token, as in `Rows`."""
+
+    normalisers: Floats  # [rows, temperatures]: log of the oracle's sum of exp(-deficit / T)
+    margin: Floats  # the deficit of the oracle's runner-up
+    ranked: Flags  # the engine lists more than the token that it chose
+    off_top: Flags  # the engine's own values put another token higher
+    avoids_repeat: Flags  # the oracle's best is in the text already, and the best new one was taken
+
+
+@dataclass(frozen=True)
+class Decoding:
+    judgement: Judgement
+    sampled_at: float | None = None  # the temperature that the choices suggest, if they are sampled
+
+
+def judge_decoding(
+    rows: Rows, choices: Choices, dtype: str, *, routed: bool, stated: float | None
+) -> Decoding:
+    """`stated` is the temperature of decoding, if the trace or the user gives it."""
+    if stated:
+        return Decoding(judge(rows, dtype, routed=routed, greedy=False), stated)
+    as_greedy = judge(rows, dtype, routed=routed)
+    strays = rows.deficit > allowed_deficits(rows, dtype)
+    if not strays.any() and not choices.off_top.any():
+        return Decoding(as_greedy)
+    shown_greedy = not choices.off_top.any() and (
+        choices.ranked[strays].all() or choices.ranked.sum() >= max(MIN_ROWS, len(rows) / 2)
+    )
+    of_values = judge(rows, dtype, routed=routed, greedy=False)
+    if of_values.verdict != "fault" and strays.sum() >= 3 and choices.avoids_repeat[strays].all():
+        return Decoding(_doubted(as_greedy, "each avoids a repeat, as a repetition penalty would"))
+    if stated == 0 or shown_greedy:
+        return Decoding(as_greedy)
+    odds, temperature = _odds_of_sampling(rows, choices)
+    if odds > _SAMPLED:
+        return Decoding(of_values, temperature)
+    if odds < _NOT_SAMPLED or of_values.verdict == "fault" or not strays.any():
+        return Decoding(as_greedy)
+    return Decoding(
+        _doubted(as_greedy, f"sampling at a temperature of {figure(temperature)} could do that too")
+    )
+
+
+def _doubted(found: Judgement, doubt: str) -> Judgement:
+    reason = f"{found.reason}; but {doubt}"
+    return replace(found, verdict="inconclusive", reason=reason, onset=None, kind=None)
+
+
+def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float]:
+    sampling = -rows.deficit[:, None] / TEMPERATURES - choices.normalisers
+    # Greedy decoding blurred by rounding, and now and then the runner-up or any other token.
+    blur = np.maximum(rows.scale, max(rows.scale.mean(), 1e-12))
+    greedy = -rows.deficit / blur - np.logaddexp(0, -choices.margin / blur)
+    runner_up = np.where(np.abs(rows.deficit - choices.margin) < 1e-9, 0, -np.inf)
+    other = np.logaddexp.reduce([runner_up, sampling[:, _UNIT], sampling[:, -1]]) - np.log(3)
+    faulty = max(
+        np.logaddexp(greedy + np.log1p(-rate), other + np.log(rate)).sum()
+        for rate in np.geomspace(0.5 / len(rows), 0.9, 16)
+    )
+    totals = sampling.sum(0)
+    return float(totals.max() - faulty), round(float(TEMPERATURES[totals.argmax()]), 2)

@@ -1,0 +1,80 @@
+"""What the numbers in a trace give away about the formats that they passed through."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits._diagnose.evidence import Floats
+from samebits._traces.trace import Trace
+
+MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
+
+_SAMPLE = 4096
+
+
+def ulp(values: Floats | float, dtype: str) -> Floats:
+    smallest = 2.0**-14 if dtype == "fp16" else 2.0**-126
+    exponent = np.frexp(np.maximum(np.abs(values), smallest))[1] - 1
+    return np.ldexp(1.0, exponent - MANTISSA_BITS[dtype])
+
+
+@dataclass(frozen=True)
+class Storage:
+    name: str  # a dtype, or a number of decimals or digits
+    spacing: Callable[[Floats], Floats]
+
+
+def storage_of(trace: Trace) -> Storage:
+    """The coarsest format that holds every sampled value."""
+    values = _sample(trace)
+
+    def decimals(count: int) -> Storage:
+        return Storage(f"{count} decimals", lambda x: np.full_like(x, 10.0**-count))
+
+    def digits(count: int) -> Storage:
+        return Storage(
+            f"{count} digits",
+            lambda x: 10 ** (np.floor(np.log10(np.maximum(np.abs(x), 1e-30))) + 1 - count),
+        )
+
+    def fits(storage: Storage) -> bool:
+        units = values / storage.spacing(values)
+        return bool((np.abs(units - units.round()) < 1e-6).all())
+
+    bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]
+    printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
+    printed.sort(key=lambda storage: -storage.spacing(values).sum())
+    return next(filter(fits, (bf16, fp16, *printed)), fp32) if len(values) else fp32
+
+
+def grid_of(values: Floats) -> float | None:
+    """The spacing of the 16-bit logits behind one step's values, if they show one.
+
+    Subtracting the normaliser hides the logits' size, but their differences stay multiples of it.
+    """
+    gaps = np.unique(values.max() - values)[1:] if len(values) else values
+    for power in range(1, -10, -1):
+        if len(gaps) and np.abs(gaps - np.round(gaps / 2.0**power) * 2.0**power).max() < 1e-5:
+            return 2.0**power if gaps.max() > 1e-4 else None
+    return None
+
+
+def usual_grid(trace: Trace) -> float | None:
+    """The median of `grid_of`, if nearly every step has one."""
+    steps = [step for one in trace.generations for step in one.top or () if len(step) > 1][:256]
+    grids = [grid_of(np.array(list(step.values()))) for step in steps]
+    found = sorted(grid for grid in grids if grid)
+    return found[len(found) // 2] if found and len(found) >= 0.8 * len(grids) else None
+
+
+def _sample(trace: Trace) -> Floats:
+    values: list[float] = []
+    for one in trace.generations:
+        if one.logits and one.tokens:
+            values += one.logits.read(0, 1)[0, :_SAMPLE].tolist()
+        values += [value for step in one.top or () for value in step.values()]
+        if len(values) >= _SAMPLE:
+            break
+    sample = np.array(values)
+    return sample[np.isfinite(sample)]

@@ -1,0 +1,1 @@
+"""Reading what engines produce. Only .pt and .safetensors files need torch."""

@@ -1,0 +1,221 @@
+"""Full logits, or token ids, as .npy, .npz, .safetensors or .pt. Nothing in a file is executed."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from samebits._errors import UsageError, describe
+from samebits._traces.trace import Generation, Logits, Token
+
+MAPPED_LIMIT_GIB = 16
+LOADED_LIMIT_GIB = 2  # for files that cannot be memory-mapped
+
+_BLOCK = 64
+_TOKEN_KEYS = ("token_ids", "tokens", "output_ids")
+_PROMPT_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")
+
+# Opens the file anew, so that pages already read do not stay in memory.
+_Opener = Callable[[], dict[str, Any]]
+
+
+def array_format(head: bytes) -> str | None:
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    return "pickle" if re.match(rb"\x80[\x02-\x05]", head) else None
+
+
+def read_arrays(path: Path, kind: str) -> tuple[str, list[Generation]]:
+    # numpy, torch, zipfile and safetensors raise many unrelated types for a damaged file.
+    try:
+        name, opener = _opener(path, kind)
+        return f"{name} file", _generations(opener)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except pickle.UnpicklingError:
+        raise UsageError(
+            f"{path} is damaged, or holds Python objects besides tensors, which are never loaded. "
+            "Save a tensor, or a dict of tensors"
+        ) from None
+    except Exception as error:
+        raise UsageError(f"cannot read {path}. {describe(error)}") from None
+
+
+def _opener(path: Path, kind: str) -> tuple[str, _Opener]:
+    _within(path.stat().st_size, LOADED_LIMIT_GIB if kind == "pickle" else MAPPED_LIMIT_GIB)
+    if kind == "npy":
+        return kind, lambda: {"logits": np.load(path, mmap_mode="r", allow_pickle=False)}
+    if kind == "safetensors":
+        from safetensors.torch import load_file
+
+        return kind, partial(load_file, path)
+    if kind == "pickle":
+        return "pt", cache(partial(_torch_file, path, mapped=False))
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    size = sum(member.file_size for member in members)
+    if any(member.filename.endswith("data.pkl") for member in members):
+        _within(size, MAPPED_LIMIT_GIB)
+        return "pt", partial(_torch_file, path, mapped=True)
+    if not all(member.filename.endswith(".npy") for member in members):
+        raise UsageError("this is a zip archive, but not .npz or .pt. Unpack the trace first")
+    _within(size, LOADED_LIMIT_GIB)
+    with np.load(path, allow_pickle=False) as loaded:
+        arrays = dict(loaded)
+    return "npz", lambda: arrays
+
+
+def _within(size: int, limit_gib: int) -> None:
+    if size > limit_gib * 2**30:
+        raise UsageError(f"it holds {size / 2**30:.1f} GiB, over the limit of {limit_gib} GiB")
+
+
+def _torch_file(path: Path, mapped: bool) -> dict[str, Any]:
+    import torch
+
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    arrays = dict(saved) if isinstance(saved, dict) else {"logits": saved}
+    steps = arrays.get("logits")
+    # transformers' generate gives a tuple with one [batch, vocabulary] for each step.
+    if isinstance(steps, tuple) or (
+        isinstance(steps, list) and all(step.shape[:-1] in ((), (1,)) for step in steps)
+    ):
+        arrays["logits"] = _Steps([step.reshape(-1, step.shape[-1]) for step in steps])
+    return arrays
+
+
+class _Steps:
+    """A list of [sequences, vocabulary] that is indexed as [sequences, steps, vocabulary]."""
+
+    def __init__(self, steps: list[Any]) -> None:
+        self.steps, self.dtype = steps, steps[0].dtype
+        self.shape = (len(steps[0]), len(steps), steps[0].shape[1])
+
+    def __getitem__(self, where: tuple[int, slice]) -> Any:
+        import torch
+
+        return torch.stack([step[where[0]] for step in self.steps[where[1]]])
+
+
+def _generations(opener: _Opener) -> list[Generation]:
+    arrays = opener()
+    tokens, prompts = _id_lists(arrays, _TOKEN_KEYS), _id_lists(arrays, _PROMPT_KEYS)
+    floats = [key for key, array in arrays.items() if _is_float(array)]
+    keys = [key for key in ("logits", "logprobs") if key in floats][:1] or sorted(
+        floats, key=_natural
+    )
+    if not keys:
+        tokens = tokens or _id_lists(arrays, tuple(arrays) if len(arrays) == 1 else ())
+        if tokens is None:
+            raise UsageError(f'expected "logits" or "token_ids", but it holds {list(arrays)[:8]}')
+    sources = [source for key in keys for source in _sequences(opener, key, arrays[key])]
+    count = len(sources) if keys else len(tokens or ())
+    for name, lists in (("token ids", tokens), ("prompts", prompts)):
+        if lists is not None and len(lists) != count:
+            raise UsageError(f"it holds {count:,} sequences, but {name} for {len(lists):,}")
+    if len({logits.width for logits, _ in sources}) > 1:
+        raise UsageError('its arrays differ in width. Name the one with the logits "logits"')
+    found = []
+    for number in range(count):
+        ids, prompt = tokens and tokens[number], prompts and prompts[number]
+        if keys:
+            forcible = "input_ids" in arrays
+            found.append(_with_logits(number, *sources[number], ids, prompt, forcible))
+        else:
+            found.append(Generation(list(ids or ()), prompt=prompt))
+    return found
+
+
+def _sequences(opener: _Opener, key: str, array: Any) -> list[tuple[Logits, int]]:
+    """Each sequence's logits, and its number of rows."""
+
+    def source(shape: tuple[int, ...], pick: Callable[[Any, slice], Any]) -> tuple[Logits, int]:
+        if shape[-1] < 2:
+            raise UsageError(f"{key} has the shape {tuple(shape)}; the vocabulary must come last")
+        return Logits(
+            shape[-1], lambda start, stop: _numpy(pick(opener()[key], slice(start, stop)))
+        ), shape[-2]
+
+    if isinstance(array, list):
+        return [source(one.shape, lambda a, rows, n=n: a[n][rows]) for n, one in enumerate(array)]  # type: ignore[misc]
+    shape = tuple(array.shape)
+    if len(shape) == 1:
+        return [source((1, *shape), lambda a, rows: a[None][rows])]
+    if len(shape) == 2:
+        return [source(shape, lambda a, rows: a[rows])]
+    if len(shape) == 3:
+        return [source(shape, lambda a, rows, n=n: a[n, rows]) for n in range(shape[0])]  # type: ignore[misc]
+    raise UsageError(
+        f"{key} has the shape {shape}; expected [steps, vocabulary] or "
+        "[sequences, steps, vocabulary]"
+    )
+
+
+def _with_logits(
+    number: int,
+    logits: Logits,
+    rows: int,
+    ids: list[int] | None,
+    prompt: list[int] | None,
+    forcible: bool,
+) -> Generation:
+    best: list[Token] = []
+    used = rows if ids is None else min(rows, len(ids))
+    for start in range(0, used, _BLOCK):
+        block = logits.read(start, min(start + _BLOCK, used))
+        broken = ~np.isfinite(block.max(1))  # -inf is a masked token, unless it is all there is
+        if broken.any():
+            raise UsageError(
+                f"sequence {number}, step {start + int(broken.argmax())} has NaN or infinite "
+                "logits. That is no rounding: look for an overflow or a row with all keys masked"
+            )
+        best += block.argmax(1).tolist()
+    if ids is None and forcible and prompt and len(prompt) == rows:
+        # One forward pass over given tokens: each row predicts the next of them.
+        return Generation(list(prompt[1:]), logits=logits, prompt=prompt[:1], forced=True)
+    if ids is not None and len(ids) > rows:
+        raise UsageError(f"sequence {number} has {len(ids):,} tokens but {rows:,} rows of logits")
+    return Generation(best if ids is None else list(ids), logits=logits, prompt=prompt)
+
+
+def _id_lists(arrays: dict[str, Any], keys: tuple[str, ...]) -> list[list[int]] | None:
+    """Negative ids are padding."""
+    key = next((key for key in keys if key in arrays), None)
+    if key is None:
+        return None
+    rows = _listed(arrays[key])
+    rows = [_listed(row) for row in rows] if rows and not isinstance(rows[0], int) else [rows]
+    if not all(isinstance(row, list) and all(type(x) is int for x in row) for row in rows):
+        raise UsageError(f"{key} must hold integers, as [tokens] or [sequences, tokens]")
+    return [[token for token in row if token >= 0] for row in rows]
+
+
+def _listed(array: Any) -> Any:
+    return array.tolist() if hasattr(array, "tolist") else array
+
+
+def _is_float(array: Any) -> bool:
+    first = array[0] if isinstance(array, list) and array else array
+    return "float" in str(getattr(first, "dtype", ""))
+
+
+def _numpy(rows: Any) -> NDArray[Any]:
+    if not isinstance(rows, np.ndarray):
+        rows = rows.detach()
+        rows = (rows if rows.element_size() > 2 else rows.float()).numpy()
+    return np.array(rows, dtype=np.float64 if rows.itemsize > 4 else np.float32)
+
+
+def _natural(key: str) -> list[Any]:
+    """So that arr_10 comes after arr_9."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", key))]
