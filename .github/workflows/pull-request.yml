@@ -1,0 +1,63 @@
+# On a hosted CPU runner only: a pull request's code must never reach the self-hosted GPUs.
+name: pull request
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: make test
+      - run: make lint
+
+  gate:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 2 # the merge commit, and the base as its first parent
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+      - run: pip install --editable .
+      # Both on one runner, since the next one may have another CPU.
+      - name: Measure the base
+        run: |
+          git worktree add --detach "$RUNNER_TEMP/base" HEAD^
+          cd "$RUNNER_TEMP/base"
+          PYTHONPATH=src:kernels python -m samebits run --out "$GITHUB_WORKSPACE/base.jsonl" ||
+            [ $? -eq 1 ] # the change may be what mends a failed case
+      - name: Measure the change
+        run: samebits run --out change.jsonl
+      - name: Compare
+        if: ${{ !cancelled() }}
+        shell: bash
+        run: samebits compare base.jsonl change.jsonl --markdown | tee -a "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: records
+          path: "*.jsonl"
+          overwrite: true

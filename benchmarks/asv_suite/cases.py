@@ -1,0 +1,84 @@
+"""asv's view of one `samebits run`. To asv, higher is always worse, and NaN means skipped."""
+
+import math
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from samebits._export import differing_share
+from samebits._record import with_verdict
+from samebits._results import read_records
+
+from .definition import CASE_IDS, SUITE, VERSION
+
+
+class _Measured:
+    params = (CASE_IDS,)
+    param_names = ("case",)
+    version = VERSION
+    timeout = 4 * 3600  # for the one run that measures every case
+
+    def setup_cache(self):
+        """Runs once, in a temporary folder, for all the subclasses."""
+        out = Path("records.jsonl").resolve()
+        command = [sys.executable, "-m", "samebits", "run", SUITE, "--out", out]
+        # Exit 1 is a failed case, which is a result. Anything else means that the run is not whole.
+        status = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
+        if status not in (0, 1):
+            raise RuntimeError(f"samebits run ended with status {status}")
+        return {record.case: record for record in read_records(out, print)}
+
+    def setup(self, records, case):
+        self.record = records.get(case)
+        if self.record is None or self.record.status == "skipped":
+            raise NotImplementedError(self.record.reason if self.record else "not on this device")
+        if self.record.status == "error":
+            raise RuntimeError(self.record.reason)
+
+
+def _or_skipped(value):
+    return math.nan if value is None else value
+
+
+class Bits(_Measured):
+    def track_differing_checks(self, records, case):
+        return len(with_verdict(self.record, "differs"))
+
+    def track_differing_share(self, records, case):
+        return _or_skipped(differing_share(self.record))
+
+    def track_max_logit_drift(self, records, case):
+        return _or_skipped(self.record.max_logit_drift)
+
+    track_differing_checks.unit = "checks"
+    track_differing_share.unit = "share of elements"
+    track_max_logit_drift.unit = "logits"
+
+
+class Accuracy(_Measured):
+    unit = "relative error"
+
+    def track_fp64_error(self, records, case):
+        if self.record.error is None:
+            raise RuntimeError("some outputs are not finite")
+        return self.record.error
+
+
+class Time(_Measured):
+    """Each figure is the geometric mean of the medians at that phase's sizes."""
+
+    unit = "seconds"
+
+    def _seconds(self, phase):
+        times = [timing.seconds for timing in self.record.timings if timing.phase == phase]
+        return statistics.geometric_mean(times) if times else math.nan
+
+    def track_decode(self, records, case):
+        return self._seconds("decode")
+
+    def track_verify(self, records, case):
+        return self._seconds("verify")
+
+    def track_prefill(self, records, case):
+        return self._seconds("prefill")

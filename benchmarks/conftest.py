@@ -1,0 +1,78 @@
+"""Turns a suite into pytest parameters, and tells pytest-benchmark about the device."""
+
+import os
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from samebits._env import describe_env, machine_name, pick_device
+from samebits._errors import UsageError
+from samebits._measure.case import Run, measure, why_refused
+from samebits._measure.child import Child
+from samebits._ops import make_op
+from samebits._plan import plan
+from samebits._suite import Selection, load_suite
+
+
+@cache
+def _suite_and_device():
+    suite = load_suite(
+        os.environ.get("SAMEBITS_SUITE") or str(Path(__file__).parent / "suite.toml")
+    )
+    return suite, pick_device(suite.device)
+
+
+def pytest_generate_tests(metafunc):
+    try:
+        suite, device = _suite_and_device()
+        planned = plan(suite, Selection(), device)
+    except UsageError as error:
+        pytest.fail(str(error), pytrace=False)
+    parameters = []
+    for case, kernel in planned:
+        if reason := why_refused(case, kernel, device):
+            skip = pytest.mark.skip(reason=reason)
+            parameters.append(pytest.param(case.id, None, id=case.id, marks=skip))
+            continue
+        op = make_op(case.op, case.shape, case.dtype, device)
+        for workload in op.workloads(case.sweep, kernel.serving):
+            name = f"{case.id}/{workload.label.replace(' ', '-')}"  # -k cannot match a space
+            parameters.append(pytest.param(case.id, workload.label, id=name))
+    # Plain ids, since pytest-benchmark saves the parameters as JSON.
+    metafunc.parametrize(("case_id", "label"), parameters)
+
+
+@pytest.fixture(scope="session")
+def device():
+    return _suite_and_device()[1]
+
+
+@pytest.fixture(scope="session")
+def measured(device):
+    """Gives a case, its kernel and its record. The checks run once for all the case's workloads."""
+    planned = {case.id: (case, k) for case, k in plan(_suite_and_device()[0], Selection(), device)}
+    with Child() as child:
+        run = Run(device, child)
+
+        @cache
+        def measure_once(case_id):
+            case, kernel = planned[case_id]
+            untimed = msgspec.structs.replace(case.sweep, timed_seconds=0)
+            return case, kernel, measure(replace(case, sweep=untimed), kernel, run)
+
+        yield measure_once
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    device = _suite_and_device()[1]
+    env = describe_env(device)
+    machine_info["gpu"] = env.device_name if device.type == "cuda" else None
+    fields = ("device_type", "torch", "triton", "cuda", "driver", "threads", "flags")
+    machine_info["samebits"] = {name: getattr(env, name) for name in fields}
+    machine_info["samebits"]["machine"] = machine_name(device)
+    # The clock of the moment would make every comparison warn of another machine.
+    for key in [key for key in machine_info.get("cpu", {}) if key.startswith("hz_")]:
+        del machine_info["cpu"][key]

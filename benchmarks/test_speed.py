@@ -1,0 +1,55 @@
+"""Each workload of each case, timed by pytest-benchmark, with the kernel's claims asserted."""
+
+import pytest
+import torch
+
+from samebits._env import interpreting_triton
+from samebits._export import differing_share
+from samebits._kernels.caller import Caller
+from samebits._measure.timing import timed_call
+from samebits._ops import make_op
+from samebits._record import broken_claims
+from samebits._wording import accuracy_problem, shape_of, witness_lines
+
+
+@torch.no_grad()
+def test_case(benchmark, measured, device, case_id, label):
+    case, kernel, record = measured(case_id)
+    if record.status == "skipped":
+        pytest.skip(record.reason)
+    if record.status == "error":
+        pytest.fail(f"{case_id}: {record.reason}", pytrace=False)
+
+    benchmark.group = f"{case.op} {case.dtype} {shape_of(record)}: {label}"
+    benchmark.extra_info.update(
+        verdicts={name: result.verdict for name, result in record.checks.items()},
+        differing_share=differing_share(record),
+        max_logit_drift=record.max_logit_drift,
+        accurate=record.accurate,
+        fp64_error=record.error,
+        output_digest=record.output_digest,
+    )
+    # pytest-benchmark never compares extra_info, so what must hold is asserted here.
+    problems = [accuracy_problem(record)] if record.accurate is False else []
+    for name in broken_claims(record):
+        problems += witness_lines(name, record.checks[name])
+    if problems:
+        pytest.fail("\n  ".join([case_id, *problems]), pytrace=False)
+
+    if interpreting_triton():
+        pytest.skip("times mean nothing while Triton's interpreter is on")
+    op = make_op(case.op, case.shape, case.dtype, device)
+    workload = next(own for own in op.workloads(case.sweep, kernel.serving) if own.label == label)
+    try:
+        call = timed_call(op, Caller(kernel, guarded=False), workload)
+    except NotImplementedError as refusal:
+        pytest.skip(f"the kernel declines this workload: {refusal}")
+
+    def synchronised():
+        call()
+        torch.cuda.synchronize()
+
+    with kernel.configured():
+        if device.type == "cuda":
+            synchronised()  # so that the first round does not wait for earlier work
+        benchmark(synchronised if device.type == "cuda" else call)
