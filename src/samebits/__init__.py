@@ -2,5 +2,6 @@
 
 from samebits._api import assert_same_bits, check
 from samebits._declare import declare
+from samebits._invariant import invariant
 
-__all__ = ["assert_same_bits", "check", "declare"]
+__all__ = ["assert_same_bits", "check", "declare", "invariant"]

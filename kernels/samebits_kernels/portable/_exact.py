@@ -1,6 +1,5 @@
 """Sums that no order can change, because every term is first made a whole number."""
 
-import torch
 from torch import Tensor
 
 MAX_TERMS = 2**22

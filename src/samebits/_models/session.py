@@ -14,6 +14,7 @@ Places = Sequence[Sequence[tuple[int, int] | None]]
 Watch = Callable[[Places], None]
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
 def arguments_of(model: Any) -> set[str]:
@@ -25,18 +26,31 @@ def cache_argument(model: Any) -> str | None:
     return next((name for name in _CACHE_NAMES if name in accepted), None)
 
 
+def is_recurrent(model: Any) -> bool:
+    """Whether any layer carries a state from token to token, as in Mamba or linear attention."""
+    if getattr(model, "_is_stateful", False) or cache_argument(model) in ("cache_params", "state"):
+        return True
+    return any("LinearAttention" in type(layer).__name__ for layer in _cache_layers(model))
+
+
 def attention_windows(model: Any) -> set[int | None]:
     """The layers' sliding windows, None being full attention. Refuses any other kind of state."""
-    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-
-    if getattr(model, "_is_stateful", False):
+    if is_recurrent(model):
         raise Unsupported("recurrent state cannot be rolled back after a rejected draft")
-    layers = DynamicCache(config=model.config).layers
-    if cache_argument(model) is None or any(
-        type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers
-    ):
+    layers = _cache_layers(model)
+    plain = all(type(layer).__name__ in _PLAIN_LAYERS for layer in layers)
+    if cache_argument(model) is None or not plain:
         raise Unsupported("the model does not keep a plain cache of keys and values")
     return {getattr(layer, "sliding_window", None) for layer in layers} or {None}
+
+
+def _cache_layers(model: Any) -> list[Any]:
+    from transformers import DynamicCache
+
+    try:
+        return list(DynamicCache(config=model.config).layers)
+    except (AttributeError, KeyError):  # a configuration from before caches were described in it
+        return []
 
 
 class Session:

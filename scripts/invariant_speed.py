@@ -1,0 +1,74 @@
+"""What samebits.invariant costs: its speed over stock's, the two timed in alternation.
+
+python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu]
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import nullcontext
+
+import torch
+
+import samebits
+from samebits._cli.terminal import say, table
+from samebits._env import describe_env
+from samebits._models.loading import load_model, open_model
+from samebits._models.session import Session
+
+STEPS = 12
+
+
+def seconds_per_call(session: Session, ids: list[int], calls: int) -> float:
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        session.feed([ids], [], 1).argmax().item()  # reading the token waits for a GPU
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def tokens_per_second(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
+    long, short = Session(model), Session(model)
+    short.feed([prompt[:16]], [], 1)
+    return {
+        f"prefill of {len(prompt)}": len(prompt) / seconds_per_call(long, prompt, 1),
+        "decode after 16": 1 / seconds_per_call(short, prompt[:1], STEPS),
+        f"decode after {len(prompt)}": 1 / seconds_per_call(long, prompt[:1], STEPS),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", action="append", choices=["bf16", "fp16", "fp32"])
+    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--device")
+    options = parser.parse_args()
+
+    source, rows = open_model(options.model), []
+    draw = torch.Generator().manual_seed(0)
+    prompt = torch.randint(source.vocabulary, (options.context,), generator=draw).tolist()
+    for dtype in options.dtype or ["bf16", "fp32"]:
+        model = load_model(source, dtype, options.device)
+        rounds = []
+        for _ in range(1 + options.rounds):
+            pair = []
+            for block in (nullcontext, samebits.invariant):
+                with block(model):
+                    pair.append(tokens_per_second(model, prompt))
+            rounds.append(pair)
+        del rounds[0]  # it warmed up
+        for phase in rounds[0][0]:
+            speeds = (statistics.median(pair[side][phase] for pair in rounds) for side in (0, 1))
+            ratios = sorted(ours[phase] / stock[phase] for stock, ours in rounds)
+            ratio = f"{statistics.median(ratios):.2f}×", f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
+            rows.append([dtype, phase, *(f"{speed:,.1f}" for speed in speeds), *ratio])
+    env = describe_env(model.device)
+    say(f"{source.name} on {env.device_name}, {env.threads} threads, torch {env.torch}")
+    table(["dtype", "phase", ">stock tokens/s", ">invariant tokens/s", ">ratio", ">range"], rows)
+
+
+if __name__ == "__main__":
+    main()

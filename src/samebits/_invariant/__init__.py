@@ -1,0 +1,33 @@
+"""Running a transformers model on invariant kernels. docs/invariant.md describes the whole."""
+
+import warnings
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from samebits._invariant.block import Coverage
+
+FAMILIES = ("matmul", "attention", "norm", "activation")
+
+
+def invariant(model: object) -> "AbstractContextManager[Coverage]":
+    """Within the block, a token's logits depend only on the tokens that it can see.
+
+    `model` is a transformers causal language model. Its logits have the same bits whatever the
+    batch, padding, cache, chunking or speculation. It runs without gradients, and is as it was
+    once the block ends.
+
+    Whatever cannot be covered runs as usual and is named, in a RuntimeWarning and in `uncovered`:
+
+        with samebits.invariant(model) as block:
+            model.generate(ids, prompt_lookup_num_tokens=4)
+        assert not block.uncovered
+    """
+    from samebits._invariant.block import covering
+
+    return covering(model, on_gap=_warn)
+
+
+def _warn(gap: str) -> None:
+    message = f"samebits.invariant cannot cover {gap}. Logits may still depend on the schedule."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,73 @@
+"""Finding what no op gives away: code that is scheduled differently, or that runs out of sight."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.nn import Module
+
+from samebits._bits import same_bits
+from samebits._errors import describe
+from samebits._models import paths
+from samebits._models.session import is_recurrent
+from samebits._models.tracing import first_culprit, trace
+
+_TEXTS = (paths.Text((5, 9, 4), (7, 8)), paths.Text((8, 3, 6, 9, 4, 7), (5, 6)))
+
+_tested: WeakKeyDictionary[Module, tuple[Any, tuple[str, ...]]] = WeakKeyDictionary()
+
+
+def address(names: Mapping[Module, str], module: Any) -> str:
+    kind = type(module).__name__
+    return f"{names[module]} ({kind})" if names[module] else kind
+
+
+def known_gaps(model: Any, names: Mapping[Module, str]) -> Iterator[str]:
+    if is_recurrent(model):
+        yield f"the recurrent state of {type(model).__name__}"
+    for module in names:
+        kinds = getattr(module, "rope_type", None)
+        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+            if kind in ("dynamic", "longrope"):
+                yield (
+                    f"{kind} rotary scaling in {address(names, module)}, whose frequencies change "
+                    "once any sequence in the call passes the original length"
+                )
+        if isinstance(module, torch.jit.ScriptModule):
+            yield f"the TorchScript module {address(names, module)}"
+
+
+def self_test(model: Any, reported: Callable[[], tuple[str, ...]]) -> tuple[str, ...]:
+    """Compare one pass with left-padded decoding on a few tokens, once for each state of a model.
+
+    This meets the model's ops before the caller does. It also catches arithmetic that itself
+    depends on the schedule, such as a position bias counted from the last cache slot.
+    """
+    parts = [
+        (id(module), module.training, id(vars(module).get("forward")), len(module._forward_hooks))
+        for module in model.modules()
+    ]
+    state = model.dtype, model.device, model.config._attn_implementation, parts
+    if model not in _tested or _tested[model][0] != state:
+        try:
+            differs = not _agrees(model)
+            found = [_culprit(model)] if differs and not reported() else []
+        except Warning:  # the caller has turned our warnings into errors
+            raise
+        except Exception as error:
+            found = [f"{type(model).__name__}, whose self-test did not run ({describe(error)})"]
+        _tested[model] = state, (*reported(), *found)
+    return _tested[model][1]
+
+
+def _agrees(model: Any) -> bool:
+    decoded = [row.logits for row in paths.batch(model, _TEXTS) if row.text == 0]
+    at_once = [row.logits for row in paths.no_cache(model, _TEXTS[:1])]
+    return same_bits(torch.stack(decoded), torch.stack(at_once))
+
+
+def _culprit(model: Any) -> str:
+    found = first_culprit(trace(model, paths.no_cache, _TEXTS), trace(model, paths.batch, _TEXTS))
+    where = f"{found.module or 'the model'} ({found.kind})" if found else type(model).__name__
+    return f"{where}, which computes other values in a left-padded, cached call than in one pass"

@@ -1,0 +1,188 @@
+"""Sends each torch call of a model to an invariant kernel, lets it pass, or reports it."""
+
+from collections.abc import Callable, Collection
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from samebits._invariant import attention, pointwise, products, rows
+from samebits._invariant.exact import EXACT
+from samebits_kernels._validate import require
+
+Func = Callable[..., Any]
+Rule = Callable[["Mode", Func, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Mode(TorchFunctionMode):
+    """One call of a model, in one thread. Op families that are not listed keep torch's kernels."""
+
+    def __init__(
+        self,
+        families: Collection[str],
+        transposed: products.Transposed,
+        report: Callable[[str], None],
+    ) -> None:
+        self.families, self.products, self.report = families, products.Products(transposed), report
+
+    def __torch_function__(
+        self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        found = _rule_for(func)
+        if found is None or (found[0] is not None and found[0] not in self.families):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            return found[1](self, func, args, kwargs or {})
+        except (TypeError, ValueError) as error:  # a dtype or an option that the kernels lack
+            return _unknown(self, func, args, kwargs or {}, f" ({error})")
+
+
+def _unknown(mode: Mode, func: Func, args: Any, kwargs: Any, why: str = "") -> Any:
+    result = func(*args, **kwargs)
+    results = result if isinstance(result, tuple | list) else [result]
+    if any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results):
+        mode.report(f"the op {getattr(func, '__name__', func)}{why}")
+    return result
+
+
+def _replaced(kernel: Func) -> Rule:
+    def rule(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+        if args and not args[0].is_floating_point():  # integers add up the same in any order
+            return func(*args, **kwargs)
+        if "axis" in kwargs or "keepdims" in kwargs:
+            kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        return kernel(*args, **kwargs)
+
+    return rule
+
+
+def _matmul(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    require(not kwargs, "named arguments are not covered")
+    return (_product_kernel(mode, *args) or func)(*args)
+
+
+def _add_matmul(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    def parts(x: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        return x, batch1, batch2, beta, alpha
+
+    x, a, b, beta, alpha = parts(*args, **kwargs)
+    if (kernel := _product_kernel(mode, a, b)) is None:
+        return func(*args, **kwargs)
+    if b.ndim == 2 and x.shape == b.shape[1:] and alpha == beta == 1:
+        return kernel(a, b, x)
+    result = kernel(a, b).mul_(alpha)
+    return result if beta == 0 else result.add_(x * beta)
+
+
+def _product_kernel(mode: Mode, a: Tensor, b: Tensor) -> Func | None:
+    if not a.is_floating_point():
+        return None
+    require(min(a.ndim, b.ndim) >= 2, "a product with a vector is not covered")
+    if b.ndim == 2:
+        return mode.products.by_matrix if "matmul" in mode.families else None
+    return products.batched if "attention" in mode.families else None
+
+
+def _add(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    if kwargs.get("alpha", 1) == 1:
+        return func(*args, **kwargs)
+    return pointwise.without_tails(func, args, kwargs)  # only the vector code fuses a + alpha * b
+
+
+def _dropout(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    def active(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
+        return training and p > 0
+
+    require(not active(*args, **kwargs), "the model is in training mode; call model.eval()")
+    return args[0]
+
+
+def _cumsum(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    x = args[0]
+    require(not x.is_floating_point() or torch.equal(x, x.round()), "a running sum of fractions")
+    return func(*args, **kwargs)
+
+
+def _index_add(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    """How experts' outputs are gathered, one expert at a time."""
+    require(len(args) > 2 and len(args[2].unique()) == len(args[2]), "a row is added to twice")
+    return func(*args, **kwargs)
+
+
+def _scatter(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    require(not kwargs.get("reduce") and not kwargs.get("accumulate"), "it accumulates")
+    return func(*args, **kwargs)
+
+
+def _attention_interface(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    backend, stock, *args = args
+    if "attention" not in mode.families:
+        return stock(*args, **kwargs)
+    try:
+        return attention.interface(backend, *args, **kwargs)
+    except ValueError as error:
+        mode.report(f"attention ({error})")
+        return stock(*args, **kwargs)
+
+
+def attention_interface(backend: str, stock: Func, *args: Any, **kwargs: Any) -> Any:
+    """Hands a whole attention call to the active mode, as if it were one torch function."""
+    return torch.overrides.handle_torch_function(
+        attention_interface, (args[1],), backend, stock, *args, **kwargs
+    )
+
+
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+_NORMS = (
+    "mean",
+    "var",
+    "std",
+    "norm",
+    "normalize",
+    "layer_norm",
+    "rms_norm",
+    "log_softmax",
+    "topk",
+)
+
+# name: (the family that it belongs to, or None if the rule decides; the rule)
+_RULES: dict[str, tuple[str | None, Rule]] = {
+    "linear": ("matmul", lambda mode, func, args, kwargs: mode.products.linear(*args, **kwargs)),
+    **dict.fromkeys(("matmul", "mm", "bmm"), (None, _matmul)),
+    **dict.fromkeys(("addmm", "baddbmm"), (None, _add_matmul)),
+    "attention_interface": (None, _attention_interface),
+    "scaled_dot_product_attention": (
+        "attention",
+        lambda mode, func, args, kwargs: attention.scaled_dot_product_attention(*args, **kwargs),
+    ),
+    "softmax": ("attention", _replaced(rows.softmax)),
+    "sum": ("norm", _replaced(rows.total)),
+    "linalg_vector_norm": ("norm", _replaced(rows.vector_norm)),
+    **{name: ("norm", _replaced(getattr(rows, name))) for name in _NORMS},
+    **dict.fromkeys(
+        pointwise.NAMES, ("activation", lambda mode, *call: pointwise.without_tails(*call))
+    ),
+    **dict.fromkeys(("add", "sub", "subtract"), ("activation", _add)),
+    "dropout": (None, _dropout),
+    "cumsum": (None, _cumsum),
+    "index_add": (None, _index_add),
+    **dict.fromkeys(("scatter", "index_put"), (None, _scatter)),
+}
+
+
+@cache
+def _rule_for(func: Func) -> tuple[str | None, Rule] | None:
+    """None for a function that is exact as it stands."""
+    name = getattr(func, "__name__", "")
+    if isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return None, _unknown  # an extension may give its op any name
+    if name in ("addmm_", "baddbmm_"):
+        return None, _unknown
+    name = name.strip("_")
+    return None if name in EXACT or name in _NO_TENSOR else _RULES.get(name, (None, _unknown))
+
+
+# These return no floats, and are called often enough for the shortcut to matter.
+_NO_TENSOR = ("size", "dim", "numel", "is_floating_point", "is_contiguous")
