@@ -36,7 +36,7 @@ def assert_same_bits(
     device: object = None,
     checks: Iterable[str] | None = None,
 ) -> Record:
-    """As `check`, without timing. Raises AssertionError unless the kernel is accurate and invariant.
+    """As `check`, untimed. Raises AssertionError unless the kernel is accurate and invariant.
 
     A check that is named in `checks` and then skipped fails too, since it proved nothing.
     """

@@ -89,7 +89,7 @@ def parse_spec(spec: ShapeSpec) -> dict[str, Any]:
 
 
 def fits(op: str, keys: Mapping[str, Any]) -> bool:
-    """Whether a parsed spec is meant for `op`. Beside a preset, other ops' free keys are ignored."""
+    """Whether a parsed spec is meant for `op`. With a preset, others' free keys are ignored."""
     spare = {"preset", "layer", *_FREE_KEYS} if "preset" in keys else set()
     return set(keys) <= set(KEYS[op]) | spare
 

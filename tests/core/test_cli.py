@@ -26,7 +26,7 @@ sweep = { batch = [1, 2, 8], sizes = [1], timed_seconds = 0.001, timed_prefill =
 KERNELS = """
 import os, time, samebits, specimens
 varying = specimens.reordered_when("matmul", specimens.from_size(4))
-boastful = samebits.declare(claims="all")(specimens.reordered_when("matmul", specimens.from_size(4)))
+boastful = samebits.declare(claims="all")(lambda a, b: varying(a, b))
 def crashing(a, b): raise RuntimeError("[bold]no[/bold] \\x1b[2J")
 def chatty(a, b): print("noise"); return specimens.matmul(a, b)
 def stuck(a, b):

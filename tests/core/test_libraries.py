@@ -1,4 +1,4 @@
-"""Other libraries' kernels. flash-attn and FlashInfer are stood in for by their documented calls."""
+"""Other libraries' kernels, with stand-ins for flash-attn's and FlashInfer's documented calls."""
 
 import sys
 from dataclasses import replace

@@ -111,6 +111,9 @@ def _verdict(kernel: str, records: Sequence[Record]) -> str:
         text += f", at {speed:.2f}× torch's speed." if speed and kernel != "torch" else "."
     else:
         text = f"No chosen check applies to {kernel} here, so its bits are unchecked."
+    if elsewhere := [r.op for r in records if r not in varying and r.max_logit_drift]:
+        text += f" Where its {listing(elsewhere)} is the same and yet drifts, the cause is a shape"
+        text += " or schedule of the decoder that the case did not check."
     return text + (f" Its answer is wrong in {plural(wrong, 'case')}." if wrong else "")
 
 

@@ -55,7 +55,7 @@ def _plan_rows(function: Function, x: Tensor, *rest: Any) -> Function:
 def _compiled_flex() -> Function:
     from torch.nn.attention.flex_attention import flex_attention
 
-    return torch.compile(flex_attention, fullgraph=True, dynamic=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, fullgraph=True, dynamic=True)
 
 
 def _plan_flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Function:

@@ -130,7 +130,9 @@ def _importable_name(function: object) -> str | None:
     if module is None or module.__name__ == "__main__":
         return None
     name = _qualified_name(function)
-    found: object = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+    found: object = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
     if found is not function:
         # A function that a factory made has no name of its own, but a module may hold it under one.
         name = next((key for key, value in vars(module).items() if value is function), "")

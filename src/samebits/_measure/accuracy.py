@@ -25,7 +25,7 @@ _BLOCK = 2**20  # fp64 elements at a time
 
 
 class AccuracyJudge:
-    """Tracks the worst row's relative error, for the kernel and for plain torch on the same rows."""
+    """The worst row's relative error, for the kernel and for plain torch on the same rows."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject

@@ -1,4 +1,4 @@
-"""Speculative against plain decoding in the built-in decoder, with the draft equal to the target."""
+"""Speculative against plain decoding in the built-in decoder, the draft being the target."""
 
 from dataclasses import dataclass, field
 

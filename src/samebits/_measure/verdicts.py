@@ -55,7 +55,7 @@ def run_check(subject: Subject, check: str, sweep: Sweep, observe: Observer) -> 
     first: tuple[int, Series, Mismatch] | None = None
     differed: set[Trial] = set()
     for inputs in INPUTS:
-        for series, size in ((series, size) for series in all_series for size in series.sizes):
+        for series, size in ((each, size) for each in all_series for size in each.sizes):
             trial = series.trial(size)
             if inputs == "realistic" and sweep.realistic == "fewer" and trial not in differed:
                 if size != median_low(series.sizes):

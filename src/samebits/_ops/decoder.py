@@ -93,7 +93,7 @@ def rotations(positions: int, head_dim: int) -> Tensor:
 
 
 def hidden_states(dims: Dims, kernels: Kernels, x: Tensor, rotation: Tensor) -> Tensor:
-    """Embeddings x[T, hidden] through every layer. `rotation` holds each token's row of the table."""
+    """Embeddings x[T, hidden] through every layer. `rotation` has a row for each token."""
     wide = torch.promote_types(x.dtype, torch.float32)
     for layer in range(dims.layers):
         qkv = kernels.matmul(kernels.rmsnorm(x, f"attention norm {layer}"), f"qkv {layer}")

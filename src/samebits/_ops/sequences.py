@@ -1,4 +1,4 @@
-"""What attention and verify have in common: requests, their tokens, and the steps that feed them."""
+"""What attention and verify share: requests, their tokens, and the steps that feed them."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
