@@ -28,10 +28,15 @@ class Recorded:
     def picked(self, logits: Tensor) -> Tensor:
         """What the engine would have recorded given logits [R, V], less its temperature."""
         picked = logits if self.ids is None else logits.gather(1, self.ids)
-        if self.raw or not bool((self.counts == 1).any()):
+        if self.linear:
             return picked
         shift = (logits.double() / self.temperature).logsumexp(1, keepdim=True)
         return picked - shift * self.temperature
+
+    def moved(self, oracle: Tensor, change: Tensor) -> Tensor:
+        if self.linear:
+            return self.centred(self.picked(change))
+        return self.centred(self.picked(oracle + change) - self.picked(oracle))
 
     def centred(self, differences: Tensor) -> Tensor:
         """Zero where missing, and less each row's mean unless the row has a single value."""
@@ -43,15 +48,21 @@ class Recorded:
         return (differences - means.where(self.counts > 1, 0)[:, None]).where(present, 0)
 
     def error(self, oracle: Tensor) -> Tensor:
-        return self.centred(self.values.double() * self.temperature - self.picked(oracle))
+        scaled = self.values if self.temperature == 1 else self.values.double() * self.temperature
+        return self.centred(scaled - self.picked(oracle))
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """Each row's mean of a·b over its candidates; NaN for a row that has none."""
-        return (a * b).sum(1).double() / self.counts
+        return torch.einsum("rk,rk->r", a, b).double() / self.counts
 
     @cached_property
     def counts(self) -> Tensor:
         return self.values.isfinite().sum(1)
+
+    @cached_property
+    def linear(self) -> bool:
+        """No row needs its normaliser: a lone logprob is the only value that does."""
+        return self.raw or not bool((self.counts == 1).any())
 
 
 def score(
@@ -86,7 +97,7 @@ def score(
 
     signatures = {}
     for name, change in (suspects or {}).items():
-        moved = recorded.centred(recorded.picked(oracle + change) - truth)
+        moved = recorded.moved(oracle, change)
         products = [product(moved, other) for other in (moved, error, *honest_errors)]
         signatures[name] = np.nan_to_num(_array(torch.stack(products, 1)))
 

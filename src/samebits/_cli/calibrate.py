@@ -1,0 +1,54 @@
+"""samebits calibrate"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from samebits._errors import Unsupported, UsageError
+
+
+def command(
+    model: Annotated[str, Argument(help="A causal language model's hub name or folder.")],
+    dtype: Annotated[
+        str | None, Option(help="fp32, fp16 or bf16. By default the checkpoint's.")
+    ] = None,
+    prompts: Annotated[Path | None, Option(help="Your own prompts, as text or JSON Lines.")] = None,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Plant faults in a model, and see which the diagnosis catches."""
+    from samebits._cli import terminal
+    from samebits._models.prompts import default_prompt_ids, encode_prompts, read_prompts
+
+    given = read_prompts(prompts) if prompts else None
+
+    from samebits._calibrate.calibration import PROMPTS, TOKENS, calibrate
+    from samebits._calibrate.telling import tell
+    from samebits._diagnose.reference import Reference
+    from samebits._models.loading import check_length, choose_dtype, open_model
+
+    source = open_model(model, trust_remote_code)
+    dtype = choose_dtype(source, dtype)
+    ids = encode_prompts(source, given) if given else default_prompt_ids(source, PROMPTS)
+    longest = max(map(len, ids)) + TOKENS
+    check_length(source, longest, f"the longest prompt with {TOKENS} more tokens", terminal.warn)
+    with terminal.progress() as report:
+        report(f"loading {source.name}")
+        try:
+            found = calibrate(Reference(source, dtype, device), ids, report=report)
+        except Unsupported as reason:
+            raise UsageError(f"cannot calibrate {source.name}: {reason}") from None
+    if as_json:
+        print(json.dumps(asdict(found), indent=2, allow_nan=False))
+    else:
+        tell(found)
+    raise typer.Exit(1 if found.accused else 0)
