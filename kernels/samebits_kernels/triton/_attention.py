@@ -20,7 +20,10 @@ _MAX_BLOCK_V = 128
 _LONGEST_VERIFY = 128
 _MAX_WORKSPACE_BYTES = 2**28
 _MAX_SPREAD_SPLITS = 2**15  # a grid's second axis ends at 65,535
+_MAX_PATH_ENTRIES = 2**28
 _MERGE_HEADS = 4
+_TALL_TILE = 128
+_FEW_ROWS = 16
 
 
 def attention(
@@ -32,7 +35,7 @@ def attention(
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    device = device_of(q)
+    device_of(q)
     tokens, heads, head_dim = q.shape
     if not 0 < head_dim <= MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be between 1 and {MAX_HEAD_DIM}, not {head_dim}")
@@ -42,13 +45,39 @@ def attention(
         return q.new_empty(q.shape)
     if min(batch.max_query_len, batch.kv_len.shape[0], _longest_context(k, batch)) < 1:
         raise ValueError("there are queries, so the batch's maxima and block table cannot be empty")
-
-    config = default_attention_config(head_dim, q.dtype)
-    if softcap is None:  # a cap is compiled separately, and tuning has not compared those bits
-        key = _table.attention_key(head_dim, heads // k.shape[2], q.dtype)
-        config = _table.tuned_config(device.name, key, _longest_query(q, batch)) or config
+    if batch.parents is not None and tokens * _longest_query(q, batch) > _MAX_PATH_ENTRIES:
+        raise ValueError(
+            "with parents, queries × max_query_len may be at most 2^28; "
+            "send long prefills in a call of their own"
+        )
+    if softcap is None:
+        config = _tuned_config(q, k, batch) or default_config(q, k, batch)
+    else:  # a cap is compiled separately, and tuning has not compared those bits
+        config = default_config(q, k, batch, capped=True)
     spread = should_spread(q, k, batch, config)
     return attend(q, k, v, batch, config, spread, scale=scale, window=window, softcap=softcap)
+
+
+def _mean_query(q: Tensor, batch: PagedBatch) -> int:
+    return cdiv(q.shape[0], batch.kv_len.shape[0])
+
+
+def _tuned_config(q: Tensor, k: Tensor, batch: PagedBatch) -> AttentionConfig | None:
+    key = _table.attention_key(q.shape[2], q.shape[1] // k.shape[2], q.dtype)
+    return _table.tuned_config(device_of(q).name, key, _mean_query(q, batch))
+
+
+def default_config(
+    q: Tensor, k: Tensor, batch: PagedBatch, *, capped: bool = False
+) -> AttentionConfig:
+    device, (tokens, heads, head_dim) = device_of(q), q.shape
+    # In a tree, the whole tile takes a turn for each of its nodes, so height has a price.
+    tall = (
+        batch.parents is None
+        and _mean_query(q, batch) * (heads // k.shape[2]) >= _TALL_TILE
+        and tokens * heads >= _TALL_TILE * device.processors
+    )
+    return default_attention_config(head_dim, q.dtype, device, tall=tall, capped=capped)
 
 
 def _longest_query(q: Tensor, batch: PagedBatch) -> int:
@@ -68,11 +97,17 @@ def _tiles(q: Tensor, k: Tensor, batch: PagedBatch, config: AttentionConfig) -> 
 
 def should_spread(q: Tensor, k: Tensor, batch: PagedBatch, config: AttentionConfig) -> bool:
     """Whether a decode or verify step has too few tiles to fill the GPU without split-KV."""
+    requests, kv_heads = batch.kv_len.shape[0], k.shape[2]
+    rows = cdiv(q.shape[0] * q.shape[1], requests * kv_heads)
+    tiles = requests * kv_heads * cdiv(rows, config.block_m)
+    # Partial results cost traffic in proportion to the rows. With few rows they are nearly free,
+    # and also even out requests of different lengths.
+    enough = device_of(q).processors * (2 if rows <= _FEW_ROWS else 0.75)
     splits = cdiv(_longest_context(k, batch), config.split)
     return (
         _longest_query(q, batch) <= min(_LONGEST_VERIFY, config.split)
         and (splits > 1 or batch.parents is not None)
-        and _tiles(q, k, batch, config) < 4 * device_of(q).processors
+        and tiles < enough
         and splits <= _MAX_SPREAD_SPLITS
         and q.numel() * splits * 4 <= _MAX_WORKSPACE_BYTES
     )
@@ -99,6 +134,8 @@ def attend(
         q = fresh_copy(q)
     if k.stride() != v.stride() or not (is_vectorisable(k, vector) and is_vectorisable(v, vector)):
         k, v = fresh_copy(k), fresh_copy(v)
+    if max(k.stride()[:2]) // vector >= 2**31:
+        raise ValueError("the cache's pages, and the slots in a page, lie too far apart")
     table = batch.block_table
     if table.stride(1) != 1:
         table = table.contiguous()

@@ -19,6 +19,7 @@ from samebits_kernels.triton._ragged import first_tile, request_of_tile, request
 
 # Nodes take turns at the blocks that hold their paths. With SPREAD, this many programs share them.
 TREE_LANES = tl.constexpr(8)
+_MERGE_BATCH = tl.constexpr(8)
 
 # Nothing about a batch may select another compilation, since that could lay a sum out differently.
 _BATCH_ARGUMENTS = ["start_ptr", "kv_len_ptr", "requests", "window", "paths_stride", "splits"]
@@ -36,23 +37,25 @@ _CACHE_ARGUMENTS = [
 
 @triton.jit
 def _locate(
-    block: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    prefix: tl.tensor,
-    path_ptr: tl.tensor,
-    paging: tl.tuple,
-    BLOCK_N: tl.constexpr,
+    block: tl.tensor, turn: tl.tensor, paging: tl.tuple, tree: tl.tuple, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The page and slot of each position in a block, along a node's path if one is given."""
-    table_ptr, page_size, page_magic, page_shift = paging
+    """The page and slot of each position in a block, on the path of the node whose turn it is."""
+    begin, end, table_ptr, page_size, page_magic, page_shift = paging
     # Clamping costs fewer registers than masking. The repeated keys get no weight.
     entries = tl.minimum(tl.maximum(block * BLOCK_N + tl.arange(0, BLOCK_N), begin), end - 1)
-    if path_ptr is not None:
-        path = tl.load(path_ptr + tl.maximum(entries - prefix, 0))
-        entries = tl.where(entries >= prefix, prefix + path, entries)
+    if tree is not None:
+        prefix, end_common, path_ptr, paths_stride = tree
+        on_path = (entries >= prefix) & (block >= end_common)
+        path = tl.load(path_ptr + (turn * paths_stride - prefix + entries), on_path)
+        entries = tl.where(on_path, prefix + path, entries)
     page_numbers = (tl.umulhi(2 * entries.to(tl.uint32), page_magic) >> page_shift).to(tl.int32)
     return tl.load(table_ptr + page_numbers), entries - page_numbers * page_size
+
+
+@triton.jit
+def _wide_product(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """Unsigned, this is one instruction. A signed 64-bit product takes five."""
+    return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
@@ -155,15 +158,21 @@ def attention_kernel(
         end = tl.minimum(end, (split + 1) * SPLIT)
     if begin >= end:
         return
-    first_block = begin // BLOCK_N
+    block = begin // BLOCK_N
     end_block = tl.cdiv(end, BLOCK_N)
-    end_common = end_block
+    steps = end_block - block
+    tree = None
     if TREE:
-        # Blocks that reach past the prefix differ from node to node, unless every node's depth is
-        # its index, which makes the tree a chain so far.
+        # First come the blocks that all rows have in common. Those that reach past the prefix
+        # differ from node to node, unless every node's depth is its index, which makes the tree a
+        # chain so far. Each is then taken once for each node, along that node's path.
         is_chain = tl.max(tl.where(live, nodes - depths, 0)) == 0
-        end_prefix = tl.minimum(tl.maximum(prefix // BLOCK_N, first_block), end_block)
+        end_prefix = tl.minimum(tl.maximum(prefix // BLOCK_N, block), end_block)
         end_common = tl.where(is_chain, end_block, end_prefix)
+        turns = end_node - first_node
+        steps += (end_block - end_common) * (turns - 1)
+        path_ptr = paths_ptr + (start + first_node).to(tl.int64) * paths_stride + 1
+        tree = (prefix, end_common, path_ptr, paths_stride)
 
     dims = tl.arange(0, BLOCK_D)
     v_dims = tl.arange(0, BLOCK_V)
@@ -178,46 +187,41 @@ def attention_kernel(
 
     peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
     total_peak, total_mass, total_acc = empty_state(BLOCK_M, BLOCK_V)
-    # First the blocks that all rows have in common. Then, in a tree, each remaining block once for
-    # each node, gathered along that node's path and hidden from the other rows.
-    paging = (table_ptr, page_size, page_magic.to(tl.uint32), page_shift.to(tl.uint32))
-    for GATHER in tl.static_range(2 if TREE else 1):
-        if GATHER:
-            first_block, turns = end_common, end_node - first_node
-            steps = (end_block - end_common) * turns
-            path_ptr = paths_ptr + (start + first_node).to(tl.int64) * paths_stride + 1
-        else:
-            turns, steps, path_ptr = 1, end_common - first_block, None
-        pages, slots = _locate(first_block, begin, end, prefix, path_ptr, paging, BLOCK_N)
-        # One flat loop, so that loads stay in flight across the splits' edges.
-        for step in range(steps):
-            block = first_block + step // turns
-            starts_split = (block % (SPLIT // BLOCK_N) == 0) & (step % turns == 0)
-            # Merging at the end of a step would read a product that, on Hopper, is still in flight:
-            # Triton does not wait for it there.
-            if not SPREAD:  # noqa: SIM102 (this test is made at compile time, the next at run time)
-                if starts_split:
-                    total_peak, total_mass, total_acc = merge(
-                        total_peak, total_mass, total_acc, peak, mass, acc
-                    )
-                    peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
+    paging = (begin, end, table_ptr, page_size, page_magic.to(tl.uint32), page_shift.to(tl.uint32))
+    turn = 0
+    pages, slots = _locate(block, turn, paging, tree, BLOCK_N)
+    # One flat loop, so that loads stay in flight across the splits' edges.
+    for _ in range(steps):
+        # Merging at the end of a step would read a product that, on Hopper, is still in flight:
+        # Triton does not wait for it there.
+        if not SPREAD:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+            if (block % (SPLIT // BLOCK_N) == 0) & (turn == 0):
+                total_peak, total_mass, total_acc = merge(
+                    total_peak, total_mass, total_acc, peak, mass, acc
+                )
+                peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
 
-            offsets = (pages.to(tl.int64) * page_stride + slots.to(tl.int64) * slot_stride) * VECTOR
-            k = tl.load(k_ptr + offsets[:, None] + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
-            v = tl.load(v_ptr + offsets[:, None] + v_dims[None, :], v_dims[None, :] < HEAD_DIM, 0.0)
-            # Pages are looked up a step ahead, so that the loads above need not wait for them.
-            next_block = first_block + (step + 1) // turns
-            next_path_ptr = path_ptr + (step + 1) % turns * paths_stride if GATHER else None
-            pages, slots = _locate(next_block, begin, end, prefix, next_path_ptr, paging, BLOCK_N)
-
+        offsets = (_wide_product(pages, page_stride) + _wide_product(slots, slot_stride)) * VECTOR
+        k = tl.load(k_ptr + offsets[:, None] + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
+        v = tl.load(v_ptr + offsets[:, None] + v_dims[None, :], v_dims[None, :] < HEAD_DIM, 0.0)
+        scores = block_scores(q, k, inner_scale, outer_scale, CAP)
+        is_edge = ((block + 1) * BLOCK_N > lowest) | (block * BLOCK_N <= highest - window)
+        if TREE:
+            is_edge |= block >= end_common
+        if is_edge:
+            viewpoints = row_positions
+            if TREE:
+                waits = (block >= end_common) & (nodes != first_node + turn)
+                viewpoints = tl.where(waits, -1, row_positions)
             positions = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            scores = block_scores(q, k, inner_scale, outer_scale, CAP)
-            if GATHER:
-                viewpoints = tl.where(nodes == first_node + step % turns, row_positions, -1)
-                scores = _hide_unseen(scores, viewpoints, positions, window)
-            elif ((block + 1) * BLOCK_N > lowest) | (block * BLOCK_N <= highest - window):
-                scores = _hide_unseen(scores, row_positions, positions, window)
-            peak, mass, acc = absorb(peak, mass, acc, scores, v)
+            scores = _hide_unseen(scores, viewpoints, positions, window)
+        peak, mass, acc = absorb(peak, mass, acc, scores, v)
+
+        if TREE:
+            turn = tl.where((block < end_common) | (turn + 1 == turns), 0, turn + 1)
+        block += tl.cast(turn == 0, tl.int32)
+        # Pages are looked up a step ahead, so that the loads above need not wait for them.
+        pages, slots = _locate(block, turn, paging, tree, BLOCK_N)
 
     # Worked out afresh, from another origin, so that no register holds them through the loop.
     packed = start * GROUP + first_row + tl.arange(0, BLOCK_M)
@@ -270,14 +274,19 @@ def merge_kernel(
     rows = token.to(tl.int64) * heads + head
     dims = tl.arange(0, BLOCK_D)[None, :]
     peak, mass, acc = empty_state(BLOCK_H, BLOCK_D)
-    for first in range(first_split, end_split, 8):
-        for i in tl.static_range(8):  # unrolled, to have several loads in flight
+    for first in range(first_split, end_split, _MERGE_BATCH):
+        states = ()  # type: tuple
+        for i in tl.static_range(_MERGE_BATCH):
             present = (head < heads) & (first + i < end_split)
             index = rows * splits + first + i
             next_peak = tl.load(stats_ptr + 2 * index, present, other=EMPTY_PEAK)
             next_mass = tl.load(stats_ptr + 2 * index + 1, present, other=0.0)
             acc_ptrs = partial_ptr + index[:, None] * HEAD_DIM + dims
             next_acc = tl.load(acc_ptrs, present[:, None] & (dims < HEAD_DIM), other=0.0)
-            peak, mass, acc = merge(peak, mass, acc, next_peak, next_mass, next_acc)
+            states += ((next_peak, next_mass, next_acc),)
+        # Keeps the loads in flight together. To save registers, ptxas would put each by its use.
+        tl.debug_barrier()
+        for i in tl.static_range(_MERGE_BATCH):
+            peak, mass, acc = merge(peak, mass, acc, states[i][0], states[i][1], states[i][2])
     out_mask = (head < heads)[:, None] & (dims < HEAD_DIM)
     tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(mass, acc), out_mask)

@@ -1,7 +1,9 @@
 """Launch configurations, and the defaults for a device that has no tuning table.
 
-A default keeps one tile for every batch size and phase, so it does not assume that two tiles
-round alike. It varies only who adds up the fp32 partial results, never their order.
+A default never assumes that two tensor-core instructions round alike. For one weight or head shape,
+every row meets the same instructions in the same order. The batch decides only how operands are
+fetched, who adds up the fp32 partial results and, on Hopper, whether a program holds one warp group
+or two, each with 64 rows of its own.
 """
 
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from functools import lru_cache
 
 import torch
 
-from samebits_kernels.triton._device import cdiv
+from samebits_kernels.triton._device import Device, cdiv
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,16 @@ class MatmulConfig:
     block_k: int
     warps: int
     stages: int
+    tma: bool = False  # fetch with the tensor memory accelerator where the strides allow it
+
+    def __post_init__(self) -> None:
+        if min(self.segment, self.block_k) < 1 or self.segment % self.block_k:
+            raise ValueError("segment must be a positive multiple of block_k")
+
+    def __str__(self) -> str:
+        tile = f"{self.block_m}×{self.block_n}×{self.block_k}"
+        flags = ", spread" * self.spread + ", TMA" * self.tma
+        return f"segment {self.segment}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -36,6 +48,14 @@ class AttentionConfig:
     warps: int
     stages: int
 
+    def __post_init__(self) -> None:
+        if min(self.split, self.block_n) < 1 or self.split % self.block_n:
+            raise ValueError("split must be a positive multiple of block_n")
+
+    def __str__(self) -> str:
+        tile = f"{self.block_m}×{self.block_n}"
+        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages"
+
     @property
     def order(self) -> tuple[int, ...]:
         """The parameters that decide the reduction order on any hardware."""
@@ -46,36 +66,68 @@ class AttentionConfig:
 _PROGRAMS_TO_FILL_A_GPU = 128
 SEGMENT_UNIT = 256  # every block_k divides it
 _SHORTEST_TENSOR_CORE_SEGMENT = 512
+_WARP_GROUP_ROWS = 64
+_ROWS_PER_WARP = 16
+_TILE = 128
+_WIDE_TILE = 256
+_WIDE_WEIGHT = 96 * _WIDE_TILE  # from here, one row of wide tiles occupies most of a GPU
 
 
 def segment_length(k: int, segments: int) -> int:
     return cdiv(k, segments * SEGMENT_UNIT) * SEGMENT_UNIT
 
 
-@lru_cache(maxsize=4096)
-def default_matmul_config(m: int, n: int, k: int, dtype: torch.dtype) -> MatmulConfig:
-    """Only `spread` depends on m."""
+def default_segment(n: int, k: int, dtype: torch.dtype) -> int:
     if dtype == torch.float32:
         # Each segment is one chain of fused multiply-adds, whose error grows with its length.
-        block, block_k, warps, segment = 64, 16, 4, SEGMENT_UNIT
-    else:
-        block, block_k, warps = 128, 128 // dtype.itemsize, 8
-        # Enough segments for a single row of tiles to occupy the GPU.
-        wanted = min(_PROGRAMS_TO_FILL_A_GPU // cdiv(n, block), k // _SHORTEST_TENSOR_CORE_SEGMENT)
-        segment = segment_length(k, max(wanted, 1))
+        return SEGMENT_UNIT
+    # Enough segments for a single row of tiles to occupy the GPU.
+    wanted = min(_PROGRAMS_TO_FILL_A_GPU // cdiv(n, _TILE), k // _SHORTEST_TENSOR_CORE_SEGMENT)
+    return segment_length(k, max(wanted, 1))
+
+
+@lru_cache(maxsize=4096)
+def default_matmul_config(
+    m: int, n: int, k: int, dtype: torch.dtype, device: Device
+) -> MatmulConfig:
+    segment = default_segment(n, k, dtype)
     segmented = segment < k
-    spread = segmented and 2 * cdiv(m, block) * cdiv(n, block) <= _PROGRAMS_TO_FILL_A_GPU
-    # A second accumulator leaves registers for one program per processor, which then has the
-    # shared memory to itself.
-    stages = 4 if segmented else 3
-    return MatmulConfig(segment, spread, block, block, block_k, warps, stages)
+
+    def spreads(block_m: int, block_n: int) -> bool:
+        return segmented and 2 * cdiv(m, block_m) * cdiv(n, block_n) <= _PROGRAMS_TO_FILL_A_GPU
+
+    if dtype == torch.float32:
+        return MatmulConfig(segment, spreads(64, 64), 64, 64, 16, warps=4, stages=3)
+    block_m, block_n, block_k = _TILE, _TILE, 128 // dtype.itemsize
+    if not device.is_hopper:
+        return MatmulConfig(segment, spreads(_TILE, _TILE), _TILE, _TILE, block_k, 8, stages=3)
+
+    if m <= _WARP_GROUP_ROWS:
+        block_m = _WARP_GROUP_ROWS
+    if n >= _WIDE_WEIGHT and dtype.itemsize == 2:  # fp8 needs registers for a second accumulator
+        block_n = _WIDE_TILE
+    # Three stages let two programs share a processor, if each has one accumulator of a square tile.
+    shares = block_m == block_n and not segmented and dtype.itemsize == 2
+    stages = 3 if shares and cdiv(m, _TILE) * cdiv(n, _TILE) > device.processors else 4
+    warps = block_m // _ROWS_PER_WARP
+    # Descriptors are encoded on the host at each launch, which only larger products repay.
+    tma = m > _WARP_GROUP_ROWS
+    return MatmulConfig(
+        segment, spreads(block_m, block_n), block_m, block_n, block_k, warps, stages, tma
+    )
 
 
 @lru_cache(maxsize=64)
-def default_attention_config(head_dim: int, dtype: torch.dtype) -> AttentionConfig:
+def default_attention_config(
+    head_dim: int, dtype: torch.dtype, device: Device, *, tall: bool = False, capped: bool = False
+) -> AttentionConfig:
+    """`tall` says that the batch has rows enough to fill the GPU with tiles of twice the height."""
     if dtype == torch.float32:
         return AttentionConfig(split=256, block_n=32, block_m=16, warps=4, stages=2)
     # 64 rows are the fewest that Hopper's warp-group MMA takes. Decode leaves most of them empty,
-    # but it waits for memory, not for the tensor cores.
-    block_n = 64 if head_dim <= 128 else 32
-    return AttentionConfig(split=256, block_n=block_n, block_m=64, warps=4, stages=3)
+    # but it waits for memory, not for the tensor cores. Two warp groups share each key that they
+    # load, which halves a prefill's traffic from L2.
+    block_m = _WARP_GROUP_ROWS * (2 if tall and device.is_hopper else 1)
+    # Wider heads, or the tanh of a soft cap, leave registers for only half as many scores.
+    block_n = 64 if head_dim <= (64 if capped else 128) else 32
+    return AttentionConfig(256, block_n, block_m, warps=block_m // _ROWS_PER_WARP, stages=3)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,17 @@ class Device:
     capability: int  # 90 for sm_90
     processors: int
 
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
 
 # The interpreter stands in for an H100, so that it takes the paths which that GPU takes.
 _INTERPRETER = Device("interpreter", capability=90, processors=132)
+
+
+def interpreting() -> bool:
+    return triton.knobs.runtime.interpret
 
 
 def device_of(tensor: torch.Tensor) -> Device:
@@ -26,7 +35,7 @@ def device_of(tensor: torch.Tensor) -> Device:
 
 @cache
 def _describe(device: torch.device) -> Device:
-    if triton.knobs.runtime.interpret:
+    if interpreting():
         return _INTERPRETER
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(
@@ -46,7 +55,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     Whether a multiply and an add are fused depends on the code around them, so two variants of a
     kernel could round differently. Fusion is therefore off, and kernels ask for `tl.fma` by name.
     """
-    with torch.cuda.device(args[0].get_device()):  # -1, which does nothing, in the interpreter
+    described = isinstance(args[0], TensorDescriptor)
+    first = args[0].base if described else args[0]
+    with torch.cuda.device(first.get_device()):  # -1, which does nothing, in the interpreter
+        if described and first.is_cuda:
+            # Triton encodes descriptors before it makes sure that this thread has a CUDA context.
+            # Any call to the runtime binds one, and this call is allowed during a graph capture.
+            torch.cuda.is_current_stream_capturing()
         kernel[grid](*args, enable_fp_fusion=False, **options)
 
 

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits_kernels.triton import _table
 from samebits_kernels.triton._configs import MatmulConfig, default_matmul_config
@@ -17,23 +18,21 @@ _FOLD_BLOCK = 512
 
 
 @triton.jit
-def _tile_indices(
+def _tile_origin(
     M: tl.tensor, N: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """This program's rows and columns. Tiles are visited in bands, which share operands in L2."""
+    """This program's first row and column. Tiles go in bands, which share operands in L2."""
     tiles_per_band = _TILE_ROWS_PER_BAND * tl.cdiv(N, BLOCK_N)
     band_start = tl.program_id(0) // tiles_per_band * _TILE_ROWS_PER_BAND
     band_height = tl.minimum(tl.cdiv(M, BLOCK_M) - band_start, _TILE_ROWS_PER_BAND)
     tile = tl.program_id(0) % tiles_per_band
-    rows = (band_start + tile % band_height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tile // band_height * BLOCK_N + tl.arange(0, BLOCK_N)
-    return rows, columns
+    return (band_start + tile % band_height) * BLOCK_M, tile // band_height * BLOCK_N
 
 
 @triton.jit(do_not_specialize=["a_scale_ptr", "b_scale_ptr", "M", "segment_steps"])
 def _matmul_kernel(
-    a_ptr: tl.tensor,
-    b_ptr: tl.tensor,
+    a_source: tl.tensor,  # a pointer, or with TMA a descriptor
+    b_source: tl.tensor,
     out_ptr: tl.tensor,
     a_scale_ptr: tl.tensor,
     b_scale_ptr: tl.tensor,
@@ -45,6 +44,7 @@ def _matmul_kernel(
     segment_steps: tl.int32,
     FOLD: tl.constexpr,
     SPREAD: tl.constexpr,
+    TMA: tl.constexpr,
     EVEN_K: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -56,28 +56,37 @@ def _matmul_kernel(
     are then added left to right. FOLD adds them here, SPREAD stores this program's one segment for
     `_fold_kernel`, and with neither there is only one. The result is rounded once, when stored.
     """
-    rows, columns = _tile_indices(M, N, BLOCK_M, BLOCK_N)
-    first_step = 0
-    end_step = tl.cdiv(K, BLOCK_K)
+    first_row, first_column = _tile_origin(M, N, BLOCK_M, BLOCK_N)
+    rows = first_row + tl.arange(0, BLOCK_M)
+    columns = first_column + tl.arange(0, BLOCK_N)
+    first_k = 0
+    steps = tl.cdiv(K, BLOCK_K)
     if SPREAD:
-        first_step = tl.program_id(1) * segment_steps
-        end_step = tl.minimum(first_step + segment_steps, end_step)
+        first_k = tl.program_id(1) * segment_steps * BLOCK_K
+        steps = tl.minimum(segment_steps, steps - tl.program_id(1) * segment_steps)
         out_ptr += tl.program_id(1).to(tl.int64) * M * N
+    # Given a path round the loop, Triton 3.6 emits code in which ptxas waits after every MMA.
+    steps = tl.maximum(steps, 1)
 
-    ks = tl.arange(0, BLOCK_K)
-    a_ptrs = a_ptr + rows.to(tl.int64)[:, None] * a_stride + ks[None, :]
-    b_ptrs = b_ptr + columns.to(tl.int64)[None, :] * b_stride + ks[:, None]
+    ks = first_k + tl.arange(0, BLOCK_K)
+    if not TMA:
+        a_ptrs = a_source + rows.to(tl.int64)[:, None] * a_stride + ks[None, :]
+        b_ptrs = b_source + columns.to(tl.int64)[None, :] * b_stride + ks[:, None]
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     # One flat loop, so that loads stay in flight across the segments' edges.
-    for step in range(first_step, end_step):
-        a_mask = rows[:, None] < M
-        b_mask = columns[None, :] < N
-        if not EVEN_K:
-            a_mask &= step * BLOCK_K + ks[None, :] < K
-            b_mask &= step * BLOCK_K + ks[:, None] < K
-        a = tl.load(a_ptrs + step * BLOCK_K, a_mask, other=0.0)
-        b = tl.load(b_ptrs + step * BLOCK_K, b_mask, other=0.0)
+    for step in range(steps):
+        if TMA:
+            a = a_source.load([first_row, first_k + step * BLOCK_K])
+            b = b_source.load([first_column, first_k + step * BLOCK_K]).T
+        else:
+            a_mask = rows[:, None] < M
+            b_mask = columns[None, :] < N
+            if not EVEN_K:
+                a_mask &= step * BLOCK_K + ks[None, :] < K
+                b_mask &= step * BLOCK_K + ks[:, None] < K
+            a = tl.load(a_ptrs + step * BLOCK_K, a_mask, other=0.0)
+            b = tl.load(b_ptrs + step * BLOCK_K, b_mask, other=0.0)
         if a.dtype.is_fp8():
             acc = tl.dot(a, b, acc, max_num_imprecise_acc=_FP8_FLUSH)
         else:
@@ -122,9 +131,9 @@ def _fold_kernel(
 
 
 def choose_config(a: Tensor, b: Tensor) -> MatmulConfig:
-    m, (k, n) = a.shape[0], b.shape
-    tuned = _table.tuned_config(device_of(a).name, _table.matmul_key(n, k, b.dtype), m)
-    return tuned or default_matmul_config(m, n, k, b.dtype)
+    device, m, (k, n) = device_of(a), a.shape[0], b.shape
+    tuned = _table.tuned_config(device.name, _table.matmul_key(n, k, b.dtype), m)
+    return tuned or default_matmul_config(m, n, k, b.dtype, device)
 
 
 def multiply_into(
@@ -141,15 +150,23 @@ def multiply_into(
     segments = cdiv(k, config.segment)
     spread = config.spread and segments > 1
     target = out.new_empty((segments, m, n), dtype=torch.float32) if spread else out
+    sources = (a, b_transposed)
+    tma = config.tma and all(x >= k and x * a.itemsize % 16 == 0 for x in (a_stride, b_stride))
+    if tma:
+        sources = (
+            TensorDescriptor(a, [m, k], [a_stride, 1], [config.block_m, config.block_k]),
+            TensorDescriptor(b_transposed, [n, k], [b_stride, 1], [config.block_n, config.block_k]),
+        )
     launch(
         _matmul_kernel,
         (cdiv(m, config.block_m) * cdiv(n, config.block_n), segments if spread else 1),
-        *(a, b_transposed, target),
+        *(*sources, target),
         *((None, None) if spread else scales),
         *(m, n, k, a_stride, b_stride, config.segment // config.block_k),
         FOLD=segments > 1 and not spread,
         SPREAD=spread,
-        EVEN_K=k % config.block_k == 0,
+        TMA=tma,
+        EVEN_K=tma or k % config.block_k == 0,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,

@@ -31,7 +31,8 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     rising = tl.where(x < 0, decay - 1, 1 - decay)
     numerator = tl.where(small, x * tl.fma(square + 105, square, 945.0), rising)
     denominator = tl.where(small, tl.fma(tl.fma(square, 15.0, 420.0), square, 945.0), 1 + decay)
-    return numerator / denominator
+    root = tl.rsqrt(denominator)  # a division would also handle extremes, which cannot occur
+    return numerator * (root * root)
 
 
 @triton.jit
@@ -46,6 +47,29 @@ def block_scores(
 
 
 @triton.jit
+def _sum_pairs(x: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
+    """Halves x[M, N] by adding each column to the one that is DISTANCE further on."""
+    M: tl.constexpr = x.shape[0]
+    N: tl.constexpr = x.shape[1]
+    pairs = tl.reshape(x, (M, N // (2 * DISTANCE), 2, DISTANCE))
+    return tl.reshape(tl.sum(pairs, 2), (M, N // 2))
+
+
+@triton.jit
+def _sum_rows(x: tl.tensor) -> tl.tensor:
+    """Sums each row of x[M, N] in a fixed tree, where `tl.sum` would follow the tile's layout.
+
+    A sum of two has no order. Columns that one thread holds after an MMA are paired first: those
+    that are 1 apart, then 8, 16 and so on. Two steps across threads remain.
+    """
+    x = _sum_pairs(x, 1)
+    for _ in tl.static_range(5):  # enough for N = 256
+        if x.shape[1] > 4:
+            x = _sum_pairs(x, 4)
+    return tl.sum(_sum_pairs(x, 1), 1)
+
+
+@triton.jit
 def absorb(
     peak: tl.tensor, mass: tl.tensor, acc: tl.tensor, scores: tl.tensor, v: tl.tensor
 ) -> tl.tuple:
@@ -53,7 +77,7 @@ def absorb(
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     decay = tl.exp2(peak - new_peak)
     weights = tl.exp2(scores - new_peak[:, None])
-    mass = tl.fma(mass, decay, tl.sum(weights, 1))
+    mass = tl.fma(mass, decay, _sum_rows(weights))
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
     return new_peak, mass, acc
 

@@ -11,4 +11,4 @@ def plan_row(width: int) -> tuple[int, int, int]:
     if width > CHUNK * MAX_CHUNKS:
         raise ValueError(f"rows may be at most {CHUNK * MAX_CHUNKS} wide, not {width}")
     block = min(max(next_power_of_2(width), 256), CHUNK)
-    return cdiv(width, CHUNK), block, min(max(block // 512, 1), 16)
+    return cdiv(width, CHUNK), block, min(max(block // 1024, 1), 16)

@@ -5,6 +5,8 @@ vector width. No floating-point `tl.sum` keeps its order through all of those; i
 does not need to.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -18,7 +20,14 @@ from samebits_kernels.triton._rows import MAX_CHUNKS, plan_row
 # 2^22 terms stay below 2^63.
 _FIXED_POINT_ONE = tl.constexpr(2.0**40)
 _MAX_CHUNKS = tl.constexpr(MAX_CHUNKS)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on results below 2^-126, which this flushes to 0."""
+    return tl.exp2(x * _LOG2_E)
 
 
 @triton.jit
@@ -30,7 +39,7 @@ def _fixed_point_sum(terms: tl.tensor) -> tl.tensor:
 def _peak_and_mass(x: tl.tensor) -> tl.tuple:
     """A chunk's maximum and its sum of exp(x - maximum). A NaN shows as a maximum of +inf."""
     peak = tl.max(tl.where(x == x, x, _INF))
-    mass = _fixed_point_sum(tl.exp(x - peak))
+    mass = _fixed_point_sum(_exp(x - peak))
     return peak, tl.where(tl.abs(peak) < _INF, mass, 0.0)
 
 
@@ -82,10 +91,10 @@ def _softmax_kernel(
         peaks = tl.load(stats_ptrs, chunk < chunks, other=-_INF)
         masses = tl.load(stats_ptrs + 1, chunk < chunks, other=0.0)
         peak = tl.max(peaks)
-        mass = _fixed_point_sum(masses * tl.exp(peaks - peak))
+        mass = _fixed_point_sum(masses * _exp(peaks - peak))
     # Integers cannot carry a NaN, so it is put back here.
     mass = tl.where(tl.abs(peak) < _INF, mass, float("nan"))
-    out = x - peak - tl.log(mass) if LOG else tl.exp(x - peak) * tl.div_rn(1.0, mass)
+    out = x - peak - tl.log(mass) if LOG else _exp(x - peak) * tl.div_rn(1.0, mass)
     tl.store(out_ptr + row * width + columns, out, columns < width)
 
 

@@ -1,6 +1,7 @@
 """Tuning tables: for one GPU model and Triton version, a configuration for each range of sizes."""
 
 import json
+import os
 import re
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -12,7 +13,7 @@ import triton
 
 from samebits_kernels.triton._configs import AttentionConfig, MatmulConfig
 
-DIRECTORY = Path(__file__).parent / "_tables"
+DIRECTORY_VARIABLE = "SAMEBITS_TUNING_DIR"
 _FORMAT = 1
 _CONFIG_TYPES = {"matmul": MatmulConfig, "attention": AttentionConfig}
 
@@ -33,6 +34,10 @@ def matmul_key(n: int, k: int, dtype: torch.dtype) -> str:
 
 def attention_key(head_dim: int, group: int, dtype: torch.dtype) -> str:
     return f"attention {dtype} head_dim={head_dim} group={group}"
+
+
+def directory() -> Path:
+    return Path(os.environ.get(DIRECTORY_VARIABLE) or Path(__file__).parent / "_tables")
 
 
 def file_name(device_name: str) -> str:
@@ -58,7 +63,7 @@ def read(path: Path) -> Table:
         if document["format"] != _FORMAT:
             raise ValueError(f"format {document['format']} is not {_FORMAT}")
         return {key: _parse_entry(key, rows) for key, rows in document["entries"].items()}
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a valid tuning table ({error}); delete it") from error
 
 
@@ -73,7 +78,7 @@ def _parse_entry(key: str, rows: list[dict[str, Any]]) -> list[Choice]:
 @cache
 def _installed(device_name: str) -> Table:
     """Read once, so that a table written meanwhile cannot change a running process's bits."""
-    return read(DIRECTORY / file_name(device_name))
+    return read(directory() / file_name(device_name))
 
 
 def tuned_config(device_name: str, key: str, size: int) -> Any | None:
