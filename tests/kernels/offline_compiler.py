@@ -57,14 +57,29 @@ def compile_call(capability, function, *args, **kwargs):
     return compiled
 
 
-def resource_usage(kernel):
-    """cuobjdump's counts, such as REG, and STACK, which is where spilled registers go."""
+def _disassemble(kernel, tool, *options):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        command = [tool.path, *options, cubin.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def resource_usage(kernel):
+    """cuobjdump's counts, such as REG, and STACK, which is where spilled registers go."""
+    report = _disassemble(kernel, triton.knobs.nvidia.cuobjdump, "--dump-resource-usage")
     return {name: int(count) for name, count in re.findall(r"\b([A-Z]+):(\d+)", report)}
+
+
+def waits_after_every_mma(kernel):
+    """Whether ptxas gave up on overlapping Hopper's MMAs, which it does without failing."""
+    machine_code = _disassemble(kernel, triton.knobs.nvidia.nvdisasm, "--print-code")
+    return all("gsb" in line for line in machine_code.splitlines() if "GMMA." in line)
+
+
+def fused_by_the_compiler(kernel):
+    """Whether the PTX has a multiply or add that ptxas is free to fuse with its neighbour."""
+    return bool(re.search(r"\b(?:mul|add|sub)\.f32\b", kernel.asm["ptx"]))
 
 
 def mma_instructions(kernel):
@@ -73,7 +88,7 @@ def mma_instructions(kernel):
 
 
 def float_sums(kernel):
-    """The operand type, with its layout spelled out, and the axis of every floating-point sum."""
+    """Each floating-point sum's number of terms, and its operand's type and layout spelled out."""
     ir = kernel.asm["ttgir"]
     aliases = dict(re.findall(r"^(#\w+) = (#ttg\..*)$", ir, re.MULTILINE))
 
@@ -82,7 +97,7 @@ def float_sums(kernel):
 
     pattern = r'"tt\.reduce"\(.*?axis = (\d+)(.*?)\}\) : \((tensor<.*?>)\) ->'
     return [
-        (spell_out(operand), int(axis))
+        (int(re.findall(r"(\d+)x", operand)[int(axis)]), spell_out(operand))
         for axis, body, operand in re.findall(pattern, ir, re.DOTALL)
         if "arith.addf" in body
     ]

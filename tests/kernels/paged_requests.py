@@ -7,7 +7,7 @@ import torch
 from triton_testing import DEVICE, gaussian
 
 from samebits_kernels import PagedBatch
-from samebits_kernels.triton._probes import cancelling_keys
+from samebits_kernels.triton._tuning.probes import cancelling_keys
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,12 @@ class Request:
         for node, parent in enumerate(self.tree()):
             paths.append([*(paths[parent] if parent >= 0 else prefix), len(prefix) + node])
         return [path[-window:] if window else path for path in paths]
+
+    def seen_entries(self, window):
+        """The cache entries that any query sees."""
+        if self.queries and not window:
+            return list(range(len(self.tokens)))
+        return sorted(set().union(*self.visible_entries(window)))
 
     def as_decodes(self):
         return [Request([self.tokens[i] for i in seen], 1) for seen in self.visible_entries()]
@@ -63,7 +69,7 @@ def pack(pool, requests, *, page_size=16, window=None, filler=float("nan"), seed
     for row, (request, count) in enumerate(zip(requests, page_counts, strict=True)):
         pages, free = free[:count], free[count:]
         table[row, :count] = pages
-        seen = torch.tensor(sorted(set().union(*request.visible_entries(window))), dtype=torch.long)
+        seen = torch.tensor(request.seen_entries(window), dtype=torch.long)
         tokens = torch.tensor(request.tokens, dtype=torch.long)[seen]
         slots = (pages[seen // page_size], seen % page_size)
         k[slots], v[slots] = pool.k[tokens], pool.v[tokens]

@@ -1,6 +1,7 @@
 """What the Triton kernels' tests share.
 
-The same tests run on a GPU and, in a process with TRITON_INTERPRET=1, in the interpreter.
+The tests in test_triton_*_gpu.py run on a GPU. test_triton_interpreter.py runs them again in a
+process with TRITON_INTERPRET=1, all but those that are marked `gpu_only`.
 """
 
 import pytest
@@ -14,6 +15,7 @@ DEVICE = "cpu" if INTERPRETED else "cuda"
 RUNS_KERNELS = (
     pytest.mark.filterwarnings("ignore::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
 )
+gpu_only = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot show this")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 
@@ -23,8 +25,14 @@ if INTERPRETED:
     interpreter_patches.apply()
 
 
+def this_gpu():
+    from samebits_kernels.triton._device import device_of
+
+    return device_of(torch.empty(0, device=DEVICE))
+
+
 def require_fp8():
-    if not INTERPRETED and torch.cuda.get_device_capability() < (8, 9):
+    if this_gpu().capability < 89:
         pytest.skip("fp8 needs sm_89")
 
 
@@ -50,7 +58,9 @@ def assert_accurate(result, plain, exact):
     assert (result.shape, result.dtype) == (plain.shape, plain.dtype)
     factor = 8 if result.dtype == torch.float32 else 4
     error, plain_error = ((x.double() - exact).abs().max().item() for x in (result, plain))
-    assert error <= factor * plain_error
+    # As in the harness, no kernel is held to what plain torch gets by luck on a tiny shape.
+    luck = torch.finfo(result.dtype).eps / 8 * exact.abs().max().item()
+    assert error <= factor * max(plain_error, luck)
 
 
 def other_layouts(x):

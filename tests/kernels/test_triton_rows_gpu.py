@@ -29,13 +29,24 @@ def rmsnorm_of_rows(x):
     return rmsnorm(x, gaussian(x.shape[1], dtype=x.dtype, seed=1), 1e-5)
 
 
+def sum_in_halves(terms):
+    """The width decides which terms meet."""
+    while terms.shape[1] > 1:
+        terms = sum(F.pad(terms, (0, terms.shape[1] % 2)).chunk(2, dim=1))
+    return terms
+
+
 def float_softmax(x):
-    """The flawed twin: sums in halves, so that the width decides which terms meet."""
-    terms = (x - x.amax(1, keepdim=True)).exp()
-    sums = terms
-    while sums.shape[1] > 1:
-        sums = sum(F.pad(sums, (0, sums.shape[1] % 2)).chunk(2, dim=1))
-    return terms / sums
+    """The flawed twin: its sum is in floating point."""
+    terms = (x.float() - x.amax(1, keepdim=True)).exp()
+    return (terms / sum_in_halves(terms)).to(x.dtype)
+
+
+def switching_rmsnorm(x):
+    """The flawed twin: it sums in another order from 256 rows on."""
+    squares = sum_in_halves(F.pad(x.float() ** 2, (0, 6 if len(x) >= 256 else 0)))
+    weight = gaussian(x.shape[1], dtype=x.dtype, seed=1)
+    return (x * (squares / x.shape[1] + 1e-5).rsqrt() * weight).to(x.dtype)
 
 
 @every_dtype
@@ -108,6 +119,21 @@ def test_these_inputs_expose_another_order_in_rmsnorm(monkeypatch):
     expected = rmsnorm_of_rows(x)
     monkeypatch.setattr(_rows, "CHUNK", 1024)
     assert differing(rmsnorm_of_rows(x), expected).any()
+
+
+@pytest.mark.parametrize(("kernel", "flawed"), [(softmax, False), (float_softmax, True)])
+def test_padding_shows_in_bf16_only_for_the_flawed_softmax(kernel, flawed):
+    x = gaussian(256, 8000, dtype=torch.bfloat16, scale=3.0)
+    padded = kernel(F.pad(x, (0, 300), value=-torch.inf))
+    assert differing(padded[:, :8000], kernel(x)).any() == flawed
+
+
+@pytest.mark.parametrize(
+    ("kernel", "flawed"), [(rmsnorm_of_rows, False), (switching_rmsnorm, True)]
+)
+def test_the_batch_shows_in_bf16_only_for_the_flawed_rmsnorm(kernel, flawed):
+    x = gaussian(256, 8192, dtype=torch.bfloat16, scale=3.0)
+    assert differing(kernel(x[1:]), kernel(x)[1:]).any() == flawed
 
 
 def test_too_wide_a_row_is_refused():

@@ -6,27 +6,28 @@ import pytest
 import torch
 from triton_testing import (
     DEVICE,
-    INTERPRETED,
     RUNS_KERNELS,
     assert_accurate,
     assert_same_bits,
     differing,
     every_dtype,
     gaussian,
+    gpu_only,
     other_layouts,
     require_fp8,
+    this_gpu,
 )
 
 from samebits_kernels.triton import _matmul, controls, matmul, matmul_fp8, quantize_fp8
 from samebits_kernels.triton._configs import default_matmul_config
-from samebits_kernels.triton._probes import cancelling_product
+from samebits_kernels.triton._tuning.probes import cancelling_fp8_product, cancelling_product
 
 pytestmark = RUNS_KERNELS
 FP8 = torch.float8_e4m3fn
 
 
 def multiply(a, b, scales=(None, None), out_dtype=None, **changes):
-    config = default_matmul_config(a.shape[0], b.shape[1], b.shape[0], b.dtype)
+    config = default_matmul_config(a.shape[0], b.shape[1], b.shape[0], b.dtype, this_gpu())
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
     _matmul.multiply_into(out, a, b, replace(config, **changes), scales)
     return out
@@ -67,6 +68,18 @@ def test_folding_in_the_kernel_matches_spreading(dtype, k):
     assert_same_bits(multiply(a, b, spread=False), spread)
     one_segment = multiply(a, b, spread=False, segment=2048)
     assert differing(one_segment, spread).float().mean() > 0.5
+
+
+@pytest.mark.parametrize("k", [1024, 1000])
+def test_fetching_by_descriptor_changes_nothing(k):
+    if this_gpu().capability < 90:
+        pytest.skip("descriptors need sm_90")
+    a, b = cancelling_product(70, 130, k, torch.bfloat16, DEVICE)
+    expected = multiply(a, b, tma=False)
+    for spread in (False, True):
+        assert_same_bits(multiply(a, b, tma=True, spread=spread), expected)
+    for view in (*other_layouts(a)[1:3], a[:1].expand(70, -1)):
+        assert_same_bits(multiply(view, b, tma=True)[0], expected[0])
 
 
 def test_layout_changes_nothing_and_inputs_are_kept():
@@ -116,7 +129,7 @@ def test_fp8_matmul_matches_fp64(k):
 
 def test_fp8_matmul_is_invariant():
     require_fp8()
-    a, b = cancelling_product(131, 48, 1024, torch.bfloat16, DEVICE)
+    a, b = cancelling_fp8_product(131, 48, 1024, DEVICE)
     weight, b_scale = quantize_fp8(b.T)
     whole = matmul_fp8(a, weight.T, b_scale)
     for scale_view, weight_view in zip(other_layouts(b_scale), other_layouts(weight), strict=True):
@@ -143,7 +156,7 @@ def test_the_split_k_control_changes_with_the_batch():
     assert differing(four, five).any()
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter runs programs one at a time")
+@gpu_only  # the interpreter runs programs one at a time
 def test_the_atomic_control_changes_between_runs():
     a, b = cancelling_product(256, 1024, 4096, torch.bfloat16, DEVICE)
     first = controls.matmul_atomic(a, b)

@@ -1,10 +1,15 @@
-"""Inputs whose exact result is zero, so that what comes out is nothing but rounding error.
+"""Realistic inputs, and ones whose exact result is zero, so that only rounding error comes out.
 
 With ordinary inputs, the last rounding to 16 bits hides most changes in a sum's order.
 """
 
 import torch
 from torch import Tensor
+
+
+def gaussian(shape: tuple[int, ...], dtype: torch.dtype, device: str, *, seed: int) -> Tensor:
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
 
 def _spread(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -28,6 +33,19 @@ def cancelling_product(
     places = torch.randperm(k, generator=generator, device=device)
     a, weight = (_spread((rows, k // 2), generator).to(dtype) for rows in (m, n))
     return _in_pairs(a, a, places, 1), _in_pairs(weight, -weight, places, 1).T
+
+
+def cancelling_fp8_product(m: int, n: int, k: int, device: str) -> tuple[Tensor, Tensor]:
+    """As `cancelling_product` in bf16, but with small terms in every third run of 128.
+
+    Hopper sums such a run of fp8 products in so few bits that runs of similar size would then add
+    up exactly in fp32, in any order.
+    """
+    large = torch.arange(k, device=device) // 128 % 3 != 1
+    large_a, large_b = cancelling_product(m, n, int(large.sum()), torch.bfloat16, device)
+    a, weight = (gaussian((m + n, k), torch.bfloat16, device, seed=1) / 16).split([m, n])
+    a[:, large], weight[:, large] = large_a, large_b.T
+    return a, weight.T
 
 
 def cancelling_keys(

@@ -17,6 +17,7 @@ from triton_testing import (
     differing,
     every_dtype,
     other_layouts,
+    this_gpu,
 )
 
 from samebits_kernels.triton import _attention, attention
@@ -43,7 +44,7 @@ def run(pool, requests, *, spread=None, window=None, softcap=None, config=None, 
     if spread is None:
         result = attention(q, k, v, batch, window=window, softcap=softcap)
     else:
-        config = config or default_attention_config(q.shape[2], q.dtype)
+        config = config or _attention.default_config(q, k, batch, capped=softcap is not None)
         result = _attention.attend(q, k, v, batch, config, spread, window=window, softcap=softcap)
     assert result.isfinite().all()  # or two NaNs could pass for the same bits
     return result
@@ -92,10 +93,16 @@ def test_decode_chunks_and_chains_match_one_prefill(dtype, window):
         assert_same_bits(chunks, torch.cat([prefill[50:75], prefill[254:259]]))
 
 
+def test_a_tall_tile_changes_nothing():
+    pool, requests = small_pool(300, torch.bfloat16), [span(300, 50), span(9, 1)]
+    tall = default_attention_config(32, torch.bfloat16, this_gpu(), tall=True)
+    assert_same_bits(run(pool, requests, spread=False, config=tall), run(pool, requests))
+
+
 @every_dtype
 def test_these_inputs_expose_a_prefill_without_splits(dtype):
     pool = small_pool(262, dtype)
-    unsplit = replace(default_attention_config(32, dtype), split=1024)
+    unsplit = replace(default_attention_config(32, dtype, this_gpu()), split=1024)
     flawed = run(pool, [span(262, 6)], spread=False, config=unsplit)
     assert differing(flawed, run(pool, span(262, 6).as_decodes())).any()
 
@@ -216,3 +223,7 @@ def test_what_the_kernel_cannot_serve_is_refused():
     q, k, v, batch = pack(small_pool(4, torch.float16), [span(4, 1)])
     with pytest.raises(ValueError, match="maxima"):
         attention(q, k, v, replace(batch, max_kv_len=0))
+    many = 2**14 + 1
+    tree = replace(batch, parents=batch.kv_len.expand(many), max_query_len=many)
+    with pytest.raises(ValueError, match="long prefills"):
+        attention(q.expand(many, -1, -1), k, v, tree)

@@ -1,0 +1,1 @@
+"""Makes tuning tables. `scripts/tune` drives it; the kernels never import it."""

@@ -1,0 +1,135 @@
+"""What to try for one head shape, and on which inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits_kernels._batch import PagedBatch
+from samebits_kernels.triton import _table
+from samebits_kernels.triton._attention import attend, default_config, should_spread
+from samebits_kernels.triton._configs import AttentionConfig
+from samebits_kernels.triton._device import cdiv
+from samebits_kernels.triton._tuning.probes import cancelling_keys, gaussian
+
+# For each query length, the (requests, context) pairs whose geometric mean is its time.
+BATCHES: Mapping[int, Sequence[tuple[int, int]]] = {
+    1: ((1, 1024), (1, 8192), (8, 4096), (64, 4096)),
+    5: ((1, 1024), (1, 8192), (8, 4096), (64, 4096)),
+    64: ((1, 4096), (8, 4096), (32, 4096)),
+    512: ((1, 512), (4, 512), (1, 4096)),
+    4096: ((1, 4096),),
+}
+ORDERS = ((256, 64), (512, 64), (512, 128))  # split, block_n
+# block_m, warps, stages
+TILES = ((16, 4, 3), (32, 4, 3), (64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3), (128, 8, 4))
+PROBE_QUERIES = 130  # every place in the tallest tile
+PROBE_CONTEXT = 1100  # three of the longest splits, the last starting among the queries
+_TREE_NODES = 64
+_PAGE_SIZE = 16
+
+
+class _Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    batch: PagedBatch
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, requests: int, parents: list[int] | None) -> _Call:
+    """Requests of equal length, whose keys k[requests * context, Hkv, D] lie one after another."""
+    queries, context = len(q) // requests, len(k) // requests
+    pages = cdiv(context, _PAGE_SIZE)
+
+    def paged(x: Tensor) -> Tensor:
+        cache = x.new_zeros((requests, pages * _PAGE_SIZE, *x.shape[1:]))
+        cache[:, :context] = x.unflatten(0, (requests, context))
+        return cache.view(-1, _PAGE_SIZE, *x.shape[1:])
+
+    def integers(values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=q.device)
+
+    batch = PagedBatch(
+        block_table=integers(range(requests * pages)).view(requests, pages),
+        query_start=integers(range(0, len(q) + 1, queries)),
+        kv_len=integers([context] * requests),
+        max_query_len=queries,
+        max_kv_len=context,
+        parents=None if parents is None else integers(parents * requests),
+    )
+    return _Call(q, paged(k), paged(v), batch)
+
+
+class AttentionProblem:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: str,
+        batches: Mapping[int, Sequence[tuple[int, int]]] = BATCHES,
+    ) -> None:
+        self.key = _table.attention_key(head_dim, heads // kv_heads, dtype)
+        self.sizes: Sequence[int] = sorted(batches)
+        self._group = heads // kv_heads
+
+        def draw(tokens: int, heads: int, seed: int) -> Tensor:
+            return gaussian((tokens, heads, head_dim), dtype, device, seed=seed)
+
+        def realistic(queries: int, requests: int, context: int) -> _Call:
+            k, v = (draw(requests * context, kv_heads, seed) for seed in (2, 3))
+            tree = [(node - 1) // 4 for node in range(queries)] if queries == _TREE_NODES else None
+            return _call(draw(requests * queries, heads, 1), k, v, requests, tree)
+
+        self._timed = {size: [realistic(size, *pair) for pair in batches[size]] for size in batches}
+        self._sample = realistic(PROBE_QUERIES, 1, PROBE_CONTEXT)
+
+        q = draw(PROBE_QUERIES, heads, 1) / 4
+        k, v = cancelling_keys(PROBE_CONTEXT, kv_heads, head_dim, dtype, device)
+        self._chain = _call(q, k, v, 1, None)
+        self._last = self._chain._replace(
+            q=q[-1:],
+            batch=replace(
+                self._chain.batch, query_start=self._chain.batch.query_start.clamp(max=1)
+            ),
+        )
+        # The same chain as a branch of a tree: a childless first node moves it one entry along.
+        prefix = PROBE_CONTEXT - PROBE_QUERIES
+        k, v = (torch.cat([x[:prefix], x[:1], x[prefix:]]) for x in (k, v))
+        self._tree = _call(torch.cat([q[:1], q]), k, v, 1, [-1, -1, *range(1, PROBE_QUERIES)])
+
+    def default(self, size: int) -> AttentionConfig:
+        q, k, _, batch = self._timed[size][-1]
+        return default_config(q, k, batch)
+
+    def candidates(self) -> dict[AttentionConfig, list[int]]:
+        found = {}
+        for order, tile in product(ORDERS, TILES):
+            config = AttentionConfig(*order, *tile)
+            rows = {size: size * self._group for size in self.sizes}
+            fitting = [s for s in rows if min(rows[s], 128) // 2 <= tile[0] <= max(rows[s], 64)]
+            if fitting:
+                found[config] = fitting
+        return found
+
+    def probe(self, config: AttentionConfig) -> list[Tensor]:
+        results = []
+        for spread in (False, True):
+            chain = attend(*self._chain, config, spread)
+            decoded = torch.cat([chain[:-1], attend(*self._last, config, spread)])
+            results += [chain, decoded, attend(*self._tree, config, spread)[1:]]
+        return results
+
+    def sample(self, config: AttentionConfig) -> Tensor:
+        return attend(*self._sample, config, False)
+
+    def workloads(self, config: AttentionConfig, size: int) -> list[Callable[[], object]]:
+        return [
+            partial(attend, q, k, v, batch, config, should_spread(q, k, batch, config))
+            for q, k, v, batch in self._timed[size]
+        ]

@@ -1,0 +1,128 @@
+"""What to try for one weight shape, and on which inputs."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from samebits_kernels._validate import FP8
+from samebits_kernels.triton import _table
+from samebits_kernels.triton._configs import (
+    MatmulConfig,
+    default_matmul_config,
+    default_segment,
+    segment_length,
+)
+from samebits_kernels.triton._device import cdiv, device_of
+from samebits_kernels.triton._fp8 import quantize_fp8
+from samebits_kernels.triton._matmul import multiply_into
+from samebits_kernels.triton._tuning.probes import (
+    cancelling_fp8_product,
+    cancelling_product,
+    gaussian,
+)
+
+SIZES = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+# block_m, block_n, bytes along K, warps, stages
+TILES = (
+    (16, 32, 512, 2, 4),
+    (16, 64, 256, 4, 4),
+    (16, 64, 512, 4, 3),
+    (16, 128, 256, 4, 3),
+    (32, 32, 512, 4, 4),
+    (32, 64, 256, 4, 4),
+    (64, 32, 256, 4, 6),
+    (64, 64, 128, 4, 6),
+    (64, 64, 256, 4, 5),
+    (64, 128, 128, 4, 4),
+    (64, 128, 256, 4, 4),
+    (128, 32, 256, 8, 5),
+    (128, 64, 128, 4, 4),
+    (128, 64, 256, 8, 4),
+    (128, 128, 128, 4, 3),
+    (128, 128, 128, 8, 3),
+    (128, 128, 128, 8, 5),
+    (128, 128, 256, 8, 3),
+    (128, 256, 128, 8, 3),
+    (128, 256, 128, 8, 4),
+    (256, 128, 128, 8, 4),
+)
+PROBE_ROWS = 272  # every place in the tallest tile, and a ragged tile after it
+_MOST_ACCUMULATORS_PER_THREAD = 192  # of its 255 registers
+
+
+class MatmulProblem:
+    """`dtype` is the weight's. With fp8, activations and results are bf16."""
+
+    def __init__(
+        self, n: int, k: int, dtype: torch.dtype, device: str, sizes: Sequence[int] = SIZES
+    ) -> None:
+        self.key = _table.matmul_key(n, k, dtype)
+        self.sizes = sizes
+        self._n, self._k, self._dtype = n, k, dtype
+        self._out_dtype = wide = torch.bfloat16 if dtype == FP8 else dtype
+        if dtype == FP8:
+            self._sensitive = self._operands(*cancelling_fp8_product(PROBE_ROWS, n, k, device))
+        else:
+            self._sensitive = cancelling_product(PROBE_ROWS, n, k, dtype, device)
+        a = gaussian((max(*sizes, PROBE_ROWS), k), wide, device, seed=1)
+        self._realistic = self._operands(a, gaussian((n, k), wide, device, seed=2).T)
+        self._device = device_of(a)
+
+    def _operands(self, a: Tensor, b: Tensor) -> tuple[Tensor, ...]:
+        if self._dtype != FP8:
+            return a, b
+        (a, a_scale), (weight, b_scale) = quantize_fp8(a), quantize_fp8(b.T)
+        return a, weight.T, a_scale, b_scale
+
+    def _multiply(self, operands: tuple[Tensor, ...], config: MatmulConfig, m: int) -> Tensor:
+        a, b, *scales = operands
+        out = a.new_empty((m, self._n), dtype=self._out_dtype)
+        multiply_into(out, a[:m], b, config, (scales[0], scales[1]) if scales else (None, None))
+        return out
+
+    def default(self, size: int) -> MatmulConfig:
+        return default_matmul_config(size, self._n, self._k, self._dtype, self._device)
+
+    def candidates(self) -> dict[MatmulConfig, list[int]]:
+        usual = default_segment(self._n, self._k, self._dtype)
+        count = cdiv(self._k, usual)
+        counts = (1, 2, 2 * count) if count > 1 else (1,)
+        segments = sorted({usual, *(segment_length(self._k, count) for count in counts)})
+        found = {}
+        for segment, tile, spread, tma in product(segments, TILES, (False, True), (False, True)):
+            block_m, block_n, k_bytes, warps, stages = tile
+            block_k = k_bytes // self._dtype.itemsize
+            if segment % block_k or (tma and (block_m < 64 or self._device.capability < 90)):
+                continue
+            config = MatmulConfig(segment, spread, block_m, block_n, block_k, warps, stages, tma)
+            if sizes := [size for size in self.sizes if self._is_promising(config, size)]:
+                found[config] = sizes
+        return found
+
+    def _is_promising(self, config: MatmulConfig, m: int) -> bool:
+        segmented = config.segment < self._k
+        accumulators = 1 + (segmented and not config.spread) + (self._dtype == FP8)
+        per_thread = accumulators * config.block_m * config.block_n // (32 * config.warps)
+        tiles = cdiv(m, config.block_m) * cdiv(self._n, config.block_n)
+        # The last size also serves all larger ones, whose workspace would have no bound.
+        may_spread = segmented and tiles <= self._device.processors and m < self.sizes[-1]
+        return (
+            per_thread <= _MOST_ACCUMULATORS_PER_THREAD
+            and min(m, 1024) // 8 <= config.block_m <= max(m, 64)
+            and (may_spread or not config.spread)
+        )
+
+    def probe(self, config: MatmulConfig) -> list[Tensor]:
+        whole, again, first = (
+            self._multiply(self._sensitive, config, m) for m in (PROBE_ROWS, PROBE_ROWS, 1)
+        )
+        return [whole, again, torch.cat([first, whole[1:]])]
+
+    def sample(self, config: MatmulConfig) -> Tensor:
+        return self._multiply(self._realistic, config, PROBE_ROWS)
+
+    def workloads(self, config: MatmulConfig, size: int) -> list[Callable[[], object]]:
+        return [partial(self._multiply, self._realistic, config, size)]

@@ -1,0 +1,202 @@
+"""Compiles, with no GPU, what the launchers would run, and reads the compiler's output.
+
+Matching instructions and layouts are evidence. Only a GPU proves bits or speed.
+"""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import offline_compiler as offline
+
+from samebits_kernels import PagedBatch
+from samebits_kernels import triton as kernels
+from samebits_kernels.triton import _table, controls
+
+pytestmark = pytest.mark.slow
+FP32, FP16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
+every_gpu = pytest.mark.parametrize("capability", [80, 90, 100])
+TENSOR_CORE_MMA = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+
+
+@pytest.fixture(autouse=True)
+def without_tables(monkeypatch):
+    monkeypatch.setattr(_table, "tuned_config", lambda *_: None)
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype)  # never touched, so it takes no memory
+
+
+def misaligned(x):
+    return empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape)
+
+
+def padded(x, extra):
+    return empty(*x.shape[:-1], x.shape[-1] + extra, dtype=x.dtype)[..., : x.shape[-1]]
+
+
+def build(capability, function, *args, **options):
+    """Returns the call's kernels, having checked what holds for each one."""
+    compiled = offline.compile_call(capability, function, *args, **options)
+    assert compiled
+    for kernel in compiled:
+        assert kernel.metadata.shared <= offline.SHARED_MEMORY[capability], kernel.name
+        assert not offline.fused_by_the_compiler(kernel), kernel.name
+        if capability == 90:
+            assert offline.resource_usage(kernel)["STACK"] == 0, kernel.name
+    return compiled
+
+
+def named(name, compiled):
+    (kernel,) = (kernel for kernel in compiled if kernel.name == name)
+    return kernel
+
+
+def assert_one_way_to_multiply(variants, capability, dtype):
+    instructions = {frozenset(offline.mma_instructions(kernel)) for kernel in variants}
+    assert len(instructions) == 1
+    if dtype == FP32:  # any MMA would be TF32
+        assert instructions == {frozenset()}
+        return
+    used = instructions.pop()
+    assert used and all(name.startswith(TENSOR_CORE_MMA[capability]) for name in used)
+    if capability == 90:
+        assert not any(map(offline.waits_after_every_mma, variants))
+    else:  # on sm_100 the shape is an operand of the instruction, so compare the tiles too
+        assert len({kernel.metadata.num_warps for kernel in variants}) == 1
+
+
+# In segments; whole; wide; and with nothing a multiple of 16.
+WEIGHTS = [(4096, 4096), (14336, 4096), (28672, 4096), (130, 1601)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "weights"),
+    [
+        *((capability, BF16, WEIGHTS) for capability in (80, 90, 100)),
+        *((capability, FP32, [(4096, 4096), (130, 33)]) for capability in (80, 90, 100)),
+        *((capability, FP16, WEIGHTS[:1]) for capability in (80, 89, 90, 100)),
+        *((capability, FP8, WEIGHTS[:2]) for capability in (89, 90, 100)),
+    ],
+    ids=lambda value: "" if isinstance(value, list) else str(value),
+)
+def test_matmul_multiplies_alike_at_every_batch_size(capability, dtype, weights):
+    for n, k in weights:
+        function, weight = kernels.matmul, [empty(n, k, dtype=dtype).T]
+        if dtype == FP8:
+            function, weight = kernels.matmul_fp8, [*weight, empty(n, dtype=FP32)]
+        variants = []
+        for m in (1, 16, 65, 8192):
+            a = empty(m, k, dtype=BF16 if dtype == FP8 else dtype)
+            compiled = build(capability, function, a, *weight)
+            assert not any(map(offline.float_sums, compiled))
+            variants.append(named("_matmul_kernel", compiled))
+        assert_one_way_to_multiply(set(variants), capability, dtype)
+        if k % 16 == 0:
+            assert all("cp.async" in kernel.asm["ptx"] for kernel in variants)
+
+
+@pytest.mark.parametrize("k", [4096, 1601])
+def test_no_layout_selects_another_matmul(k):
+    a, b = empty(65, k, dtype=BF16), empty(4096, k, dtype=BF16)
+    layouts = (lambda x: x, misaligned, lambda x: padded(x, 3), lambda x: padded(x, 16))
+    calls = [build(90, kernels.matmul, arrange(a), arrange(b).T) for arrange in layouts]
+    assert all(compiled == calls[0] for compiled in calls)
+
+
+@every_gpu
+def test_the_controls_build(capability):
+    for dtype in (FP32, BF16):
+        for control in (controls.matmul_split_k, controls.matmul_atomic):
+            build(capability, control, empty(4, 576, dtype=dtype), empty(192, 576, dtype=dtype).T)
+
+
+@every_gpu
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+@pytest.mark.parametrize("width", [1, 577, 4096, 16384, 128256])
+def test_a_row_kernel_is_one_binary_for_every_batch_and_layout(capability, dtype, width):
+    x, weight = empty(17, width, dtype=dtype), empty(width, dtype=dtype)
+    views = (x, x[:1], x[:16], misaligned(x), padded(x, 3), padded(x, 16))
+    for function in (kernels.softmax, kernels.log_softmax):
+        compiled = build(capability, function, x)
+        assert not any(map(offline.float_sums, compiled))
+    first = build(capability, kernels.rmsnorm, x, weight, 1e-5)
+    assert all(map(offline.float_sums, first))
+    for view in views:
+        other = offline.compile_call(capability, kernels.rmsnorm, view, misaligned(weight), 1.0)
+        assert [k.asm["cubin"] for k in other] == [k.asm["cubin"] for k in first]
+
+
+def attention_call(requests, queries, shape, dtype, *, tree=False, page_size=16, context=4096):
+    heads, kv_heads, head_dim = shape
+    batch = PagedBatch(
+        block_table=empty(requests, -(-context // page_size), dtype=torch.int32),
+        query_start=empty(requests + 1, dtype=torch.int32),
+        kv_len=empty(requests, dtype=torch.int32),
+        max_query_len=queries,
+        max_kv_len=context,
+        parents=empty(requests * queries, dtype=torch.int32) if tree else None,
+    )
+    cache = empty(2, page_size, kv_heads, head_dim, dtype=dtype)
+    return empty(requests * queries, heads, head_dim, dtype=dtype), cache, cache, batch
+
+
+# requests, queries, whether a tree, and whether the splits are spread over programs
+PHASES = [
+    (1, 4096, False, False),
+    (1, 200, False, False),
+    (1, 1, False, True),
+    (1, 64, True, True),
+    (64, 64, True, False),
+]
+LLAMA, SMOLLM, WIDE = (32, 8, 128), (9, 3, 64), (16, 8, 256)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shape", "softcap"),
+    [
+        *((capability, BF16, LLAMA, None) for capability in (80, 90, 100)),
+        *((capability, BF16, WIDE, 50.0) for capability in (80, 90, 100)),
+        *((capability, FP32, SMOLLM, None) for capability in (80, 90, 100)),
+        (89, FP16, LLAMA, None),
+        (90, BF16, LLAMA, 50.0),
+        (90, BF16, SMOLLM, None),
+        (90, FP16, (28, 4, 80), None),
+        (90, FP16, (8, 8, 16), None),
+        (90, FP32, LLAMA, None),
+    ],
+    ids=str,
+)
+def test_attention_computes_alike_in_every_phase(capability, dtype, shape, softcap):
+    variants = set()
+    for requests, queries, tree, spread in PHASES:
+        call = attention_call(requests, queries, shape, dtype, tree=tree)
+        compiled = build(capability, kernels.attention, *call, softcap=softcap)
+        assert (compiled[-1].name == "merge_kernel") == spread
+        # A sum of two terms has no order, so no layout can matter.
+        assert {terms for kernel in compiled for terms, _ in offline.float_sums(kernel)} == {2}
+        variants.add(named("attention_kernel", compiled))
+    assert len(variants) == (5 if capability == 90 and dtype != FP32 else 4)
+    assert_one_way_to_multiply(variants, capability, dtype)
+    assert all("cp.async" in kernel.asm["ptx"] for kernel in variants)
+
+
+def test_no_batch_page_size_window_or_layout_selects_another_attention():
+    q, k, v, batch = attention_call(1, 1, LLAMA, BF16)
+    first = build(90, kernels.attention, q, k, v, batch)
+    for call, options in [
+        (attention_call(16, 1, LLAMA, BF16, page_size=1), {}),
+        (attention_call(3, 5, LLAMA, BF16, page_size=7, context=333), {"scale": 1}),
+        ((q, k, v, batch), {"window": 1}),
+        ((misaligned(q), padded(k, 8), padded(v, 8), batch), {"window": 4096}),
+        ((padded(q, 3), misaligned(k), v, batch), {}),
+    ]:
+        assert build(90, kernels.attention, *call, **options) == first
+
+
+def test_two_decoding_programs_fit_one_hopper_processor():
+    kernel = build(90, kernels.attention, *attention_call(1, 1, LLAMA, BF16))[0]
+    reserved = 1024  # by CUDA, for each program
+    assert 2 * (kernel.metadata.shared + reserved) <= offline.SHARED_MEMORY[90] + reserved

@@ -1,0 +1,79 @@
+"""The tuner on real kernels, from the sweep to a table that the kernels then follow."""
+
+from functools import partial
+
+import pytest
+import torch
+from paged_requests import make_pool, pack, span
+from triton_testing import (
+    DEVICE,
+    INTERPRETED,
+    RUNS_KERNELS,
+    assert_same_bits,
+    require_fp8,
+    this_gpu,
+)
+
+from samebits_kernels import triton as kernels
+from samebits_kernels.triton import _attention, _matmul, _table
+from samebits_kernels.triton._tuning import attention, matmul
+from samebits_kernels.triton._tuning.probes import cancelling_product
+from samebits_kernels.triton._tuning.run import tune_into
+from samebits_kernels.triton._tuning.timer import gpu_seconds
+
+pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
+BF16 = torch.bfloat16
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch):
+    """Tunes one problem into a table that is installed for the length of the test."""
+
+    def untimed(run):
+        run()
+        return 1.0
+
+    def tune_one(make_problem):
+        path = tmp_path / _table.file_name(this_gpu().name)
+        assert tune_into(path, [make_problem], untimed if INTERPRETED else gpu_seconds) == 0
+        _table._installed.cache_clear()
+        (choices,) = _table.read(path).values()
+        return choices
+
+    monkeypatch.setenv(_table.DIRECTORY_VARIABLE, str(tmp_path))
+    yield tune_one
+    _table._installed.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
+def test_tuning_a_matmul(tune, monkeypatch, capsys, dtype):
+    monkeypatch.setattr(matmul, "TILES", ((16, 64, 256, 4, 3), (64, 64, 128, 4, 3)))
+    if dtype != BF16:
+        require_fp8()
+    choices = tune(partial(matmul.MatmulProblem, 48, 1024, dtype, DEVICE, sizes=(1, 128)))
+    report = capsys.readouterr().out
+    assert "groups by bits" in report and "wrong" not in report and "disagreed" not in report
+
+    a, b = cancelling_product(200, 48, 1024, BF16, DEVICE)
+    multiply = partial(kernels.matmul, b=b)
+    if dtype != BF16:
+        weight, scale = kernels.quantize_fp8(b.T)
+        b, multiply = weight.T, partial(kernels.matmul_fp8, b=weight.T, b_scale=scale)
+    assert [_matmul.choose_config(a[:m], b) for m in (1, 200)] == [c.config for c in choices]
+    assert_same_bits(multiply(a[-1:]), multiply(a)[-1:])
+
+
+def test_tuning_attention(tune, monkeypatch, capsys):
+    monkeypatch.setattr(attention, "ORDERS", ((512, 64),))
+    monkeypatch.setattr(attention, "TILES", ((64, 4, 2),))
+    if INTERPRETED:
+        monkeypatch.setattr(attention, "PROBE_QUERIES", 10)
+        monkeypatch.setattr(attention, "PROBE_CONTEXT", 516)
+    batches = {1: [(2, 300)], 64: [(1, 70)]}
+    choices = tune(partial(attention.AttentionProblem, 2, 1, 32, BF16, DEVICE, batches))
+    assert "configurations: 2; groups by bits: 2\n" in capsys.readouterr().out
+
+    pool = make_pool(600, 2, 1, 32, BF16, cancelling=True)
+    decode, chunk = (pack(pool, [span(600, queries)]) for queries in (1, 20))
+    assert_same_bits(kernels.attention(*decode), kernels.attention(*chunk)[-1:])
+    assert_same_bits(kernels.attention(*chunk), _attention.attend(*chunk, choices[1].config, False))
