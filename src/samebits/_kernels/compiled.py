@@ -61,14 +61,22 @@ def _compiled_flex() -> Function:
 def _plan_flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Function:
     from torch.nn.attention.flex_attention import create_block_mask
 
-    if q.shape[-1] < 16 or any(x.stride(-1) != 1 for x in (q, k, v)):
-        raise Unsupported("FlexAttention needs a contiguous head of at least 16 channels")
+    if q.shape[-1] < 16:
+        raise Unsupported("FlexAttention needs a head of at least 16 channels")
+    if not all(x.is_contiguous() for x in (q, k, v)):
+        raise Unsupported("other strides are not tried, since each takes several compilations")
     size, _, length, keys = mask.shape
     # Padded to whole blocks, since the kernel asks the mask about every slot of a partial block.
     padded = torch.nn.functional.pad(mask[:, 0], (0, -keys % 128, 0, -length % 128))
+    # Flat, in one of a few static sizes: Inductor's CPU template garbles a mask's symbolic sizes.
+    flat = padded.new_zeros(max(2**24, 2 ** (padded.numel() - 1).bit_length()))
+    flat[: padded.numel()] = padded.flatten()
+    strides = torch.tensor([padded[0].numel(), padded.shape[2]], device=q.device)
+    torch._dynamo.mark_static(flat)
+    torch._dynamo.mark_static(strides)
 
     def visible(request: Tensor, _: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return padded[request, query, key]
+        return flat[request * strides[0] + query * strides[1] + key]
 
     blocks = create_block_mask(visible, size, None, length, keys, device=q.device)
     return lambda q, k, v, _: _compiled_flex()(q, k, v, block_mask=blocks, enable_gqa=True)
