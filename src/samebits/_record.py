@@ -43,6 +43,14 @@ class Drafting(Struct, frozen=True, kw_only=True):
     acceptance_lost: float
 
 
+class Lookup(Struct, frozen=True, kw_only=True):
+    """Prompt lookup in a real model, at each of two n-gram lengths."""
+
+    lengths: tuple[int, ...]
+    aligned_sequences: tuple[int, ...]
+    disagreeing_sequences: int  # in which the lengths leave plain decoding at different tokens
+
+
 class Decoding(Struct, frozen=True, kw_only=True):
     """One path through a real model against plain decoding. docs/models.md has the fields."""
 
@@ -58,6 +66,7 @@ class Decoding(Struct, frozen=True, kw_only=True):
     first_divergence: Divergence | None
     tokens_per_second: float
     drafting: Drafting | None = None
+    lookup: Lookup | None = None
 
 
 class CheckResult(Struct, frozen=True, kw_only=True):

@@ -45,7 +45,7 @@ def _plan(rows: int, n: int, k: int, dtype: torch.dtype, biased: bool, key: obje
         return lambda *operands: _widened(*operands, key)
     if not rows or not _supports(dtype) or not _passes(_TILE, n, k, dtype, biased, key):
         return _fixed_slabs
-    wanted = [size for size in _SIZES if size >= min(rows, _SIZES[-1])][0]
+    wanted = next((size for size in _SIZES if size >= rows), _SIZES[-1])
     nearest = sorted(_SIZES, key=lambda size: (size < wanted, abs(size - wanted)))
     bounded = (size for size in nearest if size <= max(wanted, _TILE))
     size = next(size for size in bounded if _passes(size, n, k, dtype, biased, key))

@@ -13,7 +13,7 @@ from samebits._models import paths
 from samebits._models.session import is_recurrent
 from samebits._models.tracing import first_culprit, trace
 
-_TEXTS = (paths.Text((5, 9, 4), (7, 8)), paths.Text((8, 3, 6, 9, 4, 7), (5, 6)))
+_TEXTS = (paths.Text(range(3, 14), (7, 8, 5)), paths.Text(range(16, 2, -1), (5, 6, 9)))
 
 _tested: WeakKeyDictionary[Module, tuple[Any, tuple[str, ...]]] = WeakKeyDictionary()
 

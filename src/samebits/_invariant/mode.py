@@ -158,6 +158,7 @@ _RULES: dict[str, tuple[str | None, Rule]] = {
         lambda mode, func, args, kwargs: attention.scaled_dot_product_attention(*args, **kwargs),
     ),
     "softmax": ("attention", _replaced(rows.softmax)),
+    "logsumexp": ("attention", _replaced(rows.logsumexp)),
     "sum": ("norm", _replaced(rows.total)),
     "linalg_vector_norm": ("norm", _replaced(rows.vector_norm)),
     **{name: ("norm", _replaced(getattr(rows, name))) for name in _NORMS},

@@ -74,6 +74,14 @@ def std(*args: Any, **kwargs: Any) -> Tensor:
     return var(*args, **kwargs).sqrt()
 
 
+def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
+    def formula(rows: Tensor) -> Tensor:
+        top = _wide(rows).amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
+        return row_sum((rows - top).exp_()).log() + top
+
+    return _reduce(formula, x, dim, keepdim)
+
+
 def vector_norm(x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
     require(ord in (1, 2), "only the 1-norm and the 2-norm are covered")
     if ord == 1:

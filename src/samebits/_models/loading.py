@@ -47,6 +47,11 @@ class Source:
         computed = getattr(config, "rope_parameters", None) or getattr(config, "alibi", False)
         return None if computed else self.trained_length
 
+    def spell(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(f"<{token}>" for token in ids)
+        return str(self.tokenizer.decode(ids))
+
 
 def open_model(name: str, trust_remote_code: bool = False) -> Source:
     """Read the configuration and tokenizer of a hub name or a folder."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from samebits._errors import Unsupported
-from samebits._models.session import Session, Watch, attention_windows
+from samebits._models.session import Session, Watch, attention_windows, has_attention
 from samebits._trees import ancestors, draft_tree, visibility
 
 BATCH = 4
@@ -40,6 +40,7 @@ class Row(NamedTuple):
     step: int  # these logits predict tokens[step]
     logits: Tensor  # [V]
     shared: bool = False  # from the very call that plain decoding makes, so it proves nothing
+    draft: Tensor | None = None  # the logits from which this token was drafted
 
 
 Path = Callable[..., Iterator[Row]]
@@ -83,6 +84,7 @@ def chunk(
 
 def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
     """Decoding in left-padded batches of four. A text left alone gets a longer neighbour."""
+    attends = has_attention(model)
     for first in range(0, len(texts), BATCH):
         group = list(texts[first : first + BATCH])
         real = len(group)
@@ -106,7 +108,9 @@ def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iter
                         for slot, at in zip(slots, nearest, strict=True)
                     ]
                 )
-            mask = (torch.arange(slots.stop) >= torch.tensor(padding)[:, None]).long()
+            # A purely recurrent model has no earlier slots to hide.
+            covered = torch.arange(0 if attends else slots.start, slots.stop)
+            mask = (covered >= torch.tensor(padding)[:, None]).long()
             rows = session.feed(ids, places, 1, positions=positions, mask=mask.to(model.device))
             for member, text in enumerate(group[:real]):
                 if step < len(text.tokens):

@@ -49,7 +49,9 @@ def read_prompts(path: Path) -> list[Prompt]:
     opening = "".join(text[:200].split())
     prompts: list[Prompt]
     if path.suffix.lower() in _JSON_SUFFIXES or opening.startswith(('{"', '[{"')):
-        prompts = [_prompt(value, f"{path}, line {line}") for line, value in _values(text, path)]
+        prompts = [
+            _prompt(value, f"{path}, line {line}") for line, value in json_values(text, path)
+        ]
     else:
         prompts = [line for line in text.split("\n") if line.strip()]
     if not prompts:
@@ -96,7 +98,7 @@ def _encode(source: "Source", prompt: Any, name: str) -> list[int]:
     return list(ids)
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
     """Each JSON value with its line. A value may span lines, and an array gives its items."""
     decode, start, line = json.JSONDecoder().raw_decode, 0, 1
     while start < len(text):

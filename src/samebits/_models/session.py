@@ -13,7 +13,8 @@ from samebits._errors import Unsupported
 Places = Sequence[Sequence[tuple[int, int] | None]]
 Watch = Callable[[Places], None]
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_STATE_NAMES = ("cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", *_STATE_NAMES)
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
@@ -28,9 +29,14 @@ def cache_argument(model: Any) -> str | None:
 
 def is_recurrent(model: Any) -> bool:
     """Whether any layer carries a state from token to token, as in Mamba or linear attention."""
-    if getattr(model, "_is_stateful", False) or cache_argument(model) in ("cache_params", "state"):
+    if getattr(model, "_is_stateful", False) or cache_argument(model) in _STATE_NAMES:
         return True
     return any("LinearAttention" in type(layer).__name__ for layer in _cache_layers(model))
+
+
+def has_attention(model: Any) -> bool:
+    kinds = {type(layer).__name__ for layer in _cache_layers(model)}
+    return kinds != {"LinearAttentionLayer"} and cache_argument(model) not in _STATE_NAMES
 
 
 def attention_windows(model: Any) -> set[int | None]:
@@ -60,6 +66,7 @@ class Session:
         self.model, self.watch = model, watch
         self.accepted, self.cache_name = arguments_of(model), cache_argument(model)
         self.cache: Any = None
+        self.length = 0
         if editable:
             from transformers import DynamicCache
 
@@ -86,7 +93,9 @@ class Session:
             inputs |= {"use_cache": cached, self.cache_name: self.cache}
         if mask is not None:
             inputs["attention_mask"] = mask
-        if positions is not None and "position_ids" in self.accepted:
+        if positions is None:  # generate passes them too, and a few models count otherwise without
+            positions = [range(self.length, self.length + len(ids[0]))] * len(ids)
+        if "position_ids" in self.accepted:
             inputs["position_ids"] = torch.tensor(positions, device=device)
         if "logits_to_keep" in self.accepted:
             inputs["logits_to_keep"] = keep
@@ -94,6 +103,7 @@ class Session:
             self.watch(places)
         output = self.model(**inputs, return_dict=True)
         if cached:
+            self.length += len(ids[0])
             self.cache = next((output[name] for name in output if name in _CACHE_NAMES), None)
             if self.cache is None:
                 raise Unsupported("the model returns no cache")
@@ -101,6 +111,7 @@ class Session:
 
     def retain(self, slots: Sequence[int]) -> None:
         """Keep only these entries of an editable cache."""
+        self.length = len(slots)
         index = torch.tensor(slots, device=self.model.device)
         for layer in self.cache.layers:
             if layer.get_seq_length():

@@ -10,7 +10,7 @@ from msgspec import ValidationError
 
 from samebits._errors import UsageError
 from samebits._files import read_text
-from samebits._models.prompts import _values as json_values
+from samebits._models.prompts import json_values
 from samebits._traces.arrays import array_format, read_arrays
 from samebits._traces.replies import read_object
 from samebits._traces.trace import Generation, Step, Trace
@@ -56,7 +56,8 @@ def _read_text(path: Path) -> tuple[str, list[Generation]]:
         if "{" in text:
             raise
         return _BARE, _bare(text, path)  # as numpy prints an array
-    names, generations = [], []
+    names: list[str] = []
+    generations: list[Generation] = []
     for line, value in values:
         try:
             if isinstance(value, dict):

@@ -1,0 +1,92 @@
+"""Comparing a path with plain decoding, a row of logits at a time."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._bits import Difference, as_integers, difference
+from samebits._diagnose.evidence import Rows
+from samebits._record import Drafting, Flip
+
+MAX_FLIPS = 64  # listed in a record; all are counted
+
+
+@dataclass(frozen=True, order=True)
+class Departure:
+    """A sequence's first flip: where it would have left plain decoding's text."""
+
+    step: int
+    token: int
+    margin: float
+
+
+@dataclass
+class Tally:
+    """All that is kept of one path. It grows by a few numbers a row."""
+
+    skipped: str | None = None
+    seconds: list[float] = field(default_factory=list)  # per token, for each group of texts
+    total_seconds: float = 0.0
+    tokens: int = 0
+    difference: Difference = field(default_factory=Difference)
+    rows: int = 0
+    identical_rows: int = 0
+    total_kl: float = 0.0
+    max_kl: float = 0.0
+    flips: list[Flip] = field(default_factory=list)
+    departures: dict[int, Departure] = field(default_factory=dict)
+    drift_by_text: dict[int, float] = field(default_factory=dict)
+    evidence: list[Rows] = field(default_factory=list)
+    sha: Any = field(default_factory=hashlib.sha256)
+    drafted: int = 0
+    accepted: int = 0
+    max_ratio_error: float = 0.0
+    total_lost: float = 0.0
+
+    def digest(self, row: Tensor) -> None:
+        self.sha.update(as_integers(row).contiguous().numpy().data)
+
+    def compare(self, plain: Tensor, row: Tensor, text: int, step: int, position: int) -> bool:
+        """Count one row. Returns whether it has the same bits."""
+        found = difference(plain, row)
+        self.difference += found
+        self.rows += 1
+        if not found.differing:
+            self.identical_rows += 1
+            return True
+        self.drift_by_text[text] = max(found.max_abs, self.drift_by_text.get(text, 0.0))
+        ours, theirs = _log_probabilities(plain), _log_probabilities(row)
+        kl = max(0.0, float((ours.exp() * (ours - theirs)).sum()))
+        self.total_kl, self.max_kl = self.total_kl + kl, max(self.max_kl, kl)
+        if (token := int(row.argmax())) != int(plain.argmax()):
+            best, second = plain.topk(2).values.tolist()
+            self.flips.append(Flip(request=text, position=position, margin=best - second))
+            self.departures.setdefault(text, Departure(step, token, best - second))
+        return False
+
+    def verify(self, draft: Tensor, target: Tensor) -> None:
+        """Count one drafted token: the draft's best."""
+        q, p = _log_probabilities(draft), _log_probabilities(target)
+        token = int(draft.argmax())
+        self.drafted += 1
+        self.accepted += token == int(target.argmax())
+        self.max_ratio_error = max(self.max_ratio_error, abs(float((p[token] - q[token]).expm1())))
+        self.total_lost += float((p.exp() - q.exp()).abs().sum()) / 2
+
+    def drafting(self) -> Drafting | None:
+        if not self.drafted:
+            return None
+        return Drafting(
+            drafted=self.drafted,
+            accepted=self.accepted,
+            max_ratio_error=self.max_ratio_error,
+            acceptance_lost=self.total_lost / self.drafted,
+        )
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    """In fp64, since fp32 paths differ by a KL of 1e-10. Records hold only finite numbers."""
+    return torch.log_softmax(logits.double().nan_to_num_(-1e4, 1e4, -1e4), -1)
