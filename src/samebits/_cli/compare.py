@@ -68,7 +68,7 @@ def _show(comparison: "Comparison") -> None:
         say(f"{section.title}:", _STYLES.get(section.kind, "bold"))
         for entry in section.entries:
             if entry.cases > 1:
-                say(f"{plural(entry.cases, 'case')}, each: {entry.changes[0].text}", indent=2)
+                say(f"{plural(entry.cases, 'case')}: {entry.changes[0].text}", indent=2)
                 for name in entry.names:
                     say(name, indent=4)
                 continue

@@ -20,8 +20,8 @@ _FIELDS = {
 
 def same_hardware(old: Env, new: Env) -> bool:
     """Whether times can be compared. The host's CPU counts on a GPU too: it does the launching."""
-    fields = ("device_type", "device_name", "cpu")
-    fields += ("cpu_capability", "threads") if new.device_type == "cpu" else ()  # type: ignore[assignment]
+    fields = ["device_type", "device_name", "cpu"]
+    fields += ["cpu_capability", "threads"] if new.device_type == "cpu" else []
     return all(getattr(old, field) == getattr(new, field) for field in fields)
 
 

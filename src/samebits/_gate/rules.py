@@ -25,10 +25,10 @@ def case_changes(old: Record | None, new: Record | None) -> Iterator[Change]:
     if new is None:
         assert old is not None
         if old.status != "skipped":
-            yield Change("regression", old, "vanished: the new run has no record of it")
+            yield Change("regression", old, "vanished from the new run")
     elif new.status == "skipped":
         if old and old.status != "skipped":
-            yield Change("regression", new, f"is now skipped: {new.reason}")
+            yield Change("regression", new, f"now skipped: {new.reason}")
     elif new.status == "error":
         if old and old.status == "error":
             yield Change("note", new, f"still errors: {new.reason}")
@@ -39,7 +39,7 @@ def case_changes(old: Record | None, new: Record | None) -> Iterator[Change]:
         yield from _newly_differing(None, new, broken_claims(new))
         if not failed(new):
             fixed = old is not None and old.status == "error"
-            yield Change("improvement", new, "no longer errors" if fixed else "is newly measured")
+            yield Change("improvement", new, "no longer errors" if fixed else "newly measured")
     else:
         yield from _accuracy(old, new)
         yield from _verdicts(old, new)
@@ -71,9 +71,10 @@ def _accuracy(old: Record | None, new: Record) -> Iterator[Change]:
         if was_wrong:
             yield Change("note", new, f"still gives a {problem}")
         else:
-            yield Change("regression", new, f"lost its accuracy, with a {problem}")
+            lost = "lost its accuracy, with a " if old and old.accurate else "gives a "
+            yield Change("regression", new, f"{lost}{problem}")
     elif new.accurate and was_wrong:
-        yield Change("improvement", new, "is accurate again")
+        yield Change("improvement", new, "accurate again")
 
     earlier = faults(old) if old else []
     for name in faults(new):
@@ -105,7 +106,7 @@ def _verdicts(old: Record, new: Record) -> Iterator[Change]:
     if lost and old.env.device_type == new.env.device_type:
         reasons = [new.checks[name].reason for name in lost if name in new.checks]
         because = f": {reasons[0]}" if reasons else ""
-        yield _on_bits("regression", old, new, f"is no longer checked for {listing(lost)}{because}")
+        yield _on_bits("regression", old, new, f"no longer checked for {listing(lost)}{because}")
 
 
 def _newly_differing(old: Record | None, new: Record, names: list[str]) -> Iterator[Change]:
@@ -141,7 +142,7 @@ def _digests(old: Record, new: Record) -> Iterator[Change]:
         return bool(before and after and before != after)
 
     if changed(old.input_digest, new.input_digest):
-        yield Change("note", new, "has other inputs, so its output digests cannot be compared")
+        yield Change("note", new, "other inputs, so the output digests cannot be compared")
     elif changed(old.output_digest, new.output_digest):
         text = f"output digest {old.output_digest} → {new.output_digest}"
         yield _on_bits("digest", old, new, text)

@@ -94,7 +94,7 @@ def to_markdown(comparison: Comparison) -> str:
 
 def _entry_lines(entry: Entry) -> list[str]:
     if entry.cases > 1:
-        head = f"- {plural(entry.cases, 'case')}, each: {_prose(entry.changes[0].text)}"
+        head = f"- {plural(entry.cases, 'case')}: {_prose(entry.changes[0].text)}"
         return [head, *(f"  - {_code(name)}" for name in entry.names)]
     lines = [f"- {_code(entry.names[0])}"]
     for change in entry.changes:

@@ -97,9 +97,8 @@ def trust_sentence(rows: Sequence[Trust]) -> str:
     elif trusted:
         text = f"{listing(trusted)} gave the same bits in every check."
     if failing:
-        text += (
-            f" {listing(failing) if len(failing) <= 3 else plural(len(failing), 'kernel')} failed."
-        )
+        names = listing(failing) if len(failing) <= 3 else plural(len(failing), "kernel")
+        text += f" {names} failed."
     return text if rows else "Every case was skipped."
 
 

@@ -19,6 +19,8 @@ function drawPrice(cases) {
     .map((dtype) => `${SYMBOL_GLYPHS[symbol(dtype)]} ${dtype}`)
     .join("\u2003");
 
+  const outline = (point) => (point.state === "same" ? 0 : 2);
+
   // The ops share their axes, so that they can be compared at a glance.
   const scale = scaleWithZero(points.map((p) => p.drift), "max logit drift");
   const speeds = [1, ...points.map((p) => p.speed)].map(Math.log10);
@@ -31,18 +33,19 @@ function drawPrice(cases) {
       height: 280,
       traces: [...Map.groupBy(own, (p) => p.kernel).values()].map((ones) => {
         const style = kernelStyle(ones[0]);
-        const symbols = ones.map((p) => SYMBOLS[symbol(p.dtype)]);
+        const symbols = ones.map((p) => SYMBOLS[symbol(p.dtype)] + (p.state === "same" ? "" : "-open"));
         return {
           ...style,
           mode: "markers",
-          marker: { ...style.marker, size: 11, opacity: 0.85, symbol: symbols },
+          marker: { ...style.marker, size: 11, symbol: symbols, line: { width: ones.map(outline) } },
           x: ones.map((p) => p.speed),
           y: ones.map((p) => scale.place(p.drift)),
           cases: ones.map((p) => p.number),
           text: ones.map(
             (p) =>
               `${asText(`${p.kernel}, ${p.dtype}`)}<br>${asText(p.shape)}<br>` +
-              `drift ${figure(p.drift)} at ${figure(p.speed)}× torch's speed`,
+              `drift ${figure(p.drift)} at ${figure(p.speed)}× torch's speed<br>` +
+              asText(p.differs.length ? `differs in ${p.differs.join(", ")}` : p.state),
           ),
         };
       }),
@@ -63,7 +66,9 @@ function drawPrice(cases) {
 // The cases that a section's menu picks: one op, dtype and shape.
 function pickGroup(section, cases) {
   const groups = Map.groupBy(cases, groupName);
-  return groups.get(offer(section.querySelector(".group"), [...groups.keys()])) ?? [];
+  const news = cases.find((c) => c.changed);
+  const name = offer(section.querySelector(".group"), [...groups.keys()], news && groupName(news));
+  return groups.get(name) ?? [];
 }
 
 function drawThroughput(cases) {
@@ -73,8 +78,8 @@ function drawThroughput(cases) {
   const curveOf = (t) => (/ M=\d+$/.test(t.label) ? "decode, verify and prefill" : t.phase);
   const sizeNames = { M: "rows", B: "requests", L: "tokens" };
   const curves = Map.groupBy(group.flatMap((c) => c.timings), curveOf);
-  const charts = [...curves].map(([curve, timings]) => ({
-    title: curve,
+  const curveChart = (title, [curve, timings], key, unit) => ({
+    title,
     chart: {
       traces: group.map((c) => {
         const own = c.timings.filter((t) => curveOf(t) === curve).sort((a, b) => a.size - b.size);
@@ -82,9 +87,9 @@ function drawThroughput(cases) {
           ...kernelStyle(c),
           mode: "lines+markers",
           x: own.map((t) => t.size),
-          y: own.map((t) => t.throughput),
+          y: own.map((t) => t[key]),
           cases: own.map(() => c.number),
-          text: own.map((t) => asText(`${c.kernel}, ${t.label}: ${figure(t.throughput)} ${t.unit}`)),
+          text: own.map((t) => asText(`${c.kernel}, ${t.label}: ${figure(t[key] ?? NaN)} ${unit}`)),
         };
       }),
       xaxis: {
@@ -92,9 +97,14 @@ function drawThroughput(cases) {
         type: "log",
         tickvals: distinct(timings.map((t) => t.size)),
       },
-      yaxis: { title: { text: asText(timings[0].unit) }, rangemode: "tozero" },
+      yaxis: { title: { text: asText(unit) }, rangemode: "tozero" },
     },
-  }));
+  });
+  const charts = [...curves].map((one) => curveChart(one[0], one, "throughput", one[1][0].unit));
+  const [first] = curves;
+  if (first?.[1].some((timing) => timing.speed)) {
+    charts.push(curveChart(`${first[0]}, against torch`, first, "speed", "× torch's speed"));
+  }
   return showCharts(section, charts, "No chosen case was timed.");
 }
 

@@ -108,8 +108,8 @@ async function showCharts(section, charts, whenEmpty) {
 }
 
 // Sets a menu's choices, keeping the chosen one if it is still there, and returns that.
-function offer(select, choices) {
-  const chosen = choices.includes(select.value) ? select.value : choices[0];
+function offer(select, choices, otherwise = choices[0]) {
+  const chosen = choices.includes(select.value) ? select.value : otherwise;
   select.replaceChildren(...choices.map((choice) => new Option(choice, choice)));
   select.value = chosen;
   select.parentElement.hidden = !choices.length;
