@@ -71,7 +71,7 @@ def _overall(traces: list[Trace], findings: list[Finding], identical: bool) -> t
     if identical and worst != "fault":
         return "identical", "the two traces agree in everything that they record"
     if verdicts == ["rounding"] * 2:
-        first, second = (figure(f.judgement.ratio and f.judgement.ratio.value) for f in findings)
+        first, second = (figure(r.value) for f in findings if (r := f.judgement.ratio))
         return worst, f"the traces' errors are {first}× and {second}× that of honest paths"
     name = traces[verdicts.index(worst)].name
     both = "both traces have one; " if verdicts == ["fault"] * 2 else ""

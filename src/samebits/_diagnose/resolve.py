@@ -118,7 +118,7 @@ def _with_ids(
             f"of {source.name} is {source.vocabulary:,}. Is the vocabulary the last axis, and "
             "the model the right one?"
         )
-    tokens: list[Token] = []
+    tokens: list[int] = []
     for step, token in enumerate(one.tokens):
         if (known := vocabulary.id_of(token)) is not None:
             tokens.append(known)
@@ -140,7 +140,7 @@ def _with_ids(
                 f"{trace.place(number, step)} has the token id {largest}, beyond the vocabulary "
                 f"of {source.name} ({source.vocabulary:,}). {_WRONG_TOKENIZER}"
             )
-    return replace(one, tokens=tokens, top=top)
+    return replace(one, tokens=[*tokens], top=top)
 
 
 def _prompt_ids(one: Generation, place: str, source: Source) -> list[int]:

@@ -101,7 +101,7 @@ def _evidence(found: Diagnosis, finding: Finding, sequences: int) -> list[str]:
         ]
     if finding.sampled_at:
         lines.append(
-            f"The tokens look sampled, at a temperature near {finding.sampled_at:.1g}. If "
+            f"The tokens look sampled, at a temperature near {_roughly(finding.sampled_at)}. If "
             "decoding was meant to be greedy, that is a fault."
         )
     elif finding.greedy:
@@ -117,6 +117,10 @@ def _evidence(found: Diagnosis, finding: Finding, sequences: int) -> list[str]:
     elif judged.ruled_out:
         lines.append(f"Ruled out by signature: {listing(judged.ruled_out)}.")
     return [*lines, *finding.notes]
+
+
+def _roughly(value: float) -> str:
+    return figure(float(f"{value:.1g}"))
 
 
 def _interval(estimate: Estimate) -> str:
@@ -204,11 +208,13 @@ def could_have_missed(found: Diagnosis) -> list[str]:
         else:
             floor = judged.honest_error * (LIMITS[found.dtype or ""][0] ** 2 - 1) ** 0.5
             such = f", such as {' or '.join(judged.unseen)}" if judged.unseen else ""
-            missed.append(f"an error under about {floor:.1g} nats a step{such}")
+            missed.append(f"an error under about {_roughly(floor)} nats a step{such}")
             if blind := judged.rows - judged.valued_rows:
                 missed.append(f"errors in the {plural(blind, 'step')} without logprobs")
         if finding.greedy:
-            missed.append(f"a wrong token within {judged.allowed_deficit:.1g} nats of the best")
+            missed.append(
+                f"a wrong token within {_roughly(judged.allowed_deficit)} nats of the best"
+            )
         else:
             missed.append("any wrong acceptance")
     longest = max(finding.longest for finding in found.findings)

@@ -24,7 +24,9 @@ def fit_reading(blocks: list[tuple[Recorded, Tensor]]) -> tuple[float, bool]:
             values = recorded.values * 0 if silent else recorded.values
             read = replace(recorded, values=values, temperature=temperature, raw=raw)
             found = read.error(oracle)
-            total += float(read.product(found, found).sqrt().nansum())
+            # Errors are scaled by the temperature. For lone logprobs that would favour zero.
+            scale = torch.where((read.counts == 1) & (not raw), temperature, 1.0)
+            total += float((read.product(found, found).sqrt() / scale).nansum())
         return total
 
     best = math.exp(_minimum(lambda x: error(math.exp(x)), *map(math.log, _RANGE)))

@@ -111,9 +111,8 @@ def _generations(opener: _Opener) -> list[Generation]:
     arrays = opener()
     tokens, prompts = _id_lists(arrays, _TOKEN_KEYS), _id_lists(arrays, _PROMPT_KEYS)
     floats = [key for key, array in arrays.items() if _is_float(array)]
-    keys = [key for key in ("logits", "logprobs") if key in floats][:1] or sorted(
-        floats, key=_natural
-    )
+    named: list[str] = [key for key in ("logits", "logprobs") if key in floats]
+    keys = named[:1] or sorted(floats, key=_natural)
     if not keys:
         tokens = tokens or _id_lists(arrays, tuple(arrays) if len(arrays) == 1 else ())
         if tokens is None:
@@ -127,7 +126,7 @@ def _generations(opener: _Opener) -> list[Generation]:
         raise UsageError('its arrays differ in width. Name the one with the logits "logits"')
     found = []
     for number in range(count):
-        ids, prompt = tokens and tokens[number], prompts and prompts[number]
+        ids, prompt = (lists[number] if lists else None for lists in (tokens, prompts))
         if keys:
             forcible = "input_ids" in arrays
             found.append(_with_logits(number, *sources[number], ids, prompt, forcible))

@@ -195,7 +195,8 @@ def _text_maps(logprobs: _Logprobs, ids: list[int] | None, prompt_length: int | 
 
 def _entries(entries: list[_Entry], ids: list[int] | None, counted: int | None) -> Generation:
     tokens = [_entry_token(entry) for entry in entries]
-    top, spellings = [], {}
+    top: list[Step] = []
+    spellings: dict[int, bytes] = {}
     for token, entry in zip(tokens, entries, strict=True):
         others = entry.top_logprobs or entry.top_probs or []
         step = {_entry_token(other): _entry_value(other) for other in others}

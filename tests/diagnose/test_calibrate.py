@@ -1,0 +1,65 @@
+import pytest
+import torch
+from diagnose_testing import PROMPTS, Engine, samebits
+
+from models.tiny_models import random_ids, tiny_model
+from samebits._calibrate import calibration
+from samebits._calibrate.trials import TRIALS, Trial
+from samebits._diagnose import faults
+from samebits._diagnose.reference import Reference
+from samebits._models.paths import Text
+from samebits._models.session import Session
+
+
+def test_in_fp32_every_fault_is_caught_and_no_honest_path_accused(fp32, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:3]))
+    found = samebits("calibrate", fp32.folder, "--prompts", tmp_path / "prompts.txt", "--json")
+    assert found.status == 0 and len(found.json["outcomes"]) == 17
+    for one in found.json["outcomes"]:
+        wanted = "rounding" if one["honest"] else "fault"
+        assert (one["verdicts"]["top5"], one["verdicts"]["logits"]) == (wanted, wanted), one
+        assert one["verdicts"]["tokens"] != "rounding"
+        assert not one["honest"] or one["drift"] < found.json["tolerances"]["atol"]
+
+
+def test_the_table_says_what_could_not_be_planted(tmp_path):
+    engine = Engine(tmp_path, "gpt2", "bf16", steps=1)
+    (tmp_path / "prompts.txt").write_text(PROMPTS[0])
+    options = "--dtype", "bf16", "--prompts", tmp_path / "prompts.txt"
+    found = samebits("calibrate", engine.folder, *options)
+    assert found.status == 0 and found.out.startswith("Of 8 planted faults")
+    assert "Not run: low-precision RoPE" in found.words and "atol=" in found.words
+    assert max(map(len, found.out.splitlines())) <= 100
+
+
+def test_a_false_accusation_is_reported(fp32, monkeypatch):
+    (broken,) = (trial for trial in TRIALS if trial.name == "wrong scale")
+    monkeypatch.setattr(calibration, "TRIALS", (TRIALS[0], Trial("liar", True, broken.run)))
+    found = calibration.calibrate(Reference(fp32.source, "fp32", "cpu"), [[3, 4, 5]], tokens=12)
+    assert found.accused == ["liar"]
+
+
+TEXT = Text(random_ids(5), random_ids(20, seed=1))
+
+
+def test_one_pass_reproduces_a_cache_that_keeps_a_rejected_token():
+    model, first = tiny_model("llama"), 5 + faults.FIRST_DRAFT_STEP - 1
+    session, rows = Session(model), []
+    for at, token in enumerate(TEXT.fed):
+        if at == first:
+            session.feed([[TEXT.fed[at // 2]]], [], 1, positions=[[at]])
+        rows.append(session.feed([[token]], [], 1, positions=[[at]])[0, 0])
+    planted = faults.rejected_token_kept(model, TEXT)
+    torch.testing.assert_close(planted, torch.stack(rows[4:]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mistral"])
+def test_a_planted_mask_changes_nothing_before_its_step(kind):
+    model = tiny_model(kind)
+    honest = faults.unbroken(model, TEXT)
+    window_edge = 19 if kind == "llama" else 1
+    for fault, step in ((faults.tree_sibling_leak, 8), (faults.window_off_by_one, window_edge)):
+        changed = (fault(model, TEXT) - honest).abs().amax(1) > 1e-4
+        assert changed.tolist().index(True) == step
+    faults.wrong_eps(model, TEXT), faults.wrong_scale(model, TEXT)
+    assert torch.equal(faults.unbroken(model, TEXT), honest)

@@ -1,0 +1,104 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from diagnose_testing import samebits, write
+
+
+def line(tokens, top=None, prompt=(1, 2)):
+    return {"prompt_token_ids": list(prompt), "token_ids": tokens, "top_logprobs": top}
+
+
+def diagnose(tmp_path, a, b, *options):
+    paths = write(tmp_path / "a.jsonl", a), write(tmp_path / "b.jsonl", b)
+    return samebits("diagnose", *paths, *options)
+
+
+A = line([3, 4, 5], [{3: -0.3, 4: -1.425}, {4: -0.7, 9: -0.825, 2: -2.2}, {5: -0.1, 1: -9.1}])
+B = line([3, 9, 5], [{4: -1.55, 3: -0.3}, {9: -0.6, 4: -0.85, 1: -2.225}, {5: -5.1, 1: -0.1}])
+
+
+def test_first_divergence_margins_and_drift_over_the_common_prefix(tmp_path):
+    found = diagnose(tmp_path, [A, A], [B, A], "--json")
+    flip, aligned = found.json["sequences"]
+    assert (found.status, found.json["verdict"]) == (3, "inconclusive")
+    assert (flip["first_divergence"], aligned["first_divergence"]) == (1, None)
+    assert (flip["tokens"], flip["ulp"], flip["margins_ulp"]) == ([4, 9], 0.125, [1, 2])
+    assert found.json["comparison"]["aligned_share"] == 0.5
+    assert found.json["comparison"]["max_drift"] == pytest.approx(0.225)  # not step 2's 9.0
+
+
+def test_the_answer_comes_first_and_fits_the_screen(tmp_path):
+    found = diagnose(tmp_path, [A], [B])
+    assert found.out.startswith("Inconclusive: 1 of 1 sequence")
+    assert "0.25 = 2 ULP" in found.out and "--model" in found.out
+    assert max(map(len, found.out.splitlines())) <= 100
+
+
+def test_identical_means_everything_recorded(tmp_path):
+    nudged = line(A["token_ids"], [*A["top_logprobs"][:2], {5: -0.1, 1: -9.1000001}])
+    for other, verdict, status in (
+        (A, "identical", 0),
+        (nudged, "inconclusive", 3),
+        (line(A["token_ids"]), "inconclusive", 3),
+    ):
+        found = diagnose(tmp_path, [A], [other], "--json")
+        assert (found.json["verdict"], found.status) == (verdict, status)
+
+
+def test_tokens_alone_never_clear_an_engine(tmp_path):
+    assert "never clear" in diagnose(tmp_path, [line([3, 4])], [line([3, 4])]).words
+    found = diagnose(tmp_path, [line([3, 4])], [line([3, 4, 5])], "--json").json
+    assert (found["verdict"], found["sequences"][0]["first_divergence"]) == ("inconclusive", 2)
+
+
+def test_drift_that_no_fp32_path_has_is_a_fault(tmp_path):
+    def trace(shift):
+        return [line([1] * 9, [{1: -0.1 - shift, 2: -2.4 - n / 7} for n in range(9)])]
+
+    assert diagnose(tmp_path, trace(0), trace(0.05), "--dtype", "fp32").status == 1
+    assert diagnose(tmp_path, trace(0), trace(1e-4), "--dtype", "fp32").status == 3
+    assert diagnose(tmp_path, trace(0), trace(0.05), "--dtype", "bf16").status == 3
+
+
+def test_full_logits_against_logprobs(tmp_path):
+    logits = np.array([[20.0, 19.0, 3.0], [17.0, 17.125, 2.0]], dtype=np.float32)
+    np.save(tmp_path / "a.npy", logits)
+    other = write(tmp_path / "b", [line([0, 0], [{0: -0.3, 1: -1.3}, {0: -0.6, 1: -0.85}])])
+    (flip,) = samebits("diagnose", tmp_path / "a.npy", other, "--json").json["sequences"]
+    assert (flip["first_divergence"], flip["margins_ulp"]) == (1, [1, 2])
+    assert flip["max_drift"] == pytest.approx(0.1875)
+
+
+@pytest.mark.parametrize(
+    ("b", "cause"),
+    [
+        ([A], "has 2 sequences and"),
+        ([A, line([3], prompt=(1, 8))], "sequence 1 differ between"),
+        ([line([3], prompt=(7,)), A], "another order"),
+        ([{"choices": [{"logprobs": {"tokens": ["a"]}}]}] * 2, "only their text"),
+    ],
+)
+def test_traces_that_cannot_be_paired(tmp_path, b, cause):
+    found = diagnose(tmp_path, [A, line([3], prompt=(7,))], b)
+    assert found.status == 2 and cause in found.err
+
+
+def test_options_that_make_no_sense(tmp_path):
+    assert "needs --dtype" in diagnose(tmp_path, [A], [B], "--model", "x").err
+    assert "activations" in diagnose(tmp_path, [A], [B], "--dtype", "fp8").err
+
+
+def test_needs_neither_torch_nor_transformers(tmp_path):
+    program = (
+        "import sys; sys.modules.update(torch=None, transformers=None); "
+        f"sys.path.insert(0, {str(Path(__file__).parents[2] / 'src')!r}); "
+        "from samebits._cli import main; main()"
+    )
+    paths = write(tmp_path / "a", [A]), write(tmp_path / "b", [B])
+    done = subprocess.run(
+        [sys.executable, "-c", program, "diagnose", *paths], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout[:12]) == (3, "Inconclusive"), done.stderr
