@@ -1,7 +1,15 @@
 """Tiny random models of many architectures. Widths are odd on purpose: tails expose order."""
 
+from contextlib import suppress
+
 import torch
 import transformers
+
+from samebits._bits import same_bits
+from samebits._errors import Unsupported
+from samebits._models.checks import CHECKS
+from samebits._models.library_paths import paths_of
+from samebits._models.paths import Text, decode
 
 VOCABULARY = 211
 
@@ -58,3 +66,42 @@ def tiny_model(kind, dtype=torch.float32, device="cpu", attention=None, **change
 def random_ids(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(2, VOCABULARY, (count,), generator=generator).tolist()
+
+
+# The first repeats itself, so that prompt lookup has drafts accepted and rejected.
+TEXTS = [
+    Text(random_ids(4) * 2, [5, *random_ids(3), 6, 7, 8]),
+    Text(random_ids(11, 2), random_ids(5, 3)),
+]
+
+
+def differing_checks(model, checks=CHECKS):
+    """Of the checks that the model can take, those that lack plain decoding's bits."""
+    plain = {(row.text, row.step): row.logits.cpu() for row in decode(model, TEXTS)}
+    found = []
+    for check in checks:
+        if check == "backend" and getattr(model.config, "attn_logit_softcapping", None):
+            continue  # SDPA has no cap, and not every version of transformers says so
+        with suppress(Unsupported):
+            rows = list(paths_of(check)[0](model, TEXTS))
+            assert sorted((row.text, row.step) for row in rows) == sorted(plain)
+            if not all(same_bits(row.logits.cpu(), plain[row.text, row.step]) for row in rows):
+                found.append(check)
+    return found
+
+
+def generated(model, prompt, count=9, beside=None, **options):
+    """The logits of transformers' own generate, alone or left-padded beside another prompt."""
+    prompts = [prompt] if beside is None else [prompt, beside]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(own)) + own for own in prompts], device=model.device)
+    output = model.generate(
+        ids,
+        attention_mask=(ids != 0).long(),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack([step[0] for step in output.logits])

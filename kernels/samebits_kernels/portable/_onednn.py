@@ -6,7 +6,7 @@ with the bits that it has in a tile of 16. The order cannot depend on the values
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -42,14 +42,14 @@ _Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 def _plan(rows: int, n: int, k: int, dtype: torch.dtype, biased: bool, key: object) -> _Linear:
     check_floats(torch.empty(0, dtype=dtype))
     if dtype != torch.float32 and not _supports(dtype) and _supports(torch.float32):
-        return lambda *operands: _widened(*operands, key)
+        return partial(_widened, key=key)
     if not rows or not _supports(dtype) or not _passes(_TILE, n, k, dtype, biased, key):
         return _fixed_slabs
     wanted = next((size for size in _SIZES if size >= rows), _SIZES[-1])
     nearest = sorted(_SIZES, key=lambda size: (size < wanted, abs(size - wanted)))
     bounded = (size for size in nearest if size <= max(wanted, _TILE))
     size = next(size for size in bounded if _passes(size, n, k, dtype, biased, key))
-    return _call if size == rows else lambda *operands: _in_tiles(*operands, size)
+    return _call if size == rows else partial(_in_tiles, size=size)
 
 
 def _call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

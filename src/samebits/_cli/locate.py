@@ -27,7 +27,7 @@ def command(
     from samebits._cli.terminal import progress, say, warn
 
     known("check", check, CHECKS)
-    own_prompts = prompts and read_prompts(prompts)
+    own_prompts = read_prompts(prompts) if prompts else None
     if own_prompts and len(own_prompts) > _MAX_PROMPTS:
         warn(f"only the first {_MAX_PROMPTS} of {len(own_prompts):,} prompts are traced")
         del own_prompts[_MAX_PROMPTS:]

@@ -33,7 +33,7 @@ def command(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Compare a real model's cached, batched and speculative decoding with plain decoding."""
-    checks, own_prompts = choose_checks(check), prompts and read_prompts(prompts)
+    checks, own_prompts = choose_checks(check), read_prompts(prompts) if prompts else None
 
     from samebits._cli.terminal import progress, say, say_command, warn
     from samebits._env import pick_device
@@ -41,19 +41,22 @@ def command(
     from samebits._models.measure import Request, measure
     from samebits._models.telling import diagnosed, tell_record
     from samebits._record import failed, with_verdict
-    from samebits._results import append_record
+    from samebits._results import append_record, open_results
     from samebits._runner import open_destination
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
     ids = options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn)
     precision = loading.choose_dtype(source, dtype)
-    destination = open_destination(out, None, False, place, warn)
+    if out:
+        open_results(out, warn)  # a bad file is refused before the run, not after it
     with progress() as show:
         request = Request(source, precision, place, ids, tokens, checks, invariant)
-        record = measure(request, destination.run, show)
-    append_record(destination.path, record)
-
-    tell_record(record)
+        record = measure(request, show)
+    try:
+        destination = open_destination(out, record.run, False, place, warn)
+        append_record(destination.path, record)
+    finally:
+        tell_record(record)
     say()
     say(f"Saved the record in {shlex.quote(str(destination.path))}.")
     same = {"dtype": dtype, "prompts": prompts, "tokens": tokens != _TOKENS and tokens}

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,15 +29,12 @@ class Coverage:
         return f"Coverage(uncovered={self.uncovered!r})"
 
 
-class _Call(threading.local):
-    """The outermost call of a covered module that this thread is in."""
-
-    block: "_Block | None" = None
-    module: Module | None = None
-    undo: ExitStack
+class _Running(threading.local):
+    block: "_Block | None" = None  # whose model this thread is in
 
 
-_call = _Call()
+_running = _Running()
+_blocks_of: dict[Module, list["_Block"]] = {}
 
 
 class _Block:
@@ -46,7 +43,7 @@ class _Block:
     ) -> None:
         self.families, self.on_gap = families, on_gap
         self.names = {module: name for name, module in model.named_modules()}
-        self.coverage, self.open = Coverage(), True
+        self.coverage = Coverage()
         self.transposed: Transposed = {}
         self.reported: set[tuple[str, type | None]] = set()
         # A model that runs on either of these keeps no secrets in its eager attention.
@@ -55,24 +52,6 @@ class _Block:
             or getattr(module, "_supports_flex_attn", False)
             for module in self.names
         )
-
-    def enter(self, module: Module) -> None:
-        if self.open and _call.block is None:
-            _call.block, _call.module, _call.undo = self, module, ExitStack()
-            _call.undo.enter_context(torch.no_grad())
-            # Without gradients, autograd's bookkeeping only slows each of thousands of small ops.
-            _call.undo.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
-            _call.undo.enter_context(Mode(self.families, self.transposed, self.report_op))
-
-    def leave(self, module: Module | None) -> None:
-        if _call.block is self and _call.module is module:
-            _call.block = _call.module = None
-            _call.undo.close()
-
-    def close(self) -> None:
-        self.leave(_call.module)  # torch calls no hook after a KeyboardInterrupt
-        self.open = False  # a copy of the model made in the block keeps our hooks
-        self.names, self.transposed = {}, {}
 
     def report(self, gap: str) -> None:
         if gap not in self.coverage.uncovered:
@@ -101,18 +80,13 @@ def covering(
     language_model = _language_model(model)
     block = _Block(model, families, on_gap)
     with ExitStack() as undo:
-        undo.callback(block.close)
-        undo.enter_context(_shared_patches())
+        undo.enter_context(_shared("patches", _patch_transformers))
         if "attention" in families:
-            undo.enter_context(_plain_backend(language_model))
-        for module in _entrances(model):
-            # Lambdas, because deepcopy would copy a bound method's whole block.
-            undo.enter_context(
-                module.register_forward_pre_hook(lambda own, _: block.enter(own), prepend=True)
-            )
-            undo.enter_context(
-                module.register_forward_hook(lambda own, *_: block.leave(own), always_call=True)
-            )
+            undo.enter_context(_shared(("backend", model), partial(_plain_backend, language_model)))
+        for module in dict.fromkeys(_entrances(model)):
+            undo.enter_context(_shared(module, partial(_intercept, module)))
+            _blocks_of[module].append(block)
+            undo.callback(_blocks_of[module].remove, block)
         for gap in audit.known_gaps(language_model, block.names):
             block.report(gap)
         if set(families) == set(FAMILIES):
@@ -141,60 +115,92 @@ def _entrances(module: Module) -> Iterator[Module]:
         yield from child if isinstance(child, ModuleList) else _entrances(child)
 
 
-@contextmanager
-def _plain_backend(model: Any) -> Iterator[None]:
-    """Flash and flex attention take masks of their own kind, so they make way for the block."""
-    configs = {id(m.config): m.config for m in model.modules() if hasattr(m, "config")}.values()
-    plain = "sdpa" if model._supports_sdpa and not _caps_scores(model) else "eager"
-    with ExitStack() as undo:
-        for config in configs:
-            backend = getattr(config, "_attn_implementation_internal", None)
-            if backend not in (None, *_BACKENDS):
-                undo.callback(setattr, config, "_attn_implementation_internal", backend)
-                config._attn_implementation_internal = plain
-        yield
-
-
-def _caps_scores(model: Any) -> bool:
-    return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
-
-
 _lock = threading.Lock()
-_open_blocks = 0
-_unpatch = ExitStack()
+_changes: dict[Hashable, tuple[int, ExitStack]] = {}
 
 
 @contextmanager
-def _shared_patches() -> Iterator[None]:
-    """What is global, held while any block is open. Only calls of a covered model see a change."""
-    global _open_blocks
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
+def _shared(key: Hashable, change: Callable[[ExitStack], None]) -> Iterator[None]:
+    """Make a change that lasts until the last block that needs it ends, in whatever order."""
     with _lock:
-        if not _open_blocks:
-            # generate compiles the model for a static cache, and a compiler would reorder sums.
-            _unpatch.enter_context(torch.compiler.set_stance("force_eager"))
-            for registry, choose in (
-                (ALL_ATTENTION_FUNCTIONS, _choose_attention),
-                (ALL_EXPERTS_FUNCTIONS, _choose_experts),
-            ):
-                if hasattr(registry, "get_interface"):
-                    vars(registry)["get_interface"] = partial(choose, registry.get_interface)
-                    _unpatch.callback(vars(registry).pop, "get_interface")
-        _open_blocks += 1
+        users, undo = _changes.get(key, (0, ExitStack()))
+        if not users:
+            change(undo)
+        _changes[key] = users + 1, undo
     try:
         yield
     finally:
         with _lock:
-            _open_blocks -= 1
-            if not _open_blocks:
-                _unpatch.close()
+            users, undo = _changes.pop(key)
+            if users > 1:
+                _changes[key] = users - 1, undo
+            else:
+                undo.close()
+
+
+def _intercept(module: Module, undo: ExitStack) -> None:
+    # The slot that Module.compile fills. Unlike a pair of hooks it survives a KeyboardInterrupt,
+    # and torch leaves it out of copies and pickles.
+    attributes, slot = vars(module), "_compiled_call_impl"
+    if slot in attributes:
+        undo.callback(attributes.__setitem__, slot, attributes[slot])
+    undo.callback(attributes.pop, slot, None)
+    undo.callback(_blocks_of.pop, module)
+    _blocks_of[module] = []
+    attributes[slot] = partial(_call, module)
+
+
+def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    if _running.block is not None or not (blocks := _blocks_of.get(module)):
+        return module._call_impl(*args, **kwargs)
+    block = blocks[-1]
+
+    def report(what: str) -> None:
+        for own in list(blocks):
+            own.report_op(what)
+
+    try:
+        _running.block = block
+        # Without gradients, autograd's bookkeeping only slows each of thousands of small ops.
+        with (
+            torch.no_grad(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+            Mode(block.families, block.transposed, report),
+        ):
+            return module._call_impl(*args, **kwargs)
+    finally:
+        _running.block = None
+
+
+def _plain_backend(model: Any, undo: ExitStack) -> None:
+    """Flash and flex attention take masks of their own kind, so they make way for the block."""
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    for module in model.modules():
+        config, slot = getattr(module, "config", None), "_attn_implementation_internal"
+        if (backend := getattr(config, slot, None)) not in (None, *_BACKENDS):
+            undo.callback(setattr, config, slot, backend)
+            setattr(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager")
+
+
+def _patch_transformers(undo: ExitStack) -> None:
+    """Only the calls of a covered model get another answer from these registries."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    # generate compiles the model for a static cache, and a compiler would reorder sums.
+    undo.enter_context(torch.compiler.set_stance("force_eager"))
+    for registry, choose in (
+        (ALL_ATTENTION_FUNCTIONS, _choose_attention),
+        (ALL_EXPERTS_FUNCTIONS, _choose_experts),
+    ):
+        if hasattr(registry, "get_interface"):
+            vars(registry)["get_interface"] = partial(choose, registry.get_interface)
+            undo.callback(vars(registry).pop, "get_interface")
 
 
 def _choose_attention(choose: Callable[..., Any], backend: str, default: Any) -> Any:
     stock = choose(backend, default)
-    if _call.block is None or not _call.block.plain_attention:
+    if _running.block is None or not _running.block.plain_attention:
         return stock
 
     def attention(*args: Any, **kwargs: Any) -> Any:
@@ -207,5 +213,5 @@ def _choose_attention(choose: Callable[..., Any], backend: str, default: Any) ->
 
 def _choose_experts(choose: Callable[..., Any], backend: str, default: Any) -> Any:
     """The default runs one expert at a time, as plain products, and adds them in a fixed order."""
-    covered = _call.block is not None and "matmul" in _call.block.families
+    covered = _running.block is not None and "matmul" in _running.block.families
     return default if covered else choose(backend, default)

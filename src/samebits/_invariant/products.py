@@ -47,9 +47,7 @@ class Products:
             input = input.to(weight.dtype)
         if weight.is_cpu:
             return _onednn.linear(input, weight, bias, self.settings)
-        rows = input.reshape(-1, input.shape[-1])
-        out = (triton_kernels(input) or portable).matmul(rows, weight.T)
-        return (out if bias is None else out.add_(bias)).view(*input.shape[:-1], len(weight))
+        return linear_on_device(input, weight, bias)
 
     def by_matrix(self, x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
         """x[..., K] @ b[K, N]. A weight stored this way, as in GPT-2, is transposed only once."""
@@ -59,6 +57,11 @@ class Products:
         if b not in self.transposed or self.transposed[b][0] != state:
             self.transposed[b] = state, b.T.contiguous()
         return self.linear(x, self.transposed[b][1], bias)
+
+
+def linear_on_device(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = (triton_kernels(x) or portable).matmul(x.reshape(-1, x.shape[-1]), weight.T)
+    return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
 
 
 def batched(a: Tensor, b: Tensor) -> Tensor:

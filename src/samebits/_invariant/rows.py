@@ -151,5 +151,7 @@ log_softmax = _along_an_axis(portable.log_softmax)
 
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """A tie goes to the first. On a GPU, torch picks its algorithm by the number of rows."""
-    ranked = x.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k).contiguous() for part in ranked])  # type: ignore[attr-defined]
+    values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk(
+        (values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous())
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samebits._diagnose.evidence import Rows, join
+from samebits._diagnose.evidence import join
 from samebits._diagnose.judge import Judgement, judge
 from samebits._diagnose.reference import is_routed
 from samebits._models.comparison import Comparison
@@ -31,7 +31,7 @@ NOT_PROBED_LONG = ("ngram", "draft")
 
 @dataclass(frozen=True)
 class Diagnosis:
-    verdict: Any
+    verdict: Any  # as in CheckResult.diagnosis
     evidence: str
 
 
@@ -99,7 +99,7 @@ def diagnose(
     def judged(comparison: Comparison, name: str) -> list[tuple[str, Judgement]]:
         sides = [("", tally) for tally in comparison.tallies[check]]
         return [
-            (side, judge(_evidence(tally), name, routed=is_routed(source)))
+            (side, judge(join(tally.evidence), name, routed=is_routed(source)))
             for side, tally in [*sides, ("plain decoding: ", comparison.plain)]
         ]
 
@@ -124,12 +124,9 @@ def diagnose(
 
 
 def _took(comparison: Comparison, check: str) -> bool:
+    """Whether the check got through any text. A short one may pass where a long one cannot."""
     tallies = comparison.tallies.get(check, ())
-    return bool(tallies) and not any(tally.skipped for tally in tallies)
-
-
-def _evidence(tally: Tally) -> Rows:
-    return join(tally.evidence)
+    return bool(tallies) and all(tally.tokens for tally in tallies)
 
 
 def _accusation(found: Judgement) -> str:

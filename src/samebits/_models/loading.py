@@ -93,8 +93,9 @@ def load_model(source: Source, dtype: str | torch.dtype, device: object | None =
     import transformers
 
     place = pick_device(device)
+    load: Callable[..., Any] = transformers.AutoModelForCausalLM.from_pretrained
     with _explained(source.name, "load the weights of"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = load(
             source.name,
             dtype=DTYPES[dtype] if isinstance(dtype, str) else dtype,
             trust_remote_code=source.trust_remote_code,

@@ -17,6 +17,7 @@ from samebits._diagnose.reference import is_routed
 from samebits._env import describe_env, machine_name, memory_limit
 from samebits._errors import UsageError, describe
 from samebits._invariant.block import covering
+from samebits._measure.case import new_run_id
 from samebits._models import diagnosis
 from samebits._models.checks import NGRAMS
 from samebits._models.comparison import Block, Comparison
@@ -49,7 +50,7 @@ class Request:
     invariant: bool
 
 
-def measure(request: Request, run_id: str, on_progress: Callable[[str], None]) -> Record:
+def measure(request: Request, on_progress: Callable[[str], None]) -> Record:
     kernel = "invariant" if request.invariant else "torch"
     shape = {"prompts": len(request.prompts), "tokens": request.tokens}
     sizes = ",".join(f"{key}={value}" for key, value in shape.items())
@@ -67,7 +68,7 @@ def measure(request: Request, run_id: str, on_progress: Callable[[str], None]) -
         dtype=request.dtype,
         shape=shape,
         model=request.source.name,
-        run=run_id,
+        run=new_run_id(),
         machine=machine_name(request.device),
         input_digest=digest([repr([list(prompt) for prompt in request.prompts])]),
         env=describe_env(request.device),
@@ -156,19 +157,14 @@ class _Measurement:
         run.checks = checks
         differing = {name for name in checks if differs(run.tallies[name])}
         text = diagnosis.long_text(self.source, run.texts)
-        growth = None
-        if self._promised() or self.request.dtype != "fp32":
-            long = self._probe(run, text)
-            if long.oracle is not None:
-                growth = diagnosis.growth_with_position(run, long)
-        if growth:
+        long = self._probe(run, text)
+        if long.oracle is not None and (growth := diagnosis.growth_with_position(run, long)):
             return dict.fromkeys(checks, Diagnosis("fault", growth))
         if self._promised():
             return {name: diagnosis.under_invariance(run, long, name) for name in checks}
 
-        long = None  # type: ignore[assignment]
-        rerun = self._rerun(run, text)
-        found = {}
+        del long  # it holds the model
+        rerun, found = self._rerun(run, text), {}
         for name in checks:
             found[name] = diagnosis.diagnose(self.source, self.request.dtype, run, rerun, name)
             if name not in differing and found[name].verdict != "fault":
@@ -179,10 +175,10 @@ class _Measurement:
         """A long context in the run's own dtype: for bits if promised, and for growing error."""
         judged = run.model.dtype != torch.float32 and not is_routed(self.source)
         checks = run.checks if self._promised() else ()
-        long = Comparison(
-            run.model, checks, run.oracle if judged else None, run.block, self.on_progress
-        )
-        long.follow([text], f"{len(text.fed) + 1:,}-token context", diagnosis.NOT_PROBED_LONG)
+        oracle = run.oracle if judged else None
+        long = Comparison(run.model, checks, oracle, run.block, self.on_progress)
+        if checks or oracle is not None:
+            long.follow([text], f"{len(text.fed) + 1:,}-token context", diagnosis.NOT_PROBED_LONG)
         return long
 
     def _rerun(self, run: Comparison, text: Text) -> Comparison | None:

@@ -1,13 +1,14 @@
 """What `samebits model` and `samebits locate` print."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from samebits._cli.terminal import say, table
 from samebits._models.checks import CHECKS
 from samebits._record import CheckResult, Decoding, Record, with_verdict
-from samebits._wording import figure, grouped, listing, plural
+from samebits._wording import figure, listing, plural
 
 if TYPE_CHECKING:
     from samebits._models.attribution import LayerDrift, Location
@@ -133,7 +134,9 @@ def _evidence(record: Record) -> list[str]:
     """Every fault and doubt, and one example of the checks that were cleared."""
     lines = []
     for diagnosis in ("fault", "inconclusive"):
-        alike = grouped(diagnosed(record, diagnosis), lambda name: record.checks[name].evidence)
+        alike = defaultdict(list)
+        for name in diagnosed(record, diagnosis):
+            alike[record.checks[name].evidence].append(name)
         lines += [f"{listing(names)}: {evidence}" for evidence, names in alike.items()]
     if cleared := diagnosed(record, "rounding"):
         worst = max(cleared, key=lambda name: record.checks[name].max_abs or 0)

@@ -1,0 +1,46 @@
+"""Running the commands in this process, on tiny models saved to a folder."""
+
+import json
+from unittest.mock import patch
+
+import pytest
+from tiny_models import random_ids, tiny_model
+
+from samebits._cli import main
+from samebits._results import read_records
+
+
+class Commands:
+    def __init__(self, folder, capsys):
+        self.folder, self.capsys = folder, capsys
+        self.out, self.prompts = folder / "records.jsonl", folder / "prompts.jsonl"
+        lines = [{"prompt_token_ids": random_ids(4 + n, n) * 2} for n in range(2)]
+        self.prompts.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+    def save(self, kind, **changes):
+        tiny_model(kind, **changes).save_pretrained(self.folder / kind)
+        return self.folder / kind
+
+    def run(self, *words):
+        """The exit status, and all that was printed as one line."""
+        self.capsys.readouterr()
+        arguments = ["samebits", *map(str, words)]
+        with pytest.raises(SystemExit) as stop, patch("sys.argv", arguments):
+            main()
+        out, err = self.capsys.readouterr()
+        return stop.value.code, " ".join((out + err).split())
+
+    def model(self, path, *words, tokens=8):
+        given = ["--prompts", self.prompts, "--tokens", tokens, "--out", self.out]
+        status, text = self.run("model", path, *given, *words)
+        return status, text, list(read_records(self.out, pytest.fail))[-1]
+
+
+@pytest.fixture
+def commands(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Commands(tmp_path, capsys)
+
+
+def diagnoses(record):
+    return {name: result.diagnosis or result.verdict for name, result in record.checks.items()}
