@@ -1,6 +1,7 @@
 """asv's view of one `samebits run`. To asv, higher is always worse, and NaN means skipped."""
 
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from samebits._export import differing_share
 from samebits._record import with_verdict
 from samebits._results import read_records
 
+from . import ROOT
 from .definition import CASE_IDS, SUITE, VERSION
 
 
@@ -23,9 +25,9 @@ class _Measured:
         """Runs once, in a temporary folder, for all the subclasses."""
         out = Path("records.jsonl").resolve()
         command = [sys.executable, "-m", "samebits", "run", SUITE, "--out", out]
-        # Exit 1 is a failed case, which is a result. Anything else means that the run is not whole.
-        status = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode
-        if status not in (0, 1):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        status = subprocess.run(command, cwd=ROOT, env=environment).returncode
+        if status not in (0, 1):  # 1 is a failed case, which is a result
             raise RuntimeError(f"samebits run ended with status {status}")
         return {record.case: record for record in read_records(out, print)}
 

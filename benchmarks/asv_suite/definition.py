@@ -11,6 +11,8 @@ from pathlib import Path
 import samebits
 from samebits._suite import Selection, list_cases, load_suite, shipped_suites
 
+from . import ROOT
+
 _MEASURING_CODE = (
     "_bits.py",
     "_draw.py",
@@ -25,7 +27,7 @@ _COMMENTS_AND_LAYOUT = re.compile(r'""".*?"""|#[^\n]*|\s+', re.DOTALL)
 def _suite() -> str:
     """asv runs in a temporary folder, so a relative path is taken from the project's root."""
     name = os.environ.get("SAMEBITS_SUITE") or "benchmarks/suite.toml"
-    return name if name in shipped_suites() else str(Path(__file__).parents[2] / name)
+    return name if name in shipped_suites() else str(ROOT / name)
 
 
 def _kernel_names(op: str, dtype: str, written: str) -> list[str]:

@@ -31,8 +31,10 @@ def test_asv_continuous_flags_the_commit_that_breaks_invariance(tmp_path):
     break_invariance(tmp_path)
     # asv builds and installs each commit itself. Only the dependencies are borrowed from here.
     config = json.loads((tmp_path / "asv.conf.json").read_text()) | {"matrix": {}}
+    link = f"{{env_dir}}/lib/python{sysconfig.get_python_version()}/site-packages/borrowed.pth"
+    borrow = f"open('{link}', 'w').write('{sysconfig.get_path('purelib')}')"
+    config["install_command"].append(f'python -c "{borrow}"')
     (tmp_path / "asv.conf.json").write_text(json.dumps(config))
-    environment["ASV_PYTHONPATH"] = sysconfig.get_path("purelib")
 
     def asv(*arguments, check=True):
         return python(tmp_path, environment, "-m", "asv", *arguments, check=check)
@@ -40,7 +42,9 @@ def test_asv_continuous_flags_the_commit_that_breaks_invariance(tmp_path):
     asv("machine", "--yes")
     done = asv("continuous", "-e", "--bench", "Bits.track_differing", "HEAD^", "HEAD", check=False)
     worse = re.findall(r"\| \+ .*?(track_\w+)\('rmsnorm/(\w+)/", done.stdout)
-    assert set(worse) == {(f"track_differing_{n}", "portable") for n in ("checks", "share")}, done
+    assert set(worse) == {(f"track_differing_{n}", "portable") for n in ("checks", "share")}, (
+        done.stdout
+    )
     assert done.returncode == 1
 
     asv("publish")

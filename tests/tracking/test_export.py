@@ -44,13 +44,14 @@ def test_github_gets_the_latest_run_with_smaller_always_better(export):
     entries = export("github-action-benchmark", record("gone"), record(day=2, max_logit_drift=0.5))
     values = {entry["name"].removeprefix(f"{CASE} "): entry["value"] for entry in entries}
     assert values == {
-
-            "differing-checks": 0,
-            "differing-share": 0,
-            "max-logit-drift": 0.5,
-            "fp64-error": 0.002
-        ,
-        "decode M=1": 1000, "decode M=4": 2000, "verify M=16": 4000, "prefill M=256": 16000,
+        "differing-checks": 0,
+        "differing-share": 0,
+        "max-logit-drift": 0.5,
+        "fp64-error": 0.002,
+        "decode M=1": 1000,
+        "decode M=4": 2000,
+        "verify M=16": 4000,
+        "prefill M=256": 16000,
     }
     assert (entries[-1]["unit"], entries[-1]["range"]) == ("us", "± 160")
 

@@ -100,7 +100,12 @@ def test_waiting_for_a_cpu_and_a_wide_spread_excuse_what_they_can(times, fields,
 
 def test_a_busy_machine_is_remarked_on():
     [remark] = compare([record()], [record(timings=timings(waited=0.5))]).remarks
-    assert "more than 1.25×" in remark and "during 4 of 4 timings" in remark
+    assert "once 5.02× slower" in remark and "disturbed 4 of 4 timings" in remark
+
+
+def test_waiting_excuses_nothing_in_a_call_too_short_to_have_been_interrupted():
+    new = record(timings=timings(2e-5, 0.25, waited=0.5))
+    assert failing([record(timings=timings(1e-5))], [new])
 
 
 def test_a_time_that_was_taken_once_has_no_measured_noise_and_is_not_judged():

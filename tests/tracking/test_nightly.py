@@ -64,7 +64,7 @@ def test_two_nights_from_fresh_clones_as_the_workflow_runs_them(tmp_path):
 
         suite = ("--suite", "benchmarks/suite.toml", "--run-id", name)
         statuses = sorted(nightly("measure", part, *suite).returncode for part in ("1/2", "2/2"))
-        assert nightly("asv").returncode == 0
+        python(clone, environment, "scripts/nightly", "asv")
         run("scripts/nightly-archive", "open", cwd=clone)
         published = nightly("publish", "--run-id", name)
         run("scripts/nightly-archive", "save", cwd=clone)

@@ -26,5 +26,5 @@ def test_benchmarks_are_grouped_saved_and_compared_and_a_broken_claim_fails(tmp_
     done = bench("--benchmark-compare", "-k", "decode", check=False)
     assert done.returncode == 1 and "1 failed, 1 passed, 4 deselected" in done.stdout
     assert "batch differs: row 0 changes when M goes from 3 to 4" in done.stdout
-    assert "(NOW)" in done.stdout and "(0001_" in done.stdout
+    assert "(NOW)" in done.stdout and "(0001" in done.stdout
     assert "machine_info is different" not in done.stdout + done.stderr

@@ -89,8 +89,12 @@ def test_trust_must_be_earned_in_every_check_and_shape():
         ]
     )
     assert {row.kernel: row.state for row in rows} == {
-        "good": "same", "zeros": "failed", "crashes": "failed", "hardly-checked": "partial",
-        "varies": "differs", "control": "same",
+        "good": "same",
+        "zeros": "failed",
+        "crashes": "failed",
+        "hardly-checked": "partial",
+        "varies": "differs",
+        "control": "same",
     }
     sentence = "good gave the same bits in every check. zeros and crashes failed."
     assert standing.trust_sentence(rows) == sentence

@@ -22,7 +22,8 @@ Pairs = Sequence[tuple[Record, Record]]
 _CPU_FLOORS = (1.25, 1.5)
 _GPU_FLOORS = (1.1, 1.2)
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
-_BUSY = 0.1  # the share of a timing spent waiting for a CPU that is worth a remark
+_SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
+_BUSY = 0.2  # a timing that waiting can have moved further than this was disturbed
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Shift:
     ratio: float | None  # against the kernel that it alternated with
     error: float  # the standard error of either
     waits: tuple[float, float]  # how much slower waiting for a CPU can have made each side
+
+    @property
+    def busy(self) -> bool:
+        return max(self.waits) > _BUSY
 
 
 @dataclass(frozen=True)
@@ -50,25 +55,33 @@ def speed_changes(pairs: Pairs) -> tuple[list[Change], list[str]]:
     forward, backward = _all_shifts(pairs), _all_shifts([(new, old) for old, new in pairs])
     if not any(forward):
         return [], []
-    noise = _noise([shifts for shifts in forward if shifts])
-    changes, limits = [], []
+    noise = _noise(forward)
+    changes = []
     for (_, new), onward, back in zip(pairs, forward, backward, strict=True):
         if slower := _slowed(new, onward, noise):
             changes.append(Change("regression", new, _describe(slower, "slower")))
         elif faster := {shift.label for shift in _slowed(new, back, noise)}:
             moved = [shift for shift in onward if shift.label in faster]
             changes.append(Change("improvement", new, _describe(moved, "faster")))
-        if onward:
-            paired = any(shift.ratio is not None for shift in onward)
-            limits.append(_limits(new, noise, 1)[0 if paired else 1])
+    return changes, [_sensitivity(pairs, forward, noise)]
 
-    typical = math.exp(min(statistics.median(limits), 20))
-    remark = f"At these runs' noise, a typical case must slow by more than {typical:.2f}× to fail."
-    timings = [pair for old, new in pairs for pair in _matched(old, new)]
-    if busy := sum(max(old.waited or 0, new.waited or 0) > _BUSY for old, new in timings):
-        remark += f" Other work took the CPU during {busy:,} of {plural(len(timings), 'timing')}"
-        remark += ", which can hide more."
-    return changes, [remark]
+
+def _sensitivity(pairs: Pairs, cases: Sequence[Sequence[Shift]], noise: Noise) -> str:
+    """How much a pass says."""
+    limits, busy = [], 0
+    for (_, record), shifts in zip(pairs, cases, strict=True):
+        ratio_limit, time_limit = _limits(record, noise, 1)
+        for shift in shifts:
+            by_ratio = math.inf if shift.ratio is None else ratio_limit + shift.waits[0]
+            limits.append(min(by_ratio, time_limit) + shift.waits[1] + shift.error)
+            busy += shift.busy
+    typical = statistics.median(limits)
+    text = "These runs are too noisy to judge most cases' speed."
+    if typical < math.log(100):
+        text = f"At these runs' noise, a typical case fails once {math.exp(typical):.2f}× slower."
+    if busy:
+        text += f" Other work disturbed {busy:,} of {plural(len(limits), 'timing')}."
+    return text
 
 
 def _limits(record: Record, noise: Noise, multiple: int) -> tuple[float, float]:
@@ -92,7 +105,8 @@ def _slowed(record: Record, shifts: Sequence[Shift], noise: Noise) -> list[Shift
                 yield shift
 
     together = list(past(1))
-    return together if len(together) > max(1, len(shifts) / 2) else list(past(2))
+    voters = sum(shift in together or not shift.busy for shift in shifts)
+    return together if len(together) > max(1, voters / 2) else list(past(2))
 
 
 def _describe(shifts: Sequence[Shift], direction: str) -> str:
@@ -111,8 +125,9 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
         gaps = sorted(abs(a - b) for group in groups for a, b in combinations(group, 2))
         return gaps[len(gaps) // 4] / 0.45 if len(gaps) >= 3 else 0.0
 
-    ratios = [[shift.ratio for shift in own if shift.ratio is not None] for own in cases]
-    times = [[shift.time for shift in own] for own in cases]
+    calm = [own for shifts in cases if (own := [shift for shift in shifts if not shift.busy])]
+    ratios = [[shift.ratio for shift in own if shift.ratio is not None] for own in calm]
+    times = [[shift.time for shift in own] for own in calm]
     sampled = times[:: 1 + len(times) // 500]  # the gaps grow with the square of their number
     between_cases = deviation([[statistics.median(own) for own in sampled]])
     return Noise(2.5 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
@@ -171,4 +186,6 @@ def _shift(old: Timing, new: Timing) -> Shift:
 def _cost_of_waiting(timing: Timing) -> float:
     """Twice the time lost, since it falls unevenly. Threads that spin can lose any amount."""
     share = max(timing.waited or 0, 0)
+    if timing.seconds * max(timing.vs_torch or 1, 1) < _SLICE:
+        return 0.0  # the waits fell on a few samples, and neither median was among them
     return -2 * math.log1p(-share) if share < 0.75 else math.inf
