@@ -1,6 +1,7 @@
 """Real models' dimensions, by name or from a Hugging Face config.json."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def _from_config(path: Path) -> Preset:
     heads = size("num_attention_heads", "n_head", "n_heads")
     return Preset(
         # Named by what it holds, so that a case keeps its id when the file moves.
-        name=f"{config.get('model_type', 'config')}-{hidden}".replace("/", "-").replace(",", "-"),
+        name=re.sub(r"[^\w.-]", "-", f"{config.get('model_type') or 'config'}-{hidden}"),
         hidden=hidden,
         intermediate=size("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden),
         heads=heads,

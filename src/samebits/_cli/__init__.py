@@ -2,10 +2,11 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
+from io import TextIOWrapper
 
 import typer
 
+from samebits._cli.terminal import printable
 from samebits._errors import UsageError
 
 _COMMANDS = (
@@ -25,13 +26,16 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for _name in _COMMANDS:
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(import_module(f"{__name__}.{_name}").command)
+    _command = import_module(f"{__name__}.{_name}").command
+    # Given explicitly, a summary is wrapped; otherwise it is cut short.
+    app.command(_name, short_help=_command.__doc__.splitlines()[0])(_command)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack × or µ
     try:
         app(prog_name="samebits")
     except UsageError as error:
-        print(f"samebits: {error}", file=sys.stderr)
+        print(f"samebits: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
