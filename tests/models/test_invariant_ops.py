@@ -49,6 +49,7 @@ ROW_OPS = {
     "cube": lambda x: torch.pow(x, 3.0),
     "power": lambda x: (x.abs() + 1) ** -0.3,
     "scaled-add": lambda x: torch.add(x, x.flip(-1), alpha=0.3),
+    "complex": lambda x: (torch.complex(x.float(), x.float() / 3) * (0.3 + 0.7j)).real.to(x.dtype),
     "mean": lambda x: x.mean(-1, keepdim=True),
     "sum": lambda x: x[:, :168].unflatten(1, (4, 6, 7)).sum((1, 3)),
     "var": lambda x: x.var(dim=-1, unbiased=False),

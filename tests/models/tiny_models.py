@@ -52,6 +52,8 @@ ARCHITECTURES = {
 def tiny_model(kind, dtype=torch.float32, device="cpu", attention=None, **changes):
     settings = _COMMON | ARCHITECTURES.get(kind, {}) | changes
     config = transformers.AutoConfig.for_model(kind, **settings)
+    if "attn_logit_softcapping" in settings:
+        attention = "eager"
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation=attention

@@ -11,7 +11,7 @@ from samebits._models import options
 from samebits._models.checks import CHECKS, choose_checks
 from samebits._models.prompts import read_prompts
 
-_PROMPTS = 8
+_PROMPTS = 6
 _TOKENS = 24
 
 

@@ -84,7 +84,9 @@ def interface(
         is_causal = getattr(module, "is_causal", True)
     # transformers leaves out a plain causal mask for SDPA, but never for eager attention.
     causal = backend == "sdpa" and is_causal and query.shape[2] > 1
-    out = attend(query, key, value.to(query.dtype), attention_mask, bool(causal), scaling, softcap)
+    if not query.dtype == key.dtype == value.dtype:  # autocast would have settled this
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    out = attend(query, key, value, attention_mask, bool(causal), scaling, softcap)
     return out.transpose(1, 2).contiguous(), None
 
 

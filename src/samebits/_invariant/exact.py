@@ -22,7 +22,7 @@ _MOVES = """
 
 # IEEE 754 fixes each result, so vector and scalar code agree.
 _ARITHMETIC = """
-    mul multiply imul rmul truediv itruediv rtruediv rdiv div divide true_divide reciprocal square
+    truediv itruediv rtruediv rdiv div divide true_divide reciprocal square
     sqrt outer floordiv floor_divide mod remainder fmod iadd radd isub rsub leaky_relu
 """
 

@@ -91,6 +91,12 @@ def _add(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
     return pointwise.without_tails(func, args, kwargs)  # only the vector code fuses a + alpha * b
 
 
+def _multiply(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    if isinstance(args[0], Tensor) and args[0].is_complex():  # rotary embeddings in Llama 4
+        return pointwise.without_tails(func, args, kwargs)
+    return func(*args, **kwargs)
+
+
 def _dropout(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
     def active(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
         return training and p > 0
@@ -166,6 +172,7 @@ _RULES: dict[str, tuple[str | None, Rule]] = {
         pointwise.NAMES, ("activation", lambda mode, *call: pointwise.without_tails(*call))
     ),
     **dict.fromkeys(("add", "sub", "subtract"), ("activation", _add)),
+    **dict.fromkeys(("mul", "multiply", "imul", "rmul"), ("activation", _multiply)),
     "dropout": (None, _dropout),
     "cumsum": (None, _cumsum),
     "index_add": (None, _index_add),

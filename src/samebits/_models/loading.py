@@ -94,11 +94,14 @@ def load_model(source: Source, dtype: str | torch.dtype, device: object | None =
 
     place = pick_device(device)
     load: Callable[..., Any] = transformers.AutoModelForCausalLM.from_pretrained
+    # Some versions of transformers choose SDPA for such a model, and SDPA leaves the cap out.
+    capped = getattr(source.text_config, "attn_logit_softcapping", None)
     with _explained(source.name, "load the weights of"):
         model, report = load(
             source.name,
             dtype=DTYPES[dtype] if isinstance(dtype, str) else dtype,
             trust_remote_code=source.trust_remote_code,
+            attn_implementation="eager" if capped else None,
             output_loading_info=True,
         )
         if missing := sorted(report["missing_keys"]):

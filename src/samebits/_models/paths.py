@@ -74,11 +74,12 @@ def no_cache(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> I
 
 
 def chunk(
-    model: Any, texts: Sequence[Text], watch: Watch | None = None, size: int = CHUNK
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, size: int | None = None
 ) -> Iterator[Row]:
-    """The whole text as a chunked prefill."""
+    """The whole text as a chunked prefill: by default of 11 tokens, or more if it is long."""
     for number, text in enumerate(texts):
-        ends = [*range(size, len(text.fed), size), len(text.fed)]
+        step = size or max(CHUNK, min(len(text.fed) // 12 + 1, _ROWS_AT_ONCE))
+        ends = [*range(step, len(text.fed), step), len(text.fed)]
         yield from _in_pieces(Session(model, watch), number, text, ends)
 
 

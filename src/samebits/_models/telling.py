@@ -66,10 +66,11 @@ def _finding(record: Record) -> str:
             return "Inconclusive: no check could be made."
         return f"Same bits as plain decoding in {listing(same)}."
     flipped = [n for n in differing if (own := record.checks[n].decoding) and own.flip_count]
+    changed = listing(flipped) if 0 < len(flipped) < 4 else f"{len(flipped)} of them"
     return (
         f"{len(differing)} of {plural(len(differing) + len(same), 'check')} "
         f"{'differs' if len(differing) == 1 else 'differ'} from plain decoding, by rounding alone. "
-        + (f"That changes the text in {listing(flipped)}." if flipped else "No token changed.")
+        + (f"That changes the text in {changed}." if flipped else "No token changed.")
     )
 
 
@@ -116,8 +117,8 @@ def _speculation(found: Decoding) -> list[str]:
         count = found.sequences // len(lookup.lengths)
         (short, long), (a, b) = lookup.lengths, lookup.aligned_sequences
         return [
-            f"ngram: {a} of {count} texts stay aligned at n={short} and {b} at n={long}; the two "
-            f"lengths write different text for {lookup.disagreeing_sequences}"
+            f"ngram: {a} of {count} texts match plain decoding at n={short}, and {b} at n={long}; "
+            f"in {lookup.disagreeing_sequences} the two lengths leave it at different tokens"
         ]
     if not (drafting := found.drafting):
         return []
