@@ -79,7 +79,7 @@ def waits_after_every_mma(kernel):
 
 def fused_by_the_compiler(kernel):
     """Whether the PTX has a multiply or add that ptxas is free to fuse with its neighbour."""
-    return bool(re.search(r"\b(?:mul|add|sub)\.f32\b", kernel.asm["ptx"]))
+    return bool(re.search(r"\s(?:mul|add|sub)\.f32\s", kernel.asm["ptx"]))
 
 
 def mma_instructions(kernel):

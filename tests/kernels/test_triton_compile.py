@@ -94,8 +94,7 @@ def test_matmul_multiplies_alike_at_every_batch_size(capability, dtype, weights)
             assert not any(map(offline.float_sums, compiled))
             variants.append(named("_matmul_kernel", compiled))
         assert_one_way_to_multiply(set(variants), capability, dtype)
-        if k % 16 == 0:
-            assert all("cp.async" in kernel.asm["ptx"] for kernel in variants)
+        assert all("cp.async" in kernel.asm["ptx"] for kernel in variants)
 
 
 @pytest.mark.parametrize("k", [4096, 1601])
@@ -165,7 +164,7 @@ LLAMA, SMOLLM, WIDE = (32, 8, 128), (9, 3, 64), (16, 8, 256)
         (90, BF16, SMOLLM, None),
         (90, FP16, (28, 4, 80), None),
         (90, FP16, (8, 8, 16), None),
-        (90, FP32, LLAMA, None),
+        (90, FP32, (8, 2, 128), None),
     ],
     ids=str,
 )

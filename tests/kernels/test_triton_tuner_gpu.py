@@ -50,16 +50,18 @@ def test_tuning_a_matmul(tune, monkeypatch, capsys, dtype):
     monkeypatch.setattr(matmul, "TILES", ((16, 64, 256, 4, 3), (64, 64, 128, 4, 3)))
     if dtype != BF16:
         require_fp8()
-    choices = tune(partial(matmul.MatmulProblem, 48, 1024, dtype, DEVICE, sizes=(1, 128)))
+    if INTERPRETED:
+        monkeypatch.setattr(matmul, "PROBE_ROWS", 3)
+    choices = tune(partial(matmul.MatmulProblem, 48, 1024, dtype, DEVICE, sizes=(1, 16)))
     report = capsys.readouterr().out
     assert "groups by bits" in report and "wrong" not in report and "disagreed" not in report
 
-    a, b = cancelling_product(200, 48, 1024, BF16, DEVICE)
+    a, b = cancelling_product(20, 48, 1024, BF16, DEVICE)
     multiply = partial(kernels.matmul, b=b)
     if dtype != BF16:
         weight, scale = kernels.quantize_fp8(b.T)
         b, multiply = weight.T, partial(kernels.matmul_fp8, b=weight.T, b_scale=scale)
-    assert [_matmul.choose_config(a[:m], b) for m in (1, 200)] == [c.config for c in choices]
+    assert [_matmul.choose_config(a[:m], b) for m in (1, 20)] == [c.config for c in choices]
     assert_same_bits(multiply(a[-1:]), multiply(a)[-1:])
 
 

@@ -29,6 +29,16 @@ def canonical_rows(x: Tensor) -> tuple[Tensor, int]:
     return fresh_copy(x), width
 
 
+def aligned_rows(x: Tensor) -> tuple[Tensor, int]:
+    """As `canonical_rows`, after appending zeros to make the width a multiple of 16."""
+    rows, width = x.shape
+    if width % 16:
+        padded = x.new_zeros((rows, width + -width % 16))
+        padded[:, :width] = x.detach()
+        x = padded
+    return canonical_rows(x)
+
+
 def is_vectorisable(x: Tensor, vector: int) -> bool:
     """Whether every run along the last axis is dense and starts at a multiple of `vector`."""
     *outer, inner = x.stride()

@@ -9,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from samebits_kernels.triton import _table
 from samebits_kernels.triton._configs import MatmulConfig, default_matmul_config
 from samebits_kernels.triton._device import cdiv, device_of, launch
-from samebits_kernels.triton._layout import canonical_rows
+from samebits_kernels.triton._layout import aligned_rows
 
 _TILE_ROWS_PER_BAND = tl.constexpr(8)
 # Hopper's fp8 MMA accumulates in fewer bits than fp32, so it is flushed after this many products.
@@ -144,14 +144,15 @@ def multiply_into(
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> None:
     """Fills a dense out[M, N] with a[M, K] @ b[K, N], times the row and column `scales` if any."""
+    # Unaligned, every element would take its own load and its own pointer, and registers run out.
+    a, a_stride = aligned_rows(a)
+    b_transposed, b_stride = aligned_rows(b.T)
     (m, k), n = a.shape, b.shape[1]
-    a, a_stride = canonical_rows(a)
-    b_transposed, b_stride = canonical_rows(b.T)
     segments = cdiv(k, config.segment)
     spread = config.spread and segments > 1
     target = out.new_empty((segments, m, n), dtype=torch.float32) if spread else out
     sources = (a, b_transposed)
-    tma = config.tma and all(x >= k and x * a.itemsize % 16 == 0 for x in (a_stride, b_stride))
+    tma = config.tma and min(a_stride, b_stride) >= k  # not for rows that overlap
     if tma:
         sources = (
             TensorDescriptor(a, [m, k], [a_stride, 1], [config.block_m, config.block_k]),
