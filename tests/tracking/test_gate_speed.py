@@ -109,8 +109,9 @@ def test_waiting_excuses_nothing_in_a_call_too_short_to_have_been_interrupted():
 
 
 def test_a_time_that_was_taken_once_has_no_measured_noise_and_is_not_judged():
-    slow = replace(model_record().timings[0], seconds=9.0)
-    assert not failing([model_record()], [replace(model_record(), timings=(slow,))])
+    assert not failing([record()], [record(timings=timings(9.0, 0.001, samples=1))])
+    old, new = (replace(model_record(), timings=timings(seconds, None)) for seconds in (1, 9))
+    assert not failing([old], [new])
 
 
 @pytest.mark.parametrize("odd", [0.0, -1.0, 5e-324, 1e308])

@@ -131,7 +131,9 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
         yield Change("note", new, f"no longer has a logit drift; it was {figure(before)}")
     elif after > DRIFT_GROWTH * before:
         text = f"logit drift grew from {figure(before)} to {figure(after)}"
-        yield _on_bits("regression", old, new, f"{text}, past the bound of {DRIFT_GROWTH}×")
+        text += f", past the bound of {DRIFT_GROWTH}×"
+        text += ", on a different sweep" if old.sweep != new.sweep else ""
+        yield _on_bits("regression", old, new, text)
     elif before > DRIFT_GROWTH * after:
         text = f"logit drift fell from {figure(before)} to {figure(after)}"
         yield _on_bits("improvement", old, new, text)

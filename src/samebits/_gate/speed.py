@@ -21,6 +21,7 @@ Pairs = Sequence[tuple[Record, Record]]
 # The least slow-down that counts on a perfectly quiet machine: in the ratio, and in the time.
 _CPU_FLOORS = (1.25, 1.5)
 _GPU_FLOORS = (1.1, 1.2)
+_ALONE = 6  # one timing's noise has a long tail: page faults alone can triple it in one process
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
 _SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
 _BUSY = 0.2  # a timing that waiting can have moved further than this was disturbed
@@ -44,7 +45,7 @@ class Shift:
 
 @dataclass(frozen=True)
 class Noise:
-    """How far a whole case may move by chance. A single timing may move twice as far."""
+    """How far a whole case may move by chance."""
 
     ratio: float
     time: float
@@ -98,7 +99,7 @@ def _slowed(record: Record, shifts: Sequence[Shift], noise: Noise) -> list[Shift
     def past(multiple: int) -> Iterator[Shift]:
         ratio_limit, time_limit = _limits(record, noise, multiple)
         for shift in shifts:
-            chance = (2 * multiple - 1) * shift.error
+            chance = multiple * shift.error
             time = shift.time - shift.waits[1] - chance
             ratio = -math.inf if shift.ratio is None else shift.ratio - sum(shift.waits) - chance
             if time > time_limit or min(ratio, support * time) > ratio_limit:
@@ -106,7 +107,7 @@ def _slowed(record: Record, shifts: Sequence[Shift], noise: Noise) -> list[Shift
 
     together = list(past(1))
     voters = sum(shift in together or not shift.busy for shift in shifts)
-    return together if len(together) > max(1, voters / 2) else list(past(2))
+    return together if len(together) > max(1, voters / 2) else list(past(_ALONE))
 
 
 def _describe(shifts: Sequence[Shift], direction: str) -> str:
@@ -130,7 +131,7 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
     times = [[shift.time for shift in own] for own in calm]
     sampled = times[:: 1 + len(times) // 500]  # the gaps grow with the square of their number
     between_cases = deviation([[statistics.median(own) for own in sampled]])
-    return Noise(2.5 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
+    return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
 
 
 def _all_shifts(pairs: Pairs) -> list[list[Shift]]:
@@ -159,6 +160,8 @@ def _all_shifts(pairs: Pairs) -> list[list[Shift]]:
 
 
 def _matched(old: Record, new: Record) -> Iterator[tuple[Timing, Timing]]:
+    if new.op == "model":
+        return  # timed once through, with nothing beside it by which to tell the noise
     earlier = {timing.label: timing for timing in old.timings}
     for after in new.timings:
         before = earlier.get(after.label)

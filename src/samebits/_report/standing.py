@@ -87,18 +87,17 @@ def _trust(kernel: str, records: Sequence[Record]) -> Trust:
 
 
 def trust_sentence(rows: Sequence[Trust]) -> str:
-    def named(state: State) -> list[str]:
-        return [row.kernel for row in rows if row.state == state and not row.control]
+    def named(state: State) -> str:
+        names = [row.kernel for row in rows if row.state == state and not row.control]
+        return listing(names) if 0 < len(names) <= 4 else f"{len(names)} kernels" * bool(names)
 
-    trusted, failing = named("same"), named("failed")
-    text = "No kernel passed every check in all its cases."
-    if len(trusted) > 4:
-        text = f"{len(trusted)} kernels gave the same bits in every check."
-    elif trusted:
-        text = f"{listing(trusted)} gave the same bits in every check."
-    if failing:
-        names = listing(failing) if len(failing) <= 3 else plural(len(failing), "kernel")
-        text += f" {names} failed."
+    text = "No kernel gave the same bits in all its cases."
+    if trusted := named("same"):
+        text = f"{trusted} gave the same bits in every check."
+    elif partly := named("partial"):
+        text = f"Nothing differed for {partly}, but not every check was run."
+    if failing := named("failed"):
+        text += f" {failing} failed."
     return text if rows else "Every case was skipped."
 
 

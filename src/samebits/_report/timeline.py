@@ -11,7 +11,7 @@ from samebits._gate.environment import env_changes
 from samebits._gate.rules import UNSTEADY
 from samebits._record import Record
 from samebits._report.history import STATES, Machine, Point
-from samebits._wording import grouped, listing
+from samebits._wording import grouped, listing, plural
 
 _MAX_SUITES = 3
 
@@ -30,6 +30,16 @@ class Event:
     @property
     def eventful(self) -> bool:
         return bool(self.environment or self.differing or self.failing or self.other_bits)
+
+    @property
+    def findings(self) -> str:
+        counts = {
+            "went from same to differs": len(self.differing),
+            "began to fail": len(self.failing),
+            "got a new output digest": len(self.other_bits),
+        }
+        found = [f"{plural(count, 'case')} {text}" for text, count in counts.items() if count]
+        return "; ".join(found) or "no new difference, failure or digest"
 
 
 def latest_comparisons(machine: Machine, machines: Sequence[Machine]) -> list[Comparison]:

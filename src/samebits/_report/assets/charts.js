@@ -71,9 +71,25 @@ function pickGroup(section, cases) {
   return groups.get(name) ?? [];
 }
 
+// A real model is timed on each path at one size, so there is no curve to draw.
+function pathChart(group) {
+  const traces = group.map((c) => {
+    const { name, marker } = kernelStyle(c);
+    return {
+      ...{ name, type: "bar", marker: { color: marker.color } },
+      x: c.timings.map((t) => asText(t.label)),
+      y: c.timings.map((t) => t.throughput),
+      hovertext: c.timings.map((t) => asText(`${c.kernel}: ${figure(t.throughput)} ${t.unit}`)),
+    };
+  });
+  const yaxis = { title: { text: asText(group[0].timings[0].unit) } };
+  return { title: "each path", chart: { traces, xaxis: { type: "category" }, yaxis } };
+}
+
 function drawThroughput(cases) {
   const section = document.getElementById("throughput");
   const group = pickGroup(section, cases.filter((c) => c.timings.length));
+  if (group[0]?.op === "model") return showCharts(section, [pathChart(group)]);
   // To an op on rows, decode, verify and prefill are only three sizes of one call.
   const curveOf = (t) => (/ M=\d+$/.test(t.label) ? "decode, verify and prefill" : t.phase);
   const sizeNames = { M: "rows", B: "requests", L: "tokens" };

@@ -106,6 +106,15 @@ filters.addEventListener("submit", (event) => event.preventDefault());
 filters.addEventListener("input", () => (applyFilters(), saveFilters()));
 darkSystem.addEventListener("change", () => setTheme());
 
+// The charts' scripts are megabytes, so the first screen is painted before they are asked for.
+function loadCharts() {
+  for (const name of ["plotly.min.js", document.body.dataset.history, "plots.js", "charts.js"]) {
+    const script = document.createElement("script");
+    document.head.append(Object.assign(script, { async: false, src: `samebits/${name}` }));
+  }
+}
+
+addEventListener("load", () => setTimeout(loadCharts, 50));
 setTheme();
 restoreFilters();
 applyFilters();
