@@ -241,3 +241,15 @@ def test_the_fp64_oracle_never_passes_through_fp32(fp32):
     before = next(reference.oracle(text))
     reference.wide.get_input_embeddings().weight[text.prompt[0], 0] *= 1 + 1e-11
     assert 0 < (next(reference.oracle(text)) - before).abs().min(1).values.max() < 1e-11
+
+
+def test_frequent_runners_up_are_a_fault_but_top_2_sampling_is_not(fp32, tmp_path):
+    draw = torch.Generator().manual_seed(0)
+
+    def top_2(_, row, ids):
+        best = row.topk(2)
+        return best.indices[best.values.softmax(0).multinomial(1, generator=draw)]
+
+    assert fp32.judged(tmp_path, fp32.lines(*generated(fp32, top_2)))["verdict"] != "fault"
+    run = generated(fp32, lambda step, row, ids: row.topk(2).indices[int(step % 8 == 3)])
+    assert fp32.judged(tmp_path, fp32.lines(*run))["verdict"] == "fault"

@@ -73,30 +73,7 @@ def calibrate(
 ) -> Calibration:
     gathered = {trial.name: _Gathered() for trial in TRIALS}
     for first in range(0, len(prompts), BATCH):
-        group = prompts[first : first + BATCH]
-        heading = f"prompts {first + 1} to {first + len(group)} of {len(prompts)}"
-        report(f"{heading}: the oracle")
-        runs = [list(greedy(reference.model, prompt, tokens)) for prompt in group]
-        texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
-        decoded = [torch.stack([logits for _, logits in run]) for run in runs]
-        blocks = [
-            next(blocks_of(reference, text, (first + n) * tokens < SUSPECT_ROWS))
-            for n, text in enumerate(texts)
-        ]
-        for trial in TRIALS:
-            found = gathered[trial.name]
-            if found.skipped:
-                continue
-            report(f"{heading}: {trial.name}")
-            try:
-                computed = trial.run(reference, texts, decoded)
-            except Unsupported as reason:
-                found.skipped = str(reason)
-                continue
-            for n, (logits, plain) in enumerate(zip(computed, decoded, strict=True)):
-                _gather(found, trial, logits, blocks[n], first + n)
-                drift = (logits.float() - plain).abs().nan_to_num(torch.finfo(torch.float16).max)
-                found.drift = max(found.drift, float(drift.max()))
+        _try_batch(reference, prompts, first, tokens, gathered, report)
 
     outcomes = [_outcome(trial, gathered[trial.name], reference) for trial in TRIALS]
     plain_decoding = judge(join(gathered[TRIALS[0].name].logits), reference.dtype)
@@ -107,6 +84,41 @@ def calibrate(
     )
     names = reference.source.name, reference.dtype, reference.oracle_dtype
     return Calibration(*names, len(prompts), tokens, outcomes, tolerances)
+
+
+def _try_batch(
+    reference: Reference,
+    prompts: Sequence[Sequence[int]],
+    first: int,
+    tokens: int,
+    gathered: dict[str, _Gathered],
+    report: Callable[[str], None],
+) -> None:
+    """Logits are held for one batch of prompts only."""
+    group = prompts[first : first + BATCH]
+    heading = f"prompts {first + 1} to {first + len(group)} of {len(prompts)}"
+    report(f"{heading}: the oracle")
+    runs = [list(greedy(reference.model, prompt, tokens)) for prompt in group]
+    texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
+    decoded = [torch.stack([logits for _, logits in run]) for run in runs]
+    blocks = [
+        next(blocks_of(reference, text, (first + n) * tokens < SUSPECT_ROWS))
+        for n, text in enumerate(texts)
+    ]
+    for trial in TRIALS:
+        found = gathered[trial.name]
+        if found.skipped:
+            continue
+        report(f"{heading}: {trial.name}")
+        try:
+            computed = trial.run(reference, texts, decoded)
+        except Unsupported as reason:
+            found.skipped = str(reason)
+            continue
+        for n, (logits, plain) in enumerate(zip(computed, decoded, strict=True)):
+            _gather(found, trial, logits, blocks[n], first + n)
+            drift = (logits.float() - plain).abs().nan_to_num(torch.finfo(torch.float16).max)
+            found.drift = max(found.drift, float(drift.max()))
 
 
 def _gather(found: _Gathered, trial: Trial, logits: Tensor, block: Block, sequence: int) -> None:

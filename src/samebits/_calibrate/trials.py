@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from samebits._diagnose import faults
-from samebits._diagnose.reference import Reference
+from samebits._diagnose.reference import Reference, has_plain_cache
 from samebits._errors import Unsupported
 from samebits._models.paths import PATHS, Path, Text
 
@@ -40,6 +40,8 @@ def _path(path: Path, backend: str | None = None) -> _Run:
     def run(reference: Reference, texts: Sequence[Text], _: Sequence[Tensor]) -> list[Tensor]:
         if backend == reference.backends[0]:
             raise Unsupported(f"{backend} attention is this model's default")
+        if path is PATHS["chunk"] and not has_plain_cache(reference.model):
+            raise Unsupported("transformers may drop recurrent state between chunks")
         rows: list[list[Tensor]] = [[] for _ in texts]
         with reference.backend(backend or reference.backends[0])():
             for row in path(reference.model, texts):

@@ -9,7 +9,7 @@ import numpy as np
 
 from samebits._diagnose.choices import judge_decoding
 from samebits._diagnose.diagnosis import Diagnosis, Finding
-from samebits._diagnose.evidence import Estimate, Rows, quotient
+from samebits._diagnose.evidence import Estimate, Floats, Rows, quotient
 from samebits._diagnose.judge import LIMITS
 from samebits._diagnose.pair import compare
 from samebits._diagnose.reference import Reference
@@ -86,10 +86,16 @@ def _finding(trace: Trace, tally: Tally, reference: Reference, greedy: bool) -> 
     )
     temperature = 0.0 if greedy and temperature != math.inf else temperature
     decoding = judge_decoding(
-        rows, choices, reference.dtype, routed=reference.routed, stated=temperature
+        rows,
+        choices,
+        reference.dtype,
+        routed=reference.routed,
+        stated=temperature,
+        tempered=tally.temperature != 1,
     )
     found, sampled_at = decoding.judgement, decoding.sampled_at
-    if found.verdict != "rounding":
+    # Clean logprobs vouch for the prompts and the tokenizer, whatever was chosen.
+    if found.ratio is None or found.ratio.value > LIMITS[reference.dtype][1]:
         _refuse_mismatch(trace, rows, reference, sampled=bool(sampled_at))
     if sampled_at and found.verdict == "fault" and not choices.ranked.any():
         reason = f"{found.reason}; but top-k or top-p would change a sampled token's logprob too"
@@ -117,7 +123,7 @@ def _notes(
     if tally.raw and trace.evidence != "full logits":
         notes.append("The values are raw logits, not logprobs; that is allowed for.")
     if tally.twins:
-        notes.append(f"{plural(len(tally.twins), 'sequence')} repeat others and count once.")
+        notes.append(f"Left out: {plural(len(tally.twins), 'exact repeat')} of other sequences.")
     if tally.suppressed_ends:
         notes.append(
             f"End-of-text was passed over at {plural(tally.suppressed_ends, 'step')}, as a "
@@ -143,8 +149,7 @@ def _notes(
 
 def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bool) -> None:
     """A trace that was given the wrong tokenizer or prompts must not pass for a faulty engine."""
-    source, first = reference.source, rows.step == 0
-    valued = np.isfinite(rows.error)
+    source = reference.source
     if np.median(rows.deficit) > _UNRELATED and _prompts_are_gibberish(trace, reference):
         assert source.tokenizer is not None
         text = source.tokenizer.decode(trace.generations[0].prompt)
@@ -152,16 +157,15 @@ def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bo
             f"{trace.name} is unrelated to {source.name}, whose tokenizer reads its first prompt "
             f"as {text[:60]!r}. The engine used another tokenizer or model"
         )
+
     # With the wrong prompt the first step is far off, and the text then recovers on its own.
-    if valued[first].all():
-        miss, least = np.where(valued, rows.error, 0), 1.0
-    elif sampled and rows.deficit.mean() > 1:
-        return
-    else:
-        miss, least = rows.deficit, 2.0
-    later = miss[rows.step >= 4]
-    borrowed = any(one.borrowed for one in trace.generations)
-    if borrowed and len(later) and np.median(miss[first]) > max(least, 2 * later.mean()):
+    def starts_badly(miss: Floats, least: float) -> bool:
+        start, later = miss[rows.step == 0], miss[(rows.step >= 4) & np.isfinite(miss)]
+        return len(later) > 0 and bool(np.median(start) > max(least, 1.5 * later.mean()))
+
+    if any(one.borrowed for one in trace.generations) and (
+        starts_badly(rows.error, 1.0) or starts_badly(rows.deficit, _UNRELATED if sampled else 2.0)
+    ):
         raise UsageError(
             f"the prompts given for {trace.name} do not match it: the model would not begin its "
             "sequences so. Check their order, and whether the engine applied a chat template"

@@ -17,6 +17,8 @@ _UNIT = 15  # the index of 1.0
 
 # Log-likelihood ratios. An accusation needs odds of about a thousand to one.
 _SAMPLED, _NOT_SAMPLED = 3.0, -7.0
+# Cooler sampling only swaps near rivals, and hotter sampling takes any token, as faults do.
+_PLAINLY_SAMPLED = (0.6, 1.6)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Choices:
     """One entry per generated token, as in `Rows`."""
 
     normalisers: Floats  # [rows, temperatures]: log of the oracle's sum of exp(-deficit / T)
-    margin: Floats  # the deficit of the oracle's runner-up
+    leaders: Floats  # [rows, 5]: the deficits of the oracle's best tokens
     ranked: Flags  # the engine lists more than the token that it chose
     off_top: Flags  # the engine's own values put another token higher
     avoids_repeat: Flags  # the oracle's best is in the text already, and the best new one was taken
@@ -37,9 +39,18 @@ class Decoding:
 
 
 def judge_decoding(
-    rows: Rows, choices: Choices, dtype: str, *, routed: bool, stated: float | None
+    rows: Rows,
+    choices: Choices,
+    dtype: str,
+    *,
+    routed: bool,
+    stated: float | None,
+    tempered: bool = False,
 ) -> Decoding:
-    """`stated` is the temperature of decoding, if the trace or the user gives it."""
+    """`stated` is the temperature of decoding, if the trace or the user gives it.
+
+    `tempered` says that the engine's logprobs show a temperature.
+    """
     if stated:
         return Decoding(judge(rows, dtype, routed=routed, greedy=False), stated)
     as_greedy = judge(rows, dtype, routed=routed)
@@ -54,10 +65,14 @@ def judge_decoding(
         return Decoding(_doubted(as_greedy, "each avoids a repeat, as a repetition penalty would"))
     if stated == 0 or shown_greedy:
         return Decoding(as_greedy)
-    odds, temperature = _odds_of_sampling(rows, choices)
+    odds, best_odds, temperature = _odds_of_sampling(rows, choices)
     if odds > _SAMPLED:
+        plain = tempered or _PLAINLY_SAMPLED[0] <= temperature <= _PLAINLY_SAMPLED[1]
+        if of_values.verdict == "rounding" and not plain:
+            doubt = "a lenient acceptance of drafts could have chosen these tokens"
+            of_values = _doubted(of_values, doubt)
         return Decoding(of_values, temperature)
-    if odds < _NOT_SAMPLED or of_values.verdict == "fault" or not strays.any():
+    if best_odds < _NOT_SAMPLED or of_values.verdict == "fault" or not strays.any():
         return Decoding(as_greedy)
     return Decoding(
         _doubted(as_greedy, f"sampling at a temperature of {figure(temperature)} could do that too")
@@ -69,16 +84,25 @@ def _doubted(found: Judgement, doubt: str) -> Judgement:
     return replace(found, verdict="inconclusive", reason=reason, onset=None, kind=None)
 
 
-def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float]:
-    sampling = -rows.deficit[:, None] / TEMPERATURES - choices.normalisers
+def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float, float]:
+    """Log odds against a fault, for plain sampling and for any top-k; the best temperature."""
+    weights, margin = -rows.deficit[:, None] / TEMPERATURES, choices.leaders[:, 1]
+    sampling = weights - choices.normalisers
     # Greedy decoding blurred by rounding, and now and then the runner-up or any other token.
     blur = np.maximum(rows.scale, max(rows.scale.mean(), 1e-12))
-    greedy = -rows.deficit / blur - np.logaddexp(0, -choices.margin / blur)
-    runner_up = np.where(np.abs(rows.deficit - choices.margin) < 1e-9, 0, -np.inf)
+    greedy = -rows.deficit / blur - np.logaddexp(0, -margin / blur)
+    runner_up = np.where((rows.deficit > 0) & (rows.deficit <= margin + 3 * blur), 0, -np.inf)
     other = np.logaddexp.reduce([runner_up, sampling[:, _UNIT], sampling[:, -1]]) - np.log(3)
     faulty = max(
-        np.logaddexp(greedy + np.log1p(-rate), other + np.log(rate)).sum()
+        np.logaddexp(greedy + np.log1p(-rate), wrong + np.log(rate)).sum()
+        for wrong in (runner_up, other)
         for rate in np.geomspace(0.5 / len(rows), 0.9, 16)
     )
     totals = sampling.sum(0)
-    return float(totals.max() - faulty), round(float(TEMPERATURES[totals.argmax()]), 2)
+    truncated = totals.max()
+    for k in range(2, choices.leaders.shape[1] + 1):
+        if (rows.deficit <= choices.leaders[:, k - 1] + 6 * blur).all():
+            kept = np.logaddexp.reduce(-choices.leaders[:, :k, None] / TEMPERATURES, axis=1)
+            truncated = max(truncated, (weights - kept).sum(0).max())
+    temperature = round(float(TEMPERATURES[totals.argmax()]), 2)
+    return float(totals.max() - faulty), float(truncated - faulty), temperature

@@ -73,7 +73,7 @@ def low_precision_rope(model: Any, text: Text) -> Tensor:
     with _RoundedAngles() as mode:
         logits = unbroken(model, text)
     if not mode.used:
-        raise Unsupported("the model computes no rotary angles")
+        raise Unsupported("the model computes no rotary angles as it runs")
     return logits
 
 

@@ -86,7 +86,9 @@ def _judge_strays(found: Judgement, rows: Rows, strays: Flags, routed: bool) -> 
         f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_deficit)} nats below "
         f"the oracle's best, where rounding explains about {figure(found.allowed_deficit)}"
     )
-    if routed and found.strays < max(len(rows) / 4, 8):
+    # A change of expert would have moved the logprobs of that step as well.
+    unexplained = (rows.deficit[strays] > 10 * rows.error[strays]).any()
+    if routed and not unexplained and found.strays < max(len(rows) / 4, 8):
         return replace(found, verdict="inconclusive", reason=f"{reason}; {_ROUTING}")
     onset, kind = describe_strays(rows, strays)
     return replace(found, verdict="fault", reason=reason, onset=onset, kind=kind)

@@ -88,7 +88,7 @@ class Reference:
 def _blocks(
     model: Any, text: Text, context: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[Tensor]:
-    long = len(text.fed) > _ONE_PASS and _has_plain_cache(model)
+    long = len(text.fed) > _ONE_PASS and has_plain_cache(model)
     rows = chunk(model, [text], size=2 * BLOCK) if long else no_cache(model, [text])
     for _ in range(0, len(text.tokens), BLOCK):
         with context():
@@ -96,7 +96,7 @@ def _blocks(
         yield block
 
 
-def _has_plain_cache(model: Any) -> bool:
+def has_plain_cache(model: Any) -> bool:
     try:
         attention_windows(model)
     except Unsupported:

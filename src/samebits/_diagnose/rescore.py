@@ -43,13 +43,13 @@ class Block:
 
     @cached_property
     def leaders(self) -> tuple[Floats, list[int], list[int]]:
-        """Each row's margin, its best token, and its best token that is not in the text yet."""
-        best, ids = self.oracle.double().topk(2)
+        """Each row's leading deficits, its best token, and its best that is not in the text yet."""
+        best, ids = self.oracle.double().topk(5)
         fresh, fed = self.oracle.clone(), torch.tensor(self.text.fed, device=self.oracle.device)
         for row in range(len(fresh)):
             fresh[row, fed[: len(self.text.prompt) + self.start + row]] = -torch.inf
-        margins = (best[:, 0] - best[:, 1]).cpu().numpy()
-        return margins, ids[:, 0].tolist(), fresh.argmax(1).tolist()
+        deficits = (best[:, :1] - best).cpu().numpy()
+        return deficits, ids[:, 0].tolist(), fresh.argmax(1).tolist()
 
 
 def blocks_of(reference: Reference, text: Text, with_suspects: bool) -> Iterator[Block]:
@@ -92,7 +92,7 @@ class Tally:
             chosen=chosen,
             suspects=block.suspects,
         )
-        margin, best, fresh = block.leaders
+        leaders, best, fresh = block.leaders
         for row, (wanted, token) in enumerate(zip(best, chosen, strict=True)):
             # A minimum length or ignore_eos passes over end-of-text on purpose.
             far = rows.deficit[row] > 6 * rows.scale.mean()
@@ -107,7 +107,7 @@ class Tally:
         own = values.where(is_chosen, -torch.inf).amax(1)
         choices = Choices(
             block.normalisers,
-            margin,
+            leaders,
             ranked=(recorded.counts > 1).cpu().numpy(),
             off_top=(own < values.amax(1)).cpu().numpy(),
             avoids_repeat=(np.array(chosen) == fresh) & (np.array(best) != fresh),

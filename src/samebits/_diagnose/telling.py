@@ -17,7 +17,7 @@ _COLOURS = {"fault": "red", "inconclusive": "yellow"}
 
 def summary(found: Diagnosis) -> str:
     sampled = any(finding.sampled_at for finding in found.findings)
-    aside = "; the tokens look sampled, not greedy, and were not judged" * sampled
+    aside = ". The tokens look sampled, not greedy, so they were not judged" * sampled
     return f"{found.verdict.capitalize()}: {found.reason}{aside}."
 
 

@@ -114,11 +114,11 @@ def _without_placeholders(trace: Trace) -> Trace:
     warnings = []
     if placeholders:
         warnings.append(
-            f"{plural(placeholders, 'step')} with a placeholder logprob of 0.0 and no alternatives "
-            "count as missing values"
+            f"treated as missing: {plural(placeholders, 'step')} with a placeholder logprob of 0.0 "
+            "and no alternatives"
         )
     if clamped:
-        warnings.append(f"{plural(clamped, 'clamped or null logprob')} count as missing values")
+        warnings.append(f"treated as missing: {plural(clamped, 'clamped or null logprob')}")
     if cut := sum(one.cut for one in generations):
         warnings.append(
             "the server left out tokens that end inside a character, so only the steps before "

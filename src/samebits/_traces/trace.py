@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from statistics import median_high
 from typing import Any
 
 from numpy.typing import NDArray
@@ -46,7 +47,8 @@ class Trace:
     def evidence(self) -> str:
         if any(one.logits for one in self.generations):
             return "full logits"
-        most = max((len(step) for one in self.generations for step in one.top or ()), default=0)
+        sizes = [len(step) for one in self.generations for step in one.top or () if step]
+        most = median_high(sizes) if sizes else 0
         return {0: "tokens", 1: "chosen tokens' logprobs"}.get(most, f"top-{most} logprobs")
 
     def place(self, sequence: int, step: int | None = None) -> str:
