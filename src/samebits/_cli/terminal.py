@@ -61,7 +61,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         grid.add_column(header.removeprefix(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
     for row in rows:
         grid.add_row(*(Text(printable(cell)) if isinstance(cell, str) else cell for cell in row))
-    _console().print(grid)
+    console = _console()
+    with console.capture() as drawn:
+        console.print(grid)
+    print(*(line.rstrip() for line in drawn.get().splitlines()), sep="\n")
 
 
 @contextmanager
