@@ -97,7 +97,7 @@ def default_matmul_config(
         return segmented and 2 * cdiv(m, block_m) * cdiv(n, block_n) <= _PROGRAMS_TO_FILL_A_GPU
 
     if dtype == torch.float32:
-        return MatmulConfig(segment, spreads(64, 64), 64, 64, 16, warps=4, stages=3)
+        return MatmulConfig(segment, spreads(64, 64), 64, 64, 16, warps=8, stages=3)
     block_m, block_n, block_k = _TILE, _TILE, 128 // dtype.itemsize
     if not device.is_hopper:
         return MatmulConfig(segment, spreads(_TILE, _TILE), _TILE, _TILE, block_k, 8, stages=3)
