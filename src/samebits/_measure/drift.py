@@ -1,19 +1,22 @@
 """Max logit drift: how far logits move between schedules, on realistic inputs."""
 
 from contextlib import suppress
+from functools import cache
 
+import torch
 from torch import Tensor
 
 from samebits._bits import count_nonfinite
 from samebits._case import Sweep
 from samebits._checks.series import Trial
+from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import kernel_set
 from samebits._measure.subject import Subject, shared_rows
 from samebits._ops.base import DRAFTS, Op, Outputs
 from samebits._ops.sequences import MAX_REQUESTS, ending_at
 from samebits._ops.softmax import Softmax
 from samebits._ops.verify import Verify
-from samebits._shapes import decoder_shape
+from samebits._shapes import Shape, decoder_shape
 
 _ROWS = 16  # widened to fp64 at a time
 
@@ -58,14 +61,24 @@ def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
 
 def drift_in_decoder(subject: Subject, decoder: Verify, sweep: Sweep) -> float | None:
     """The drift that this kernel alone causes: every other op is portable."""
-    inside = Subject(decoder, kernel_set({subject.op.name: subject.kernel}))
+    parts = tuple(kernel_set({subject.op.name: subject.kernel}).parts.values())
+    batch = min(max(sweep.batch), MAX_REQUESTS)
+    measure = _shared_drift if subject.kernel.name == "portable" else _drift
+    return measure(parts, decoder.shape, decoder.dtype_name, decoder.device, batch)
+
+
+def _drift(
+    parts: tuple[Kernel, ...], shape: Shape, dtype: str, device: torch.device, batch: int
+) -> float | None:
+    decoder = Verify(shape, dtype, device)
+    inside = Subject(decoder, kernel_set({part.op: part for part in parts}))
     context, meter = decoder.shape["context"], DriftMeter(decoder)
     whole, chain = ending_at(context, context), ending_at(context, DRAFTS + 1)
     decode, tree = chain.but(step=1), chain.but(tree=True)
     pairs = [
         (whole.but(step=1), whole),
         (decode, chain),
-        (decode, chain.but(batch=min(max(sweep.batch), MAX_REQUESTS))),
+        (decode, chain.but(batch=batch)),
         (decode, chain.but(batch=2, neighbour_prefix=context + 7)),
         (tree.but(step=1), tree),
     ]
@@ -78,3 +91,7 @@ def drift_in_decoder(subject: Subject, decoder: Verify, sweep: Sweep) -> float |
     finally:
         inside.close()
     return meter.drift
+
+
+# Whichever op's portable kernel is under test, the decoder is the same one.
+_shared_drift = cache(_drift)
