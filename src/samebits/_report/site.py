@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import jinja2
-from plotly.offline import get_plotlyjs
+from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from samebits import _wording
 from samebits._errors import UsageError
