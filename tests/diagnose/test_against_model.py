@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from diagnose_testing import PROMPTS, STEPS, Engine, tiny_tokenizer, write
 
 from samebits._diagnose import faults
 from samebits._diagnose.reference import Reference
+from samebits._diagnose.resolve import Vocabulary
 from samebits._models.paths import Text
 from samebits._models.session import Session
 
@@ -253,3 +256,16 @@ def test_frequent_runners_up_are_a_fault_but_top_2_sampling_is_not(fp32, tmp_pat
     assert fp32.judged(tmp_path, fp32.lines(*generated(fp32, top_2)))["verdict"] != "fault"
     run = generated(fp32, lambda step, row, ids: row.topk(2).indices[int(step % 8 == 3)])
     assert fp32.judged(tmp_path, fp32.lines(*run))["verdict"] == "fault"
+
+
+def test_an_absurd_but_finite_value_is_named(fp32, tmp_path):
+    lines = fp32.lines()
+    lines[2]["top_logprobs"][5][lines[2]["token_ids"][5]] = 1e25
+    assert "step 5 has a NaN or overflowing" in fp32.diagnose(write(tmp_path / "t", lines)).err
+
+
+def test_sentencepiece_text_becomes_ids():
+    pieces = {"<0x41>": 0, "<0xE2>": 1, "A": 2, "▁the": 3, "the": 4, "</s>": 5}
+    source = SimpleNamespace(tokenizer=SimpleNamespace(get_vocab=lambda: pieces))
+    texts = b" the", "▁the".encode(), b"the", b"A", b"\xe2", b"</s>", "\ufffd".encode()
+    assert list(map(Vocabulary(source).id_of, texts)) == [3, 3, 4, 2, 1, 5, None]

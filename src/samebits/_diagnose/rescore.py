@@ -13,7 +13,7 @@ from samebits._diagnose.choices import TEMPERATURES, Choices
 from samebits._diagnose.evidence import Floats, Rows, join
 from samebits._diagnose.reference import BLOCK, Reference
 from samebits._diagnose.resolve import end_tokens
-from samebits._diagnose.scoring import Recorded, score
+from samebits._diagnose.scoring import Recorded, kept, score
 from samebits._diagnose.storage import Storage, storage_of
 from samebits._diagnose.temperature import fit_reading
 from samebits._errors import UsageError
@@ -39,7 +39,7 @@ class Block:
         deficits = (self.oracle - self.oracle.amax(1, keepdim=True)).float()
         # Clamped, because exp is slow where its result is subnormal.
         sums = [(deficits / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
-        return torch.stack(sums, 1).double().log().cpu().numpy()
+        return kept(torch.stack(sums, 1).log())
 
     @cached_property
     def leaders(self) -> tuple[Floats, list[int], list[int]]:
@@ -48,7 +48,7 @@ class Block:
         fresh, fed = self.oracle.clone(), torch.tensor(self.text.fed, device=self.oracle.device)
         for row in range(len(fresh)):
             fresh[row, fed[: len(self.text.prompt) + self.start + row]] = -torch.inf
-        deficits = (best[:, :1] - best).cpu().numpy()
+        deficits = kept(best[:, :1] - best)
         return deficits, ids[:, 0].tolist(), fresh.argmax(1).tolist()
 
 
@@ -108,8 +108,8 @@ class Tally:
         choices = Choices(
             block.normalisers,
             leaders,
-            ranked=(recorded.counts > 1).cpu().numpy(),
-            off_top=(own < values.amax(1)).cpu().numpy(),
+            ranked=kept(recorded.counts) > 1,
+            off_top=kept(own) < kept(values.amax(1)),
             avoids_repeat=(np.array(chosen) == fresh) & (np.array(best) != fresh),
         )
         self._parts[sequence, block.start] = rows, choices

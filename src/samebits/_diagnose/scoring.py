@@ -99,7 +99,7 @@ def score(
     for name, change in (suspects or {}).items():
         moved = recorded.moved(oracle, change)
         products = [product(moved, other) for other in (moved, error, *honest_errors)]
-        signatures[name] = np.nan_to_num(_array(torch.stack(products, 1)))
+        signatures[name] = np.nan_to_num(kept(torch.stack(products, 1)))
 
     best, leaders = oracle.topk(min(_LEADERS, oracle.shape[1]))
     scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in honest]
@@ -108,22 +108,23 @@ def score(
         return best[:, 0].double() - oracle.gather(1, ids.to(oracle.device)[:, None])[:, 0]
 
     steps = np.arange(first_step, first_step + len(oracle))
-    size = product(error, error).sqrt()
+    size = product(error, error).sqrt().clamp(max=_BROKEN)
     if isinstance(engine, Tensor):  # then a NaN or an infinity is no missing value, but wrong
         size[recorded.counts < oracle.isfinite().sum(1)] = _BROKEN
     return Rows(
         sequence=np.full(len(steps), sequence),
         step=steps,
         position=steps + prompt_length,
-        error=_array(size),
-        honest=_array(torch.stack([(product(e, e) + storage).sqrt() for e in honest_errors], 1)),
-        slack=_array(slack),
-        scale=_array(torch.stack(scales).amax(0)),
-        deficit=np.minimum(_array(deficit(tokens)), _BROKEN),
-        honest_deficit=_array(torch.stack([deficit(path.argmax(1)) for path in honest]).mean(0)),
+        error=kept(size),
+        honest=kept(torch.stack([(product(e, e) + storage).sqrt() for e in honest_errors], 1)),
+        slack=kept(slack),
+        scale=kept(torch.stack(scales).amax(0)),
+        deficit=np.minimum(kept(deficit(tokens)), _BROKEN),
+        honest_deficit=kept(torch.stack([deficit(path.argmax(1)) for path in honest]).mean(0)),
         signatures=signatures,
     )
 
 
-def _array(x: Tensor) -> Floats:
-    return x.double().cpu().numpy()
+def kept(x: Tensor) -> Floats:
+    # A copy: small tensors that live on between large ones would fragment the heap.
+    return x.double().cpu().numpy().copy()

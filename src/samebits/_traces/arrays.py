@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebits._errors import UsageError, describe
-from samebits._traces.trace import Generation, Logits, Token
+from samebits._traces.trace import ABSURD, Generation, Logits, Token
 
 MAPPED_LIMIT_GIB = 16
 LOADED_LIMIT_GIB = 2  # for files that cannot be memory-mapped
@@ -172,10 +172,10 @@ def _with_logits(
     used = rows if ids is None else min(rows, len(ids))
     for start in range(0, used, _BLOCK):
         block = logits.read(start, min(start + _BLOCK, used))
-        broken = ~np.isfinite(block.max(1))  # -inf is a masked token, unless it is all there is
+        broken = ~(np.abs(block.max(1)) < ABSURD)  # -inf masks a token, but cannot mask them all
         if broken.any():
             raise UsageError(
-                f"sequence {number}, step {start + int(broken.argmax())} has NaN or infinite "
+                f"sequence {number}, step {start + int(broken.argmax())} has NaN or overflowing "
                 "logits. That is no rounding: look for an overflow or a row with all keys masked"
             )
         best += block.argmax(1).tolist()

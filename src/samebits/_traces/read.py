@@ -13,7 +13,7 @@ from samebits._files import read_text
 from samebits._models.prompts import json_values
 from samebits._traces.arrays import array_format, read_arrays
 from samebits._traces.replies import read_object
-from samebits._traces.trace import Generation, Step, Trace
+from samebits._traces.trace import ABSURD, Generation, Step, Trace
 from samebits._wording import listing, plural
 
 TEXT_LIMIT_MIB = 128
@@ -99,9 +99,9 @@ def _without_placeholders(trace: Trace) -> Trace:
     for number, one in enumerate(trace.generations):
         top: list[Step] = []
         for at, step in enumerate(one.top or ()):
-            if any(math.isnan(value) or value > 1e30 for value in step.values()):
+            if any(math.isnan(value) or value > ABSURD for value in step.values()):
                 raise UsageError(
-                    f"{trace.place(number, at)} has a NaN or infinite logprob. That is no "
+                    f"{trace.place(number, at)} has a NaN or overflowing logprob. That is no "
                     "rounding: look for an overflow or a row with all keys masked"
                 )
             known = {token: value for token, value in step.items() if value > floor}

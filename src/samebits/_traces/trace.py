@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from samebits._models.prompts import Prompt
 
+ABSURD = 1e6  # no logit is this large, short of an overflow or a read of stale memory
+
 Token = int | bytes  # an id, or its text where a reply has no ids
 Step = dict[Token, float]  # logprobs, or raw logits; empty if the engine recorded none
 
