@@ -66,7 +66,7 @@ def _finding(record: Record) -> str:
             return "Inconclusive: no check could be made."
         return f"Same bits as plain decoding in {listing(same)}."
     flipped = [n for n in differing if (own := record.checks[n].decoding) and own.flip_count]
-    changed = listing(flipped) if 0 < len(flipped) < 4 else f"{len(flipped)} of them"
+    changed = listing(flipped) if 0 < len(flipped) < 4 else plural(len(flipped), "check")
     return (
         f"{len(differing)} of {plural(len(differing) + len(same), 'check')} "
         f"{'differs' if len(differing) == 1 else 'differ'} from plain decoding, by rounding alone. "
@@ -114,11 +114,11 @@ def _divergence(name: str, found: Decoding) -> str:
 
 def _speculation(found: Decoding) -> list[str]:
     if lookup := found.lookup:
-        count = found.sequences // len(lookup.lengths)
+        count, changed = found.sequences // len(lookup.lengths), lookup.disagreeing_sequences
         (short, long), (a, b) = lookup.lengths, lookup.aligned_sequences
         return [
-            f"ngram: {a} of {count} texts match plain decoding at n={short}, and {b} at n={long}; "
-            f"in {lookup.disagreeing_sequences} the two lengths leave it at different tokens"
+            f"ngram: {a} of {count} texts match plain decoding at n={short}, and {b} at n={long}"
+            + (f"; the length changes the text of at least {changed}" if changed else "")
         ]
     if not (drafting := found.drafting):
         return []
