@@ -4,10 +4,12 @@ import subprocess
 import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from samebits._bits import digest
 from samebits._errors import Unsupported, describe
 
 _FLUSH_BYTES = 256 * 2**20  # several times any L2
@@ -20,6 +22,16 @@ def driver_version() -> str | None:
         return subprocess.check_output(query, text=True, timeout=20).split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):
         return None
+
+
+def tuning_table() -> str:
+    """A digest of the Triton kernels' table for this GPU, since a table can change their bits."""
+    if not find_spec("triton"):
+        return "none"
+    from samebits_kernels.triton import _table
+
+    path = _table.directory() / _table.file_name(torch.cuda.get_device_name())
+    return digest([path.read_text()]) if path.exists() else "none"
 
 
 def free_memory() -> int:

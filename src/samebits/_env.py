@@ -66,6 +66,8 @@ def describe_env(device: torch.device) -> Env:
     flags = {name: str(value) for name, value in current_flags().items() if name != "threads"}
     variables = (*_ISA_VARIABLES, *_GPU_VARIABLES)
     gpu = device.type == "cuda"
+    if gpu:
+        flags["tuning_table"] = _cuda.tuning_table()
     return Env(
         device_type=device.type,
         device_name=_device_name(device),
