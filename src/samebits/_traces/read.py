@@ -80,13 +80,20 @@ def _bare(text: str, path: Path) -> list[Generation]:
     text = re.sub(r"\[[^\[\]]*\]", lambda row: row[0].replace("\n", " "), text)
     generations = []
     for number, line in enumerate(text.split("\n"), start=1):
-        words = re.findall(r"[^\s,;|\[\]()]+", line.partition("#")[0].replace("tensor(", "("))
+        if line.startswith(("# ", "```")):
+            continue
+        line = re.sub(r'"([0-9]+)"', r"\1", line).replace("tensor(", "(")
+        words = re.findall(r"[^\s,;|\[\]()]+", line)
         for word in words:
             if not re.fullmatch(r"[0-9]{1,9}", word):
                 raise UsageError(
                     f"{path}, line {number}: {word[:40]!r} is not a token id. A trace is JSON, "
                     "an array file, or one sequence of ids a line"
                 )
+        # An empty cell, or a space as a thousands mark, would shift every later token.
+        cells = re.split(r"[,;|]", line.strip(" \t,;|[]()"))
+        if len(cells) > 1 and len(cells) != len(words):
+            raise UsageError(f"{path}, line {number}: expected one token id between separators")
         if words:
             generations.append(Generation([int(word) for word in words]))
     return generations
