@@ -87,8 +87,9 @@ def _half_written(line: bytes) -> bool:
         return False
     try:
         msgspec.json.decode(line)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return True
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # Whole records that have lost their line breaks are damage, and must not be cut off.
+        return "trailing characters" not in str(error)
     return False
 
 

@@ -8,7 +8,7 @@ import pytest
 from samebits._errors import UsageError
 from samebits._kernels.registry import kernel_names, registered
 from samebits._names import OPS
-from samebits._results import latest_run, read_records
+from samebits._results import latest_run, open_results, read_records
 from samebits._shapes import resolve_shape
 from samebits._suite import Selection, list_cases, load_suite
 
@@ -122,3 +122,21 @@ def test_damage_is_refused_with_its_line(damage, cause, tmp_path):
     (tmp_path / "out.jsonl").write_text(line + damage(line) + line)
     with pytest.raises(UsageError, match=cause):
         list(read_records(tmp_path / "out.jsonl", pytest.fail))
+
+
+@pytest.mark.parametrize("joint", [b"\r", b""])
+def test_records_without_line_breaks_are_not_taken_for_half_written(joint, tmp_path):
+    joined = joint.join((STORED / "format-1.jsonl").read_bytes().splitlines())
+    (tmp_path / "out.jsonl").write_bytes(joined)
+    with pytest.raises(UsageError, match=r"line 1: not a samebits record on one .* line"):
+        open_results(tmp_path / "out.jsonl", pytest.fail)
+    assert (tmp_path / "out.jsonl").read_bytes() == joined
+
+
+def test_a_record_cut_anywhere_is_half_written(tmp_path):
+    line = (STORED / "format-1.jsonl").read_bytes().splitlines(keepends=True)[0]
+    for cut in range(1, len(line) - 1, 7):
+        warnings = []
+        (tmp_path / "out.jsonl").write_bytes(line + line[:cut])
+        assert len(open_results(tmp_path / "out.jsonl", warnings.append)) == len(warnings) == 1
+        assert (tmp_path / "out.jsonl").read_bytes() == line
