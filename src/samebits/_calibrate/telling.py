@@ -30,7 +30,8 @@ def tell(found: Calibration) -> None:
     for title, outcomes in (("honest path", honest), ("planted fault", planted)):
         terminal.say()
         terminal.table((title.ljust(width), *_COLUMNS), map(_row, outcomes))
-    terminal.say()
+    if any(one.by_signature or one.skipped for one in found.outcomes):
+        terminal.say()
     if any(one.by_signature for one in ran):
         terminal.say("* only by its signature: an unknown fault of this size would not be caught.")
     for one in found.outcomes:
