@@ -10,7 +10,9 @@ from small import SWEEP, measured, verdicts
 
 from samebits._case import Case
 from samebits._kernels.registry import find_kernel
+from samebits._kernels.stock_attention import _faults_when_fused
 from samebits._measure.case import Run, measure
+from samebits._ops.layouts import LAYOUTS, arrange
 from samebits._shapes import resolve_shape
 
 
@@ -111,3 +113,11 @@ def test_compiled_kernels(op, kernel):
     record = measured(op, kernel, ["batch"], batch=(1, 2), sizes=(1,), lengths=(5,))
     assert verdicts(record)["batch"] != "skipped"
     assert record.accurate
+
+
+@pytest.mark.parametrize(("length", "also"), [(5, set()), (1, {"transposed"})])
+def test_layouts_that_would_end_a_cuda_context_are_known(length, also):
+    q = torch.zeros(2, 4, length, 64, dtype=torch.bfloat16)
+    faulting = {name for name in LAYOUTS if _faults_when_fused(arrange(q, "q", f"q:{name}"))}
+    assert faulting == {"offset", "odd", *also}
+    assert not _faults_when_fused(q)

@@ -30,6 +30,8 @@ def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softcap: float | None =
 def _plan_sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, backend: SDPBackend | None = None
 ) -> Function:
+    if q.is_cuda and backend != SDPBackend.MATH and any(map(_faults_when_fused, (q, k, v))):
+        raise Unsupported("torch's fused attention needs rows that are aligned to 16 bytes")
     options = _mask_options(q, mask, backend)
     group = q.shape[1] // k.shape[1]
     # Where flash cannot serve on a GPU, enable_gqa can rule out the memory-efficient kernel too and
@@ -56,6 +58,17 @@ def _plan_sdpa(
                     raise
                 raise Unsupported("this back end does not take the mask, layout or shape") from None
     return attend
+
+
+def _faults_when_fused(x: Tensor) -> bool:
+    """SDPA picks a fused kernel without testing alignment, and a misaligned load ends the process.
+
+    Other strides along the head, and odd head sizes, it serves by the math back end or a copy.
+    """
+    size = x.element_size()
+    offsets = (x.data_ptr(), *(stride * size for stride in x.stride()[:-1]))
+    fused = x.stride(-1) == 1 and x.shape[-1] * size % 16 == 0
+    return fused and any(offset % 16 for offset in offsets)
 
 
 def _mask_options(q: Tensor, mask: Tensor, backend: SDPBackend | None) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from samebits._record import Timing
 
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
-_GRAPH_BELOW = 1e-3  # seconds under which launch overhead can hide a kernel
+_GRAPH_BELOW = 1e-2  # seconds under which launch overhead can hide a kernel
 
 
 @dataclass(frozen=True)
