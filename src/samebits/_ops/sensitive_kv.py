@@ -16,7 +16,7 @@ from samebits import _draw
 
 KEY_PERIOD = 3
 SMALL = 2.0**-4  # the size of ordinary values
-_HUGE = 2.0**10  # fits fp16
+_HUGE = 2.0**14  # twice this fits fp16, and an fp32 sum that holds it keeps 5 bits of the rest
 
 
 def value_pattern(positions: int, channels: int, dtype: torch.dtype) -> Tensor:
