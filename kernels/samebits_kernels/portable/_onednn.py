@@ -41,10 +41,12 @@ _Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 @cache
 def _plan(rows: int, n: int, k: int, dtype: torch.dtype, biased: bool, key: object) -> _Linear:
     check_floats(torch.empty(0, dtype=dtype))
-    if dtype != torch.float32 and not _supports(dtype) and _supports(torch.float32):
-        return partial(_widened, key=key)
-    if not rows or not _supports(dtype) or not _passes(_TILE, n, k, dtype, biased, key):
-        return _fixed_slabs
+    # Without bf16 instructions torch takes one dot product for each output. That is tried too,
+    # since widening the weights for every token would be three times slower.
+    direct = _supports(dtype) or (dtype == torch.bfloat16 and _supports(torch.float32))
+    if not rows or not direct or not _passes(_TILE, n, k, dtype, biased, key):
+        widen = not _supports(dtype) and _supports(torch.float32)
+        return partial(_widened, key=key) if widen else _fixed_slabs
     wanted = next((size for size in _SIZES if size >= rows), _SIZES[-1])
     nearest = sorted(_SIZES, key=lambda size: (size < wanted, abs(size - wanted)))
     bounded = (size for size in nearest if size <= max(wanted, _TILE))
@@ -53,6 +55,8 @@ def _plan(rows: int, n: int, k: int, dtype: torch.dtype, biased: bool, key: obje
 
 
 def _call(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _supports(x.dtype):
+        return torch.nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
