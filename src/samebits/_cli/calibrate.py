@@ -9,20 +9,15 @@ import typer
 from typer import Argument, Option
 
 from samebits._errors import Unsupported, UsageError
+from samebits._models import options
 
 
 def command(
     model: Annotated[str, Argument(help="A causal language model's hub name or folder.")],
-    dtype: Annotated[
-        str | None, Option(help="fp32, fp16 or bf16. By default the checkpoint's.")
-    ] = None,
+    dtype: options.Dtype = None,
     prompts: Annotated[Path | None, Option(help="Your own prompts, as text or JSON Lines.")] = None,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-    ] = False,
+    device: options.Device = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Plant faults in a model, and see which the diagnosis catches."""

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from samebits._errors import UsageError
+from samebits._models import options
 from samebits._names import FLOATS, dtype_name
 
 _EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
@@ -36,12 +37,8 @@ def command(
     greedy: Annotated[
         bool, Option("--greedy", help="Decoding was greedy: never put a token down to sampling.")
     ] = False,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-    ] = False,
+    device: options.Device = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""

@@ -45,13 +45,11 @@ class Reference:
         self.wide.set_attn_implementation("eager")
         if self.routed:
             self.wide.set_experts_implementation("eager")  # grouped matmul has no fp64
-        if getattr(source.text_config, "attn_logit_softcapping", None):
-            self.model.set_attn_implementation("eager")  # SDPA leaves the cap out
         self.backends = tuple(dict.fromkeys((self.model.config._attn_implementation, "eager")))
 
     def oracle(self, text: Text) -> Iterator[Tensor]:
         """Logits [at most BLOCK, V], for all of the text's tokens in turn."""
-        return _blocks(self.wide, text, _AllFp64 if self.dtype == "fp32" else nullcontext)
+        return _blocks(self.wide, text, AllFp64 if self.dtype == "fp32" else nullcontext)
 
     def honest(self, text: Text) -> list[Iterator[Tensor]]:
         """The same in the engine's dtype, once for each attention backend."""
@@ -104,7 +102,7 @@ def has_plain_cache(model: Any) -> bool:
     return True
 
 
-class _AllFp64(TorchFunctionMode):
+class AllFp64(TorchFunctionMode):
     """transformers takes norms, softmax and RoPE down to fp32 even in an fp64 model.
 
     Left so, the oracle would share those roundings with the honest paths, and an engine that

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits._diagnose.evidence import Rows, join
-from samebits._diagnose.reference import _AllFp64
+from samebits._diagnose.reference import AllFp64
 from samebits._diagnose.scoring import score
 from samebits._errors import KernelError, Unsupported, UsageError, describe
 from samebits._models.library_paths import other_backend, paths_of
@@ -108,7 +108,7 @@ class _Scorer:
 
     def prepare(self, model: Any, oracle: Any) -> Rows:
         """Returns the evidence about plain decoding."""
-        with _AllFp64() if oracle.dtype == torch.float64 else nullcontext():
+        with AllFp64() if oracle.dtype == torch.float64 else nullcontext():
             self._keep("oracle", oracle)
         self._keep("own", model)
         # In 16 bits, eager attention rounds its scores and SDPA does not. Both are honest.

@@ -1,4 +1,4 @@
-"""The options that `samebits model` and `samebits locate` share, and what they ask for."""
+"""The options that the commands for real models share, and what they ask for."""
 
 import shlex
 from collections.abc import Callable

@@ -44,8 +44,6 @@ _KEYS = ("prompt_token_ids", "prompt", "text", "messages")
 def read_prompts(path: Path) -> list[Prompt]:
     """Plain text with a prompt on each line, or JSON Lines. Blank lines are skipped."""
     text = read_text(path, LIMIT_MIB)
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8")
     opening = "".join(text[:200].split())
     prompts: list[Prompt]
     if path.suffix.lower() in _JSON_SUFFIXES or opening.startswith(('{"', '[{"')):

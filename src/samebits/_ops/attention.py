@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits import _draw
 from samebits._case import Sweep
 from samebits._kernels.caller import Caller
-from samebits._ops.base import Call, Outputs, select
+from samebits._ops.base import FP16_SAFE, Call, Outputs, select
 from samebits._ops.kv_cache import Form, KVCache
 from samebits._ops.sensitive_kv import KEY_PERIOD, cancel_in_scores, value_pattern, with_pattern
 from samebits._ops.sequences import (
@@ -21,8 +21,6 @@ from samebits._ops.sequences import (
     whole_span,
 )
 from samebits._schedule import Inputs, Schedule
-
-_FP16_SAFE = 3e4
 
 
 class Attention(SequenceOp):
@@ -66,7 +64,7 @@ class Attention(SequenceOp):
         if span.request:
             k, v = k.roll(span.request, -1), v.flatten(1).roll(span.request, 1).view(v.shape)
         if span.gain != 1:
-            k, v = ((x * span.gain).clamp_(-_FP16_SAFE, _FP16_SAFE) for x in (k, v))
+            k, v = ((x * span.gain).clamp_(-FP16_SAFE, FP16_SAFE) for x in (k, v))
         return k, v
 
     def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:

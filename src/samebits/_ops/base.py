@@ -25,6 +25,7 @@ TORCH_DTYPES = {
 DRAFTS = 4  # the k of a typical verification step
 # Not powers of two, which would scale without changing any rounding.
 NEIGHBOUR_GAINS = {None: 1.0, "other": 1.7, "huge": 300.0, "zero": 0.0}
+FP16_SAFE = 3e4  # where scaled neighbours are clamped
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from samebits._case import Sweep
 from samebits._kernels.caller import Caller
 from samebits._ops.base import (
     DRAFTS,
+    FP16_SAFE,
     NEIGHBOUR_GAINS,
     Call,
     Op,
@@ -26,7 +27,6 @@ from samebits._ops.layouts import arrange
 from samebits._schedule import Inputs, Schedule
 
 _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how many are drawn
-_FP16_SAFE = 3e4
 
 
 class RowOp(Op):
@@ -73,7 +73,7 @@ class RowOp(Op):
             x = pool[[slot.number for slot in slots]]
             if replaced := [place for place, slot in enumerate(slots) if slot.replaced]:
                 others = x[replaced].roll(1, 1) * NEIGHBOUR_GAINS[schedule.neighbours]
-                x[replaced] = others.clamp_(-_FP16_SAFE, _FP16_SAFE)
+                x[replaced] = others.clamp_(-FP16_SAFE, FP16_SAFE)
             if schedule.pad_after:
                 x = pad(x, (0, schedule.pad_after), value=-torch.inf)
             keys = [slot.number if slot.compared else None for slot in slots]

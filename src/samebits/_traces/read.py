@@ -43,8 +43,6 @@ def read_trace(path: Path) -> Trace:
 
 def _read_text(path: Path) -> tuple[str, list[Generation]]:
     text = read_text(path, TEXT_LIMIT_MIB)
-    if "\0" in text:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8")
     opening = text.lstrip()[:5]
     if opening in ("data:", "event"):
         raise UsageError(f'{path} is a streamed reply. Record it with "stream": false')
