@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from samebits._env import describe_env, machine_name, pick_device
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 from samebits._measure.case import Run, measure, why_refused
 from samebits._measure.child import Child
+from samebits._measure.plan import plan
 from samebits._ops import make_op
-from samebits._plan import plan
-from samebits._suite import Selection, load_suite
+from samebits._records.environment import describe_env, machine_name, pick_device
+from samebits._suites.suite import Selection, load_suite
 
 
 @cache

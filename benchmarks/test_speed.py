@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from samebits._env import interpreting_triton
-from samebits._export import differing_share
 from samebits._kernels.caller import Caller
 from samebits._measure.timing import timed_call
 from samebits._ops import make_op
-from samebits._record import broken_claims
-from samebits._wording import accuracy_problem, shape_of, witness_lines
+from samebits._records.environment import interpreting_triton
+from samebits._records.record import broken_claims
+from samebits._records.wording import accuracy_problem, shape_of, witness_lines
+from samebits._tracking.export import differing_share
 
 
 @torch.no_grad()

@@ -11,10 +11,10 @@ from contextlib import nullcontext
 import torch
 
 import samebits
-from samebits._cli.terminal import say, table
-from samebits._env import describe_env
-from samebits._models.loading import load_model, open_model
-from samebits._models.session import Session
+from samebits._cli.render.terminal import say, table
+from samebits._hf.loading import load_model, open_model
+from samebits._hf.session import Session
+from samebits._records.environment import describe_env
 
 STEPS = 12
 

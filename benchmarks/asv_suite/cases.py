@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from samebits._export import differing_share
-from samebits._record import with_verdict
-from samebits._results import read_records
+from samebits._records.files import read_records
+from samebits._records.record import with_verdict
+from samebits._tracking.export import differing_share
 
 from . import ROOT
 from .definition import CASE_IDS, SUITE, VERSION

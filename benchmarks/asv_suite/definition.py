@@ -9,17 +9,17 @@ from hashlib import sha256
 from pathlib import Path
 
 import samebits
-from samebits._suite import Selection, list_cases, load_suite, shipped_suites
+from samebits._suites.suite import Selection, list_cases, load_suite, shipped_suites
 
 from . import ROOT
 
 _MEASURING_CODE = (
-    "_bits.py",
-    "_draw.py",
-    "_trees.py",
+    "_base/bits.py",
+    "_base/draws.py",
+    "_base/trees.py",
     "_checks/*.py",
     "_measure/*.py",
-    "_ops/*.py",
+    "_ops/**/*.py",
 )
 _COMMENTS_AND_LAYOUT = re.compile(r'""".*?"""|#[^\n]*|\s+', re.DOTALL)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from samebits._case import Case, Sweep
-from samebits._errors import UsageError, known
-from samebits._names import OPS, checks_of, dtype_name
-from samebits._record import Record, with_verdict
-from samebits._shapes import DEFAULT_SHAPES, ShapeSpec, resolve_shape
+from samebits._base.errors import UsageError, known
+from samebits._records.record import Record, with_verdict
+from samebits._suites.case import Case, Sweep
+from samebits._suites.names import OPS, checks_of, dtype_name
+from samebits._suites.shapes import DEFAULT_SHAPES, ShapeSpec, resolve_shape
 
 
 def check(
@@ -43,7 +43,7 @@ def assert_same_bits(
     __tracebackhide__ = True  # pytest then points at the caller
     names = _names(checks)
     record = _measure(op, kernel, dtype, shape, device, names, Sweep(timed_seconds=0))
-    from samebits._wording import accuracy_problem, witness_lines
+    from samebits._records.wording import accuracy_problem, witness_lines
 
     problems = [] if record.status == "ok" else [f"{record.status}: {record.reason}"]
     problems += [accuracy_problem(record)] if record.accurate is False else []
@@ -75,11 +75,11 @@ def _measure(
     checks: list[str] | None,
     sweep: Sweep,
 ) -> Record:
-    from samebits._env import pick_device
     from samebits._kernels.registry import find_kernel
     from samebits._measure.case import Run, measure, why_refused
     from samebits._measure.child import Child
     from samebits._ops import forget_inputs
+    from samebits._records.environment import pick_device
 
     known("op", op, OPS)
     precision = dtype_name(dtype)

@@ -6,7 +6,7 @@ import torch
 from small import HEADS, measured, verdicts
 
 import samebits
-from samebits._record import failed
+from samebits._records.record import failed
 from samebits_kernels import portable
 
 

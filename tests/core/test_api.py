@@ -9,7 +9,7 @@ import torch
 from small import measured
 
 import samebits
-from samebits._flags import current_flags
+from samebits._base.flags import current_flags
 
 TINY = {"shape": {"k": 32, "n": 4}, "device": "cpu"}
 

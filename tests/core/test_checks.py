@@ -6,7 +6,7 @@ import torch
 from small import measured, verdicts
 from specimens import CLEAN, from_size, reordered_when, with_flaw
 
-from samebits._names import CHECKS, OPS
+from samebits._suites.names import CHECKS, OPS
 
 
 def queries(low, high):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from samebits._cli import main
-from samebits._results import read_records
+from samebits._records.files import read_records
 
 SPECIMENS = Path(__file__).with_name("specimens.py")
 SUITE = """

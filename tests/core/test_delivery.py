@@ -10,9 +10,9 @@ import msgspec
 import pytest
 import torch
 
-from samebits import _plan, _runner
-from samebits._results import read_records
-from samebits._suite import Selection, load_suite
+from samebits._measure import plan, runner
+from samebits._records.files import read_records
+from samebits._suites.suite import Selection, load_suite
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored") / "format-1.jsonl"
@@ -39,7 +39,7 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     elsewhere = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     done = run(site / "bin/samebits", "run", *ONE_CASE.split(), "--check", "process", **elsewhere)
     assert "same in 2 checks" in done.stdout, done.stderr
-    code = "from samebits._suite import *; print(shipped_suites()['quick'])"
+    code = "from samebits._suites.suite import *; print(shipped_suites()['quick'])"
     assert run(sys.executable, "-c", code, **elsewhere).stdout.startswith(str(site))
 
 
@@ -58,12 +58,12 @@ def test_gpu_check_carries_on_past_a_failure(tmp_path):
 
 def test_a_fatal_cuda_error_keeps_its_record_and_stops(monkeypatch, tmp_path):
     crash = msgspec.structs.replace(next(read_records(STORED, pytest.fail)), status="error")
-    monkeypatch.setattr(_runner, "measure", lambda *_: crash)
-    planned = _plan.plan(load_suite("quick"), Selection(op=["rmsnorm"]), torch.device("cpu"))
+    monkeypatch.setattr(runner, "measure", lambda *_: crash)
+    planned = plan.plan(load_suite("quick"), Selection(op=["rmsnorm"]), torch.device("cpu"))
     for broken, expected in ((True, ("cuda", 1)), (False, (None, 4))):
-        monkeypatch.setattr("samebits._cuda.is_broken", lambda broken=broken: broken)
-        to = _runner.Destination(tmp_path / f"{broken}.jsonl", "run", {})
-        outcome = _runner.run_cases(planned, torch.device("cuda"), to, None, lambda *_: None)
+        monkeypatch.setattr("samebits._base.cuda.is_broken", lambda broken=broken: broken)
+        to = runner.Destination(tmp_path / f"{broken}.jsonl", "run", {})
+        outcome = runner.run_cases(planned, torch.device("cuda"), to, None, lambda *_: None)
         assert (outcome.stopped, len(list(read_records(to.path, pytest.fail)))) == expected
 
 

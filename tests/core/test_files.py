@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 from samebits._kernels.registry import kernel_names, registered
-from samebits._names import OPS
-from samebits._results import latest_run, open_results, read_records
-from samebits._shapes import resolve_shape
-from samebits._suite import Selection, list_cases, load_suite
+from samebits._records.files import latest_run, open_results, read_records
+from samebits._suites.names import OPS
+from samebits._suites.shapes import resolve_shape
+from samebits._suites.suite import Selection, list_cases, load_suite
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored")

@@ -9,9 +9,9 @@ import specimens
 import torch
 from small import measured, verdicts
 
-from samebits._flags import current_flags
-from samebits._names import OPS
-from samebits._results import read_records
+from samebits._base.flags import current_flags
+from samebits._records.files import read_records
+from samebits._suites.names import OPS
 
 pytestmark = pytest.mark.gpu
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 from small import SWEEP, measured, verdicts
 
-from samebits._case import Case
 from samebits._kernels.registry import find_kernel
 from samebits._kernels.stock_attention import _faults_when_fused
 from samebits._measure.case import Run, measure
 from samebits._ops.layouts import LAYOUTS, arrange
-from samebits._shapes import resolve_shape
+from samebits._suites.case import Case
+from samebits._suites.shapes import resolve_shape
 
 
 def attend(q, k, v, scale, left, cap, mask=None):

@@ -8,8 +8,8 @@ import specimens
 import torch
 from small import measured
 
-from samebits import _draw
-from samebits._bits import Difference, difference, digest
+from samebits._base import draws
+from samebits._base.bits import Difference, difference, digest
 from samebits._measure import timing
 
 
@@ -22,7 +22,7 @@ def test_distances():
 
 
 def test_inputs_are_the_same_under_every_version():
-    parts = [_draw.normal("a", 99), _draw.spread("b", 4, 99), _draw.permutation("c", 99)]
+    parts = [draws.normal("a", 99), draws.spread("b", 4, 99), draws.permutation("c", 99)]
     assert digest(parts) == "bd6c727ffba90537"
 
 

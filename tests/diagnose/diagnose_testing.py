@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from models.tiny_models import tiny_model
 from samebits._cli import main
-from samebits._models.loading import load_model, open_model
-from samebits._models.paths import Text, greedy
-from samebits._models.prompts import DEFAULT_PROMPTS
+from samebits._hf.loading import load_model, open_model
+from samebits._hf.paths import Text, greedy
+from samebits._hf.prompts import DEFAULT_PROMPTS
 
 PROMPTS = ["The tide", "A train left", "Dear Ms Okafor", "To repot a", "In chess", "The soup was"]
 STEPS = 24

@@ -8,8 +8,8 @@ from diagnose_testing import PROMPTS, STEPS, Engine, tiny_tokenizer, write
 from samebits._diagnose import faults
 from samebits._diagnose.reference import Reference
 from samebits._diagnose.resolve import Vocabulary
-from samebits._models.paths import Text
-from samebits._models.session import Session
+from samebits._hf.paths import Text
+from samebits._hf.session import Session
 
 
 def test_honest_decoding_is_rounding_and_says_what_it_could_have_missed(bf16, tmp_path):

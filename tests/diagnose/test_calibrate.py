@@ -3,12 +3,12 @@ import torch
 from diagnose_testing import PROMPTS, Engine, samebits
 
 from models.tiny_models import random_ids, tiny_model
-from samebits._calibrate import calibration
-from samebits._calibrate.trials import TRIALS, Trial
 from samebits._diagnose import faults
+from samebits._diagnose.calibrate import calibration
+from samebits._diagnose.calibrate.trials import TRIALS, Trial
 from samebits._diagnose.reference import Reference
-from samebits._models.paths import Text
-from samebits._models.session import Session
+from samebits._hf.paths import Text
+from samebits._hf.session import Session
 
 
 def test_in_fp32_every_fault_is_caught_and_no_honest_path_accused(fp32, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from diagnose_testing import samebits, write
 from safetensors.torch import save_file
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 from samebits._traces.read import TEXT_LIMIT_MIB, read_trace
 
 TOKENS = [5, 7]

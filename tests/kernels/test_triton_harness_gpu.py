@@ -6,12 +6,12 @@ import pytest
 import torch
 from triton_testing import DEVICE, INTERPRETED, RUNS_KERNELS, require_fp8
 
-from samebits._case import Case, Sweep
 from samebits._kernels.registry import find_kernel
 from samebits._measure.case import Run, measure
 from samebits._measure.child import Child
-from samebits._names import checks_of
-from samebits._shapes import resolve_shape
+from samebits._suites.case import Case, Sweep
+from samebits._suites.names import checks_of
+from samebits._suites.shapes import resolve_shape
 
 pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
 SWEEP = Sweep(

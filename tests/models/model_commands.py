@@ -7,7 +7,7 @@ import pytest
 from tiny_models import random_ids, tiny_model
 
 from samebits._cli import main
-from samebits._results import read_records
+from samebits._records.files import read_records
 
 
 class Commands:

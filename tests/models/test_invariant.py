@@ -11,8 +11,8 @@ import torch
 from tiny_models import ARCHITECTURES, TEXTS, differing_checks, generated, random_ids, tiny_model
 
 import samebits
-from samebits._bits import same_bits
-from samebits._models.paths import no_cache
+from samebits._base.bits import same_bits
+from samebits._hf.paths import no_cache
 
 COVERED = [kind for kind in ARCHITECTURES if kind != "mamba"]
 PROMPT = random_ids(7) * 2

@@ -12,8 +12,10 @@ import interpreter_patches, torch
 from tiny_models import TEXTS, differing_checks, tiny_model
 
 import samebits
-from samebits._invariant import attention, products, rows
-from samebits._models.paths import no_cache
+from samebits._invariant import attention
+from samebits._invariant import products
+from samebits._invariant import rows
+from samebits._hf.paths import no_cache
 from samebits_kernels import triton
 
 interpreter_patches.apply()

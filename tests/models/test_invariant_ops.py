@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from samebits._bits import same_bits
+from samebits._base.bits import same_bits
 from samebits._invariant import FAMILIES, rows
 from samebits._invariant.mode import Mode
 from samebits_kernels.portable import _onednn

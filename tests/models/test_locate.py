@@ -6,9 +6,10 @@ from model_commands import commands  # noqa: F401
 from tiny_models import TEXTS, tiny_model
 
 import samebits
-from samebits._models import library_paths, paths
+from samebits._hf import paths
+from samebits._hf.tracing import first_culprit, trace
+from samebits._models import library_paths
 from samebits._models.attribution import locate
-from samebits._models.tracing import first_culprit, trace
 
 # ruff: noqa: F811
 

@@ -6,8 +6,9 @@ from model_commands import commands, diagnoses  # noqa: F401
 from tiny_models import TEXTS, VOCABULARY, generated, random_ids, tiny_model
 from transformers.models.llama import modeling_llama
 
-from samebits._bits import same_bits
-from samebits._models import library_paths, paths
+from samebits._base.bits import same_bits
+from samebits._hf import paths
+from samebits._models import library_paths
 from samebits._models.checks import CHECKS
 from samebits._models.tally import Departure, Tally
 

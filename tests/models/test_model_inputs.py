@@ -7,8 +7,8 @@ import pytest
 import transformers
 from model_commands import commands  # noqa: F401
 
-from samebits._errors import UsageError
-from samebits._models.prompts import read_prompts
+from samebits._base.errors import UsageError
+from samebits._hf.prompts import read_prompts
 
 # ruff: noqa: F811
 

@@ -6,10 +6,10 @@ from model_commands import commands, diagnoses  # noqa: F401
 from tiny_models import TEXTS, differing_checks, generated, random_ids, tiny_model
 
 import samebits
-from samebits._bits import same_bits
+from samebits._base.bits import same_bits
+from samebits._hf.paths import no_cache
 from samebits._invariant.products import triton_kernels
 from samebits._models.checks import CHECKS
-from samebits._models.paths import no_cache
 
 # ruff: noqa: F811
 

@@ -7,10 +7,10 @@ from tiny_models import generated
 from transformers.models.llama import modeling_llama
 
 import samebits
-from samebits._bits import same_bits
-from samebits._models.loading import load_model, open_model
-from samebits._models.paths import Text, no_cache
-from samebits._models.prompts import default_prompt_ids
+from samebits._base.bits import same_bits
+from samebits._hf.loading import load_model, open_model
+from samebits._hf.paths import Text, no_cache
+from samebits._hf.prompts import default_prompt_ids
 
 # ruff: noqa: F811
 

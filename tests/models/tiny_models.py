@@ -5,11 +5,11 @@ from contextlib import suppress
 import torch
 import transformers
 
-from samebits._bits import same_bits
-from samebits._errors import Unsupported
+from samebits._base.bits import same_bits
+from samebits._base.errors import Unsupported
+from samebits._hf.paths import Text, decode
 from samebits._models.checks import CHECKS
 from samebits._models.library_paths import paths_of
-from samebits._models.paths import Text, decode
 
 VOCABULARY = 211
 

@@ -8,8 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from samebits._cli import main
-from samebits._names import checks_of
-from samebits._record import (
+from samebits._records.record import (
     Accuracy,
     CheckResult,
     Decoding,
@@ -19,6 +18,7 @@ from samebits._record import (
     Timing,
     Witness,
 )
+from samebits._suites.names import checks_of
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "=1+1 </script><img src=x onerror=alert(1)> `a` **b** [c](d) | @e {{7*7}} %{x}"

@@ -19,9 +19,9 @@ def test_the_version_follows_the_measurement_and_not_the_kernels(tmp_path):
         return versions[-1] != versions[-2]
 
     assert not changes("kernels/samebits_kernels/portable/__init__.py", "\nfrom ", "\nx = 1\nfrom ")
-    assert not changes("src/samebits/_draw.py", "\nimport ", "\n# a comment\nimport ")
+    assert not changes("src/samebits/_base/draws.py", "\nimport ", "\n# a comment\nimport ")
     assert not changes("benchmarks/suite.toml", '"torch", ', "")
-    assert changes("src/samebits/_draw.py", "\nimport ", "\nx = 1\nimport ")
+    assert changes("src/samebits/_base/draws.py", "\nimport ", "\nx = 1\nimport ")
     assert changes("benchmarks/suite.toml", "[1, 2, 8]", "[1, 2, 9]")
 
 

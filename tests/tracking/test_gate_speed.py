@@ -4,7 +4,7 @@ import pytest
 from made_records import model_record, record, timings
 from msgspec.structs import replace
 
-from samebits._gate.comparison import compare
+from samebits._tracking.gate.comparison import compare
 
 OPS = ("matmul", "softmax", "log_softmax", "rmsnorm", "attention", "verify")
 

@@ -5,7 +5,7 @@ import pytest
 from made_records import DIFFERS, ROOT, record, run, unmeasured, write
 from tiny_project import break_invariance, make_project, python
 
-from samebits._results import read_records
+from samebits._records.files import read_records
 
 
 def publish(folder, night):

@@ -5,8 +5,8 @@ import re
 import pytest
 from made_records import DIFFERS, SKIPPED, model_record, record, samebits, unmeasured, write
 
-from samebits._report import standing, timeline
-from samebits._report.history import read_machines
+from samebits._tracking.dashboard import standing, timeline
+from samebits._tracking.dashboard.history import read_machines
 
 VARIES = {"checks": {"batch": DIFFERS}}
 

@@ -7,8 +7,8 @@ import pytest
 from made_records import DIFFERS, HOSTILE, WITNESS, model_record, record, unmeasured, write
 from msgspec.structs import replace
 
-from samebits._report.history import read_machines
-from samebits._report.site import write_site
+from samebits._tracking.dashboard.history import read_machines
+from samebits._tracking.dashboard.site import write_site
 
 pytestmark = pytest.mark.slow
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from samebits._case import Sweep
 from samebits._checks import batching, caching, execution, masking
 from samebits._checks.series import Series
 from samebits._kernels.kernel import Kernel
+from samebits._suites.case import Sweep
 
 CHECK_FUNCTIONS: dict[str, Callable[[Any, Sweep], list[Series]]] = {
     function.__name__: function

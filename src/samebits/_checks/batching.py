@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from samebits._case import Sweep
 from samebits._checks.series import Series, Trial
 from samebits._ops.base import DRAFTS, Op
 from samebits._ops.sequences import MAX_REQUESTS, SequenceOp, ending_at
-from samebits._schedule import Schedule
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Schedule
 
 _NEIGHBOURS = {"other": "hold other values", "huge": "are 300 times larger", "zero": "are zero"}
 _PREFILL_REQUESTS = 17

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from samebits._case import Sweep
 from samebits._checks.series import Series, Trial
 from samebits._ops.base import DRAFTS
 from samebits._ops.sequences import MAX_REQUESTS, SequenceOp, ending_at
+from samebits._suites.case import Sweep
 
 
 def cache(op: SequenceOp, sweep: Sweep) -> list[Series]:

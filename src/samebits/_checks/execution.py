@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from samebits._case import Sweep
 from samebits._checks.series import Series, Trial
 from samebits._ops.base import Op, Phase
 from samebits._ops.layouts import LAYOUTS
+from samebits._suites.case import Sweep
 
 
 def _in_each_phase(

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from samebits._case import Sweep
 from samebits._checks.series import Series, Trial
 from samebits._ops.base import DRAFTS, Op, Phase
 from samebits._ops.sequences import SequenceOp, ending_at
-from samebits._schedule import Schedule
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Schedule
 
 _PAGE_SIZES = (1, 8, 48, 256, 512)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from samebits._schedule import Schedule
+from samebits._suites.schedule import Schedule
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from io import TextIOWrapper
 
 import typer
 
-from samebits._cli.terminal import printable
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
+from samebits._cli.render.terminal import printable
 
 _COMMANDS = (
     *("run", "list", "show", "replay"),

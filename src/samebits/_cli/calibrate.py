@@ -8,28 +8,28 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._errors import Unsupported, UsageError
-from samebits._models import options
+from samebits._base.errors import Unsupported, UsageError
+from samebits._cli import model_options
 
 
 def command(
     model: Annotated[str, Argument(help="A causal language model's hub name or folder.")],
-    dtype: options.Dtype = None,
+    dtype: model_options.Dtype = None,
     prompts: Annotated[Path | None, Option(help="Your own prompts, as text or JSON Lines.")] = None,
-    device: options.Device = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    device: model_options.Device = None,
+    trust_remote_code: model_options.TrustRemoteCode = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Plant faults in a model, and see which the diagnosis catches."""
-    from samebits._cli import terminal
-    from samebits._models.prompts import default_prompt_ids, encode_prompts, read_prompts
+    from samebits._cli.render import terminal
+    from samebits._hf.prompts import default_prompt_ids, encode_prompts, read_prompts
 
     given = read_prompts(prompts) if prompts else None
 
-    from samebits._calibrate.calibration import PROMPTS, TOKENS, calibrate
-    from samebits._calibrate.telling import tell
+    from samebits._cli.render.calibration import tell
+    from samebits._diagnose.calibrate.calibration import PROMPTS, TOKENS, calibrate
     from samebits._diagnose.reference import Reference
-    from samebits._models.loading import check_length, choose_dtype, open_model
+    from samebits._hf.loading import check_length, choose_dtype, open_model
 
     source = open_model(model, trust_remote_code)
     dtype = choose_dtype(source, dtype)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 
 if TYPE_CHECKING:
-    from samebits._gate.comparison import Comparison
+    from samebits._tracking.gate.comparison import Comparison
 
 _STYLES = {"regression": "bold red", "digest": "bold yellow"}
 
@@ -30,10 +30,10 @@ def command(
     A regression is a check that went from same to differs, lost accuracy, a case that errors or
     vanished, logit drift that more than doubled, or a slow-down beyond the measured noise.
     """
-    from samebits._cli.terminal import warn
-    from samebits._gate.comparison import baseline_for, compare
-    from samebits._gate.summary import to_markdown
-    from samebits._results import latest_run, read_records
+    from samebits._cli.render.terminal import warn
+    from samebits._records.files import latest_run, read_records
+    from samebits._tracking.gate.comparison import baseline_for, compare
+    from samebits._tracking.gate.summary import to_markdown
 
     earlier, later = list(read_records(old, warn)), list(read_records(new, warn))
     for path, records in ((old, earlier), (new, later)):
@@ -54,9 +54,9 @@ def command(
 
 
 def _show(comparison: "Comparison") -> None:
-    from samebits._cli.terminal import say, say_command
-    from samebits._gate.summary import describe_run, sections
-    from samebits._wording import plural
+    from samebits._cli.render.terminal import say, say_command
+    from samebits._records.wording import plural
+    from samebits._tracking.gate.summary import describe_run, sections
 
     verdict, style = ("Failed", "bold red") if comparison.failures else ("Passed", "bold green")
     say(f"{verdict}: {comparison.headline}", style)

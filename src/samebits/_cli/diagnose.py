@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._errors import UsageError
-from samebits._models import options
-from samebits._names import FLOATS, dtype_name
+from samebits._base.errors import UsageError
+from samebits._cli import model_options
+from samebits._suites.names import FLOATS, dtype_name
 
 _EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
 
@@ -37,15 +37,14 @@ def command(
     greedy: Annotated[
         bool, Option("--greedy", help="Decoding was greedy: never put a token down to sampling.")
     ] = False,
-    device: options.Device = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    device: model_options.Device = None,
+    trust_remote_code: model_options.TrustRemoteCode = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""
-    from samebits._cli import terminal
-    from samebits._diagnose import telling
+    from samebits._cli.render import diagnosis, terminal
     from samebits._diagnose.diagnosis import diagnose_without_model, with_prompts
-    from samebits._models.prompts import read_prompts
+    from samebits._hf.prompts import read_prompts
     from samebits._traces.read import read_trace
 
     if dtype is not None and (dtype := dtype_name(dtype)) not in FLOATS:
@@ -62,7 +61,7 @@ def command(
         found = diagnose_without_model(traces, dtype)
     else:
         from samebits._diagnose.against_model import diagnose_with_model
-        from samebits._models.loading import open_model
+        from samebits._hf.loading import open_model
 
         with terminal.progress() as report:
             source = open_model(model, trust_remote_code)
@@ -70,10 +69,10 @@ def command(
                 traces, source, dtype, greedy=greedy, device=device, report=report
             )
 
-    for warning in telling.warnings(found):
+    for warning in diagnosis.warnings(found):
         terminal.warn(warning)
     if as_json:
-        print(json.dumps(telling.as_json(found), indent=2, allow_nan=False))
+        print(json.dumps(diagnosis.as_json(found), indent=2, allow_nan=False))
     else:
-        telling.tell(found)
+        diagnosis.tell(found)
     raise typer.Exit(_EXIT[found.verdict])

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from samebits._errors import UsageError, known
+from samebits._base.errors import UsageError, known
 
 
 def command(
@@ -21,11 +21,11 @@ def command(
     ] = "csv",
 ) -> None:
     """Write records to standard output in another tool's format."""
-    from samebits._cli.terminal import warn
-    from samebits._export import FORMATS
-    from samebits._record import failed
-    from samebits._results import latest_run, read_records
-    from samebits._wording import plural
+    from samebits._cli.render.terminal import warn
+    from samebits._records.files import latest_run, read_records
+    from samebits._records.record import failed
+    from samebits._records.wording import plural
+    from samebits._tracking.export import FORMATS
 
     name = known("format", format.lower(), FORMATS)
     every = read_records(results, warn)

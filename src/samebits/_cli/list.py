@@ -1,16 +1,16 @@
 """samebits list"""
 
-from samebits._names import CHECKS, OPS
-from samebits._presets import PRESETS
-from samebits._shapes import KEYS
+from samebits._suites.names import CHECKS, OPS
+from samebits._suites.presets import PRESETS
+from samebits._suites.shapes import KEYS
 
 
 def command() -> None:
     """Show the ops, kernels, checks and suites."""
-    from samebits._cli.terminal import say, table
-    from samebits._env import pick_device
+    from samebits._cli.render.terminal import say, table
     from samebits._kernels.registry import registered
-    from samebits._suite import load_suite, shipped_suites
+    from samebits._records.environment import pick_device
+    from samebits._suites.suite import load_suite, shipped_suites
 
     table(["op", "a kernel", "shape keys"], ([op, OPS[op], ", ".join(KEYS[op])] for op in OPS))
     say(f"A shape is also a config.json, or a preset: {', '.join(PRESETS)}.")

@@ -5,26 +5,26 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from samebits._errors import UsageError, describe, known
-from samebits._models import options
+from samebits._base.errors import UsageError, describe, known
+from samebits._cli import model_options
+from samebits._hf.prompts import read_prompts
 from samebits._models.checks import CHECKS
-from samebits._models.prompts import read_prompts
 
 _PROMPTS = 2
 _MAX_PROMPTS = 4
 
 
 def command(
-    model: options.Model,
-    dtype: options.Dtype = None,
+    model: model_options.Model,
+    dtype: model_options.Dtype = None,
     check: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(CHECKS)}.")] = "cache",
-    prompts: options.Prompts = None,
-    tokens: options.Tokens = 16,
-    device: options.Device = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    prompts: model_options.Prompts = None,
+    tokens: model_options.Tokens = 16,
+    device: model_options.Device = None,
+    trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:
     """Find the first module in which a check leaves plain decoding, and the ops to blame."""
-    from samebits._cli.terminal import progress, say, warn
+    from samebits._cli.render.terminal import progress, say, warn
 
     known("check", check, CHECKS)
     own_prompts = read_prompts(prompts) if prompts else None
@@ -32,13 +32,13 @@ def command(
         warn(f"only the first {_MAX_PROMPTS} of {len(own_prompts):,} prompts are traced")
         del own_prompts[_MAX_PROMPTS:]
 
-    from samebits._env import pick_device
-    from samebits._models import loading
+    from samebits._cli.render.models import tell_location
+    from samebits._hf import loading
     from samebits._models.attribution import locate
-    from samebits._models.telling import tell_location
+    from samebits._records.environment import pick_device
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
-    ids = options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn)
+    ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn)
     precision = loading.choose_dtype(source, dtype)
     try:
         with progress() as show:

@@ -17,10 +17,10 @@ def command(
     ] = False,
 ) -> None:
     """Run a witness again, as `run` and `show` print it."""
-    from samebits._cli.terminal import say
-    from samebits._errors import KernelError
-    from samebits._schedule import parse_schedule
-    from samebits._wording import figure, plural
+    from samebits._base.errors import KernelError
+    from samebits._cli.render.terminal import say
+    from samebits._records.wording import figure, plural
+    from samebits._suites.schedule import parse_schedule
 
     schedules = parse_schedule(base), parse_schedule(other)
 

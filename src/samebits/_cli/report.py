@@ -13,10 +13,10 @@ def command(
     ),
 ) -> None:
     """Build a dashboard that opens from disk, with no network."""
-    from samebits._cli.terminal import say, warn
-    from samebits._report.history import read_machines
-    from samebits._report.site import check_destination, write_site
-    from samebits._wording import plural
+    from samebits._cli.render.terminal import say, warn
+    from samebits._records.wording import plural
+    from samebits._tracking.dashboard.history import read_machines
+    from samebits._tracking.dashboard.site import check_destination, write_site
 
     check_destination(out)
     machines = read_machines(results, warn)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 
 _STOPS = {
     "interrupt": ("Interrupted", 130),
@@ -46,30 +46,30 @@ def command(
     ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
-    from samebits._cli import findings, terminal
-    from samebits._record import failed
-    from samebits._suite import Selection, load_suite
-    from samebits._wording import plural
+    from samebits._cli.render import findings, terminal
+    from samebits._records.record import failed
+    from samebits._records.wording import plural
+    from samebits._suites.suite import Selection, load_suite
 
     if time_limit is not None and not time_limit > 0:
         raise UsageError("--time-limit must be more than 0 seconds")
     loaded = load_suite(suite)
     chosen = Selection(_split(op), _split(kernel), _split(dtype), shape or (), _split(check))
 
-    from samebits import _plan, _runner
-    from samebits._env import pick_device
+    from samebits._measure import plan, runner
+    from samebits._records.environment import pick_device
 
-    part = _plan.parse_shard(shard)
+    part = plan.parse_shard(shard)
     place = pick_device(device or loaded.device)
-    planned = _plan.shard(_plan.plan(loaded, chosen, place), *part)
-    destination = _runner.open_destination(out, run_id, resume, place, terminal.warn)
+    planned = plan.shard(plan.plan(loaded, chosen, place), *part)
+    destination = runner.open_destination(out, run_id, resume, place, terminal.warn)
     with terminal.progress() as show:
 
         def on_progress(case: str, stage: str | None) -> None:
             if stage is None or sys.stderr.isatty():
                 show(f"{case}  {stage or ''}".rstrip())
 
-        outcome = _runner.run_cases(planned, place, destination, time_limit, on_progress)
+        outcome = runner.run_cases(planned, place, destination, time_limit, on_progress)
 
     path = shlex.quote(str(destination.path))
     if outcome.records:

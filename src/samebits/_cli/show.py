@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from samebits._errors import UsageError
-from samebits._record import CheckResult, Record, Timing, with_verdict
-from samebits._results import latest_run, read_records
-from samebits._wording import (
+from samebits._base.errors import UsageError
+from samebits._records.files import latest_run, read_records
+from samebits._records.record import CheckResult, Record, Timing, with_verdict
+from samebits._records.wording import (
     accuracy_problem,
     duration,
     figure,
@@ -26,7 +26,7 @@ def command(
     ] = "",
 ) -> None:
     """Show every check, witness and timing of a run."""
-    from samebits._cli.terminal import say, warn
+    from samebits._cli.render.terminal import say, warn
 
     records = [r for r in latest_run(read_records(results, warn)) if case in r.case]
     if not records:
@@ -39,8 +39,8 @@ def command(
 
 
 def _show(record: Record) -> None:
-    from samebits._cli.findings import show_witness
-    from samebits._cli.terminal import say, table
+    from samebits._cli.render.findings import show_witness
+    from samebits._cli.render.terminal import say, table
 
     say(record.case, "bold")
     if record.reason:

@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from samebits._base.errors import UsageError
 from samebits._diagnose.choices import judge_decoding
 from samebits._diagnose.diagnosis import Diagnosis, Finding
 from samebits._diagnose.evidence import Estimate, Floats, Rows, quotient
@@ -16,11 +17,10 @@ from samebits._diagnose.reference import Reference
 from samebits._diagnose.rescore import Tally, rescore
 from samebits._diagnose.resolve import Vocabulary, resolve
 from samebits._diagnose.storage import MANTISSA_BITS, storage_of, usual_grid
-from samebits._errors import UsageError
-from samebits._models.loading import Source
-from samebits._models.paths import Text
+from samebits._hf.loading import Source
+from samebits._hf.paths import Text
+from samebits._records.wording import figure, plural
 from samebits._traces.trace import Trace
-from samebits._wording import figure, plural
 
 _UNRELATED = 4.0  # nats below the oracle's best, in most steps
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits._diagnose.evidence import Flags, Floats, Rows
 from samebits._diagnose.judge import MIN_ROWS, Judgement, allowed_deficits, judge
-from samebits._wording import figure
+from samebits._records.wording import figure
 
 TEMPERATURES = 2.0 ** (np.arange(-15, 5) / 3)  # from 0.03 to 2.5
 _UNIT = 15  # the index of 1.0

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from samebits._base.errors import UsageError
 from samebits._diagnose.evidence import Estimate
 from samebits._diagnose.judge import Judgement
 from samebits._diagnose.pair import Comparison, compare, verdict_without_model
-from samebits._errors import UsageError
-from samebits._models.prompts import Prompt
+from samebits._hf.prompts import Prompt
+from samebits._records.wording import plural
 from samebits._traces.trace import Generation, Trace
-from samebits._wording import plural
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from samebits._errors import Unsupported
-from samebits._models.paths import DRAFTS, Text
-from samebits._models.session import Session, arguments_of, attention_windows
+from samebits._base.errors import Unsupported
+from samebits._hf.paths import DRAFTS, Text
+from samebits._hf.session import Session, arguments_of, attention_windows
 
 FIRST_DRAFT_STEP = 8
 SCALE_ERROR = 1.02

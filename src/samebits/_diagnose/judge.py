@@ -14,7 +14,7 @@ import numpy as np
 from samebits._diagnose.evidence import Estimate, Flags, Floats, Rows, groups_of, quotient
 from samebits._diagnose.shape import Onset, describe_error, describe_strays
 from samebits._diagnose.signatures import Match, match_signatures
-from samebits._wording import figure, plural
+from samebits._records.wording import figure, plural
 
 # Error ratios: up to the first is rounding, beyond the second a fault.
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from samebits._base.errors import UsageError
 from samebits._diagnose.evidence import Floats
 from samebits._diagnose.storage import MANTISSA_BITS, grid_of, storage_of, ulp, usual_grid
-from samebits._errors import UsageError
+from samebits._records.wording import figure, plural
 from samebits._traces.trace import Generation, Step, Token, Trace, shown
-from samebits._wording import figure, plural
 
 _BLOCK = 64
 _TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size

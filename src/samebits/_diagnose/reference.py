@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from samebits._base.errors import Unsupported
 from samebits._diagnose import faults
-from samebits._errors import Unsupported
-from samebits._models.loading import Source, load_model
-from samebits._models.paths import Text, chunk, no_cache
-from samebits._models.session import attention_windows
+from samebits._hf.loading import Source, load_model
+from samebits._hf.paths import Text, chunk, no_cache
+from samebits._hf.session import attention_windows
 
 BLOCK = 64  # rows of logits held at once
 _ONE_PASS = 512  # longer texts go in chunks, to bound the attention scores held at once

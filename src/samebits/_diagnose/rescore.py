@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samebits._base.errors import UsageError
 from samebits._diagnose.choices import TEMPERATURES, Choices
 from samebits._diagnose.evidence import Floats, Rows, join
 from samebits._diagnose.reference import BLOCK, Reference
@@ -16,8 +17,7 @@ from samebits._diagnose.resolve import end_tokens
 from samebits._diagnose.scoring import Recorded, kept, score
 from samebits._diagnose.storage import Storage, storage_of
 from samebits._diagnose.temperature import fit_reading
-from samebits._errors import UsageError
-from samebits._models.paths import Text
+from samebits._hf.paths import Text
 from samebits._traces.trace import Generation, Trace
 
 SUSPECT_ROWS = 384  # each suspected fault costs a pass, so they are tried on this many only

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from samebits._base.errors import UsageError
 from samebits._diagnose.pair import same_width
-from samebits._errors import UsageError
-from samebits._models.loading import Source, check_length
-from samebits._models.prompts import Prompt, encode_prompts
+from samebits._hf.loading import Source, check_length
+from samebits._hf.prompts import Prompt, encode_prompts
+from samebits._records.wording import plural
 from samebits._traces.trace import Generation, Token, Trace, shown
-from samebits._wording import plural
 
 _UNDECODABLE = "\ufffd".encode()
 _WRONG_TOKENIZER = "The engine used another tokenizer or model"

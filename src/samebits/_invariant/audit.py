@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from samebits._bits import same_bits
-from samebits._errors import describe
-from samebits._models import paths
-from samebits._models.session import is_recurrent
-from samebits._models.tracing import first_culprit, trace
+from samebits._base.bits import same_bits
+from samebits._base.errors import describe
+from samebits._hf import paths
+from samebits._hf.session import is_recurrent
+from samebits._hf.tracing import first_culprit, trace
 
 _TEXTS = (paths.Text(range(3, 14), (7, 8, 5)), paths.Text(range(16, 2, -1), (5, 6, 9)))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module, ModuleList
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 from samebits._invariant import FAMILIES, audit
 from samebits._invariant.attention import fits_interface
 from samebits._invariant.mode import Mode, attention_interface

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from samebits._bits import same_bits
-from samebits._errors import KernelError, describe
+from samebits._base.bits import same_bits
+from samebits._base.errors import KernelError, describe
 from samebits._kernels.kernel import Function, Kernel
 from samebits_kernels import PagedBatch
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._errors import Unsupported
+from samebits._base.errors import Unsupported
 from samebits._kernels import stock
 from samebits._kernels.kernel import Function, Kernel
 

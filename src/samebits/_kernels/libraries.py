@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._errors import Unsupported, describe
+from samebits._base.errors import Unsupported, describe
+from samebits._base.trees import visibility
 from samebits._kernels.kernel import Function, Kernel
-from samebits._trees import visibility
 from samebits_kernels import PagedBatch
 
 _FLASH_PAGE = 256

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from samebits import _cuda
+from samebits._base import cuda
 from samebits._kernels.kernel import Function, Kernel
 from samebits._kernels.stock import needs_fp8
-from samebits._names import OPS, checks_of
+from samebits._suites.names import OPS, checks_of
 
 
 @cache
@@ -30,7 +30,7 @@ def _plan_fp8(module: str, _: Tensor, b: Tensor) -> Function:
 
 
 def _needs_triton() -> str | None:
-    return _cuda.needs_capability(8, 0) if find_spec("triton") else "triton is not installed"
+    return cuda.needs_capability(8, 0) if find_spec("triton") else "triton is not installed"
 
 
 def _invariant(name: str, **limits: Any) -> list[Kernel]:

@@ -10,11 +10,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from samebits._declare import declaration_of
-from samebits._errors import UsageError, describe, known
+from samebits._base.errors import UsageError, describe, known
 from samebits._kernels import compiled, libraries, own, stock, stock_attention
+from samebits._kernels.declare import declaration_of
 from samebits._kernels.kernel import Kernel
-from samebits._names import DTYPES, OPS, checks_of
+from samebits._suites.names import DTYPES, OPS, checks_of
 
 PART_OPS = tuple(op for op in OPS if op != "verify")
 

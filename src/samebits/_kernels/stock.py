@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from samebits import _cuda
-from samebits._errors import Unsupported
-from samebits._flags import with_flags
+from samebits._base import cuda
+from samebits._base.errors import Unsupported
+from samebits._base.flags import with_flags
 from samebits._kernels.kernel import Function, Kernel
 from samebits_kernels import portable
 
@@ -59,7 +59,7 @@ def _plan_scaled_matmul(a: Tensor, b: Tensor, *, rowwise: bool) -> Function:
 
 
 def needs_fp8() -> str | None:
-    return _cuda.needs_capability(8, 9) if torch.cuda.is_available() else None
+    return cuda.needs_capability(8, 9) if torch.cuda.is_available() else None
 
 
 def _reduction(name: str, reduced: bool) -> Kernel:
@@ -85,7 +85,7 @@ KERNELS = [
         dtypes=("fp32",),
         precision="tf32",
         settings=partial(with_flags, cuda_fp32="tf32"),
-        missing=partial(_cuda.needs_capability, 8, 0),
+        missing=partial(cuda.needs_capability, 8, 0),
     ),
     # torch allows reduced-precision reduction by default, so both settings get a name.
     _reduction("torch-reduced", True),

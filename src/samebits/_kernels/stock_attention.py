@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from samebits._errors import Unsupported
+from samebits._base.errors import Unsupported
 from samebits._kernels.kernel import Function, Kernel
 
 _NO_BACKEND = ("No available kernel", "No viable backend")

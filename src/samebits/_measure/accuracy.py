@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._bits import count_nonfinite
-from samebits._case import Sweep
+from samebits._base.bits import count_nonfinite
+from samebits._base.flags import FULL_PRECISION, with_flags
 from samebits._checks import CHECK_FUNCTIONS, why_skipped
 from samebits._checks.series import Trial
-from samebits._flags import FULL_PRECISION, with_flags
 from samebits._measure.subject import Subject
-from samebits._names import checks_of
 from samebits._ops.base import Outputs
-from samebits._record import Accuracy
-from samebits._schedule import Schedule
+from samebits._records.record import Accuracy
+from samebits._suites.case import Sweep
+from samebits._suites.names import checks_of
+from samebits._suites.schedule import Schedule
 
 # In 16 bits the last rounding dominates and honest kernels hardly differ. In fp32 the error is
 # that of the sum, which depends on how long its chains are.

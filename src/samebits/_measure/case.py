@@ -10,12 +10,10 @@ from typing import Any
 import msgspec
 import torch
 
-from samebits._bits import digest
-from samebits._case import Case, Sweep
+from samebits._base.bits import digest
+from samebits._base.errors import KernelError, Unsupported, describe
+from samebits._base.flags import with_flags
 from samebits._checks.series import Trial
-from samebits._env import describe_env, interpreting_triton, machine_name, memory_limit
-from samebits._errors import KernelError, Unsupported, describe
-from samebits._flags import with_flags
 from samebits._kernels.kernel import Kernel
 from samebits._measure.accuracy import AccuracyJudge
 from samebits._measure.child import Child
@@ -28,8 +26,15 @@ from samebits._ops import forget_inputs, make_op
 from samebits._ops.base import Op, Outputs
 from samebits._ops.sequences import SequenceOp, ending_at
 from samebits._ops.verify import Verify
-from samebits._record import FORMAT, Record
-from samebits._schedule import INPUTS, Schedule
+from samebits._records.environment import (
+    describe_env,
+    interpreting_triton,
+    machine_name,
+    memory_limit,
+)
+from samebits._records.record import FORMAT, Record
+from samebits._suites.case import Case, Sweep
+from samebits._suites.schedule import INPUTS, Schedule
 
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
 

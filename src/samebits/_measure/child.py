@@ -10,11 +10,11 @@ from typing import Self
 
 import torch
 
-from samebits._errors import KernelError, Unsupported
-from samebits._flags import current_flags
+from samebits._base.errors import KernelError, Unsupported
+from samebits._base.flags import current_flags
 from samebits._kernels.kernel import Kernel
 from samebits._ops.base import Op, Outputs
-from samebits._schedule import Inputs, Schedule
+from samebits._suites.schedule import Inputs, Schedule
 
 
 class Child:

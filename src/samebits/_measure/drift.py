@@ -6,8 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from samebits._bits import count_nonfinite
-from samebits._case import Sweep
+from samebits._base.bits import count_nonfinite
 from samebits._checks.series import Trial
 from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import kernel_set
@@ -16,7 +15,8 @@ from samebits._ops.base import DRAFTS, Op, Outputs
 from samebits._ops.sequences import MAX_REQUESTS, ending_at
 from samebits._ops.softmax import Softmax
 from samebits._ops.verify import Verify
-from samebits._shapes import Shape, decoder_shape
+from samebits._suites.case import Sweep
+from samebits._suites.shapes import Shape, decoder_shape
 
 _ROWS = 16  # widened to fp64 at a time
 

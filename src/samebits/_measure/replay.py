@@ -3,21 +3,21 @@
 import re
 from dataclasses import dataclass
 
-from samebits._bits import Difference, difference
-from samebits._case import Case, Sweep
+from samebits._base.bits import Difference, difference
+from samebits._base.errors import UsageError, describe, known
 from samebits._checks import why_skipped
 from samebits._checks.series import Trial
-from samebits._env import pick_device
-from samebits._errors import UsageError, describe, known
 from samebits._kernels.registry import find_kernel
 from samebits._measure.case import why_refused
 from samebits._measure.child import Child
 from samebits._measure.subject import Subject, shared_rows
 from samebits._measure.verdicts import Mismatch, locate
-from samebits._names import OPS, checks_of, dtype_name
 from samebits._ops import make_op
-from samebits._schedule import Inputs, Schedule
-from samebits._shapes import resolve_shape
+from samebits._records.environment import pick_device
+from samebits._suites.case import Case, Sweep
+from samebits._suites.names import OPS, checks_of, dtype_name
+from samebits._suites.schedule import Inputs, Schedule
+from samebits._suites.shapes import resolve_shape
 
 _RACE_TRIES = 256  # a race need not show at once
 _MAX_TREE = 256

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from samebits._bits import as_integers, count_nonfinite
+from samebits._base.bits import as_integers, count_nonfinite
 from samebits._kernels.caller import Caller
 from samebits._ops.base import DRAFTS
 from samebits._ops.sequences import Span
 from samebits._ops.verify import Verify
-from samebits._record import Flip, Speculation
-from samebits._schedule import Schedule
+from samebits._records.record import Flip, Speculation
+from samebits._suites.schedule import Schedule
 
 _REQUESTS = 4
 _STEPS = 3 * (DRAFTS + 1)

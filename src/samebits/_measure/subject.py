@@ -6,14 +6,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from samebits import _cuda
-from samebits._errors import KernelError
-from samebits._flags import with_flags
+from samebits._base import cuda
+from samebits._base.errors import KernelError
+from samebits._base.flags import with_flags
 from samebits._kernels.caller import Caller
 from samebits._kernels.kernel import Kernel
 from samebits._measure.child import Child
 from samebits._ops.base import Op, Outputs
-from samebits._schedule import Inputs, Schedule
+from samebits._suites.schedule import Inputs, Schedule
 
 
 class Subject:
@@ -40,7 +40,7 @@ class Subject:
         parts = []
         with torch.no_grad(), with_flags(threads=threads), self.kernel.configured():
             for call in self.op.calls(caller, inputs, schedule):
-                out = _cuda.replayed(call.run, trusted=trusted) if schedule.graph else call.run()
+                out = cuda.replayed(call.run, trusted=trusted) if schedule.graph else call.run()
                 parts.append(call.collect(out))
         if len(parts) == 1:
             return parts[0]

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from samebits import _cuda
-from samebits._case import Sweep
+from samebits._base import cuda
 from samebits._kernels.caller import Caller
 from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import find_kernel
 from samebits._measure.subject import Subject
 from samebits._ops.base import Op, Workload
-from samebits._record import Timing
+from samebits._records.record import Timing
+from samebits._suites.case import Sweep
 
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
@@ -41,7 +41,7 @@ class _Contender:
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
-        return _cuda.seconds(run)
+        return cuda.seconds(run)
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -157,7 +157,7 @@ def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
         for contender in contenders:
             kernel = contender.kernel
             with kernel.configured():
-                replay, _ = _cuda.capture(contender.run, trusted="graph" in kernel.claims)  # type: ignore[arg-type]
+                replay, _ = cuda.capture(contender.run, trusted="graph" in kernel.claims)  # type: ignore[arg-type]
             graphs.append(_Contender(kernel, replay))
     return graphs
 

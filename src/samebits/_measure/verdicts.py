@@ -8,16 +8,16 @@ from statistics import median_low
 import msgspec
 from torch import Tensor
 
-from samebits._bits import Difference, difference, digest, first_difference, same_bits
-from samebits._case import Sweep
+from samebits._base.bits import Difference, difference, digest, first_difference, same_bits
+from samebits._base.errors import describe
 from samebits._checks import CHECK_FUNCTIONS, why_skipped
 from samebits._checks.series import Series, Trial
-from samebits._errors import describe
 from samebits._measure.subject import Subject, shared_rows
 from samebits._ops.base import Outputs
-from samebits._record import CheckResult, Witness
-from samebits._schedule import INPUTS, Inputs
-from samebits._shapes import shape_text
+from samebits._records.record import CheckResult, Witness
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import INPUTS, Inputs
+from samebits._suites.shapes import shape_text
 
 # Told of every trial on realistic inputs: its two sides, and whether they agreed.
 Observer = Callable[[Trial, Outputs, Outputs, bool], None]

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from samebits._bits import as_integers
-from samebits._env import pick_device
-from samebits._errors import UsageError, describe
-from samebits._flags import with_flags
+from samebits._base.bits import as_integers
+from samebits._base.errors import UsageError, describe
+from samebits._base.flags import with_flags
 from samebits._kernels.registry import find_kernel
 from samebits._measure.subject import Subject
 from samebits._ops import make_op
-from samebits._shapes import Shape
+from samebits._records.environment import pick_device
+from samebits._suites.shapes import Shape
 
 
 @lru_cache(maxsize=1)

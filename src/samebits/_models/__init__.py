@@ -1,1 +1,1 @@
-"""Measuring real transformers models. Only `prompts` and `checks` import no torch."""
+"""`model` and `locate`: how far a real model's decoding paths part, and where."""

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from samebits._bits import as_integers
-from samebits._errors import Unsupported, UsageError
+from samebits._base.bits import as_integers
+from samebits._base.errors import Unsupported, UsageError
+from samebits._hf.paths import Text, decode
+from samebits._hf.tracing import Culprit, Trace, first_culprit, trace
 from samebits._invariant import FAMILIES
 from samebits._invariant.block import covering
 from samebits._models.comparison import Comparison
 from samebits._models.library_paths import paths_of
-from samebits._models.paths import Text, decode
 from samebits._models.tally import Tally
-from samebits._models.tracing import Culprit, Trace, first_culprit, trace
 
 
 @dataclass(frozen=True)

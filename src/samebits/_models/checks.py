@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from samebits._errors import known
+from samebits._base.errors import known
 
 # name: what is compared with plain cached greedy decoding
 CHECKS = {

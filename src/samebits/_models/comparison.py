@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._base.errors import KernelError, Unsupported, UsageError, describe
 from samebits._diagnose.evidence import Rows, join
 from samebits._diagnose.reference import AllFp64
 from samebits._diagnose.scoring import score
-from samebits._errors import KernelError, Unsupported, UsageError, describe
+from samebits._hf.paths import BATCH, Path, Row, Text, decode, greedy, no_cache
 from samebits._models.library_paths import other_backend, paths_of
-from samebits._models.paths import BATCH, Path, Row, Text, decode, greedy, no_cache
 from samebits._models.store import RowStore
 from samebits._models.tally import Tally
 

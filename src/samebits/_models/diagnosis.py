@@ -14,11 +14,11 @@ import numpy as np
 from samebits._diagnose.evidence import join
 from samebits._diagnose.judge import Judgement, judge
 from samebits._diagnose.reference import is_routed
+from samebits._hf.loading import Source
+from samebits._hf.paths import Text
 from samebits._models.comparison import Comparison
-from samebits._models.loading import Source
-from samebits._models.paths import Text
 from samebits._models.tally import Tally
-from samebits._wording import figure
+from samebits._records.wording import figure
 
 LONG_CONTEXT = 512
 _LONGEST_CONTEXT = 1100  # enough to pass a window of 1,024

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._errors import Unsupported
+from samebits._base.errors import Unsupported
+from samebits._hf.paths import DRAFTS, PATHS, Path, Row, Text, decode
+from samebits._hf.session import Watch, attention_windows, cache_argument
 from samebits._models.checks import NGRAMS
-from samebits._models.paths import DRAFTS, PATHS, Path, Row, Text, decode
-from samebits._models.session import Watch, attention_windows, cache_argument
 from samebits._models.store import RowStore
 
 

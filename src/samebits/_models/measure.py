@@ -10,22 +10,22 @@ from typing import Any
 import msgspec
 import torch
 
-from samebits._bits import Difference, digest
+from samebits._base.bits import Difference, digest
+from samebits._base.errors import UsageError, describe
 from samebits._diagnose.evidence import join
 from samebits._diagnose.judge import LIMITS, judge
 from samebits._diagnose.reference import is_routed
-from samebits._env import describe_env, machine_name, memory_limit
-from samebits._errors import UsageError, describe
+from samebits._hf.loading import Source, load_model
+from samebits._hf.paths import Text, greedy
 from samebits._invariant.block import covering
 from samebits._measure.case import new_run_id
 from samebits._models import diagnosis
 from samebits._models.checks import NGRAMS
 from samebits._models.comparison import Block, Comparison
 from samebits._models.diagnosis import Diagnosis, differs
-from samebits._models.loading import Source, load_model
-from samebits._models.paths import Text, greedy
 from samebits._models.tally import MAX_FLIPS, Tally
-from samebits._record import (
+from samebits._records.environment import describe_env, machine_name, memory_limit
+from samebits._records.record import (
     FORMAT,
     Accuracy,
     CheckResult,

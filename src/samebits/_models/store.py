@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from samebits._errors import UsageError
+from samebits._base.errors import UsageError
 
 
 class RowStore:

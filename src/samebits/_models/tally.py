@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._bits import Difference, as_integers, difference
+from samebits._base.bits import Difference, as_integers, difference
 from samebits._diagnose.evidence import Rows
-from samebits._record import Drafting, Flip
+from samebits._records.record import Drafting, Flip
 
 MAX_FLIPS = 64  # listed in a record; all are counted
 

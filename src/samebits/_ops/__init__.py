@@ -11,7 +11,7 @@ from samebits._ops.matmul import Matmul
 from samebits._ops.rmsnorm import RMSNorm
 from samebits._ops.softmax import LogSoftmax, Softmax
 from samebits._ops.verify import Verify
-from samebits._shapes import Shape
+from samebits._suites.shapes import Shape
 
 _CLASSES: dict[str, type[Op]] = {
     op.name: op for op in (Matmul, Softmax, LogSoftmax, RMSNorm, Attention, Verify)

@@ -6,12 +6,16 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from samebits import _draw
-from samebits._case import Sweep
+from samebits._base import draws
 from samebits._kernels.caller import Caller
 from samebits._ops.base import FP16_SAFE, Call, Outputs, select
+from samebits._ops.inputs.sensitive_kv import (
+    KEY_PERIOD,
+    cancel_in_scores,
+    value_pattern,
+    with_pattern,
+)
 from samebits._ops.kv_cache import Form, KVCache
-from samebits._ops.sensitive_kv import KEY_PERIOD, cancel_in_scores, value_pattern, with_pattern
 from samebits._ops.sequences import (
     SequenceOp,
     Span,
@@ -20,7 +24,8 @@ from samebits._ops.sequences import (
     plain_attention,
     whole_span,
 )
-from samebits._schedule import Inputs, Schedule
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Inputs, Schedule
 
 
 class Attention(SequenceOp):
@@ -32,8 +37,8 @@ class Attention(SequenceOp):
     def _pools(self) -> dict[Inputs, tuple[Tensor, ...]]:
         """q, k and v by token. Requests read them with their channels rotated."""
         count, dim = self.drawn_tokens, self.shape["head_dim"]
-        q = 1.5 * _draw.normal("q", count, self.shape["heads"], dim)
-        k, v = (_draw.normal(name, count, self.shape["kv_heads"], dim) for name in "kv")
+        q = 1.5 * draws.normal("q", count, self.shape["heads"], dim)
+        k, v = (draws.normal(name, count, self.shape["kv_heads"], dim) for name in "kv")
         sharp_q, sharp_k = q / 2, k[:KEY_PERIOD].clone()
         cancel_in_scores(sharp_q, sharp_k)
         pattern = value_pattern(count, v[0].numel(), self.dtype).view(v.shape)

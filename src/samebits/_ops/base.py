@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._bits import digest
-from samebits._case import Sweep
+from samebits._base.bits import digest
 from samebits._kernels.caller import Caller
-from samebits._schedule import Inputs, Schedule
-from samebits._shapes import Shape
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Inputs, Schedule
+from samebits._suites.shapes import Shape
 
 # An fp8 kernel takes and returns bf16, and quantises for itself: how it scales is what varies.
 TORCH_DTYPES = {

@@ -11,7 +11,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from samebits import _draw
+from samebits._base import draws
 from samebits._ops.matmul import draw_weight
 from samebits._ops.rmsnorm import draw_gain
 
@@ -57,7 +57,7 @@ class Kernels:
 def twin_columns(k: int) -> tuple[Tensor, Tensor]:
     """A few pairs of input channels that every weight treats alike. Channel 0 is in none."""
     pairs = min(_TWINS, k // 16)
-    order = 1 + _draw.permutation("twins", k - 1)
+    order = 1 + draws.permutation("twins", k - 1)
     return order[:pairs], order[pairs : 2 * pairs]
 
 
@@ -66,7 +66,7 @@ def decoder_weights(dims: Dims, dtype: torch.dtype, device: torch.device) -> dic
     like = torch.empty(0, dtype=dtype, device=device)
 
     def matrix(name: str, n: int, k: int, std: float) -> Tensor:
-        weight = draw_weight(lambda seed, rows: _draw.normal(seed, rows, k) * std, name, n, k, like)
+        weight = draw_weight(lambda seed, rows: draws.normal(seed, rows, k) * std, name, n, k, like)
         left, right = twin_columns(k)
         weight[:, right] = weight[:, left]
         return weight

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits import _draw
-from samebits._errors import Unsupported
+from samebits._base import draws
+from samebits._base.errors import Unsupported
+from samebits._base.trees import visibility
 from samebits._kernels.kernel import Kernel
 from samebits._ops.layouts import arrange
 from samebits._ops.sequences import Span
-from samebits._schedule import Inputs, Schedule
-from samebits._trees import visibility
+from samebits._suites.schedule import Inputs, Schedule
 from samebits_kernels import PagedBatch
 from samebits_kernels._dense import paged_from_mask
 
@@ -54,7 +54,7 @@ class KVCache:
             used = requests * -(-length // self.page_size)
             pages = torch.arange(used + 1)
             if schedule.shuffle_pages:
-                pages = _draw.permutation("pages", used + 1)
+                pages = draws.permutation("pages", used + 1)
             shape = (used + 1, self.page_size, kv_heads, self.dim)
             self.k, self.v = (self._unseen(name, inputs, shape, like) for name in "kv")
         else:
@@ -67,7 +67,7 @@ class KVCache:
     def _unseen(self, name: str, inputs: Inputs, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if self.schedule.unseen != "garbage":
             return like.new_full(shape, torch.nan if self.schedule.unseen else 0.0)
-        garbage = (_draw.normal(f"garbage {name}", 4099) * _GARBAGE_GAINS[inputs]).to(like)
+        garbage = (draws.normal(f"garbage {name}", 4099) * _GARBAGE_GAINS[inputs]).to(like)
         return garbage.repeat(prod(shape) // len(garbage) + 1)[: prod(shape)].view(shape)
 
     def slots(self, request: int, start: int, stop: int) -> Tensor:

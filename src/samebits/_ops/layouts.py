@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from samebits._errors import known
+from samebits._base.errors import known
 
 LAYOUTS = {
     "offset": "starts one element past an aligned address",

@@ -6,11 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from samebits import _draw
-from samebits._case import Sweep
+from samebits._base import draws
 from samebits._ops.layouts import arrange
 from samebits._ops.rows import RowOp
-from samebits._schedule import Inputs
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Inputs
 from samebits_kernels.portable import quantize_fp8
 
 _BLOCK = 2**22  # weights handled at a time
@@ -76,7 +76,7 @@ class Matmul(RowOp):
         like = self.place(torch.empty(0))
         return {
             "realistic": draw_weight(
-                lambda seed, rows: _draw.normal(seed, rows, k) * k**-0.5, "weight", n, k, like
+                lambda seed, rows: draws.normal(seed, rows, k) * k**-0.5, "weight", n, k, like
             ),
             "sensitive": draw_weight(
                 lambda seed, rows: self._paired(seed, rows, 1.0), "paired weight", n, k, like
@@ -85,17 +85,17 @@ class Matmul(RowOp):
 
     def _paired(self, seed: str, rows: int, sign: float) -> Tensor:
         k = self.shape["k"]
-        half = _draw.spread(seed, 4, rows, k // 2)
+        half = draws.spread(seed, 4, rows, k // 2)
         columns = torch.cat([half, sign * half, torch.zeros(rows, k % 2)], 1)
-        return columns[:, _draw.permutation("pairs", k)]
+        return columns[:, draws.permutation("pairs", k)]
 
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor:
         if inputs == "sensitive":
             return self._paired(seed, rows, -1.0)
         k = self.shape["k"]
         # Real activations have a few channels that are far larger than the rest.
-        outliers = 1 + 7 * (_draw.integers("outliers", 128, k) == 0)
-        return _draw.normal(seed, rows, k) * outliers
+        outliers = 1 + 7 * (draws.integers("outliers", 128, k) == 0)
+        return draws.normal(seed, rows, k) * outliers
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Tensor]:
         return (arrange(self._weights[inputs], "b", layout).T,)

@@ -5,25 +5,25 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from samebits import _draw
+from samebits._base import draws
 from samebits._kernels.stock import rmsnorm
+from samebits._ops.inputs.ties import rows_to_compare, tune_to_tie
 from samebits._ops.layouts import arrange
 from samebits._ops.rows import RowOp
-from samebits._ops.ties import rows_to_compare, tune_to_tie
-from samebits._schedule import Inputs
+from samebits._suites.schedule import Inputs
 
 EPS = 1e-5
 
 
 def draw_gain(seed: str, width: int) -> Tensor:
-    gain = 1 + _draw.normal(seed, width) / 8
+    gain = 1 + draws.normal(seed, width) / 8
     gain[0] = 1  # so that the tie holds whether a kernel rounds before the weight or only after
     return gain
 
 
 def draw_tied_rows(seed: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
     """Rows whose first normalised entry is a rounding tie."""
-    x = _draw.spread(seed, 4, rows, width) / 4
+    x = draws.spread(seed, 4, rows, width) / 4
     x[:, 0] = 4 + x[:, 0].abs()  # large, so that a flip shows in whatever reads the row next
     first = x[:, 0].to(dtype).double()
     return tune_to_tie(
@@ -57,8 +57,8 @@ class RMSNorm(RowOp):
         if inputs == "sensitive":
             return draw_tied_rows(seed, rows, width, self.dtype)
         # From an embedding's size, where eps matters, to that of a late layer's residual.
-        scales = _draw.spread(f"{seed} scales", 5, rows, 1) / 8
-        return _draw.normal(seed, rows, width) * scales
+        scales = draws.spread(f"{seed} scales", 5, rows, 1) / 8
+        return draws.normal(seed, rows, width) * scales
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Tensor, float]:
         return arrange(self._weight, "weight", layout), EPS

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samebits._case import Sweep
 from samebits._kernels.caller import Caller
 from samebits._ops.base import (
     DRAFTS,
@@ -24,7 +23,8 @@ from samebits._ops.base import (
     select,
 )
 from samebits._ops.layouts import arrange
-from samebits._schedule import Inputs, Schedule
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Inputs, Schedule
 
 _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how many are drawn
 

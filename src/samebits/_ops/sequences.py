@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._case import Sweep, around_powers_of_two
+from samebits._base.trees import ancestors, draft_tree, visibility
 from samebits._kernels.stock_attention import eager
 from samebits._ops.base import DRAFTS, NEIGHBOUR_GAINS, Op, Phase, Workload, batches
-from samebits._schedule import Schedule
-from samebits._trees import ancestors, draft_tree, visibility
+from samebits._suites.case import Sweep, around_powers_of_two
+from samebits._suites.schedule import Schedule
 
 MAX_REQUESTS = 64
 _SPARE_TOKENS = 640  # drawn past the context, for drafts that overrun it

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from samebits import _draw
+from samebits._base import draws
+from samebits._ops.inputs.ties import rows_to_compare, tune_to_tie
 from samebits._ops.rows import RowOp
-from samebits._ops.ties import rows_to_compare, tune_to_tie
-from samebits._schedule import Inputs
+from samebits._suites.schedule import Inputs
 
 
 class Softmax(RowOp):
@@ -27,14 +27,14 @@ class Softmax(RowOp):
 
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor:
         width = self.shape["width"]
-        x = _draw.normal(seed, rows, width)
+        x = draws.normal(seed, rows, width)
         if inputs == "realistic":
             return 3 * x
         # One entry of 0 is the maximum, and the others' exponentials sum to about 1.
         x = (1.5 * x - round(math.log(width) + 1.1)).clamp_max_(-0.5)
         x[:, 0] = 0
         x = tune_to_tie(x, self.dtype, torch.exp, torch.log, self.top_output, self.sum_for)
-        shifts = _draw.integers(f"{seed} shifts", width, rows).tolist()
+        shifts = draws.integers(f"{seed} shifts", width, rows).tolist()
         return torch.stack([row.roll(shift) for row, shift in zip(x, shifts, strict=True)])
 
     def plain(self, x: Tensor, precision: str) -> Tensor:

@@ -7,15 +7,14 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from samebits import _draw
-from samebits._case import Sweep
+from samebits._base import draws
 from samebits._kernels.caller import Caller
 from samebits._ops import decoder
 from samebits._ops.base import Call, select
+from samebits._ops.inputs.sensitive_kv import KEY_PERIOD, SMALL, value_pattern, with_pattern
 from samebits._ops.kv_cache import KVCache
 from samebits._ops.matmul import plain_matmul
 from samebits._ops.rmsnorm import EPS, draw_tied_rows, plain_rmsnorm
-from samebits._ops.sensitive_kv import KEY_PERIOD, SMALL, value_pattern, with_pattern
 from samebits._ops.sequences import (
     MAX_REQUESTS,
     SequenceOp,
@@ -25,7 +24,8 @@ from samebits._ops.sequences import (
     plain_attention,
     whole_span,
 )
-from samebits._schedule import Inputs, Schedule
+from samebits._suites.case import Sweep
+from samebits._suites.schedule import Inputs, Schedule
 
 _TIED_ROWS = 509  # distinct embeddings in sensitive inputs
 _HUGE = 2.0**13  # fits fp16, and leaves a sum about as many bits as bf16 has
@@ -58,7 +58,7 @@ class Verify(SequenceOp):
     def _filler(self) -> Tensor:
         """Keys and values for the prefixes of requests that are not compared."""
         shape = (self.drawn_tokens, self.dims.kv_heads, self.dims.head_dim)
-        return self.place(_draw.normal("filler", *shape))
+        return self.place(draws.normal("filler", *shape))
 
     @cached_property
     def _tied_embedding(self) -> Tensor:
@@ -75,7 +75,7 @@ class Verify(SequenceOp):
         rows = {k: torch.zeros(k) for _, k in self.dims.matrices.values()}
         for k, row in rows.items():
             left, right = decoder.twin_columns(k)
-            row[left] = _HUGE * _draw.spread("twin sizes", 1, len(left))
+            row[left] = _HUGE * draws.spread("twin sizes", 1, len(left))
             row[right] = -row[left]
         return {k: self.place(row) for k, row in rows.items()}
 
@@ -84,7 +84,7 @@ class Verify(SequenceOp):
         return {}
 
     def token_ids(self, span: Span) -> list[int]:
-        stream = _draw.integers(f"tokens {span.request}", self.dims.vocab, self.drawn_tokens)
+        stream = draws.integers(f"tokens {span.request}", self.dims.vocab, self.drawn_tokens)
         ids = stream[[(span.prefix + token) % len(stream) for token in span.new]]
         ids[len(ids) - span.wrong :] += 1
         return (ids % self.dims.vocab).tolist()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from samebits._errors import UsageError, describe
+from samebits._base.errors import UsageError, describe
 from samebits._traces.trace import ABSURD, Generation, Logits, Token
 
 MAPPED_LIMIT_GIB = 16

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from msgspec import ValidationError
 
-from samebits._errors import UsageError
-from samebits._files import read_text
-from samebits._models.prompts import json_values
+from samebits._base.errors import UsageError
+from samebits._base.files import json_values, read_text
+from samebits._records.wording import listing, plural
 from samebits._traces.arrays import array_format, read_arrays
 from samebits._traces.replies import read_object
 from samebits._traces.trace import ABSURD, Generation, Step, Trace
-from samebits._wording import listing, plural
 
 TEXT_LIMIT_MIB = 128
 

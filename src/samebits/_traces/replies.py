@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, convert
 
-from samebits._errors import UsageError
-from samebits._models.prompts import Prompt
+from samebits._base.errors import UsageError
+from samebits._hf.prompts import Prompt
 from samebits._traces.trace import Generation, Step, Token
 
 _Id = Annotated[int, Meta(ge=0, le=2**31)]

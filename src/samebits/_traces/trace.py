@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from samebits._models.prompts import Prompt
+from samebits._hf.prompts import Prompt
 
 ABSURD = 1e6  # no logit is this large, short of an overflow or a read of stale memory
 

@@ -1,0 +1,120 @@
+"""Everything that the harness does only on a CUDA GPU."""
+
+import subprocess
+import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from samebits._base.bits import digest
+from samebits._base.errors import Unsupported, describe
+
+_FLUSH_BYTES = 256 * 2**20  # several times any L2
+
+
+@cache
+def driver_version() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=20).split()[0]
+    except (OSError, subprocess.SubprocessError, IndexError):
+        return None
+
+
+def tuning_table() -> str:
+    """A digest of the Triton kernels' table for this GPU, since a table can change their bits."""
+    if not find_spec("triton"):
+        return "none"
+    from samebits_kernels.triton import _table
+
+    path = _table.directory() / _table.file_name(torch.cuda.get_device_name())
+    return digest([path.read_text()]) if path.exists() else "none"
+
+
+def free_memory() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def needs_capability(major: int, minor: int) -> str | None:
+    if torch.cuda.get_device_capability() >= (major, minor):
+        return None
+    return f"needs a GPU of compute capability {major}.{minor} or later"
+
+
+def is_broken() -> bool:
+    """After an illegal access or a device assert, every later call in this process fails."""
+    try:
+        torch.cuda.synchronize()
+        torch.ones(1, device="cuda").item()
+    except torch.OutOfMemoryError:
+        return False
+    except RuntimeError:
+        return True
+    return False
+
+
+@cache
+def _flush_buffer() -> Tensor:
+    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
+
+
+def seconds(run: Callable[[], object]) -> float:
+    """One call's time between two events, starting from a cold L2."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    _flush_buffer().zero_()
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def capture(run: Callable[[], Tensor], *, trusted: bool) -> tuple[Callable[[], None], Tensor]:
+    """Record `run` in a CUDA graph. Returns a function that replays it, and the graph's output.
+
+    A capture that fails can leave torch's allocator and generator in capture mode. So unless the
+    kernel is `trusted` to be capturable, it is first run with synchronising made an error.
+    """
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        run()  # compiling, planning and cuBLAS's workspace must all come before the capture
+        try:
+            if not trusted:
+                _run_without_syncing(run)
+            torch.cuda.synchronize()
+            graph.capture_begin()
+            try:
+                out = run()
+            finally:
+                graph.capture_end()
+        except RuntimeError as error:
+            if trusted:
+                raise
+            raise Unsupported(f"cannot be captured in a CUDA graph: {describe(error)}") from error
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph.replay, out
+
+
+def replayed(run: Callable[[], Tensor], *, trusted: bool) -> Tensor:
+    replay, out = capture(run, trusted=trusted)
+    out.fill_(torch.nan)  # so that only the replay can have written the result
+    replay()
+    result = out.clone()
+    torch.cuda.synchronize()  # the graph is freed on return
+    return result
+
+
+def _run_without_syncing(run: Callable[[], Tensor]) -> None:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,51 @@
+"""Reading the files that users write."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from samebits._base.errors import UsageError
+
+
+def read_text(path: Path, limit_mib: int = 1) -> str:
+    try:
+        if path.stat().st_size > limit_mib * 2**20:
+            raise UsageError(f"{path} is larger than the limit of {limit_mib} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" in text:  # as in UTF-16 without a byte-order mark, which decodes without error
+            raise UnicodeError
+        return text
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Each JSON value with its line. A value may span lines, and an array gives its items."""
+    decode, start, line = json.JSONDecoder().raw_decode, 0, 1
+    while start < len(text):
+        if text[start].isspace():
+            end = start + 1
+        else:
+            try:
+                value, end = decode(text, start)
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{path}, line {line}: not valid JSON ({error})") from None
+            several = isinstance(value, list) and not (is_token_ids(value) or is_chat(value))
+            yield from ((line, item) for item in (value if several else [value]))
+        line += text.count("\n", start, end)
+        start = end
+
+
+def is_token_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(item) is int for item in value)
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) and "role" in item for item in value)
+    )

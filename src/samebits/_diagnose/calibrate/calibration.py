@@ -1,0 +1,160 @@
+"""Putting every trial through the judge of `samebits diagnose`, with three kinds of evidence."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from samebits._base.errors import Unsupported
+from samebits._diagnose.calibrate.trials import TRIALS, Trial
+from samebits._diagnose.evidence import Rows, join
+from samebits._diagnose.judge import LIMITS, judge
+from samebits._diagnose.reference import Reference
+from samebits._diagnose.rescore import SUSPECT_ROWS, Block, blocks_of
+from samebits._diagnose.scoring import Recorded, score
+from samebits._diagnose.storage import ulp
+from samebits._hf.paths import BATCH, Text, greedy
+
+PROMPTS = 8
+TOKENS = 48  # within one block of rows
+EVIDENCE = ("tokens", "top5", "logits")
+
+_HEADROOM = 2  # over the largest honest drift seen, since a longer test will see a larger one
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    honest: bool
+    skipped: str | None = None
+    verdicts: dict[str, str] = field(default_factory=dict)  # by evidence
+    by_signature: tuple[str, ...] = ()  # evidence with which only the fault's signature showed
+    ratio: float | None = None  # with full logits, as is the error
+    error: float | None = None
+    drift: float | None = None  # the largest change of a logit from cached decoding
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    atol: float  # between two paths' logits
+    mean_error: float  # against the oracle
+    margin: float  # by which a chosen token may trail the oracle's best
+
+
+@dataclass(frozen=True)
+class Calibration:
+    model: str
+    dtype: str
+    oracle_dtype: str
+    prompts: int
+    tokens: int
+    outcomes: list[Outcome]
+    tolerances: Tolerances
+
+    @property
+    def accused(self) -> list[str]:
+        return [o.name for o in self.outcomes if o.honest and "fault" in o.verdicts.values()]
+
+
+@dataclass
+class _Gathered:
+    top5: list[Rows] = field(default_factory=list)
+    logits: list[Rows] = field(default_factory=list)
+    drift: float = 0.0
+    skipped: str | None = None
+
+
+def calibrate(
+    reference: Reference,
+    prompts: Sequence[Sequence[int]],
+    tokens: int = TOKENS,
+    report: Callable[[str], None] = lambda text: None,
+) -> Calibration:
+    gathered = {trial.name: _Gathered() for trial in TRIALS}
+    for first in range(0, len(prompts), BATCH):
+        _try_batch(reference, prompts, first, tokens, gathered, report)
+
+    outcomes = [_outcome(trial, gathered[trial.name], reference) for trial in TRIALS]
+    plain_decoding = judge(join(gathered[TRIALS[0].name].logits), reference.dtype)
+    tolerances = Tolerances(
+        atol=_HEADROOM * max(one.drift or 0 for one in outcomes if one.honest),
+        mean_error=LIMITS[reference.dtype][1] * (plain_decoding.honest_error or 0),
+        margin=plain_decoding.allowed_deficit,
+    )
+    names = reference.source.name, reference.dtype, reference.oracle_dtype
+    return Calibration(*names, len(prompts), tokens, outcomes, tolerances)
+
+
+def _try_batch(
+    reference: Reference,
+    prompts: Sequence[Sequence[int]],
+    first: int,
+    tokens: int,
+    gathered: dict[str, _Gathered],
+    report: Callable[[str], None],
+) -> None:
+    """Logits are held for one batch of prompts only."""
+    group = prompts[first : first + BATCH]
+    heading = f"prompts {first + 1} to {first + len(group)} of {len(prompts)}"
+    report(f"{heading}: the oracle")
+    runs = [list(greedy(reference.model, prompt, tokens)) for prompt in group]
+    texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
+    decoded = [torch.stack([logits for _, logits in run]) for run in runs]
+    blocks = [
+        next(blocks_of(reference, text, (first + n) * tokens < SUSPECT_ROWS))
+        for n, text in enumerate(texts)
+    ]
+    for trial in TRIALS:
+        found = gathered[trial.name]
+        if found.skipped:
+            continue
+        report(f"{heading}: {trial.name}")
+        try:
+            computed = trial.run(reference, texts, decoded)
+        except Unsupported as reason:
+            found.skipped = str(reason)
+            continue
+        for n, (logits, plain) in enumerate(zip(computed, decoded, strict=True)):
+            _gather(found, trial, logits, blocks[n], first + n)
+            drift = (logits.float() - plain).abs().nan_to_num(torch.finfo(torch.float16).max)
+            found.drift = max(found.drift, float(drift.max()))
+
+
+def _gather(found: _Gathered, trial: Trial, logits: Tensor, block: Block, sequence: int) -> None:
+    values, ids = logits.float().log_softmax(1).topk(5)
+    grain = torch.from_numpy(ulp(values.double().cpu().numpy(), "fp32")).to(values.device)
+    for rows, engine in ((found.top5, Recorded(values, ids, grain=grain)), (found.logits, logits)):
+        rows.append(
+            score(
+                engine,
+                block.oracle,
+                block.honest,
+                sequence=sequence,
+                prompt_length=len(block.text.prompt),
+                chosen=trial.choose(logits),
+                suspects=block.suspects,
+            )
+        )
+
+
+def _outcome(trial: Trial, found: _Gathered, reference: Reference) -> Outcome:
+    if found.skipped:
+        return Outcome(trial.name, trial.honest, found.skipped)
+    top5, logits = join(found.top5), join(found.logits)
+    evidence = dict(zip(EVIDENCE, (top5.tokens_only(), top5, logits), strict=True))
+
+    def verdict(rows: Rows) -> str:
+        return judge(rows, reference.dtype, routed=reference.routed).verdict
+
+    verdicts = {name: verdict(rows) for name, rows in evidence.items()}
+    by_signature = tuple(
+        name
+        for name, rows in evidence.items()
+        if verdicts[name] == "fault" != verdict(replace(rows, signatures={}))
+    )
+    full = judge(logits, reference.dtype)
+    ratio = full.ratio.value if full.ratio else None
+    return Outcome(
+        trial.name, trial.honest, None, verdicts, by_signature, ratio, full.error, found.drift
+    )

@@ -1,0 +1,105 @@
+"""The engines that calibration puts on trial: honest paths, and paths with a planted fault."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+from samebits._base.errors import Unsupported
+from samebits._diagnose import faults
+from samebits._diagnose.reference import Reference, has_plain_cache
+from samebits._hf.paths import PATHS, Path, Text
+
+_WRONG_EVERY = 16
+
+# Logits [steps, V] for each text, given plain decoding's.
+_Run = Callable[[Reference, Sequence[Text], Sequence[Tensor]], Sequence[Tensor]]
+
+
+def _best(logits: Tensor) -> list[int]:
+    return logits.argmax(1).tolist()
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    honest: bool
+    run: _Run
+    choose: Callable[[Tensor], list[int]] = _best
+
+
+def _plain(_: Reference, texts: Sequence[Text], decoded: Sequence[Tensor]) -> Sequence[Tensor]:
+    return decoded
+
+
+def _path(path: Path, backend: str | None = None) -> _Run:
+    def run(reference: Reference, texts: Sequence[Text], _: Sequence[Tensor]) -> list[Tensor]:
+        if backend == reference.backends[0]:
+            raise Unsupported(f"{backend} attention is this model's default")
+        if path is PATHS["chunk"] and not has_plain_cache(reference.model):
+            raise Unsupported("transformers may drop recurrent state between chunks")
+        rows: list[list[Tensor]] = [[] for _ in texts]
+        with reference.backend(backend or reference.backends[0])():
+            for row in path(reference.model, texts):
+                rows[row.text].append(row.logits)
+        return [torch.stack(text) for text in rows]
+
+    return run
+
+
+def _each(fault: faults.Fault) -> _Run:
+    return lambda reference, texts, _: [fault(reference.model, text) for text in texts]
+
+
+def _split_k(model: Any, text: Text) -> Tensor:
+    with _SplitK():
+        return faults.unbroken(model, text)
+
+
+class _SplitK(TorchFunctionMode):
+    """Sloppy but legal: each half of K is rounded to the dtype before the halves are added."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is linear and len(args) == 3:
+            x, weight, bias = args
+        elif func is torch.addmm and not kwargs:
+            bias, x, weight = args[0], args[1], args[2].T
+        else:
+            return func(*args, **(kwargs or {}))
+        half = x.shape[-1] // 2
+        return linear(x[..., :half], weight[:, :half], bias) + linear(
+            x[..., half:], weight[:, half:]
+        )
+
+
+def _wrongly_accepted(logits: Tensor) -> list[int]:
+    """Now and then the draft is the runner-up, and is accepted."""
+    chosen = _best(logits)
+    for step in range(faults.FIRST_DRAFT_STEP, len(chosen), _WRONG_EVERY):
+        chosen[step] = next(t for t in logits[step].topk(2).indices.tolist() if t != chosen[step])
+    return chosen
+
+
+TRIALS = (
+    Trial("cached decoding", True, _plain),
+    Trial("no cache", True, _path(PATHS["cache"])),
+    Trial("chunked prefill", True, _path(PATHS["chunk"])),
+    Trial("left-padded batch", True, _path(PATHS["batch"])),
+    Trial("chain of drafts", True, _path(PATHS["chain"])),
+    Trial("tree of drafts", True, _path(PATHS["tree"])),
+    Trial("eager attention", True, _path(PATHS["chunk"], "eager")),
+    Trial("split-K, rounded", True, _each(_split_k)),
+    Trial("position off by one", False, _each(faults.position_off_by_one)),
+    Trial("rejected token kept", False, _each(faults.rejected_token_kept)),
+    Trial("top-left causal mask", False, _each(faults.top_left_causal_mask)),
+    Trial("tree sibling leak", False, _each(faults.tree_sibling_leak)),
+    Trial("window off by one", False, _each(faults.window_off_by_one)),
+    Trial("low-precision RoPE", False, _each(faults.low_precision_rope)),
+    Trial("wrong scale", False, _each(faults.wrong_scale)),
+    Trial("wrong eps", False, _each(faults.wrong_eps)),
+    Trial("wrong acceptance", False, _plain, _wrongly_accepted),
+)

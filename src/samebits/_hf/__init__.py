@@ -1,0 +1,1 @@
+"""A transformers model: loading it, its prompts, the ways to feed it, and module hooks."""

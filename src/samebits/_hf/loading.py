@@ -1,0 +1,179 @@
+"""Loading a causal language model, and refusing a bad one before its weights are read."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits._base.errors import UsageError, describe
+from samebits._records.environment import pick_device
+from samebits._suites.names import FLOATS, dtype_name
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that is known to be usable, with everything but its weights."""
+
+    name: str
+    config: Any
+    tokenizer: Any | None  # None for a folder that has no tokenizer files
+    trust_remote_code: bool
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config(decoder=True)
+
+    @property
+    def vocabulary(self) -> int:
+        return int(self.text_config.vocab_size)
+
+    @property
+    def trained_length(self) -> int | None:
+        lengths = (getattr(self.text_config, key, None) for key in _LENGTH_KEYS)
+        return next((n for n in lengths if isinstance(n, int) and n > 0), None)
+
+    @property
+    def position_limit(self) -> int | None:
+        """The length of the model's position table. None if it computes positions as it goes."""
+        config = self.text_config
+        computed = getattr(config, "rope_parameters", None) or getattr(config, "alibi", False)
+        return None if computed else self.trained_length
+
+    def spell(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(f"<{token}>" for token in ids)
+        return str(self.tokenizer.decode(ids))
+
+
+def open_model(name: str, trust_remote_code: bool = False) -> Source:
+    """Read the configuration and tokenizer of a hub name or a folder."""
+    if find_spec("transformers") is None:
+        raise UsageError(
+            "this needs transformers. Install the extra `models`: in a checkout of samebits, "
+            'run pip install ".[models]"'
+        )
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise UsageError(f"{name} is a file. Give the model's folder, or its name on the hub")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise UsageError(f"{name} is not a model's folder: it has no config.json")
+    if not path.exists() and (not name or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UsageError(f"cannot find the model {name!r}: there is no such folder")
+    name = str(path) if path.is_dir() else name
+    with _explained(name, "find the model"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    _require_causal(name, config, trust_remote_code)
+    return Source(name, config, _tokenizer(name, trust_remote_code), trust_remote_code)
+
+
+def choose_dtype(source: Source, wanted: object | None) -> str:
+    """Our name for the dtype asked for, or else for the one that the checkpoint was saved in."""
+    if wanted is None:
+        saved = getattr(source.config, "dtype", None)
+        return next((name for name, dtype in DTYPES.items() if dtype == saved), "fp32")
+    if (name := dtype_name(wanted)) not in FLOATS:
+        raise UsageError(f"a model cannot run in {name}. Choose from: {', '.join(FLOATS)}.")
+    return name
+
+
+def load_model(source: Source, dtype: str | torch.dtype, device: object | None = None) -> Any:
+    """The model in evaluation mode. The device defaults to the GPU if there is one."""
+    import transformers
+
+    place = pick_device(device)
+    load: Callable[..., Any] = transformers.AutoModelForCausalLM.from_pretrained
+    # Some versions of transformers choose SDPA for such a model, and SDPA leaves the cap out.
+    capped = getattr(source.text_config, "attn_logit_softcapping", None)
+    with _explained(source.name, "load the weights of"):
+        model, report = load(
+            source.name,
+            dtype=DTYPES[dtype] if isinstance(dtype, str) else dtype,
+            trust_remote_code=source.trust_remote_code,
+            attn_implementation="eager" if capped else None,
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise UsageError(
+                f"{source.name} is not a whole causal language model: its checkpoint lacks "
+                f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
+            )
+        return model.to(place).eval().requires_grad_(False)
+
+
+def check_length(source: Source, length: int, what: str, warn: Callable[[str], None]) -> None:
+    """Refuse `what`, which fills `length` positions, if it overruns a position table."""
+    trained = source.trained_length
+    if trained is None or length <= trained:
+        return
+    if source.position_limit is not None:
+        raise UsageError(
+            f"{what} needs {length:,} positions, but the position table of {source.name} "
+            f"ends at {trained:,}"
+        )
+    warn(f"{what} needs {length:,} positions, past the {trained:,} that the model was trained on")
+
+
+def _require_causal(name: str, config: Any, trust_remote_code: bool) -> None:
+    import transformers
+
+    kind = type(config)
+    if getattr(config, "is_encoder_decoder", False):
+        found = "an encoder-decoder model"
+    elif kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
+        getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    ):
+        found = "an encoder-only model"  # which transformers would load, and run without a mask
+    elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return
+    elif "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        if trust_remote_code:
+            return
+        raise _needs_remote_code(name)
+    else:
+        found = "a model that does not generate text"
+    raise UsageError(
+        f"{name} is {found} ({config.model_type}). samebits needs a causal language model, "
+        "such as HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+
+
+def _tokenizer(name: str, trust_remote_code: bool) -> Any | None:
+    import transformers
+
+    patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
+    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in patterns):
+        return None
+    with _explained(name, "load the tokenizer of"):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def _needs_remote_code(name: str) -> UsageError:
+    return UsageError(
+        f"{name} needs its own Python code, which was not run. "
+        "If you have read that code and trust it, add --trust-remote-code"
+    )
+
+
+@contextmanager
+def _explained(name: str, action: str) -> Iterator[None]:
+    # transformers, the hub and safetensors raise many unrelated types for a bad model.
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise _needs_remote_code(name) from None
+        raise UsageError(f"cannot {action} {name!r}. {describe(error)}") from None

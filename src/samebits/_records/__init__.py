@@ -1,0 +1,1 @@
+"""The record, files of records, the environment that a record names, and figures in words."""

@@ -1,0 +1,91 @@
+"""Figures and findings in words, shared by everything that reports a record."""
+
+import statistics
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from samebits._records.record import CheckResult, Record, Speculation, Timing
+
+_Key = TypeVar("_Key")
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
+    groups: dict[_Key, list[Record]] = {}
+    for record in records:
+        groups.setdefault(key(record), []).append(record)
+    return groups
+
+
+def shape_of(record: Record) -> str:
+    return record.case.rpartition(f"/{record.dtype}/")[2]
+
+
+def heading(record: Record) -> str:
+    env = record.env
+    where = f"{plural(env.threads, 'thread')}" if env.device_type == "cpu" else f"CUDA {env.cuda}"
+    return f"{env.device_name}, {where}, torch {env.torch}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(names: Iterable[str]) -> str:
+    *rest, last = dict.fromkeys(names)
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if value and abs(value) < 0.001:
+        return f"{value:.0e}".replace("e-0", "e-")
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{3 if abs(value) >= 1 else 2}g}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{figure(seconds * scale)} {unit}"
+
+
+def speed_ratio(timing: Timing) -> float | None:
+    """Against torch, by graph replay where both were timed that way."""
+    return timing.graph_vs_torch or timing.vs_torch
+
+
+def mean_speed(timings: Iterable[Timing]) -> float | None:
+    ratios = [ratio for timing in timings if (ratio := speed_ratio(timing))]
+    return statistics.geometric_mean(ratios) if ratios else None
+
+
+def accuracy_problem(record: Record) -> str:
+    assert record.accuracy is not None
+    details = record.accuracy
+    if record.error is None:
+        finding = f"{plural(details.nonfinite, 'output')} not finite"
+    else:
+        finding = (
+            f"error {record.error:.2g} against fp64, over the bound of {details.bound:.2g} "
+            f"(plain torch in {details.precision}: {details.torch_error:.2g})"
+        )
+    return f"wrong answer: {finding} [schedule {details.worst}]"
+
+
+def witness_lines(check: str, result: CheckResult) -> list[str]:
+    """The finding, then the command that replays it."""
+    assert result.witness is not None
+    command = result.witness.command or "(define the kernel in a module to get a replay command)"
+    return [f"{check} differs: {result.witness.text}", f"  {command}"]
+
+
+def speculation_sentence(found: Speculation) -> str:
+    if found.identical_rows == found.rows and not found.max_ratio_error:
+        return f"all {found.rows} verified rows match plain decoding, and p/q is exactly 1"
+    margins = ", ".join(figure(flip.margin) for flip in found.flips)
+    return (
+        f"{found.identical_rows} of {found.rows} verified rows match plain decoding; "
+        f"{plural(len(found.flips), 'synthetic flip')}"
+        f"{f' (top-2 margins {margins})' if margins else ''}, {plural(found.ties, 'tie')}; "
+        f"p/q strays from 1 by up to {figure(found.max_ratio_error)}, which loses "
+        f"{figure(100 * found.acceptance_lost)}% of acceptance"
+    )

@@ -1,0 +1,1 @@
+"""What can be asked for: ops, checks, shapes, cases, schedules and suite files. No torch."""

@@ -1,0 +1,59 @@
+"""One way to push an op's inputs through a kernel. A check compares two."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from samebits._base.errors import UsageError
+
+Inputs = Literal["realistic", "sensitive"]
+INPUTS: tuple[Inputs, ...] = ("sensitive", "realistic")
+
+_Positive = Annotated[int, Meta(ge=1, le=2**24)]
+_Count = Annotated[int, Meta(ge=0, le=2**24)]
+
+
+class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True):
+    """Witnesses store these, so a field keeps its name and meaning. See docs/records.md."""
+
+    count: _Positive = 1  # rows or requests that are compared; later ones only fill the last call
+    batch: _Positive = 1  # rows or requests to a call
+    shift: _Count = 0  # places by which each call is rotated
+    neighbours: Literal["other", "huge", "zero"] | None = None  # what replaces the odd ones
+    layout: str | None = None  # operand:arrangement
+    pad_before: _Count = 0
+    pad_after: _Count = 0
+
+    prefix: _Count = 0  # tokens already in the cache
+    tokens: _Positive = 1  # tokens that follow it
+    step: _Count = 0  # tokens to a call; 0 for all at once
+    tree: bool = False
+    ragged: bool = False  # each request's prefix is shortened by a different amount
+    neighbour_prefix: _Count | None = None
+    neighbour_tokens: _Positive | None = None
+    page_size: _Positive | None = None
+    shuffle_pages: bool = False
+    spare: _Count = 0  # unused cache slots that the kernel is handed
+    unseen: Literal["garbage", "nan"] | None = None  # what unused slots hold; else zeros
+    accepted: _Count = 0  # tokens verified, with the rejected ones, before decoding goes on
+    rejected: _Count = 0
+
+    threads: Annotated[int, Meta(ge=1, le=256)] | None = None
+    process: bool = False
+    graph: bool = False
+
+    def but(self, **changes: object) -> "Schedule":
+        return msgspec.structs.replace(self, **changes)
+
+    def text(self) -> str:
+        fields = msgspec.to_builtins(self) or {"count": 1}
+        return ",".join(key if value is True else f"{key}={value}" for key, value in fields.items())
+
+
+def parse_schedule(text: str) -> Schedule:
+    fields = {key: value or True for key, _, value in (p.partition("=") for p in text.split(","))}
+    try:
+        return msgspec.convert(fields, Schedule, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"bad schedule {text!r}: {error}") from None

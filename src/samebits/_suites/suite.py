@@ -1,0 +1,162 @@
+"""Suites: TOML files that list cases. docs/suites.md describes the format."""
+
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from samebits._base.errors import UsageError, known
+from samebits._base.files import read_text
+from samebits._suites.case import Case, Sweep
+from samebits._suites.names import CHECKS, FLOATS, OPS, checks_of, dtype_name
+from samebits._suites.shapes import DEFAULT_SHAPES, Shape, fits, parse_spec, resolve_shape
+
+# (op, dtype, what the user wrote) to the names of the kernels meant
+KernelNames = Callable[[str, str, str], Sequence[str]]
+
+_LISTS = ("op", "kernel", "gpu_kernel", "dtype", "shape", "check")
+MAX_CASES = 20_000
+
+
+@dataclass(frozen=True)
+class Group:
+    """One [[case]] table: every combination of its lists is a case."""
+
+    op: Sequence[str]
+    kernel: Sequence[str]
+    gpu_kernel: Sequence[str]
+    dtype: Sequence[str]
+    shape: Sequence[dict[str, Any]]
+    check: Sequence[str]
+    sweep: Sweep
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    description: str
+    device: str | None
+    folder: Path
+    groups: list[Group]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Command-line choices. `op` narrows a suite; the others replace what it lists."""
+
+    op: Sequence[str] = ()
+    kernel: Sequence[str] = ()
+    dtype: Sequence[str] = ()
+    shape: Sequence[str] = ()
+    check: Sequence[str] = ()
+
+
+def shipped_suites() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "suites" if (package / "suites").is_dir() else package.parents[1] / "suites"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_suite(name: str) -> Suite:
+    shipped = shipped_suites()
+    is_path = name not in shipped and (name.endswith(".toml") or Path(name).exists())
+    path = Path(name) if is_path else shipped[known("suite", name, shipped)]
+    text = read_text(path)
+    try:
+        top = tomllib.loads(text)
+        for key in top:
+            known("key", key, ["description", "device", *_LISTS, "sweep", "case"])
+        tables = top.get("case", [{}])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise UsageError("write each case as a [[case]] table")
+        if not top.keys() & {"case", *_LISTS} or not tables:
+            raise UsageError("it lists no case; add a [[case]] table")
+        for key in ("description", "device"):
+            if not isinstance(top.get(key, ""), str):
+                raise UsageError(f"{key} must be text")
+        groups = [_group(top, table) for table in tables]
+    except (tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    return Suite(path.stem, top.get("description", ""), top.get("device"), path.parent, groups)
+
+
+def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
+    for key in table:
+        known("key in a [[case]]", key, [*_LISTS, "sweep"])
+
+    def listed(key: str, default: Sequence[str] = ()) -> list[Any]:
+        value = table.get(key, top.get(key))
+        if value is None:
+            return list(default)
+        values = value if isinstance(value, list) else [value]
+        if not values and key != "gpu_kernel":
+            raise UsageError(f"{key} is an empty list")
+        if key != "shape" and not all(isinstance(item, str) for item in values):
+            raise UsageError(f"{key} must be a name or a list of names, not {value!r}")
+        return values
+
+    sweeps = [source.get("sweep", {}) for source in (top, table)]
+    if not all(isinstance(sweep, dict) for sweep in sweeps):
+        raise UsageError("sweep must be a table")
+    for key in sweeps[0] | sweeps[1]:
+        known("sweep key", key, Sweep.__struct_fields__)
+    try:
+        sweep = msgspec.convert(sweeps[0] | sweeps[1], Sweep)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"sweep: {error}") from None
+    return Group(
+        op=[known("op", op, OPS) for op in listed("op", list(OPS))],
+        kernel=listed("kernel", ["torch", "portable"]),
+        gpu_kernel=listed("gpu_kernel"),
+        dtype=[dtype_name(dtype) for dtype in listed("dtype", FLOATS)],
+        shape=[parse_spec(spec) for spec in listed("shape")],
+        check=[known("check", check, CHECKS) for check in listed("check")],
+        sweep=sweep,
+    )
+
+
+def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -> list[Case]:
+    """The suite's cases in order, each once, with those that share inputs side by side."""
+    ops = [known("op", op, OPS) for op in chosen.op]
+    dtypes = [dtype_name(dtype) for dtype in chosen.dtype]
+    checks = [known("check", check, CHECKS) for check in chosen.check]
+    specs = [parse_spec(spec) for spec in chosen.shape]
+    cases: dict[str, Case] = {}
+    for group in suite.groups:
+        kernels = chosen.kernel or [*group.kernel, *(group.gpu_kernel if gpu else ())]
+        wanted = checks or group.check
+        group_ops = [op for op in group.op if not ops or op in ops]
+        folder = Path() if specs else suite.folder
+        # A [[case]] must have a use for each of its shapes. --shape need only suit some op.
+        for spec in () if specs else group.shape:
+            if not any(fits(op, spec) for op in group.op):
+                resolve_shape(group.op[0], spec, folder)
+        for op, shape in _shapes(group_ops, specs or group.shape, folder):
+            own = tuple(name for name in checks_of(op) if not wanted or name in wanted)
+            for dtype, kernel in product(dtypes or group.dtype, kernels):
+                if own and (dtype != "fp8" or op == "matmul"):
+                    for name in names(op, dtype, kernel):
+                        case = Case(op, name, dtype, shape, own, group.sweep)
+                        cases.setdefault(case.id, case)
+            if len(cases) > MAX_CASES:
+                raise UsageError(f"{suite.name} has more than the limit of {MAX_CASES:,} cases")
+    for spec in specs:
+        candidates = ops or [op for group in suite.groups for op in group.op]
+        if not any(fits(op, spec) for op in candidates):
+            resolve_shape(candidates[0], spec)
+    return list(cases.values())
+
+
+def _shapes(
+    ops: Sequence[str], specs: Sequence[dict[str, Any]], folder: Path
+) -> Iterator[tuple[str, Shape]]:
+    for op in ops:
+        # Bare attention keys are also some of the decoder's; they are not meant for it.
+        partial = op == "verify" and "attention" in ops
+        for spec in specs or [parse_spec(DEFAULT_SHAPES[op])]:
+            if fits(op, spec) and not (partial and not spec.keys() & {"preset", "hidden"}):
+                yield op, resolve_shape(op, spec, folder)

@@ -1,0 +1,1 @@
+"""The gate, the dashboard and exports. They read records, and import no torch."""

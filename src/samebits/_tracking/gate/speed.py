@@ -1,0 +1,194 @@
+"""Whether a kernel slowed beyond the noise. docs/gate.md explains the rule.
+
+A shared machine changes speed from one second to the next, by far more than the spread of any one
+timing shows. So there are two witnesses. One is the ratio to a kernel that was timed in alternation
+and met the same noise. The other is the time itself, which must move much further to count.
+Every change here is a logarithm, and positive means slower.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from samebits._records.record import Record, Timing
+from samebits._records.wording import duration, plural, shape_of
+from samebits._tracking.gate.rules import Change
+
+Pairs = Sequence[tuple[Record, Record]]
+
+# The least slow-down that counts on a perfectly quiet machine: in the ratio, and in the time.
+_CPU_FLOORS = (1.25, 1.5)
+_GPU_FLOORS = (1.1, 1.2)
+_ALONE = 6  # one timing's noise has a long tail: page faults alone can triple it in one process
+_MIN_SAMPLES = 5  # fewer have no spread to speak of
+_SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
+_BUSY = 0.2  # a timing that waiting can have moved further than this was disturbed
+
+
+@dataclass(frozen=True)
+class Shift:
+    """How one timing moved, and how much of that could be chance."""
+
+    label: str
+    seconds: tuple[float, float]
+    time: float
+    ratio: float | None  # against the kernel that it alternated with
+    error: float  # the standard error of either
+    waits: tuple[float, float]  # how much slower waiting for a CPU can have made each side
+
+    @property
+    def busy(self) -> bool:
+        return max(self.waits) > _BUSY
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far a whole case may move by chance."""
+
+    ratio: float
+    time: float
+
+
+def speed_changes(pairs: Pairs) -> tuple[list[Change], list[str]]:
+    """The cases that slowed or sped up, and a remark on how small a change could be seen."""
+    forward, backward = _all_shifts(pairs), _all_shifts([(new, old) for old, new in pairs])
+    if not any(forward):
+        return [], []
+    noise = _noise(forward)
+    changes = []
+    for (_, new), onward, back in zip(pairs, forward, backward, strict=True):
+        if slower := _slowed(new, onward, noise):
+            changes.append(Change("regression", new, _describe(slower, "slower")))
+        elif faster := {shift.label for shift in _slowed(new, back, noise)}:
+            moved = [shift for shift in onward if shift.label in faster]
+            changes.append(Change("improvement", new, _describe(moved, "faster")))
+    return changes, [_sensitivity(pairs, forward, noise)]
+
+
+def _sensitivity(pairs: Pairs, cases: Sequence[Sequence[Shift]], noise: Noise) -> str:
+    """How much a pass says."""
+    limits, busy = [], 0
+    for (_, record), shifts in zip(pairs, cases, strict=True):
+        ratio_limit, time_limit = _limits(record, noise, 1)
+        for shift in shifts:
+            by_ratio = math.inf if shift.ratio is None else ratio_limit + shift.waits[0]
+            limits.append(min(by_ratio, time_limit) + shift.waits[1] + shift.error)
+            busy += shift.busy
+    typical = statistics.median(limits)
+    text = "These runs are too noisy to judge most cases' speed."
+    if typical < math.log(100):
+        text = f"At these runs' noise, a typical case fails once {math.exp(typical):.2f}× slower."
+    if busy:
+        text += f" Other work disturbed {busy:,} of {plural(len(limits), 'timing')}."
+    return text
+
+
+def _limits(record: Record, noise: Noise, multiple: int) -> tuple[float, float]:
+    ratio, time = _CPU_FLOORS if record.env.device_type == "cpu" else _GPU_FLOORS
+    return math.log(ratio) + multiple * noise.ratio, math.log(time) + multiple * noise.time
+
+
+def _slowed(record: Record, shifts: Sequence[Shift], noise: Noise) -> list[Shift]:
+    """The timings past their limit: most of the case's, or any one that went far enough."""
+    # A ratio also moves when the other kernel gets faster, so the time has to bear it out. torch's
+    # ratio is only inferred from the others', and needs all of that support.
+    support = 1.0 if record.kernel == "torch" else 1.5
+
+    def past(multiple: int) -> Iterator[Shift]:
+        ratio_limit, time_limit = _limits(record, noise, multiple)
+        for shift in shifts:
+            chance = multiple * shift.error
+            time = shift.time - shift.waits[1] - chance
+            ratio = -math.inf if shift.ratio is None else shift.ratio - sum(shift.waits) - chance
+            if time > time_limit or min(ratio, support * time) > ratio_limit:
+                yield shift
+
+    together = list(past(1))
+    voters = sum(shift in together or not shift.busy for shift in shifts)
+    return together if len(together) > max(1, voters / 2) else list(past(_ALONE))
+
+
+def _describe(shifts: Sequence[Shift], direction: str) -> str:
+    most = max(shifts, key=lambda shift: abs(shift.time))
+    before, after = most.seconds
+    text = f"{most.label} is {max(before, after) / min(before, after):.2f}× {direction}"
+    text += f" ({duration(before)} → {duration(after)})"
+    return text + (f", with {plural(len(shifts) - 1, 'other timing')}" if shifts[1:] else "")
+
+
+def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
+    """Measured from disagreement, which a real slow-down hardly adds to, however many it hits."""
+
+    def deviation(groups: Iterable[Sequence[float]]) -> float:
+        # Two draws of a unit normal lie within 0.45 of each other a quarter of the time.
+        gaps = sorted(abs(a - b) for group in groups for a, b in combinations(group, 2))
+        return gaps[len(gaps) // 4] / 0.45 if len(gaps) >= 3 else 0.0
+
+    calm = [own for shifts in cases if (own := [shift for shift in shifts if not shift.busy])]
+    ratios = [[shift.ratio for shift in own if shift.ratio is not None] for own in calm]
+    times = [[shift.time for shift in own] for own in calm]
+    sampled = times[:: 1 + len(times) // 500]  # the gaps grow with the square of their number
+    between_cases = deviation([[statistics.median(own) for own in sampled]])
+    return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
+
+
+def _all_shifts(pairs: Pairs) -> list[list[Shift]]:
+    """Each pair's shifts. torch has no ratio: if it slowed, the kernels beside it gained on it."""
+
+    def workload(record: Record, timing: Timing) -> tuple[str, ...]:
+        return record.machine, record.op, record.dtype, shape_of(record), timing.label
+
+    gains: dict[tuple[str, ...], list[float]] = {}
+    for old, new in pairs:
+        for before, after in _matched(old, new):
+            shift = _shift(before, after)
+            if new.kernel != "torch" and shift.ratio is not None:
+                gain = -shift.ratio - sum(shift.waits)
+                gains.setdefault(workload(new, after), []).append(gain)
+
+    def shifts(old: Record, new: Record) -> Iterator[Shift]:
+        for before, after in _matched(old, new):
+            shift = _shift(before, after)
+            if new.kernel == "torch":
+                steady = list(filter(math.isfinite, gains.get(workload(new, after), ())))
+                shift = replace(shift, ratio=statistics.median_low(steady) if steady else None)
+            yield shift
+
+    return [list(shifts(old, new)) for old, new in pairs]
+
+
+def _matched(old: Record, new: Record) -> Iterator[tuple[Timing, Timing]]:
+    if new.op == "model":
+        return  # timed once through, with nothing beside it by which to tell the noise
+    earlier = {timing.label: timing for timing in old.timings}
+    for after in new.timings:
+        before = earlier.get(after.label)
+        if before and all(t.seconds > 0 and t.samples >= _MIN_SAMPLES for t in (before, after)):
+            yield before, after
+
+
+def _shift(old: Timing, new: Timing) -> Shift:
+    seconds, ratios = (old.seconds, new.seconds), (old.vs_torch, new.vs_torch)
+    graphs = old.graph_seconds or 0, new.graph_seconds or 0
+    if min(graphs) > 0:  # a graph's replay leaves out the host, and its noise
+        seconds, ratios = graphs, (old.graph_vs_torch, new.graph_vs_torch)
+    before, after = (ratio or 0 for ratio in ratios)
+    return Shift(
+        new.label,
+        seconds,
+        math.log(seconds[1]) - math.log(seconds[0]),
+        math.log(before) - math.log(after) if min(before, after) > 0 else None,
+        # A median's standard error is about its interquartile range over √n.
+        math.hypot(*(timing.spread / math.sqrt(timing.samples) for timing in (old, new))),
+        (_cost_of_waiting(old), _cost_of_waiting(new)),
+    )
+
+
+def _cost_of_waiting(timing: Timing) -> float:
+    """Twice the time lost, since it falls unevenly. Threads that spin can lose any amount."""
+    share = max(timing.waited or 0, 0)
+    if timing.seconds * max(timing.vs_torch or 1, 1) < _SLICE:
+        return 0.0  # the waits fell on a few samples, and neither median was among them
+    return -2 * math.log1p(-share) if share < 0.75 else math.inf
