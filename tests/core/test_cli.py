@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from samebits._cli import main
+import command_line
 from samebits._records.files import read_records
 
 SPECIMENS = Path(__file__).with_name("specimens.py")
@@ -36,7 +36,7 @@ def stuck(a, b):
 
 
 @pytest.fixture
-def samebits(tmp_path, monkeypatch, capsys):
+def samebits(tmp_path, monkeypatch):
     (tmp_path / "tiny.toml").write_text(SUITE)
     (tmp_path / "mine.py").write_text(KERNELS)
     monkeypatch.chdir(tmp_path)
@@ -44,13 +44,7 @@ def samebits(tmp_path, monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    def run(command):
-        monkeypatch.setattr(sys, "argv", ["samebits", *shlex.split(command)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
+    return lambda command: command_line.samebits(*shlex.split(command))
 
 
 def records(path="out.jsonl"):

@@ -1,52 +1,19 @@
 """Tiny models on disk, the traces that they give, and the command line run in this process."""
 
-import io
 import json
-from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass
-from unittest import mock
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from command_line import samebits
 from models.tiny_models import tiny_model
-from samebits._cli import main
 from samebits._hf.loading import load_model, open_model
 from samebits._hf.paths import Text, greedy
 from samebits._hf.prompts import DEFAULT_PROMPTS
 
 PROMPTS = ["The tide", "A train left", "Dear Ms Okafor", "To repot a", "In chess", "The soup was"]
 STEPS = 24
-
-
-@dataclass
-class Outcome:
-    status: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
-
-    @property
-    def words(self):
-        return " ".join(self.out.split())
-
-
-def samebits(*arguments):
-    out, err = io.StringIO(), io.StringIO()
-    with (
-        mock.patch("sys.argv", ["samebits", *map(str, arguments)]),
-        redirect_stdout(out),
-        redirect_stderr(err),
-    ):
-        try:
-            main()
-        except SystemExit as stop:
-            return Outcome(stop.code or 0, out.getvalue(), err.getvalue())
-    raise AssertionError("the command did not exit")
 
 
 def write(path, lines):

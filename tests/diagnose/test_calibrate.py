@@ -1,7 +1,8 @@
 import pytest
 import torch
-from diagnose_testing import PROMPTS, Engine, samebits
+from diagnose_testing import PROMPTS, Engine
 
+from command_line import samebits
 from models.tiny_models import random_ids, tiny_model
 from samebits._diagnose import faults
 from samebits._diagnose.calibrate import calibration

@@ -1,6 +1,7 @@
 import pytest
-from diagnose_testing import samebits, write
+from diagnose_testing import write
 
+from command_line import samebits
 from samebits._diagnose import faults
 
 pytestmark = pytest.mark.gpu

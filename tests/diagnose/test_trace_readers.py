@@ -6,9 +6,10 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from diagnose_testing import samebits, write
+from diagnose_testing import write
 from safetensors.torch import save_file
 
+from command_line import samebits
 from samebits._base.errors import UsageError
 from samebits._traces.read import TEXT_LIMIT_MIB, read_trace
 

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from diagnose_testing import samebits, write
+from diagnose_testing import write
+
+from command_line import samebits
 
 
 def line(tokens, top=None, prompt=(1, 2)):

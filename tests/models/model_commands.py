@@ -1,18 +1,17 @@
 """Running the commands in this process, on tiny models saved to a folder."""
 
 import json
-from unittest.mock import patch
 
 import pytest
 from tiny_models import random_ids, tiny_model
 
-from samebits._cli import main
+from command_line import samebits
 from samebits._records.files import read_records
 
 
 class Commands:
-    def __init__(self, folder, capsys):
-        self.folder, self.capsys = folder, capsys
+    def __init__(self, folder):
+        self.folder = folder
         self.out, self.prompts = folder / "records.jsonl", folder / "prompts.jsonl"
         lines = [{"prompt_token_ids": random_ids(4 + n, n) * 2} for n in range(2)]
         self.prompts.write_text("".join(json.dumps(line) + "\n" for line in lines))
@@ -23,12 +22,8 @@ class Commands:
 
     def run(self, *words):
         """The exit status, and all that was printed as one line."""
-        self.capsys.readouterr()
-        arguments = ["samebits", *map(str, words)]
-        with pytest.raises(SystemExit) as stop, patch("sys.argv", arguments):
-            main()
-        out, err = self.capsys.readouterr()
-        return stop.value.code, " ".join((out + err).split())
+        status, out, err = samebits(*words)
+        return status, " ".join((out + err).split())
 
     def model(self, path, *words, tokens=8):
         given = ["--prompts", self.prompts, "--tokens", tokens, "--out", self.out]
@@ -37,9 +32,9 @@ class Commands:
 
 
 @pytest.fixture
-def commands(tmp_path, capsys, monkeypatch):
+def commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Commands(tmp_path, capsys)
+    return Commands(tmp_path)
 
 
 def diagnoses(record):

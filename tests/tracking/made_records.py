@@ -1,13 +1,11 @@
 """Made-up records, for testing what reads them."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from samebits._cli import main
 from samebits._records.record import (
     Accuracy,
     CheckResult,
@@ -18,7 +16,7 @@ from samebits._records.record import (
     Timing,
     Witness,
 )
-from samebits._suites.names import checks_of
+from samebits._suites.ops import checks_of
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "=1+1 </script><img src=x onerror=alert(1)> `a` **b** [c](d) | @e {{7*7}} %{x}"
@@ -127,17 +125,6 @@ def write(path, *records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(msgspec.json.Encoder().encode_lines(records))
     return path
-
-
-def samebits(capture, *arguments):
-    """The command's exit status, output and errors."""
-    before, sys.argv = sys.argv, ["samebits", *map(str, arguments)]
-    try:
-        main()
-    except SystemExit as ending:
-        return ending.code, *capture.readouterr()
-    finally:
-        sys.argv = before
 
 
 def run(*command, check=True, **options):

@@ -3,14 +3,16 @@ import io
 import json
 
 import pytest
-from made_records import DIFFERS, HOSTILE, model_record, record, samebits, unmeasured, write
+from made_records import DIFFERS, HOSTILE, model_record, record, unmeasured, write
+
+from command_line import samebits
 
 
 @pytest.fixture
-def export(tmp_path, capsys):
+def export(tmp_path):
     def exported(name, *records):
         path = write(tmp_path / "results.jsonl", *records)
-        status, out, errors = samebits(capsys, "export", path, "--format", name)
+        status, out, errors = samebits("export", path, "--format", name)
         assert status == 0, errors
         return list(csv.DictReader(io.StringIO(out))) if name == "csv" else json.loads(out)
 
@@ -88,6 +90,6 @@ def test_what_a_model_record_lacks_is_left_out(export):
     ]
 
 
-def test_an_unknown_format_is_refused_with_the_choices(tmp_path, capsys):
-    status, _, errors = samebits(capsys, "export", tmp_path / "any", "--format", "xml")
+def test_an_unknown_format_is_refused_with_the_choices(tmp_path):
+    status, _, errors = samebits("export", tmp_path / "any", "--format", "xml")
     assert status == 2 and "csv, github-action-benchmark, bencher" in errors

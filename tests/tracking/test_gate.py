@@ -12,7 +12,6 @@ from made_records import (
     model_record,
     record,
     run,
-    samebits,
     timings,
     unmeasured,
     write,
@@ -20,14 +19,16 @@ from made_records import (
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
+from command_line import samebits
+
 
 @pytest.fixture
-def gate(tmp_path, capsys):
+def gate(tmp_path):
     """Compares two runs by the command line. Gives the status, and the output on one line."""
 
     def compare(old, new, *options):
         files = write(tmp_path / "old.jsonl", *old), write(tmp_path / "new.jsonl", *new)
-        status, out, _ = samebits(capsys, "compare", *files, *options)
+        status, out, _ = samebits("compare", *files, *options)
         return status, out if "--markdown" in options else " ".join(out.split())
 
     return compare
@@ -200,7 +201,7 @@ def test_markdown_fits_a_github_summary(gate):
 
 
 @pytest.mark.parametrize("command", ["compare", "export", "report"])
-def test_damage_is_refused_with_its_line_and_half_a_last_line_is_skipped(tmp_path, capsys, command):
+def test_damage_is_refused_with_its_line_and_half_a_last_line_is_skipped(tmp_path, command):
     good = write(tmp_path / "good.jsonl", record()).read_bytes()
     path = tmp_path / "results.jsonl"
     rest = {"compare": [path], "export": [], "report": ["--out", tmp_path / "site"]}[command]
@@ -211,7 +212,7 @@ def test_damage_is_refused_with_its_line_and_half_a_last_line_is_skipped(tmp_pat
         (b"", 2, "no record"),
     ]:
         path.write_bytes(content)
-        status, _, errors = samebits(capsys, command, path, *rest)
+        status, _, errors = samebits(command, path, *rest)
         assert status == wanted and message in errors
 
 

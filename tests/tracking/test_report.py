@@ -3,8 +3,9 @@ import json
 import re
 
 import pytest
-from made_records import DIFFERS, SKIPPED, model_record, record, samebits, unmeasured, write
+from made_records import DIFFERS, SKIPPED, model_record, record, unmeasured, write
 
+from command_line import samebits
 from samebits._tracking.dashboard import standing, timeline
 from samebits._tracking.dashboard.history import read_machines
 
@@ -31,13 +32,13 @@ def words(page, section):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", inside)).split())
 
 
-def test_the_first_screen_says_what_changed_and_what_to_trust(tmp_path, capsys):
+def test_the_first_screen_says_what_changed_and_what_to_trust(tmp_path):
     upgrade = {"day": 2, "env": {"torch": "2.13.0"}}
     write(tmp_path / "in/b/old.jsonl", record("torch"), record("portable"))
     write(
         tmp_path / "in/a.jsonl", record("torch", **upgrade, **VARIES), record("portable", **upgrade)
     )
-    status, out, _ = samebits(capsys, "report", tmp_path / "in", "--out", tmp_path / "site")
+    status, out, _ = samebits("report", tmp_path / "in", "--out", tmp_path / "site")
     assert status == 0 and "2 runs on 1 machine" in out
     page = tmp_path / "site/index.html"
     for text in ("1 of 2 cases regressed", "torch 2.11.0 → 2.13.0", "batch went from same to"):
@@ -47,30 +48,30 @@ def test_the_first_screen_says_what_changed_and_what_to_trust(tmp_path, capsys):
     assert all((page.parent / name).is_file() for name in loaded if name != "data:,")
 
 
-def test_machines_get_pages_of_their_own_inside_the_folder(tmp_path, capsys):
+def test_machines_get_pages_of_their_own_inside_the_folder(tmp_path):
     names = ["../up", "A B", "a-b", "index", "x" * 500]
     path = write(tmp_path / "r.jsonl", *(record(machine=n, day=d) for d, n in enumerate(names, 1)))
-    assert samebits(capsys, "report", path, "--out", tmp_path / "site")[0] == 0
+    assert samebits("report", path, "--out", tmp_path / "site")[0] == 0
     assert len(list(tmp_path.glob("site/machine-*.html"))) == len(names)
     assert f"History of {names[-1]}" in words(tmp_path / "site/index.html", "history")
     assert {entry.name for entry in tmp_path.iterdir()} == {"r.jsonl", "site"}
 
 
-def test_only_our_own_page_is_replaced(tmp_path, capsys):
+def test_only_our_own_page_is_replaced(tmp_path):
     path = write(tmp_path / "r.jsonl", unmeasured("skipped"))
     for _ in range(2):
-        assert samebits(capsys, "report", path, "--out", tmp_path)[0] == 0
+        assert samebits("report", path, "--out", tmp_path)[0] == 0
     (tmp_path / "index.html").write_text("my home page")
-    status, _, errors = samebits(capsys, "report", path, "--out", tmp_path)
+    status, _, errors = samebits("report", path, "--out", tmp_path)
     assert status == 2 and "not a samebits report" in errors
     assert (tmp_path / "index.html").read_text() == "my home page"
-    status, _, errors = samebits(capsys, "report", path, "--out", path)
+    status, _, errors = samebits("report", path, "--out", path)
     assert status == 2 and "cannot write" in errors
 
 
-def test_a_time_that_is_none_is_refused(tmp_path, capsys):
+def test_a_time_that_is_none_is_refused(tmp_path):
     path = write(tmp_path / "r.jsonl", record(env={"time": "Tuesday"}))
-    status, _, errors = samebits(capsys, "report", path, "--out", tmp_path / "site")
+    status, _, errors = samebits("report", path, "--out", tmp_path / "site")
     assert status == 2 and "'Tuesday'" in errors and not (tmp_path / "site").exists()
 
 
