@@ -18,6 +18,7 @@ lint: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 asv: $(VENV)
 	scripts/asv-run $(BIN)/python
@@ -28,7 +29,7 @@ bench: $(VENV)
 # What scripts/gpu-check needs beside torch, Triton and pytest, for a machine with no network.
 wheels: $(RUN)
 	$(BIN)/python -m pip download --quiet --dest wheels --only-binary :all: \
-		--python-version $(or $(FOR_PYTHON),3.12) msgspec rich typer
+		--python-version $(or $(FOR_PYTHON),3.12) msgspec psutil rich typer
 
 # The pin is for this venv alone. The package takes any torch from 2.11 on.
 $(RUN): pyproject.toml

@@ -1,7 +1,18 @@
 """Measure whether inference kernels give the same bits however the work is scheduled."""
 
 from samebits._api import assert_same_bits, check
-from samebits._invariant import invariant
+from samebits._invariant import Coverage, invariant
 from samebits._kernels.declare import declare
+from samebits._records.record import CheckResult, Record, Timing, Witness
 
-__all__ = ["assert_same_bits", "check", "declare", "invariant"]
+__all__ = [
+    "CheckResult",
+    "Coverage",
+    "Record",
+    "Timing",
+    "Witness",
+    "assert_same_bits",
+    "check",
+    "declare",
+    "invariant",
+]

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from samebits._base.errors import UsageError, known
 from samebits._records.record import Record, with_verdict
 from samebits._suites.case import Case, Sweep
-from samebits._suites.names import OPS, checks_of, dtype_name
-from samebits._suites.shapes import DEFAULT_SHAPES, ShapeSpec, resolve_shape
+from samebits._suites.dtypes import dtype_name
+from samebits._suites.ops import OPS, checks_of
+from samebits._suites.shapes import ShapeSpec, resolve_shape
 
 
 def check(
@@ -83,13 +84,14 @@ def _measure(
 
     known("op", op, OPS)
     precision = dtype_name(dtype)
-    if precision == "fp8" and op != "matmul":
-        raise UsageError(f"fp8 is for matmul, not {op}")
+    if precision not in OPS[op].dtypes:
+        takers = ", ".join(name for name in OPS if precision in OPS[name].dtypes)
+        raise UsageError(f"{precision} is for {takers}, not {op}")
     for name in checks or ():
         known(f"{op} check", name, checks_of(op))
     chosen = tuple(name for name in checks_of(op) if checks is None or name in checks)
     found = find_kernel(op, kernel, precision)
-    sizes = resolve_shape(op, DEFAULT_SHAPES[op] if shape is None else shape)
+    sizes = resolve_shape(op, OPS[op].default_shape if shape is None else shape)
     case = Case(op, found.name, precision, sizes, chosen, sweep)
     place = pick_device(device)
     if not found.unavailable(place, precision) and (reason := why_refused(case, found, place)):

@@ -6,7 +6,7 @@ import torch
 from small import measured, verdicts
 from specimens import CLEAN, from_size, reordered_when, with_flaw
 
-from samebits._suites.names import CHECKS, OPS
+from samebits._suites.ops import OPS
 
 
 def queries(low, high):
@@ -88,7 +88,7 @@ def test_a_flaw_is_caught(op, check, kernel):
 
 def test_every_check_of_every_op_has_a_flaw():
     # `graph` needs a GPU; its flaw is in test_harness_gpu.py.
-    wanted = {(op, check) for check, (_, ops) in CHECKS.items() for op in ops if check != "graph"}
+    wanted = {(op, check) for op in OPS for check in OPS[op].checks if check != "graph"}
     assert {(op, check) for op, check, *_ in FLAWS} == wanted
 
 

@@ -8,7 +8,7 @@ import pytest
 from samebits._base.errors import UsageError
 from samebits._kernels.registry import kernel_names, registered
 from samebits._records.files import latest_run, open_results, read_records
-from samebits._suites.names import OPS
+from samebits._suites.ops import OPS
 from samebits._suites.shapes import resolve_shape
 from samebits._suites.suite import Selection, list_cases, load_suite
 

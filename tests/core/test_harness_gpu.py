@@ -11,7 +11,7 @@ from small import measured, verdicts
 
 from samebits._base.flags import current_flags
 from samebits._records.files import read_records
-from samebits._suites.names import OPS
+from samebits._suites.ops import OPS
 
 pytestmark = pytest.mark.gpu
 

@@ -10,7 +10,7 @@ from samebits._kernels.registry import find_kernel
 from samebits._measure.case import Run, measure
 from samebits._measure.child import Child
 from samebits._suites.case import Case, Sweep
-from samebits._suites.names import checks_of
+from samebits._suites.ops import checks_of
 from samebits._suites.shapes import resolve_shape
 
 pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]

@@ -1,46 +1,31 @@
-"""The checks. Each is one function from an op and a sweep to the series that it tries."""
+"""The checks. Each is one function from an op and a sweep to the series that it tries.
 
-from collections.abc import Callable
-from typing import Any
+`_suites/checks.py` is their table.
+"""
+
+from pkgutil import resolve_name
 
 import torch
 
-from samebits._checks import batching, caching, execution, masking
 from samebits._checks.series import Series
 from samebits._kernels.kernel import Kernel
+from samebits._ops.base import Op
 from samebits._suites.case import Sweep
+from samebits._suites.checks import CHECKS
 
-CHECK_FUNCTIONS: dict[str, Callable[[Any, Sweep], list[Series]]] = {
-    function.__name__: function
-    for function in (
-        execution.rerun,
-        execution.process,
-        execution.threads,
-        execution.graph,
-        execution.layout,
-        batching.batch,
-        batching.position,
-        batching.neighbours,
-        masking.padding,
-        masking.page,
-        masking.stale,
-        masking.poison,
-        caching.cache,
-        caching.chunk,
-        caching.chain,
-        caching.tree,
-        caching.rollback,
-    )
-}
+
+def series_of(check: str, op: Op, sweep: Sweep) -> list[Series]:
+    return resolve_name(f"{__name__}.{CHECKS[check].module}:{check}")(op, sweep)
 
 
 def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
-    if check == "process" and kernel.spec is None:
-        return "the kernel has no importable name; define it at the top level of a module"
-    if check == "threads" and device.type != "cpu":
-        return "applies to the CPU"
-    if check == "graph" and device.type != "cuda":
-        return "applies to CUDA GPUs"
-    if check == "page" and not kernel.serving:
-        return "applies to kernels that take a paged cache"
+    match CHECKS[check].needs:
+        case "importable" if kernel.spec is None:
+            return "the kernel has no importable name; define it at the top level of a module"
+        case "cpu" if device.type != "cpu":
+            return "applies to the CPU"
+        case "cuda" if device.type != "cuda":
+            return "applies to CUDA GPUs"
+        case "paged" if not kernel.serving:
+            return "applies to kernels that take a paged cache"
     return None

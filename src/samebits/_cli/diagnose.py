@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from samebits._base.errors import UsageError
 from samebits._cli import model_options
-from samebits._suites.names import FLOATS, dtype_name
+from samebits._suites.dtypes import FLOATS, dtype_name
 
 _EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
 

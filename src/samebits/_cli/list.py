@@ -1,8 +1,8 @@
 """samebits list"""
 
-from samebits._suites.names import CHECKS, OPS
+from samebits._suites.checks import CHECKS
+from samebits._suites.ops import OPS
 from samebits._suites.presets import PRESETS
-from samebits._suites.shapes import KEYS
 
 
 def command() -> None:
@@ -12,7 +12,8 @@ def command() -> None:
     from samebits._records.environment import pick_device
     from samebits._suites.suite import load_suite, shipped_suites
 
-    table(["op", "a kernel", "shape keys"], ([op, OPS[op], ", ".join(KEYS[op])] for op in OPS))
+    ops = ([op.name, op.signature, ", ".join(op.keys)] for op in OPS.values())
+    table(["op", "a kernel", "shape keys"], ops)
     say(f"A shape is also a config.json, or a preset: {', '.join(PRESETS)}.")
     say()
     device = pick_device(None)
@@ -27,7 +28,8 @@ def command() -> None:
     )
     say("Your own needs no registering: samebits run --op matmul --kernel module:function")
     say()
-    checks = ([name, change, _ops(list(ops))] for name, (change, ops) in CHECKS.items())
+    having = {name: [op for op in OPS if name in OPS[op].checks] for name in CHECKS}
+    checks = ([name, check.change, _ops(having[name])] for name, check in CHECKS.items())
     table(["check", "what changes", "ops"], checks)
     say()
     table(["suite", ""], ([name, load_suite(name).description] for name in shipped_suites()))

@@ -11,7 +11,7 @@ import torch
 
 from samebits._base.errors import UsageError, describe
 from samebits._records.environment import pick_device
-from samebits._suites.names import FLOATS, dtype_name
+from samebits._suites.dtypes import FLOATS, dtype_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 

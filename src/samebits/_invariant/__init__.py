@@ -2,15 +2,21 @@
 
 import warnings
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from samebits._invariant.block import Coverage
 
 FAMILIES = ("matmul", "attention", "norm", "activation")
 
 
-def invariant(model: object) -> "AbstractContextManager[Coverage]":
+class Coverage:
+    """`uncovered` names what was met so far that may still depend on the schedule."""
+
+    def __init__(self) -> None:
+        self.uncovered: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Coverage(uncovered={self.uncovered!r})"
+
+
+def invariant(model: object) -> AbstractContextManager[Coverage]:
     """Within the block, a token's logits depend only on the tokens that it can see.
 
     `model` is a transformers causal language model. Its logits have the same bits whatever the

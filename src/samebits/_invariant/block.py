@@ -11,22 +11,12 @@ import torch
 from torch.nn import Module, ModuleList
 
 from samebits._base.errors import UsageError
-from samebits._invariant import FAMILIES, audit
+from samebits._invariant import FAMILIES, Coverage, audit
 from samebits._invariant.attention import fits_interface
 from samebits._invariant.mode import Mode, attention_interface
 from samebits._invariant.products import Transposed
 
 _BACKENDS = ("eager", "sdpa")
-
-
-class Coverage:
-    """`uncovered` names what was met so far that may still depend on the schedule."""
-
-    def __init__(self) -> None:
-        self.uncovered: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        return f"Coverage(uncovered={self.uncovered!r})"
 
 
 class _Running(threading.local):

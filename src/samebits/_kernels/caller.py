@@ -10,6 +10,7 @@ from torch import Tensor
 from samebits._base.bits import same_bits
 from samebits._base.errors import KernelError, describe
 from samebits._kernels.kernel import Function, Kernel
+from samebits._suites.ops import OPS
 from samebits_kernels import PagedBatch
 
 _Value = TypeVar("_Value")
@@ -68,7 +69,7 @@ class Caller:
         if not isinstance(out, Tensor):
             raise KernelError(f"{who} returned {type(out).__name__}, not a tensor")
         first = args[0]
-        shape = (len(first), args[1].shape[1]) if kernel.op == "matmul" else tuple(first.shape)
+        shape = OPS[kernel.op].output_shape(*args)
         for what, got, expected in (
             ("shape", tuple(out.shape), shape),
             ("dtype", out.dtype, first.dtype),

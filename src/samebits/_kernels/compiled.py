@@ -1,6 +1,7 @@
 """Kernels that torch compiles: torch.compile of the stock formulas, and FlexAttention."""
 
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 
 from samebits._base.errors import Unsupported
-from samebits._kernels import stock
 from samebits._kernels.kernel import Function, Kernel
 
 
@@ -61,6 +61,9 @@ def _compiled_flex() -> Function:
 def _plan_flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Function:
     from torch.nn.attention.flex_attention import create_block_mask
 
+    has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if q.is_cpu and (not has_avx or sys.platform == "darwin"):
+        raise Unsupported("on a CPU, torch's FlexAttention needs AVX2 and does not run on macOS")
     if q.shape[-1] < 16:
         raise Unsupported("FlexAttention needs a head of at least 16 channels")
     if not all(x.is_contiguous() for x in (q, k, v)):
@@ -87,22 +90,13 @@ def _needs_compiler() -> str | None:
     return None if found else "torch.compile needs a C++ compiler"
 
 
-KERNELS = [
-    *(
-        Kernel(
-            op,
-            "torch-compile",
-            plan=partial(_plan_rows, function),
-            settings=_no_silent_fallback,
-            missing=_needs_compiler,
-        )
-        for op, function in stock.FUNCTIONS.items()
-    ),
-    Kernel(
-        "attention",
-        "torch-flex",
-        plan=_plan_flex,
-        settings=_no_silent_fallback,
-        missing=_needs_compiler,
-    ),
-]
+def kernels(baselines: dict[str, Function]) -> list[Kernel]:
+    """`baselines` holds torch's plain function for each op that has one."""
+    compiled = partial(Kernel, settings=_no_silent_fallback, missing=_needs_compiler)
+    return [
+        *(
+            compiled(op, "torch-compile", plan=partial(_plan_rows, function))
+            for op, function in baselines.items()
+        ),
+        compiled("attention", "torch-flex", plan=_plan_flex),
+    ]

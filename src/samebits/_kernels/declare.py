@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from samebits._base.errors import known
-from samebits._suites.names import CHECKS, PRECISIONS
+from samebits._suites.checks import CHECKS
+from samebits._suites.dtypes import PRECISIONS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ATTRIBUTE = "_samebits_declaration"

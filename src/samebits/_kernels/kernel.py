@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._suites.names import FLOATS
+from samebits._suites.dtypes import FLOATS
 
 Function = Callable[..., Tensor]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from samebits._base import cuda
 from samebits._kernels.kernel import Function, Kernel
 from samebits._kernels.stock import needs_fp8
-from samebits._suites.names import OPS, checks_of
+from samebits._suites.ops import OPS, checks_of
 
 
 @cache
@@ -44,7 +44,7 @@ def _invariant(name: str, **limits: Any) -> list[Kernel]:
             **limits,
         )
         for op in OPS
-        if op != "verify"
+        if name in OPS[op].ours
     ]
     missing = limits.pop("missing", lambda: None)
     fp8 = Kernel(

@@ -8,30 +8,34 @@ from dataclasses import replace
 from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from samebits._base.errors import UsageError, describe, known
 from samebits._kernels import compiled, libraries, own, stock, stock_attention
 from samebits._kernels.declare import declaration_of
 from samebits._kernels.kernel import Kernel
-from samebits._suites.names import DTYPES, OPS, checks_of
-
-PART_OPS = tuple(op for op in OPS if op != "verify")
+from samebits._suites.dtypes import DTYPES
+from samebits._suites.ops import DECODER_PARTS, OPS, checks_of
 
 
 @cache
 def registered() -> list[Kernel]:
-    modules = (stock, stock_attention, own, compiled, libraries)
-    kernels = [replace(kernel, spec=kernel.name) for m in modules for kernel in m.KERNELS]
-    for name in ("torch", "portable", "triton"):
-        parts = {k.op: k for k in kernels if k.name == name and "fp8" not in k.dtypes}
+    baselines = {op.name: resolve_name(op.baseline) for op in OPS.values() if op.baseline}
+    kernels = [Kernel(op, "torch", function) for op, function in baselines.items()]
+    kernels += [*stock.KERNELS, *stock_attention.KERNELS, *own.KERNELS]
+    kernels += [*compiled.kernels(baselines), *libraries.KERNELS]
+    kernels = [replace(kernel, spec=kernel.name) for kernel in kernels]
+    for name in ("torch", *OPS["matmul"].ours):
+        named = [kernel for kernel in kernels if kernel.name == name and "fp8" not in kernel.dtypes]
+        parts = {kernel.op: kernel for kernel in named if kernel.op in DECODER_PARTS}
         kernels.append(replace(kernel_set(parts), name=name, spec=name))
     return kernels
 
 
 def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
     """A kernel for `verify`. Ops that `parts` leaves out are portable."""
-    whole = {op: parts.get(op) or find_kernel(op, "portable", "bf16") for op in PART_OPS}
+    whole = {op: parts.get(op) or find_kernel(op, "portable", "bf16") for op in DECODER_PARTS}
     claims = [
         check
         for check in checks_of("verify")
@@ -96,13 +100,14 @@ def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:
                 "a kernel for verify is a set of kernels, such as {'matmul': fn} in Python or "
                 "matmul=module:function on the command line"
             )
-        parts = {
-            known("op in a set of kernels", str(part), PART_OPS): find_kernel(part, value, dtype)
-            for part, value in thing.items()
-        }
+        for part in thing:
+            known("op in a set of kernels", str(part), DECODER_PARTS)
+        parts = {part: find_kernel(part, value, dtype) for part, value in thing.items()}
         return kernel_set(parts, spec)
     if not callable(thing):
-        raise UsageError(f"a kernel for {op} is a function {OPS[op]}, not {spec or thing!r}")
+        raise UsageError(
+            f"a kernel for {op} is a function {OPS[op].signature}, not {spec or thing!r}"
+        )
     declared = declaration_of(thing)
     if declared.serving and op != "attention":
         raise UsageError(f"only attention has a serving form, and this case is {op}")

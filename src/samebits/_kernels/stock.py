@@ -25,14 +25,6 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
-FUNCTIONS: dict[str, Function] = {
-    "matmul": torch.matmul,
-    "softmax": softmax,
-    "log_softmax": log_softmax,
-    "rmsnorm": rmsnorm,
-}
-
-
 def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
     values, scale = portable.quantize_fp8(x.reshape(1, -1))
     return values.view(x.shape), scale[0]
@@ -76,7 +68,6 @@ def _reduction(name: str, reduced: bool) -> Kernel:
 
 
 KERNELS = [
-    *(Kernel(op, "torch", function) for op, function in FUNCTIONS.items()),
     Kernel(
         "matmul",
         "torch-tf32",

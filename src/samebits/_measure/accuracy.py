@@ -8,13 +8,13 @@ from torch import Tensor
 
 from samebits._base.bits import count_nonfinite
 from samebits._base.flags import FULL_PRECISION, with_flags
-from samebits._checks import CHECK_FUNCTIONS, why_skipped
+from samebits._checks import series_of, why_skipped
 from samebits._checks.series import Trial
 from samebits._measure.subject import Subject
 from samebits._ops.base import Outputs
 from samebits._records.record import Accuracy
 from samebits._suites.case import Sweep
-from samebits._suites.names import checks_of
+from samebits._suites.ops import checks_of
 from samebits._suites.schedule import Schedule
 
 # In 16 bits the last rounding dominates and honest kernels hardly differ. In fp32 the error is
@@ -48,7 +48,7 @@ class AccuracyJudge:
         for check in checks_of(op.name):
             if check in (*chosen, "poison", "process") or why_skipped(check, kernel, op.device):
                 continue
-            for series in CHECK_FUNCTIONS[check](op, sweep):
+            for series in series_of(check, op, sweep):
                 sizes = series.sizes
                 for size in dict.fromkeys(sizes[:1] + sizes[len(sizes) // 2 :][:1] + sizes[-1:]):
                     trial = series.trial(size)

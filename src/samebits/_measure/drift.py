@@ -16,6 +16,7 @@ from samebits._ops.sequences import MAX_REQUESTS, ending_at
 from samebits._ops.softmax import Softmax
 from samebits._ops.verify import Verify
 from samebits._suites.case import Sweep
+from samebits._suites.ops import OPS
 from samebits._suites.shapes import Shape, decoder_shape
 
 _ROWS = 16  # widened to fp64 at a time
@@ -53,7 +54,7 @@ class DriftMeter:
 def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
     """The decoder in which a single op's drift is measured, if its shape is a model's."""
     plain = not op.shape.sizes.keys() & {"window", "softcap"}
-    if op.name not in ("matmul", "rmsnorm", "attention") or op.shape.model is None or not plain:
+    if OPS[op.name].decoder != "layer" or op.shape.model is None or not plain:
         return None
     context = min(sweep.drift_context, op.shape.sizes.get("context", sweep.drift_context))
     return Verify(decoder_shape(op.shape.model, context), op.dtype_name, op.device)

@@ -15,7 +15,8 @@ from samebits._measure.verdicts import Mismatch, locate
 from samebits._ops import make_op
 from samebits._records.environment import pick_device
 from samebits._suites.case import Case, Sweep
-from samebits._suites.names import OPS, checks_of, dtype_name
+from samebits._suites.dtypes import dtype_name
+from samebits._suites.ops import OPS, checks_of
 from samebits._suites.schedule import Inputs, Schedule
 from samebits._suites.shapes import resolve_shape
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits._base.bits import Difference, difference, digest, first_difference, same_bits
 from samebits._base.errors import describe
-from samebits._checks import CHECK_FUNCTIONS, why_skipped
+from samebits._checks import series_of, why_skipped
 from samebits._checks.series import Series, Trial
 from samebits._measure.subject import Subject, shared_rows
 from samebits._ops.base import Outputs
@@ -49,7 +49,7 @@ def locate(trial: Trial, inputs: Inputs, keys: list[Hashable], a: Tensor, b: Ten
 def run_check(subject: Subject, check: str, sweep: Sweep, observe: Observer) -> CheckResult:
     if reason := why_skipped(check, subject.kernel, subject.op.device):
         return CheckResult(verdict="skipped", reason=reason)
-    all_series = CHECK_FUNCTIONS[check](subject.op, sweep)
+    all_series = series_of(check, subject.op, sweep)
     total, sizes, digests = Difference(), set(), []
     tried, refusals = 0, []
     first: tuple[int, Series, Mismatch] | None = None

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import torch
 
 from samebits._base import cuda
@@ -43,7 +44,7 @@ def pick_device(wanted: object | None) -> torch.device:
 def memory_limit(device: torch.device) -> int:
     if device.type == "cuda":
         return cuda.free_memory() + torch.cuda.memory_allocated()
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    total = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
     limit = container.read_text().strip() if container.exists() else ""
     return min(total, int(limit)) if limit.isdigit() else total

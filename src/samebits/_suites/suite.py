@@ -12,8 +12,10 @@ import msgspec
 from samebits._base.errors import UsageError, known
 from samebits._base.files import read_text
 from samebits._suites.case import Case, Sweep
-from samebits._suites.names import CHECKS, FLOATS, OPS, checks_of, dtype_name
-from samebits._suites.shapes import DEFAULT_SHAPES, Shape, fits, parse_spec, resolve_shape
+from samebits._suites.checks import CHECKS
+from samebits._suites.dtypes import FLOATS, dtype_name
+from samebits._suites.ops import OPS, checks_of
+from samebits._suites.shapes import Shape, fits, parse_spec, resolve_shape
 
 # (op, dtype, what the user wrote) to the names of the kernels meant
 KernelNames = Callable[[str, str, str], Sequence[str]]
@@ -138,7 +140,7 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
         for op, shape in _shapes(group_ops, specs or group.shape, folder):
             own = tuple(name for name in checks_of(op) if not wanted or name in wanted)
             for dtype, kernel in product(dtypes or group.dtype, kernels):
-                if own and (dtype != "fp8" or op == "matmul"):
+                if own and dtype in OPS[op].dtypes:
                     for name in names(op, dtype, kernel):
                         case = Case(op, name, dtype, shape, own, group.sweep)
                         cases.setdefault(case.id, case)
@@ -157,6 +159,6 @@ def _shapes(
     for op in ops:
         # Bare attention keys are also some of the decoder's; they are not meant for it.
         partial = op == "verify" and "attention" in ops
-        for spec in specs or [parse_spec(DEFAULT_SHAPES[op])]:
+        for spec in specs or [parse_spec(OPS[op].default_shape)]:
             if fits(op, spec) and not (partial and not spec.keys() & {"preset", "hidden"}):
                 yield op, resolve_shape(op, spec, folder)

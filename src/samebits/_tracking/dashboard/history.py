@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, get_args
 from samebits._base.errors import UsageError
 from samebits._records.files import Warn, read_records
 from samebits._records.record import Env, Record, failed, with_verdict
-from samebits._suites.names import checks_of
+from samebits._suites.ops import checks_of
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down

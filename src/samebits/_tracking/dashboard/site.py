@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 from samebits._base.errors import UsageError
 from samebits._records import wording
 from samebits._records.record import broken_claims
-from samebits._suites.names import CHECKS
+from samebits._suites.checks import CHECKS
 from samebits._tracking.dashboard import standing, timeline
 from samebits._tracking.dashboard.history import Machine, state_of
 from samebits._tracking.gate import summary
@@ -101,6 +101,6 @@ def _environment() -> jinja2.Environment:
         "state_of": state_of,
         "broken_claims": broken_claims,
         "trust_sentence": standing.trust_sentence,
-        "meanings": {name: meaning for name, (meaning, _) in CHECKS.items()},
+        "meanings": {name: check.change for name, check in CHECKS.items()},
     }
     return environment

@@ -6,7 +6,9 @@ from typing import Any
 
 from samebits._records.record import Record, with_verdict
 from samebits._records.wording import grouped, listing, mean_speed, plural, shape_of, speed_ratio
-from samebits._suites.names import CHECKS, DTYPES, OPS
+from samebits._suites.checks import CHECKS
+from samebits._suites.dtypes import DTYPES
+from samebits._suites.ops import OPS
 from samebits._tracking.dashboard.history import STATES, State, state_of
 
 
