@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from samebits._records.server import Server
+
 FORMAT = 1
 
 
@@ -80,6 +82,10 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     sizes: tuple[int, ...] = ()
     digest: str | None = None
     witness: Witness | None = None
+    trials: int = 0  # that were planned; 0 in a record that does not say
+    declined: int = 0  # of those, by the kernel or the server
+    cut: int = 0  # of those, for lack of time
+    cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
     # Only for the op `model`:
     diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
     evidence: str | None = None  # for the diagnosis, as a sentence
@@ -156,6 +162,10 @@ class Record(Struct, frozen=True, kw_only=True):
     machine: str
     status: Literal["ok", "skipped", "error"]
     reason: str | None = None
+    traceback: str | None = None
+    fingerprint: str | None = None  # of the code that was measured, so that resuming sees an edit
+    emulated: str | None = None  # the GPU whose arithmetic a CPU stood in for
+    server: Server | None = None
     claims: tuple[str, ...] = ()
     control: bool = False
     checks: dict[str, CheckResult] = {}
