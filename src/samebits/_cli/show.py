@@ -40,11 +40,13 @@ def command(
 
 def _show(record: Record) -> None:
     from samebits._cli.render.findings import show_witness
-    from samebits._cli.render.terminal import say, table
+    from samebits._cli.render.terminal import say, say_verbatim, table
 
     say(record.case, "bold")
     if record.reason:
         say(f"{record.status}: {record.reason}", indent=2)
+    if record.traceback:
+        say_verbatim(record.traceback)
     if record.status != "ok":
         return
     if record.accuracy and record.accurate:

@@ -1,6 +1,7 @@
 """Measuring one case: accuracy, each check, drift and speed, into one record."""
 
 import gc
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -37,6 +38,7 @@ from samebits._suites.case import Case, Sweep
 from samebits._suites.schedule import INPUTS, Schedule
 
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
+_FRAMES, _LINE = 30, 400  # of a traceback, and characters of each of its lines
 
 
 def new_run_id() -> str:
@@ -88,7 +90,7 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
         except Unsupported as refusal:
             results = {"status": "skipped", "reason": describe(refusal)}
         except Exception as error:
-            results = {"status": "error", "reason": describe(error)}
+            results = _crash(error)
             forget_inputs()
         except BaseException:
             forget_inputs()
@@ -97,6 +99,11 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
             subject.close()
         if results["status"] == "error":
             gc.collect()  # a traceback's frames hold tensors, which the next case may need room for
+    return record_of(case, kernel, run.device, run.id, env=env, **results)
+
+
+def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **results: Any) -> Record:
+    """`results` are the record's other fields: at least `status`."""
     return Record(
         format=FORMAT,
         case=case.id,
@@ -105,14 +112,33 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
         dtype=case.dtype,
         shape=case.shape.sizes,
         model=case.shape.model.name if case.shape.model else None,
-        run=run.id,
-        machine=machine_name(run.device),
+        run=run,
+        machine=machine_name(device),
         claims=kernel.claims,
         control=kernel.control,
         sweep=msgspec.json.decode(msgspec.json.encode(case.sweep)),
-        env=env,
+        env=results.pop("env", None) or describe_env(device),
         **results,
     )
+
+
+def _crash(error: Exception) -> dict[str, Any]:
+    """The kernel's own exception is at the root of a KernelError. Any other is the harness's."""
+    reason = describe(error)
+    if not isinstance(error, KernelError):
+        reason = f"samebits itself failed, outside the kernel: {reason}"
+    root: BaseException = error
+    while isinstance(root, KernelError) and root.__cause__:
+        root = root.__cause__
+    if isinstance(root, KernelError):  # a broken contract: nothing was raised in the kernel
+        return {"status": "error", "reason": _printable(reason)}
+    lines = "".join(traceback.format_exception(root, limit=-_FRAMES)).splitlines()[-4 * _FRAMES :]
+    text = "\n".join(line[:_LINE] for line in lines)
+    return {"status": "error", "reason": _printable(reason), "traceback": _printable(text)}
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate
 
 
 def _measure(subject: Subject, case: Case, on_stage: Callable[[str], None]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """All that was measured for one case. docs/records.md describes every field."""
 
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -85,6 +86,8 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     trials: int = 0  # that were planned; 0 in a record that does not say
     declined: int = 0  # of those, by the kernel or the server
     cut: int = 0  # of those, for lack of time
+    wide: int = 0  # of those, in the wide sweep, which a kernel need not be able to take
+    wide_lost: int = 0  # of the wide ones, declined or cut
     cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
     # Only for the op `model`:
     diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
@@ -184,6 +187,24 @@ class Record(Struct, frozen=True, kw_only=True):
 
 def with_verdict(record: Record, verdict: str) -> list[str]:
     return [name for name, result in record.checks.items() if result.verdict == verdict]
+
+
+def trial_counts(result: CheckResult) -> tuple[int, int, int]:
+    """Planned, declined and cut. Records of version 0.1 give the first two only in `reason`."""
+    if not result.trials and (said := re.search(r"declined (\d+) of (\d+)", result.reason or "")):
+        return int(said[2]), int(said[1]), 0
+    return result.trials, result.declined, result.cut
+
+
+def lost_most(name: str, result: CheckResult) -> bool:
+    """Whether most of a check's trials never ran. Layouts and the wide sweep may be declined."""
+    planned, declined, cut = trial_counts(result)
+    return name != "layout" and 2 * (declined + cut - result.wide_lost) > planned - result.wide
+
+
+def barely_tried(record: Record) -> list[str]:
+    """The checks that found no difference, but ran under half of their trials."""
+    return [n for n, r in record.checks.items() if r.verdict != "differs" and lost_most(n, r)]
 
 
 def broken_claims(record: Record) -> list[str]:

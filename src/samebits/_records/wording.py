@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from samebits._records.record import CheckResult, Record, Speculation, Timing
+from samebits._records.record import CheckResult, Record, Speculation, Timing, trial_counts
 
 _Key = TypeVar("_Key")
 
@@ -69,6 +69,23 @@ def accuracy_problem(record: Record) -> str:
             f"(plain torch in {details.precision}: {details.torch_error:.2g})"
         )
     return f"wrong answer: {finding} [schedule {details.worst}]"
+
+
+def left_out(results: Iterable[CheckResult]) -> str | None:
+    """What one check's verdict, or several's, does not cover: "144 of 146 trials declined"."""
+    counts = [trial_counts(result) for result in results]
+    planned, declined, cut = (sum(count[i] for count in counts) for i in range(3))
+    if declined and cut:
+        return f"{declined:,} of {planned:,} trials declined and {cut:,} cut for time"
+    if declined or cut:
+        return f"{declined + cut:,} of {planned:,} trials {'cut for time' if cut else 'declined'}"
+    return None
+
+
+def record_left_out(record: Record) -> str | None:
+    """The same by check: "batch: 144 of 146 trials declined; layout: 8 of 90 trials declined"."""
+    notes = ((name, left_out([result])) for name, result in record.checks.items())
+    return "; ".join(f"{name}: {note}" for name, note in notes if note) or None
 
 
 def witness_lines(check: str, result: CheckResult) -> list[str]:

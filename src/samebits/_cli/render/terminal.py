@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,7 +40,12 @@ def say(text: str = "", style: str | None = None, indent: int = 0) -> None:
 
 def say_command(command: str, indent: int = 4) -> None:
     """A samebits command on one line, spelt so that it can be pasted into this shell."""
-    _console().print(" " * indent + printable(runnable(command)), style="dim", soft_wrap=True)
+    say_verbatim(runnable(command), indent)
+
+
+def say_verbatim(text: str, indent: int = 4) -> None:
+    """Lines that must not be wrapped."""
+    _console().print(textwrap.indent(printable(text), " " * indent), style="dim", soft_wrap=True)
 
 
 def runnable(command: str) -> str:
