@@ -6,7 +6,7 @@ from command_line import samebits
 from models.tiny_models import random_ids, tiny_model
 from samebits._diagnose import faults
 from samebits._diagnose.calibrate import calibration
-from samebits._diagnose.calibrate.trials import TRIALS, Trial
+from samebits._diagnose.calibrate.engines import ENGINES, MockEngine
 from samebits._diagnose.reference import Reference
 from samebits._hf.paths import Text
 from samebits._hf.session import Session
@@ -34,8 +34,8 @@ def test_the_table_says_what_could_not_be_planted(tmp_path):
 
 
 def test_a_false_accusation_is_reported(fp32, monkeypatch):
-    (broken,) = (trial for trial in TRIALS if trial.name == "wrong scale")
-    monkeypatch.setattr(calibration, "TRIALS", (TRIALS[0], Trial("liar", True, broken.run)))
+    (broken,) = (trial for trial in ENGINES if trial.name == "wrong scale")
+    monkeypatch.setattr(calibration, "ENGINES", (ENGINES[0], MockEngine("liar", True, broken.run)))
     found = calibration.calibrate(Reference(fp32.source, "fp32", "cpu"), [[3, 4, 5]], tokens=12)
     assert found.accused == ["liar"]
 

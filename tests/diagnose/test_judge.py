@@ -81,7 +81,7 @@ def test_where_a_fault_starts_and_its_kind(where, step, position, kind):
 
 def test_a_mixture_of_experts_is_accused_only_of_an_error_that_is_everywhere():
     rerouted = rows_with(lambda rows: np.where((rows.sequence < 3) & (rows.step > 9), 40, 1))
-    rerouted.deficit[20] = 3
+    rerouted.logit_gap[20] = 3
     assert judge(rerouted, "bf16", routed=True).verdict == "inconclusive"
     assert judge(rows_with(lambda rows: 40), "bf16", routed=True).verdict == "fault"
 

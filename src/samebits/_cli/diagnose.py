@@ -49,7 +49,7 @@ def command(
 
     if dtype is not None and (dtype := dtype_name(dtype)) not in FLOATS:
         raise UsageError(
-            f"there is no honest {dtype} path to compare with. Give the dtype of the engine's "
+            f"there is no baseline {dtype} path to compare with. Give the dtype of the engine's "
             f"activations ({', '.join(FLOATS)}); quantisation then shows as a fault"
         )
     if model is not None and dtype is None:

@@ -14,7 +14,7 @@ from samebits._diagnose.evidence import Estimate, Floats, Rows, quotient
 from samebits._diagnose.judge import LIMITS
 from samebits._diagnose.pair import compare
 from samebits._diagnose.reference import Reference
-from samebits._diagnose.rescore import Tally, rescore
+from samebits._diagnose.rescore import Evidence, rescore
 from samebits._diagnose.resolve import Vocabulary, resolve
 from samebits._diagnose.storage import MANTISSA_BITS, storage_of, usual_grid
 from samebits._hf.loading import Source
@@ -40,10 +40,10 @@ def diagnose_with_model(
     comparison = compare(traces[0], traces[1], dtype) if len(traces) == 2 else None
     report(f"loading {source.name}")
     reference = Reference(source, dtype, device)
-    tallies = rescore(traces, reference, report)
+    evidences = rescore(traces, reference, report)
     findings = [
-        _finding(trace, tally, reference, greedy)
-        for trace, tally in zip(traces, tallies, strict=True)
+        _finding(trace, evidence, reference, greedy)
+        for trace, evidence in zip(traces, evidences, strict=True)
     ]
     verdict, reason = _overall(traces, findings, bool(comparison and comparison.identical))
     return Diagnosis(
@@ -72,14 +72,14 @@ def _overall(traces: list[Trace], findings: list[Finding], identical: bool) -> t
         return "identical", "the two traces agree in everything that they record"
     if verdicts == ["rounding"] * 2:
         first, second = (figure(r.value) for f in findings if (r := f.judgement.ratio))
-        return worst, f"the traces' errors are {first}× and {second}× that of honest paths"
+        return worst, f"the traces' errors are {first}× and {second}× that of baseline paths"
     name = traces[verdicts.index(worst)].name
     both = "both traces have one; " if verdicts == ["fault"] * 2 else ""
     return worst, f"{both}in {name}, {reason}"
 
 
-def _finding(trace: Trace, tally: Tally, reference: Reference, greedy: bool) -> Finding:
-    rows, choices = tally.total()
+def _finding(trace: Trace, evidence: Evidence, reference: Reference, greedy: bool) -> Finding:
+    rows, choices = evidence.total()
     stated = [math.inf if one.forced else one.temperature for one in trace.generations]
     temperature = (
         None if None in stated and not any(stated) else max(max(t or 0, 0) for t in stated)
@@ -91,7 +91,7 @@ def _finding(trace: Trace, tally: Tally, reference: Reference, greedy: bool) -> 
         reference.dtype,
         routed=reference.routed,
         stated=temperature,
-        tempered=tally.temperature != 1,
+        tempered=evidence.temperature != 1,
     )
     found, sampled_at = decoding.judgement, decoding.sampled_at
     # Clean logprobs vouch for the prompts and the tokenizer, whatever was chosen.
@@ -102,31 +102,36 @@ def _finding(trace: Trace, tally: Tally, reference: Reference, greedy: bool) -> 
         found = replace(found, verdict="inconclusive", reason=reason, onset=None, kind=None)
     firsts: list[int | None] = []
     for number in range(len(trace.generations)):
-        parted = rows.step[(rows.sequence == tally.twins.get(number, number)) & (rows.deficit > 0)]
+        parted = rows.step[
+            (rows.sequence == evidence.twins.get(number, number)) & (rows.logit_gap > 0)
+        ]
         firsts.append(int(parted[0]) if len(parted) else None)
     return Finding(
         replace(found, gap=None) if sampled_at else found,
         firsts,
         int(rows.position.max()),
-        tally.temperature,
+        evidence.temperature,
         None if sampled_at == math.inf else sampled_at,
         not sampled_at,
-        _notes(trace, tally, found.ratio, reference),
-        {int(n): float(rows.deficit[rows.sequence == n].mean()) for n in np.unique(rows.sequence)},
+        _notes(trace, evidence, found.ratio, reference),
+        {
+            int(n): float(rows.logit_gap[rows.sequence == n].mean())
+            for n in np.unique(rows.sequence)
+        },
     )
 
 
 def _notes(
-    trace: Trace, tally: Tally, ratio: Estimate | None, reference: Reference
+    trace: Trace, evidence: Evidence, ratio: Estimate | None, reference: Reference
 ) -> tuple[str, ...]:
     dtype, stored, notes = reference.dtype, storage_of(trace).name, []
-    if tally.raw and trace.evidence != "full logits":
+    if evidence.raw and trace.evidence != "full logits":
         notes.append("The values are raw logits, not logprobs; that is allowed for.")
-    if tally.twins:
-        notes.append(f"Left out: {plural(len(tally.twins), 'exact repeat')} of other sequences.")
-    if tally.suppressed_ends:
+    if evidence.twins:
+        notes.append(f"Left out: {plural(len(evidence.twins), 'exact repeat')} of other sequences.")
+    if evidence.suppressed_ends:
         notes.append(
-            f"End-of-text was passed over at {plural(tally.suppressed_ends, 'step')}, as a "
+            f"End-of-text was passed over at {plural(evidence.suppressed_ends, 'step')}, as a "
             "minimum length or ignore_eos would do; that is allowed for."
         )
     if ratio is None:
@@ -150,7 +155,7 @@ def _notes(
 def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bool) -> None:
     """A trace that was given the wrong tokenizer or prompts must not pass for a faulty engine."""
     source = reference.source
-    if np.median(rows.deficit) > _UNRELATED and _prompts_are_gibberish(trace, reference):
+    if np.median(rows.logit_gap) > _UNRELATED and _prompts_are_gibberish(trace, reference):
         assert source.tokenizer is not None
         text = source.tokenizer.decode(trace.generations[0].prompt)
         raise UsageError(
@@ -164,7 +169,8 @@ def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bo
         return len(later) > 0 and bool(np.median(start) > max(least, 1.5 * later.mean()))
 
     if any(one.borrowed for one in trace.generations) and (
-        starts_badly(rows.error, 1.0) or starts_badly(rows.deficit, _UNRELATED if sampled else 2.0)
+        starts_badly(rows.error, 1.0)
+        or starts_badly(rows.logit_gap, _UNRELATED if sampled else 2.0)
     ):
         raise UsageError(
             f"the prompts given for {trace.name} do not match it: the model would not begin its "
@@ -185,7 +191,7 @@ def _prompts_are_gibberish(trace: Trace, reference: Reference) -> bool:
 
 
 def _likelihood_gap(first: Finding, second: Finding) -> Estimate | None:
-    """By deficits: plain likelihoods would mostly say which side wandered into an easier text."""
-    shared = [number for number in first.deficits if number in second.deficits]
-    gaps = np.array([first.deficits[number] - second.deficits[number] for number in shared])
+    """By logit gaps: likelihoods would mostly say which side wandered into an easier text."""
+    shared = [number for number in first.logit_gaps if number in second.logit_gaps]
+    gaps = np.array([first.logit_gaps[number] - second.logit_gaps[number] for number in shared])
     return quotient(gaps, np.ones(len(gaps)), np.array(shared)).estimate() if shared else None

@@ -8,7 +8,7 @@ from typing import Any
 from samebits._base.errors import UsageError
 from samebits._diagnose.evidence import Estimate
 from samebits._diagnose.judge import Judgement
-from samebits._diagnose.pair import Comparison, compare, verdict_without_model
+from samebits._diagnose.pair import TracePair, compare, verdict_without_model
 from samebits._hf.prompts import Prompt
 from samebits._records.wording import plural
 from samebits._traces.trace import Generation, Trace
@@ -25,7 +25,7 @@ class Finding:
     sampled_at: float | None = None
     greedy: bool = True  # whether the chosen tokens were judged
     notes: tuple[str, ...] = ()
-    deficits: dict[int, float] = field(default_factory=dict)  # each sequence's mean
+    logit_gaps: dict[int, float] = field(default_factory=dict)  # each sequence's mean
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Diagnosis:
     verdict: str
     reason: str
     traces: list[Trace]
-    comparison: Comparison | None = None
+    comparison: TracePair | None = None
     findings: list[Finding] = field(default_factory=list)  # one for each trace, given a model
     model: str | None = None
     dtype: str | None = None

@@ -28,13 +28,13 @@ class Rows:
     step: Integers
     position: Integers  # of the generated token, counting the prompt
     error: Floats
-    honest: Floats  # [rows, paths]: each honest path's error on the same candidates
+    baseline: Floats  # [rows, paths]: each baseline path's error on the same candidates
     slack: Floats  # how much of `error` may come from storing the values coarsely
-    scale: Floats  # honest error on the oracle's leading tokens; known even with tokens alone
-    deficit: Floats  # the oracle's best logit less that of the chosen token
-    honest_deficit: Floats  # the same for the tokens that honest paths choose
+    scale: Floats  # baseline error on the oracle's leading tokens; known even with tokens alone
+    logit_gap: Floats  # the oracle's best logit less that of the chosen token
+    baseline_logit_gap: Floats  # the same for the tokens that baseline paths choose
     # Per suspected fault, [rows, 2 + paths]: the change that it makes, multiplied by itself, by
-    # the engine's error and by each honest path's error. Zero in rows where it was not tried.
+    # the engine's error and by each baseline path's error. Zero in rows where it was not tried.
     signatures: dict[str, Floats] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ _COLUMNS = [column.name for column in fields(Rows) if column.name != "signatures
 def join(parts: Sequence[Rows]) -> Rows:
     """All the parts, in order of sequence and step."""
     columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS}
-    width = 2 + parts[0].honest.shape[1]
+    width = 2 + parts[0].baseline.shape[1]
     signatures = {
         name: np.concatenate([p.signatures.get(name, np.zeros((len(p), width))) for p in parts])
         for name in dict.fromkeys(name for part in parts for name in part.signatures)

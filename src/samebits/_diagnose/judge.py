@@ -1,4 +1,4 @@
-"""The verdict: is an engine's error against the oracle more than honest paths show?
+"""The verdict: is an engine's error against the oracle more than baseline paths show?
 
 The limits come from arithmetic, checked on faults planted with prompts of their own. In bf16 the
 error is mostly the rounding of activations, which every engine shares, so honest engines lie
@@ -20,8 +20,8 @@ from samebits._records.wording import figure, plural
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
 MIN_ROWS = 32
 
-_STRETCHES = (1, 8, 32)  # in steps; the shorter, the further honest error strays from its mean
-_STRAY = 6  # times the fault limit times a row's honest error: the deficit that rounding allows
+_STRETCHES = (1, 8, 32)  # in steps; the shorter, the further baseline error strays from its mean
+_STRAY = 6  # times the fault limit times a row's baseline error: the logit gap that rounding allows
 _DOUBT = 0.7  # of a limit: too near it to clear an engine
 _TINY = 1e-12
 
@@ -33,37 +33,37 @@ class Judgement:
     rows: int
     valued_rows: int  # that have logprobs or logits
     error: float | None = None
-    honest_error: float | None = None
+    baseline_error: float | None = None
     ratio: Estimate | None = None  # of the two errors
-    worst_deficit: float = 0.0
-    allowed_deficit: float = 0.0  # in a typical row
+    worst_logit_gap: float = 0.0
+    allowed_logit_gap: float = 0.0  # in a typical row
     strays: int = 0  # chosen tokens that rounding cannot explain
-    gap: Estimate | None = None  # oracle log-likelihood per token, less that of honest choices
+    gap: Estimate | None = None  # oracle log-likelihood per token, less that of baseline choices
     onset: Onset | None = None
     kind: str | None = None
     ruled_out: tuple[str, ...] = ()  # suspected faults whose signature would have shown
     unseen: tuple[str, ...] = ()  # and those too faint for this evidence
 
 
-def allowed_deficits(rows: Rows, dtype: str) -> Floats:
+def allowed_logit_gaps(rows: Rows, dtype: str) -> Floats:
     return _STRAY * LIMITS[dtype][1] * np.maximum(rows.scale, max(rows.scale.mean(), _TINY))
 
 
 def judge(rows: Rows, dtype: str, *, routed: bool = False, greedy: bool = True) -> Judgement:
     """`routed` is for a mixture of experts. Without `greedy`, chosen tokens are not judged."""
     valued = rows.where(np.isfinite(rows.error))
-    allowed = allowed_deficits(rows, dtype)
-    excess = rows.deficit / allowed if greedy else np.zeros(len(rows))
+    allowed = allowed_logit_gaps(rows, dtype)
+    excess = rows.logit_gap / allowed if greedy else np.zeros(len(rows))
     found = Judgement(
         "inconclusive",
         "",
         len(rows),
         len(valued),
-        worst_deficit=float(rows.deficit.max()),
-        allowed_deficit=float(allowed.min()),
+        worst_logit_gap=float(rows.logit_gap.max()),
+        allowed_logit_gap=float(allowed.min()),
         strays=int((excess > 1).sum()),
         gap=quotient(
-            rows.honest_deficit - rows.deficit, np.ones(len(rows)), groups_of(rows)
+            rows.baseline_logit_gap - rows.logit_gap, np.ones(len(rows)), groups_of(rows)
         ).estimate(),
     )
     if len(valued):
@@ -75,7 +75,7 @@ def judge(rows: Rows, dtype: str, *, routed: bool = False, greedy: bool = True) 
     if found.strays:
         return _judge_strays(found, rows, excess > 1, routed)
     if found.verdict == "rounding" and excess.max() > _DOUBT:
-        reason = f"a chosen token is {figure(found.worst_deficit)} nats below the oracle's best"
+        reason = f"a chosen token is {figure(found.worst_logit_gap)} nats below the oracle's best"
         return replace(found, verdict="inconclusive", reason=f"{reason}, near rounding's limit")
     return found
 
@@ -83,11 +83,11 @@ def judge(rows: Rows, dtype: str, *, routed: bool = False, greedy: bool = True) 
 def _judge_strays(found: Judgement, rows: Rows, strays: Flags, routed: bool) -> Judgement:
     reason = (
         f"{plural(found.strays, 'chosen token')} of {len(rows):,} "
-        f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_deficit)} nats below "
-        f"the oracle's best, where rounding explains about {figure(found.allowed_deficit)}"
+        f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_logit_gap)} nats below "
+        f"the oracle's best, where rounding explains {figure(found.allowed_logit_gap)}"
     )
     # A change of expert would have moved the logprobs of that step as well.
-    unexplained = (rows.deficit[strays] > 10 * rows.error[strays]).any()
+    unexplained = (rows.logit_gap[strays] > 10 * rows.error[strays]).any()
     if routed and not unexplained and found.strays < max(len(rows) / 4, 8):
         return replace(found, verdict="inconclusive", reason=f"{reason}; {_ROUTING}")
     onset, kind = describe_strays(rows, strays)
@@ -99,12 +99,12 @@ _ROUTING = "but in a mixture of experts, rounding can send a token to another ex
 
 def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Judgement:
     clear, limit = LIMITS[dtype]
-    # The yardstick is the noisiest honest path.
-    honest = np.maximum(rows.honest[:, rows.honest.mean(0).argmax()], _TINY)
+    # The yardstick is the noisiest baseline path.
+    baseline = np.maximum(rows.baseline[:, rows.baseline.mean(0).argmax()], _TINY)
     certain = np.maximum(rows.error - rows.slack, 0)
-    ratio, least = _ratio(rows.error, honest, rows), _ratio(certain, honest, rows)
-    stretch, stretch_reason = _worst_stretch(rows, certain, honest, limit)
-    matches = match_signatures(rows, honest)
+    ratio, least = _ratio(rows.error, baseline, rows), _ratio(certain, baseline, rows)
+    stretch, stretch_reason = _worst_stretch(rows, certain, baseline, limit)
+    matches = match_signatures(rows, baseline)
     by_signature = False
     suspect = max(
         matches,
@@ -114,12 +114,12 @@ def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Jud
     found = replace(
         found,
         error=float(rows.error.mean()),
-        honest_error=float(honest.mean()),
+        baseline_error=float(baseline.mean()),
         ratio=ratio,
         ruled_out=tuple(match.name for match in matches if match.excluded),
         unseen=tuple(match.name for match in matches if not match.excluded),
     )
-    size = f"the error is {figure(ratio.value)}× that of honest {dtype} paths"
+    size = f"the error is {figure(ratio.value)}× that of baseline {dtype} paths"
     signature = f"it follows the pattern of {suspect.name}"
 
     if (least.low or 0) > limit:
@@ -130,10 +130,10 @@ def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Jud
         accusation, by_signature = f"{size}, and {signature}", True
     else:
         accusation = None
-    if accusation and routed and not _everywhere(rows, certain, limit * honest.mean()):
+    if accusation and routed and not _everywhere(rows, certain, limit * baseline.mean()):
         return replace(found, reason=f"{accusation}; {_ROUTING}")
     if accusation:
-        onset, kind = describe_error(rows, certain, honest, limit)
+        onset, kind = describe_error(rows, certain, baseline, limit)
         explains = max(matches, key=lambda match: match.explained, default=suspect)
         if by_signature or explains.explained > 0.5:
             named = suspect if by_signature else explains
@@ -146,7 +146,7 @@ def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Jud
     elif 2 * len(rows) < found.rows:
         reason = f"only {len(rows):,} of {found.rows:,} steps have logprobs"
     elif ratio.high is None or ratio.high > clear:
-        if rows.slack.mean() > honest.mean():
+        if rows.slack.mean() > baseline.mean():
             reason = f"the values were stored too coarsely to show rounding in {dtype}"
         elif ratio.value <= 0.9 * clear or ratio.value > limit:
             reason = f"{size}, but it varies too much between steps to be sure"
@@ -161,23 +161,23 @@ def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Jud
     return replace(found, reason=reason)
 
 
-def _ratio(error: Floats, honest: Floats, rows: Rows) -> Estimate:
+def _ratio(error: Floats, baseline: Floats, rows: Rows) -> Estimate:
     """The interval is taken on a log scale, where a ratio's scatter is about symmetric."""
-    found = quotient(error, honest, groups_of(rows))
+    found = quotient(error, baseline, groups_of(rows))
     if math.isinf(found.margin()):
         return Estimate(found.value)
     factor = math.exp(found.margin() / max(found.value, _TINY))
     return Estimate(found.value, found.value / factor, found.value * factor)
 
 
-def _worst_stretch(rows: Rows, error: Floats, honest: Floats, limit: float) -> tuple[float, str]:
+def _worst_stretch(rows: Rows, error: Floats, baseline: Floats, limit: float) -> tuple[float, str]:
     """A fault in a few steps vanishes in the mean. Gives the worst run's share of its limit."""
-    usual = np.maximum(rows.honest.max(1), rows.scale)
+    usual = np.maximum(rows.baseline.max(1), rows.scale)
     worst, reason = 0.0, ""
     for length in (length for length in _STRETCHES if length <= len(rows)):
         window = np.full(length, 1 / length)
         yardstick = np.convolve(usual, window, "valid")
-        ratios = np.convolve(error, window, "valid") / np.maximum(yardstick, honest.mean())
+        ratios = np.convolve(error, window, "valid") / np.maximum(yardstick, baseline.mean())
         ratios[rows.sequence[length - 1 :] != rows.sequence[: len(ratios)]] = 0
         at = int(ratios.argmax())
         share = float(ratios[at]) / (limit * (1 + 4 / math.sqrt(length)))
@@ -188,7 +188,7 @@ def _worst_stretch(rows: Rows, error: Floats, honest: Floats, limit: float) -> t
                 share,
                 (
                     f"at {steps} of sequence {rows.sequence[at]} the error is "
-                    f"{figure(ratios[at])}× that of honest paths"
+                    f"{figure(ratios[at])}× that of baseline paths"
                 ),
             )
     return worst, reason

@@ -13,11 +13,11 @@ from samebits._traces.trace import Generation, Step, Token, Trace, shown
 
 _BLOCK = 64
 _TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size
-_FP32_DRIFT_ULPS = 1000  # the median; honest fp32 paths reach about 50 in their worst step
+_FP32_DRIFT_ULPS = 1000  # the median; baseline fp32 paths reach about 50 in their worst step
 
 
 @dataclass(frozen=True)
-class Divergence:
+class SequencePair:
     """One sequence. A margin is how far a side put its own token above the other side's."""
 
     first_divergence: int | None
@@ -30,8 +30,8 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    sequences: list[Divergence]
+class TracePair:
+    sequences: list[SequencePair]
     aligned: int
     aligned_share: float
     compared_steps: int  # that both sides computed from the same tokens, and have values for
@@ -41,7 +41,7 @@ class Comparison:
     ulp_basis: str | None
 
 
-def compare(a: Trace, b: Trace, dtype: str | None = None) -> Comparison:
+def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
     check_pairing(a, b)
     a, b = _in_common_terms(a, b)
     spacing = _Spacing.of(a, b, dtype)
@@ -57,7 +57,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> Comparison:
             if (drift := _drift(x, y)) is not None:
                 found.append(drift)
         drifts += found
-        divergence = Divergence(None, lengths, max_drift=max(found, default=None))
+        divergence = SequencePair(None, lengths, max_drift=max(found, default=None))
         if flip is not None:
             divergence = _at_flip(divergence, one, other, flip, spacing)
         elif lengths[0] != lengths[1]:
@@ -65,7 +65,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> Comparison:
             divergence = replace(divergence, first_divergence=common, tokens=(tokens[0], tokens[1]))
         sequences.append(divergence)
     aligned = sum(one.first_divergence is None for one in sequences)
-    return Comparison(
+    return TracePair(
         sequences,
         aligned,
         aligned / len(sequences),
@@ -77,7 +77,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> Comparison:
     )
 
 
-def verdict_without_model(found: Comparison, evidence: str, dtype: str | None) -> tuple[str, str]:
+def verdict_without_model(found: TracePair, evidence: str, dtype: str | None) -> tuple[str, str]:
     if found.identical:
         only = "; that is tokens alone, which never clear an engine" * (evidence == "tokens")
         return "identical", f"the two traces agree in everything that they record{only}"
@@ -95,7 +95,7 @@ def verdict_without_model(found: Comparison, evidence: str, dtype: str | None) -
         )
     return "inconclusive", (
         f"{parting} and the drift is up to {figure(found.max_drift)}, but without the model "
-        "there is no honest error to measure that against"
+        "there is no baseline error to measure that against"
     )
 
 
@@ -232,8 +232,8 @@ class _Spacing:
 
 
 def _at_flip(
-    found: Divergence, one: Generation, other: Generation, at: int, spacing: _Spacing
-) -> Divergence:
+    found: SequencePair, one: Generation, other: Generation, at: int, spacing: _Spacing
+) -> SequencePair:
     steps = [next(_steps(side, at + 1, at)) for side in (one, other)]
     x, y = one.tokens[at], other.tokens[at]
 

@@ -1,4 +1,4 @@
-"""The model in a wider dtype, and the honest paths that an engine is measured against."""
+"""The model in a wider dtype, and the baseline paths that an engine is measured against."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -51,7 +51,7 @@ class Reference:
         """Logits [at most BLOCK, V], for all of the text's tokens in turn."""
         return _blocks(self.wide, text, AllFp64 if self.dtype == "fp32" else nullcontext)
 
-    def honest(self, text: Text) -> list[Iterator[Tensor]]:
+    def baseline(self, text: Text) -> list[Iterator[Tensor]]:
         """The same in the engine's dtype, once for each attention backend."""
         return [_blocks(self.model, text, self.backend(name)) for name in self.backends]
 
@@ -105,7 +105,7 @@ def has_plain_cache(model: Any) -> bool:
 class AllFp64(TorchFunctionMode):
     """transformers takes norms, softmax and RoPE down to fp32 even in an fp64 model.
 
-    Left so, the oracle would share those roundings with the honest paths, and an engine that
+    Left so, the oracle would share those roundings with the baseline paths, and an engine that
     rounds RoPE angles in another way would look wrong at long positions.
     """
 

@@ -1,4 +1,4 @@
-"""Feeding a trace's own tokens to the oracle and to honest paths, a block of rows at a time."""
+"""Feeding a trace's own tokens to the oracle and to baseline paths, a block of rows at a time."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -31,45 +31,45 @@ class Block:
     text: Text
     start: int
     oracle: Tensor
-    honest: list[Tensor]
+    baseline: list[Tensor]
     suspects: dict[str, Tensor]
 
     @cached_property
     def normalisers(self) -> Floats:
-        deficits = (self.oracle - self.oracle.amax(1, keepdim=True)).float()
+        gaps = (self.oracle - self.oracle.amax(1, keepdim=True)).float()
         # Clamped, because exp is slow where its result is subnormal.
-        sums = [(deficits / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
+        sums = [(gaps / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
         return kept(torch.stack(sums, 1).log())
 
     @cached_property
     def leaders(self) -> tuple[Floats, list[int], list[int]]:
-        """Each row's leading deficits, its best token, and its best that is not in the text yet."""
+        """Each row's leading logit gaps, its best token, and its best that is no repeat."""
         best, ids = self.oracle.double().topk(5)
         fresh, fed = self.oracle.clone(), torch.tensor(self.text.fed, device=self.oracle.device)
         for row in range(len(fresh)):
             fresh[row, fed[: len(self.text.prompt) + self.start + row]] = -torch.inf
-        deficits = kept(best[:, :1] - best)
-        return deficits, ids[:, 0].tolist(), fresh.argmax(1).tolist()
+        gaps = kept(best[:, :1] - best)
+        return gaps, ids[:, 0].tolist(), fresh.argmax(1).tolist()
 
 
 def blocks_of(reference: Reference, text: Text, with_suspects: bool) -> Iterator[Block]:
-    passes = zip(reference.oracle(text), *reference.honest(text), strict=True)
-    for number, (oracle, *honest) in enumerate(passes):
+    passes = zip(reference.oracle(text), *reference.baseline(text), strict=True)
+    for number, (oracle, *baseline) in enumerate(passes):
         for name, logits in (
             (reference.oracle_dtype, oracle),
-            *((reference.dtype, h) for h in honest),
+            *((reference.dtype, h) for h in baseline),
         ):
             if not logits.amax(1).isfinite().all():
                 raise UsageError(
                     f"{reference.source.name} itself gives NaN or infinite logits in {name}, so "
-                    "there is no honest path to compare with. Use a dtype with more range"
+                    "there is no baseline path to compare with. Use a dtype with more range"
                 )
         suspects = reference.suspects(text, oracle) if with_suspects and number == 0 else {}
-        yield Block(text, number * BLOCK, oracle, honest, suspects)
+        yield Block(text, number * BLOCK, oracle, baseline, suspects)
 
 
 @dataclass
-class Tally:
+class Evidence:
     """The evidence on one engine so far."""
 
     ends: Collection[int] = ()
@@ -85,7 +85,7 @@ class Tally:
         rows = score(
             replace(recorded, temperature=self.temperature, raw=self.raw),
             block.oracle,
-            block.honest,
+            block.baseline,
             sequence=sequence,
             prompt_length=len(block.text.prompt),
             first_step=block.start,
@@ -95,11 +95,11 @@ class Tally:
         leaders, best, fresh = block.leaders
         for row, (wanted, token) in enumerate(zip(best, chosen, strict=True)):
             # A minimum length or ignore_eos passes over end-of-text on purpose.
-            far = rows.deficit[row] > 6 * rows.scale.mean()
+            far = rows.logit_gap[row] > 6 * rows.scale.mean()
             if far and wanted in self.ends and token not in self.ends:
                 others = block.oracle[row].clone()
                 others[list(self.ends)] = -torch.inf
-                rows.deficit[row] = float(others.max() - others[token])
+                rows.logit_gap[row] = float(others.max() - others[token])
                 self.suppressed_ends += 1
         values = recorded.values.nan_to_num(-torch.inf, neginf=-torch.inf)
         ids = torch.arange(values.shape[1]) if recorded.ids is None else recorded.ids
@@ -125,9 +125,9 @@ class Tally:
 
 def rescore(
     traces: Sequence[Trace], reference: Reference, report: Callable[[str], None]
-) -> list[Tally]:
+) -> list[Evidence]:
     """A text that several sequences share runs once. An exact repeat is no further evidence."""
-    tallies = [_start(trace, reference) for trace in traces]
+    evidences = [_start(trace, reference) for trace in traces]
     storages = [storage_of(trace) for trace in traces]
     sharing: dict[tuple[tuple[Any, ...], ...], list[tuple[int, int]]] = {}
     for side, trace in enumerate(traces):
@@ -135,7 +135,7 @@ def rescore(
             members = sharing.setdefault((tuple(one.prompt or ()), tuple(one.tokens)), [])
             twins = (n for s, n in members if s == side and _repeats(one, trace.generations[n]))
             if (twin := next(twins, None)) is not None:
-                tallies[side].twins[number] = twin
+                evidences[side].twins[number] = twin
             elif one.tokens:
                 members.append((side, number))
     tried = [0] * len(traces)
@@ -151,12 +151,12 @@ def rescore(
             stop = block.start + len(block.oracle)
             for side, number in members:
                 recorded = _recorded(traces[side].generations[number], block.start, block.oracle)
-                recorded = _stored(recorded, storages[side], reference.dtype, tallies[side].raw)
-                tallies[side].add(block, recorded, number, tokens[block.start : stop])
-    return tallies
+                recorded = _stored(recorded, storages[side], reference.dtype, evidences[side].raw)
+                evidences[side].add(block, recorded, number, tokens[block.start : stop])
+    return evidences
 
 
-def _start(trace: Trace, reference: Reference) -> Tally:
+def _start(trace: Trace, reference: Reference) -> Evidence:
     ends, blocks, rows = end_tokens(reference.source), [], 0
     for one in trace.generations:
         if rows < _FIT_ROWS and one.tokens and _has_values(one):
@@ -165,7 +165,7 @@ def _start(trace: Trace, reference: Reference) -> Tally:
             blocks.append((_recorded(one, 0, oracle), oracle))
             rows += int((blocks[-1][0].counts > 0).sum())
     temperature, raw = fit_reading(blocks) if rows >= 4 else (1.0, False)
-    return Tally(ends, temperature, raw)
+    return Evidence(ends, temperature, raw)
 
 
 def _has_values(one: Generation) -> bool:
@@ -198,7 +198,7 @@ def _recorded(one: Generation, start: int, oracle: Tensor) -> Recorded:
 
 def _stored(recorded: Recorded, storage: Storage, dtype: str, raw: bool) -> Recorded:
     if raw and storage.name == dtype:
-        return recorded  # honest paths' logits have been through the same rounding
+        return recorded  # baseline paths' logits have been through the same rounding
     present = recorded.values.isfinite()
     spacing = storage.spacing(recorded.values.where(present, 1).double().cpu().numpy())
     grain = torch.from_numpy(spacing).to(present.device) * present

@@ -23,7 +23,7 @@ class Recorded:
     temperature: float = 1.0  # that the logits were divided by
     raw: bool = False  # logits, not logprobs. It matters only in rows with a single value
     grain: Tensor | None = None  # [R, K] spacing of the stored numbers; zero where missing
-    coarse: bool = False  # stored in less than the model's dtype, which no honest path does
+    coarse: bool = False  # stored in less than the model's dtype, which no baseline path does
 
     def picked(self, logits: Tensor) -> Tensor:
         """What the engine would have recorded given logits [R, V], less its temperature."""
@@ -68,7 +68,7 @@ class Recorded:
 def score(
     engine: Tensor | Recorded,
     oracle: Tensor,
-    honest: Sequence[Tensor],
+    baseline: Sequence[Tensor],
     *,
     sequence: int,
     prompt_length: int,
@@ -78,14 +78,14 @@ def score(
 ) -> Rows:
     """Consecutive rows of one sequence. All logits are [R, V], computed from the same tokens.
 
-    `engine` is the path on trial, `oracle` the model in a wider dtype, and `honest` one or more
+    `engine` is the path on trial, `oracle` the model in a wider dtype, and `baseline` one or more
     trusted paths in the engine's dtype. `chosen` defaults to the best token of `engine`.
     `suspects` holds the change that each of some known faults makes to the logits.
     """
     recorded = engine if isinstance(engine, Recorded) else Recorded(engine, raw=True)
     tokens = recorded.values.argmax(1) if chosen is None else torch.tensor(chosen)
     truth, error, product = recorded.picked(oracle), recorded.error(oracle), recorded.product
-    honest_errors = [recorded.centred(recorded.picked(logits) - truth) for logits in honest]
+    baseline_errors = [recorded.centred(recorded.picked(logits) - truth) for logits in baseline]
 
     storage = slack = torch.zeros(len(oracle), dtype=torch.float64, device=oracle.device)
     if recorded.grain is not None:
@@ -98,13 +98,13 @@ def score(
     signatures = {}
     for name, change in (suspects or {}).items():
         moved = recorded.moved(oracle, change)
-        products = [product(moved, other) for other in (moved, error, *honest_errors)]
+        products = [product(moved, other) for other in (moved, error, *baseline_errors)]
         signatures[name] = np.nan_to_num(kept(torch.stack(products, 1)))
 
     best, leaders = oracle.topk(min(_LEADERS, oracle.shape[1]))
-    scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in honest]
+    scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in baseline]
 
-    def deficit(ids: Tensor) -> Tensor:
+    def logit_gap(ids: Tensor) -> Tensor:
         return best[:, 0].double() - oracle.gather(1, ids.to(oracle.device)[:, None])[:, 0]
 
     steps = np.arange(first_step, first_step + len(oracle))
@@ -116,11 +116,13 @@ def score(
         step=steps,
         position=steps + prompt_length,
         error=kept(size),
-        honest=kept(torch.stack([(product(e, e) + storage).sqrt() for e in honest_errors], 1)),
+        baseline=kept(torch.stack([(product(e, e) + storage).sqrt() for e in baseline_errors], 1)),
         slack=kept(slack),
         scale=kept(torch.stack(scales).amax(0)),
-        deficit=np.minimum(kept(deficit(tokens)), _BROKEN),
-        honest_deficit=kept(torch.stack([deficit(path.argmax(1)) for path in honest]).mean(0)),
+        logit_gap=np.minimum(kept(logit_gap(tokens)), _BROKEN),
+        baseline_logit_gap=kept(
+            torch.stack([logit_gap(path.argmax(1)) for path in baseline]).mean(0)
+        ),
         signatures=signatures,
     )
 

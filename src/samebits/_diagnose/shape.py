@@ -25,11 +25,11 @@ def describe_strays(rows: Rows, strays: Flags) -> tuple[Onset, str]:
     return onset, "wrong logits or a wrong acceptance; logprobs at those steps would tell which"
 
 
-def describe_error(rows: Rows, error: Floats, honest: Floats, limit: float) -> tuple[Onset, str]:
-    excess = error / ((honest + honest.mean()) / 2)
+def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) -> tuple[Onset, str]:
+    excess = error / ((baseline + baseline.mean()) / 2)
     numbers = np.unique(rows.sequence)
-    spikes = error > 3 * limit * np.maximum(rows.scale, np.maximum(honest, honest.mean()))
-    # Halfway, on a log scale, between honest error and this engine's.
+    spikes = error > 3 * limit * np.maximum(rows.scale, np.maximum(baseline, baseline.mean()))
+    # Halfway, on a log scale, between baseline error and this engine's.
     level = float(np.clip(np.sqrt(excess.mean()), 1.2, limit))
     raised = [n for n in numbers if excess[rows.sequence == n].mean() > level]
     affected = np.isin(rows.sequence, [*raised, *rows.sequence[spikes]])

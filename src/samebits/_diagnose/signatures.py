@@ -19,34 +19,34 @@ class Match:
     name: str
     strength: float = 0.0  # above 1: surely more than a third of the planted fault is there
     hinted: bool = False  # likely there, but not surely
-    explained: float = 0.0  # its share of the squared error that honest paths do not have
+    explained: float = 0.0  # its share of the squared error that baseline paths do not have
     excluded: bool = False  # surely less than the planted fault is there
     first_step: int = 0  # that the fault touches
 
 
-def match_signatures(rows: Rows, honest: Floats) -> list[Match]:
+def match_signatures(rows: Rows, baseline: Floats) -> list[Match]:
     tried = {name: found[:, 0] > 0 for name, found in rows.signatures.items()}
     return [
-        _match(name, rows.where(keep), np.maximum(honest[keep], honest.mean()), honest[keep])
+        _match(name, rows.where(keep), np.maximum(baseline[keep], baseline.mean()), baseline[keep])
         for name, keep in tried.items()
         if keep.any()
     ]
 
 
-def _match(name: str, rows: Rows, noise: Floats, honest: Floats) -> Match:
-    size, along, *honest_along = rows.signatures[name].T
+def _match(name: str, rows: Rows, noise: Floats, baseline: Floats) -> Match:
+    size, along, *baseline_along = rows.signatures[name].T
     weight = 1 / (noise**2 + size)  # so that a few sensitive rows do not decide
     signal = float((weight * size).sum())
     if signal < _AUDIBLE:
         return Match(name)
-    # Rounded weights bias honest paths too. An engine may share that bias or not.
+    # Rounded weights bias baseline paths too. An engine may share that bias or not.
     fits = [
         quotient(weight * (along - bias), weight * size, groups_of(rows))
-        for bias in (0, *honest_along)
+        for bias in (0, *baseline_along)
     ]
     fit = min(fits, key=lambda fit: abs(fit.value))
     surely = max(abs(fit.value) - fit.margin(0.999), 0)
-    surplus = float((weight * (rows.error**2 - honest**2)).sum())
+    surplus = float((weight * (rows.error**2 - baseline**2)).sum())
     accounted = fit.value**2 * signal
     return Match(
         name,

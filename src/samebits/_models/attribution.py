@@ -12,7 +12,7 @@ from samebits._hf.paths import Text, decode
 from samebits._hf.tracing import Culprit, Trace, first_culprit, trace
 from samebits._invariant import FAMILIES
 from samebits._invariant.block import covering
-from samebits._models.comparison import Comparison
+from samebits._models.comparison import PathComparison
 from samebits._models.library_paths import paths_of
 from samebits._models.tally import Tally
 
@@ -46,7 +46,7 @@ def locate(
     on_progress: Callable[[str], None] = lambda _: None,
 ) -> Location:
     on_progress("stock kernels")
-    run = Comparison(model, [check], None)
+    run = PathComparison(model, [check], None)
     run.decode(prompts, tokens)
     stock, texts, path = run.tallies[check][-1], run.texts, paths_of(check)[-1]
     if stock.skipped or not stock.rows:
@@ -61,7 +61,7 @@ def locate(
         return Location(texts, None, layers, stock, {}, stock, None, ())
 
     def with_invariant(families: Collection[str]) -> Tally:
-        rerun = Comparison(model, [check], None, lambda own: covering(own, families))
+        rerun = PathComparison(model, [check], None, lambda own: covering(own, families))
         rerun.follow(texts, "")
         if reason := rerun.tallies[check][-1].skipped:
             raise Unsupported(reason)

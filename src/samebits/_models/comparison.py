@@ -18,17 +18,17 @@ from samebits._models.library_paths import other_backend, paths_of
 from samebits._models.store import RowStore
 from samebits._models.tally import Tally
 
-Block = Callable[[Any], AbstractContextManager[Any]]
+Scope = Callable[[Any], AbstractContextManager[Any]]
 
 
 @dataclass
-class Comparison:
+class PathComparison:
     """Texts are added a batch at a time, and only one batch's logits exist, on disk."""
 
     model: Any
     checks: Sequence[str]
     oracle: Any | None  # the model in a wider dtype
-    block: Block = nullcontext  # what the paths run in; the oracle and its yardstick never do
+    block: Scope = nullcontext  # what the paths run in; the oracle and its yardstick never do
     on_progress: Callable[[str], None] = lambda _: None
     texts: list[Text] = field(default_factory=list)
     plain: Tally = field(default_factory=Tally)
@@ -103,7 +103,7 @@ class _Scorer:
 
     def __init__(self, store: RowStore, group: list[Text], first: int) -> None:
         self.store, self.group, self.first = store, group, first
-        self.honest = ["own"]
+        self.baseline = ["own"]
         self.plain: dict[tuple[int, int], Rows] = {}
 
     def prepare(self, model: Any, oracle: Any) -> Rows:
@@ -111,11 +111,11 @@ class _Scorer:
         with AllFp64() if oracle.dtype == torch.float64 else nullcontext():
             self._keep("oracle", oracle)
         self._keep("own", model)
-        # In 16 bits, eager attention rounds its scores and SDPA does not. Both are honest.
+        # In 16 bits, eager attention rounds its scores and SDPA does not. Both are baseline.
         if model.dtype != torch.float32:
             with suppress(Unsupported, ValueError), other_backend(model):
                 self._keep("other", model)
-                self.honest.append("other")
+                self.baseline.append("other")
         for number, text in enumerate(self.group):
             for step in range(len(text.tokens)):
                 row = self.store["plain", number, step]
@@ -123,11 +123,13 @@ class _Scorer:
         return join(list(self.plain.values()))
 
     def score(self, logits: Tensor, text: int, step: int) -> Rows:
-        oracle, *honest = (self.store[name, text, step][None] for name in ("oracle", *self.honest))
+        oracle, *baseline = (
+            self.store[name, text, step][None] for name in ("oracle", *self.baseline)
+        )
         return score(
             logits[None],
             oracle,
-            honest,
+            baseline,
             sequence=self.first + text,
             prompt_length=len(self.group[text].prompt),
             first_step=step,

@@ -16,7 +16,7 @@ from samebits._diagnose.judge import Judgement, judge
 from samebits._diagnose.reference import is_routed
 from samebits._hf.loading import Source
 from samebits._hf.paths import Text
-from samebits._models.comparison import Comparison
+from samebits._models.comparison import PathComparison
 from samebits._models.tally import Tally
 from samebits._records.wording import figure
 
@@ -24,13 +24,13 @@ LONG_CONTEXT = 512
 _LONGEST_CONTEXT = 1100  # enough to pass a window of 1,024
 _LONG_STEPS = 12
 _RERUN_STEPS = 20  # two such texts are enough for the judge
-_GROWTH = 6  # honest error at a long context is about that at a short one
+_GROWTH = 6  # baseline error at a long context is about that at a short one
 # Their verifying calls are those of `chain`, and each would cost two more long prefills.
 NOT_PROBED_LONG = ("ngram", "draft")
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class CheckDiagnosis:
     verdict: Any  # as in CheckResult.diagnosis
     evidence: str
 
@@ -49,7 +49,7 @@ def long_text(source: Source, texts: Sequence[Text]) -> Text:
     return Text(ids[:-steps], ids[-steps:])
 
 
-def rerun_texts(source: Source, run: Comparison) -> list[Text]:
+def rerun_texts(source: Source, run: PathComparison) -> list[Text]:
     """The two texts that drifted most, lengthened if need be by repeating themselves."""
     tallies = [tally for own in run.tallies.values() for tally in own]
 
@@ -66,7 +66,7 @@ def rerun_texts(source: Source, run: Comparison) -> list[Text]:
     return texts
 
 
-def under_invariance(run: Comparison, long: Comparison, check: str) -> Diagnosis:
+def under_invariance(run: PathComparison, long: PathComparison, check: str) -> CheckDiagnosis:
     """With every op covered, rounding cannot make a difference."""
     length = len(long.texts[0].fed) + 1
     if differs(run.tallies[check]):
@@ -75,11 +75,13 @@ def under_invariance(run: Comparison, long: Comparison, check: str) -> Diagnosis
         where = f" at a context of {length:,} tokens"
     else:
         probed = f", also at a context of {length:,} tokens" if _took(long, check) else ""
-        return Diagnosis("identical", f"every row has the same bits{probed}")
-    return Diagnosis("fault", f"rows differ{where} though every op is invariant, so logic differs")
+        return CheckDiagnosis("identical", f"every row has the same bits{probed}")
+    return CheckDiagnosis(
+        "fault", f"rows differ{where} though every op is invariant, so logic differs"
+    )
 
 
-def growth_with_position(run: Comparison, long: Comparison) -> str | None:
+def growth_with_position(run: PathComparison, long: PathComparison) -> str | None:
     """Rotary angles held in 16 bits spoil every path alike, and a re-run in fp32 cures them."""
     near, far = (np.median(join(own.plain.evidence).error) for own in (run, long))
     shortest = min(len(text.prompt) for text in run.texts)
@@ -92,11 +94,11 @@ def growth_with_position(run: Comparison, long: Comparison) -> str | None:
 
 
 def diagnose(
-    source: Source, dtype: str, run: Comparison, rerun: Comparison | None, check: str
-) -> Diagnosis:
+    source: Source, dtype: str, run: PathComparison, rerun: PathComparison | None, check: str
+) -> CheckDiagnosis:
     """`rerun` is in fp32. If `run` was too, it is the same comparison with more texts."""
 
-    def judged(comparison: Comparison, name: str) -> list[tuple[str, Judgement]]:
+    def judged(comparison: PathComparison, name: str) -> list[tuple[str, Judgement]]:
         sides = [("", tally) for tally in comparison.tallies[check]]
         return [
             (side, judge(join(tally.evidence), name, routed=is_routed(source)))
@@ -109,21 +111,23 @@ def diagnose(
     if rerun is not None and _took(rerun, check):
         stages.append(("" if run is rerun else "re-run in fp32, ", judged(rerun, "fp32")))
     if not stages:
-        return Diagnosis("inconclusive", "the model does not fit in memory in a wider dtype")
+        return CheckDiagnosis("inconclusive", "the model does not fit in memory in a wider dtype")
 
     for stage, sides in reversed(stages):
         for side, found in sides:
             if found.verdict == "fault":
-                return Diagnosis("fault", stage + side + _accusation(found))
+                return CheckDiagnosis("fault", stage + side + _accusation(found))
     # fp32 overrules doubt in 16 bits, which is nearly always too few rows or a change of expert.
     stage, sides = stages[-1]
     for side, found in sides:
         if found.verdict != "rounding":
-            return Diagnosis("inconclusive", stage + side + found.reason)
-    return Diagnosis("rounding", "; ".join(stage + sides[0][1].reason for stage, sides in stages))
+            return CheckDiagnosis("inconclusive", stage + side + found.reason)
+    return CheckDiagnosis(
+        "rounding", "; ".join(stage + sides[0][1].reason for stage, sides in stages)
+    )
 
 
-def _took(comparison: Comparison, check: str) -> bool:
+def _took(comparison: PathComparison, check: str) -> bool:
     """Whether the check got through any text. A short one may pass where a long one cannot."""
     tallies = comparison.tallies.get(check, ())
     return bool(tallies) and all(tally.tokens for tally in tallies)

@@ -21,8 +21,8 @@ from samebits._invariant.block import covering
 from samebits._measure.case import new_run_id
 from samebits._models import diagnosis
 from samebits._models.checks import NGRAMS
-from samebits._models.comparison import Block, Comparison
-from samebits._models.diagnosis import Diagnosis, differs
+from samebits._models.comparison import PathComparison, Scope
+from samebits._models.diagnosis import CheckDiagnosis, differs
 from samebits._models.tally import MAX_FLIPS, Tally
 from samebits._records.environment import describe_env, machine_name, memory_limit
 from samebits._records.record import (
@@ -102,14 +102,14 @@ class _Measurement:
         claims = tuple(request.checks) if self._promised() else ()
         return fields | {"checks": checks, "claims": claims, "uncovered": tuple(self.uncovered)}
 
-    def _start(self) -> Comparison:
+    def _start(self) -> PathComparison:
         request = self.request
         self.on_progress(f"loading {self.source.name} in {request.dtype}")
         model = load_model(self.source, request.dtype, request.device)
-        block: Block = self._invariant if request.invariant else nullcontext
+        block: Scope = self._invariant if request.invariant else nullcontext
         with block(model):
             list(greedy(model, request.prompts[0][:8], min(2, request.tokens)))  # warms up
-        return Comparison(model, request.checks, self._wider(model), block, self.on_progress)
+        return PathComparison(model, request.checks, self._wider(model), block, self.on_progress)
 
     @contextmanager
     def _invariant(self, model: Any) -> Iterator[None]:
@@ -132,26 +132,26 @@ class _Measurement:
                 return oracle
         return None
 
-    def _accuracy(self, run: Comparison) -> dict[str, Any]:
+    def _accuracy(self, run: PathComparison) -> dict[str, Any]:
         """Same bits prove little alone: logits that are all zero have them too."""
         if run.oracle is None:
             return {}
         dtype = self.request.dtype
         found = judge(join(run.plain.evidence), dtype, routed=is_routed(self.source))
-        honest = found.honest_error or 0.0
+        baseline = found.baseline_error or 0.0
         return {
             "accurate": found.verdict != "fault",
             "error": found.error,
             "accuracy": Accuracy(
                 precision=dtype,
-                torch_error=honest,
-                bound=LIMITS[dtype][1] * honest,
+                torch_error=baseline,
+                bound=LIMITS[dtype][1] * baseline,
                 nonfinite=0,
                 worst=f"plain decoding: {found.reason}",
             ),
         }
 
-    def _diagnoses(self, run: Comparison, checks: list[str]) -> dict[str, Diagnosis]:
+    def _diagnoses(self, run: PathComparison, checks: list[str]) -> dict[str, CheckDiagnosis]:
         if not checks:
             return {}
         run.checks = checks
@@ -159,7 +159,7 @@ class _Measurement:
         text = diagnosis.long_text(self.source, run.texts)
         long = self._probe(run, text)
         if long.oracle is not None and (growth := diagnosis.growth_with_position(run, long)):
-            return dict.fromkeys(checks, Diagnosis("fault", growth))
+            return dict.fromkeys(checks, CheckDiagnosis("fault", growth))
         if self._promised():
             return {name: diagnosis.under_invariance(run, long, name) for name in checks}
 
@@ -168,20 +168,20 @@ class _Measurement:
         for name in checks:
             found[name] = diagnosis.diagnose(self.source, self.request.dtype, run, rerun, name)
             if name not in differing and found[name].verdict != "fault":
-                found[name] = Diagnosis("identical", "every row has the same bits")
+                found[name] = CheckDiagnosis("identical", "every row has the same bits")
         return found
 
-    def _probe(self, run: Comparison, text: Text) -> Comparison:
+    def _probe(self, run: PathComparison, text: Text) -> PathComparison:
         """A long context in the run's own dtype: for bits if promised, and for growing error."""
         judged = run.model.dtype != torch.float32 and not is_routed(self.source)
         checks = run.checks if self._promised() else ()
         oracle = run.oracle if judged else None
-        long = Comparison(run.model, checks, oracle, run.block, self.on_progress)
+        long = PathComparison(run.model, checks, oracle, run.block, self.on_progress)
         if checks or oracle is not None:
             long.follow([text], f"{len(text.fed) + 1:,}-token context", diagnosis.NOT_PROBED_LONG)
         return long
 
-    def _rerun(self, run: Comparison, text: Text) -> Comparison | None:
+    def _rerun(self, run: PathComparison, text: Text) -> PathComparison | None:
         if run.oracle is None:
             return None
         texts = diagnosis.rerun_texts(self.source, run)
@@ -192,7 +192,7 @@ class _Measurement:
             gc.collect()
             if (oracle := self._wider(run.oracle)) is None:
                 return None
-            rerun = Comparison(run.oracle, run.checks, oracle, run.block, self.on_progress)
+            rerun = PathComparison(run.oracle, run.checks, oracle, run.block, self.on_progress)
         if rerun.plain.tokens < sum(len(own.tokens) for own in texts):
             rerun.follow(texts, "re-run in fp32")
         label = f"{len(text.fed) + 1:,}-token context in fp32"
@@ -200,7 +200,7 @@ class _Measurement:
         return rerun
 
 
-def _result(source: Source, run: Comparison, check: str) -> CheckResult:
+def _result(source: Source, run: PathComparison, check: str) -> CheckResult:
     tallies = run.tallies[check]
     if reason := next((tally.skipped for tally in tallies if tally.skipped), None):
         return CheckResult(verdict="skipped", reason=reason)

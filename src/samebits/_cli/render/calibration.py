@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from samebits._cli.render import terminal
-from samebits._diagnose.calibrate.calibration import EVIDENCE, Calibration, Outcome
+from samebits._diagnose.calibrate.calibration import EVIDENCE, Calibration, EngineResult
 from samebits._records.wording import figure, listing, plural
 
 _HONEST = {"rounding": "cleared", "inconclusive": "unsure", "fault": "ACCUSED"}
@@ -16,7 +16,7 @@ def tell(found: Calibration) -> None:
     ran = [one for one in found.outcomes if not one.skipped]
     honest, planted = [one for one in ran if one.honest], [one for one in ran if not one.honest]
     caught = [sum(one.verdicts[name] == "fault" for one in planted) for name in EVIDENCE]
-    accused = listing(found.accused) if found.accused else f"none of {len(honest)} honest paths"
+    accused = listing(found.accused) if found.accused else f"none of {len(honest)} baseline paths"
     terminal.say(
         f"Of {plural(len(planted), 'planted fault')}, tokens catch {caught[0]}, top-5 logprobs "
         f"{caught[1]} and full logits {caught[2]}. Falsely accused: {accused}.",
@@ -27,7 +27,7 @@ def tell(found: Calibration) -> None:
         f"{plural(found.prompts, 'prompt')} × {found.tokens} tokens"
     )
     width = max(len(one.name) for one in ran)
-    for title, outcomes in (("honest path", honest), ("planted fault", planted)):
+    for title, outcomes in (("baseline path", honest), ("planted fault", planted)):
         terminal.say()
         terminal.table((title.ljust(width), *_COLUMNS), map(_row, outcomes))
     if any(one.by_signature or one.skipped for one in found.outcomes):
@@ -40,7 +40,7 @@ def tell(found: Calibration) -> None:
     _tell_tolerances(found, planted)
 
 
-def _row(one: Outcome) -> list[terminal.Cell]:
+def _row(one: EngineResult) -> list[terminal.Cell]:
     cells: list[terminal.Cell] = [one.name]
     for name in EVIDENCE:
         word = (_HONEST if one.honest else _PLANTED)[one.verdicts[name]]
@@ -50,7 +50,7 @@ def _row(one: Outcome) -> list[terminal.Cell]:
     return [*cells, figure(one.ratio), figure(one.drift)]
 
 
-def _tell_tolerances(found: Calibration, planted: list[Outcome]) -> None:
+def _tell_tolerances(found: Calibration, planted: list[EngineResult]) -> None:
     limits = found.tolerances
 
     def passing(names: list[str]) -> str:

@@ -7,11 +7,16 @@ from samebits._cli.render import terminal
 from samebits._diagnose.diagnosis import Diagnosis, Finding
 from samebits._diagnose.evidence import Estimate
 from samebits._diagnose.judge import LIMITS, MIN_ROWS, Judgement
-from samebits._diagnose.pair import Comparison, Divergence
+from samebits._diagnose.pair import SequencePair, TracePair
 from samebits._records.wording import figure, listing, plural
 from samebits._traces.trace import Trace
 
 _MOST_ROWS = 20
+_JSON_KEYS = {  # as first released
+    "baseline_error": "honest_error",
+    "worst_logit_gap": "worst_deficit",
+    "allowed_logit_gap": "allowed_deficit",
+}
 _COLOURS = {"fault": "red", "inconclusive": "yellow"}
 
 
@@ -72,7 +77,8 @@ def _trace_json(trace: Trace, finding: Finding | None) -> dict[str, Any]:
     if finding is None:
         return described
     kept = ("logprob_temperature", "sampled_at", "notes")
-    return described | asdict(finding.judgement) | {key: getattr(finding, key) for key in kept}
+    judged = {_JSON_KEYS.get(key, key): value for key, value in asdict(finding.judgement).items()}
+    return described | judged | {key: getattr(finding, key) for key in kept}
 
 
 def _contents(trace: Trace) -> str:
@@ -95,7 +101,7 @@ def _evidence(found: Diagnosis, finding: Finding, sequences: int) -> list[str]:
         clear, limit = LIMITS[found.dtype or ""]
         lines += [
             f"Error against the {found.oracle_dtype} oracle: {figure(judged.error)} nats a step, "
-            f"where honest {found.dtype} paths have {figure(judged.honest_error)}.",
+            f"where baseline {found.dtype} paths have {figure(judged.baseline_error)}.",
             f"Ratio: {figure(judged.ratio.value)} ({_interval(judged.ratio)}). Up to {clear:g} is "
             f"rounding, over {limit:g} a fault.",
         ]
@@ -107,11 +113,11 @@ def _evidence(found: Diagnosis, finding: Finding, sequences: int) -> list[str]:
     elif finding.greedy:
         strays = f"; {judged.strays:,} of {judged.rows:,} are beyond that" * bool(judged.strays)
         lines.append(
-            f"Chosen tokens: at most {figure(judged.worst_deficit)} nats below the oracle's best; "
-            f"rounding allows {figure(judged.allowed_deficit)}{strays}."
+            f"Chosen tokens: at most {figure(judged.worst_logit_gap)} nats below the oracle's "
+            f"best; rounding allows {figure(judged.allowed_logit_gap)}{strays}."
         )
     if judged.gap:
-        lines.append(f"Log-likelihood against honest choices: {_gap(judged.gap)}.")
+        lines.append(f"Log-likelihood against the baseline: {_gap(judged.gap)}.")
     if judged.onset:
         lines += [_onset(judged, sequences), f"Likely kind: {judged.kind}."]
     elif judged.ruled_out:
@@ -145,7 +151,7 @@ def _onset(judged: Judgement, count: int) -> str:
     return f"Starts at about {where}, in {which}."
 
 
-def _tell_comparison(found: Diagnosis, pair: Comparison) -> None:
+def _tell_comparison(found: Diagnosis, pair: TracePair) -> None:
     terminal.say(
         f"Aligned to the end: {pair.aligned:,} of {plural(len(pair.sequences), 'sequence')} "
         f"({pair.aligned_share:.0%})."
@@ -175,7 +181,7 @@ def _tell_comparison(found: Diagnosis, pair: Comparison) -> None:
         )
 
 
-def _row(found: Diagnosis, number: int, one: Divergence) -> list[str]:
+def _row(found: Diagnosis, number: int, one: SequencePair) -> list[str]:
     def token(value: int | str | None) -> str:
         if isinstance(value, int):
             return f"{value} {found.decode(value)!r:.14}" if found.decode else str(value)
@@ -203,17 +209,17 @@ def could_have_missed(found: Diagnosis) -> list[str]:
         judged = finding.judgement
         if judged.verdict == "fault":
             continue
-        if judged.honest_error is None:
+        if judged.baseline_error is None:
             missed.append("any fault that changed no token by much")
         else:
-            floor = judged.honest_error * (LIMITS[found.dtype or ""][0] ** 2 - 1) ** 0.5
+            floor = judged.baseline_error * (LIMITS[found.dtype or ""][0] ** 2 - 1) ** 0.5
             such = f", such as {' or '.join(judged.unseen)}" if judged.unseen else ""
             missed.append(f"an error under about {_roughly(floor)} nats a step{such}")
             if blind := judged.rows - judged.valued_rows:
                 missed.append(f"errors in the {plural(blind, 'step')} without logprobs")
         if finding.greedy:
             missed.append(
-                f"a wrong token within {_roughly(judged.allowed_deficit)} nats of the best"
+                f"a wrong token within {_roughly(judged.allowed_logit_gap)} nats of the best"
             )
         else:
             missed.append("any wrong acceptance")

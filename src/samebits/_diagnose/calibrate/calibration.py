@@ -1,4 +1,4 @@
-"""Putting every trial through the judge of `samebits diagnose`, with three kinds of evidence."""
+"""Putting every engine through the judge of `samebits diagnose`, with three kinds of evidence."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.errors import Unsupported
-from samebits._diagnose.calibrate.trials import TRIALS, Trial
+from samebits._diagnose.calibrate.engines import ENGINES, MockEngine
 from samebits._diagnose.evidence import Rows, join
 from samebits._diagnose.judge import LIMITS, judge
 from samebits._diagnose.reference import Reference
@@ -24,7 +24,7 @@ _HEADROOM = 2  # over the largest honest drift seen, since a longer test will se
 
 
 @dataclass(frozen=True)
-class Outcome:
+class EngineResult:
     name: str
     honest: bool
     skipped: str | None = None
@@ -49,7 +49,7 @@ class Calibration:
     oracle_dtype: str
     prompts: int
     tokens: int
-    outcomes: list[Outcome]
+    outcomes: list[EngineResult]
     tolerances: Tolerances
 
     @property
@@ -71,16 +71,16 @@ def calibrate(
     tokens: int = TOKENS,
     report: Callable[[str], None] = lambda text: None,
 ) -> Calibration:
-    gathered = {trial.name: _Gathered() for trial in TRIALS}
+    gathered = {engine.name: _Gathered() for engine in ENGINES}
     for first in range(0, len(prompts), BATCH):
         _try_batch(reference, prompts, first, tokens, gathered, report)
 
-    outcomes = [_outcome(trial, gathered[trial.name], reference) for trial in TRIALS]
-    plain_decoding = judge(join(gathered[TRIALS[0].name].logits), reference.dtype)
+    outcomes = [_outcome(engine, gathered[engine.name], reference) for engine in ENGINES]
+    plain_decoding = judge(join(gathered[ENGINES[0].name].logits), reference.dtype)
     tolerances = Tolerances(
         atol=_HEADROOM * max(one.drift or 0 for one in outcomes if one.honest),
-        mean_error=LIMITS[reference.dtype][1] * (plain_decoding.honest_error or 0),
-        margin=plain_decoding.allowed_deficit,
+        mean_error=LIMITS[reference.dtype][1] * (plain_decoding.baseline_error or 0),
+        margin=plain_decoding.allowed_logit_gap,
     )
     names = reference.source.name, reference.dtype, reference.oracle_dtype
     return Calibration(*names, len(prompts), tokens, outcomes, tolerances)
@@ -105,42 +105,47 @@ def _try_batch(
         next(blocks_of(reference, text, (first + n) * tokens < SUSPECT_ROWS))
         for n, text in enumerate(texts)
     ]
-    for trial in TRIALS:
-        found = gathered[trial.name]
+    for engine in ENGINES:
+        found = gathered[engine.name]
         if found.skipped:
             continue
-        report(f"{heading}: {trial.name}")
+        report(f"{heading}: {engine.name}")
         try:
-            computed = trial.run(reference, texts, decoded)
+            computed = engine.run(reference, texts, decoded)
         except Unsupported as reason:
             found.skipped = str(reason)
             continue
         for n, (logits, plain) in enumerate(zip(computed, decoded, strict=True)):
-            _gather(found, trial, logits, blocks[n], first + n)
+            _gather(found, engine, logits, blocks[n], first + n)
             drift = (logits.float() - plain).abs().nan_to_num(torch.finfo(torch.float16).max)
             found.drift = max(found.drift, float(drift.max()))
 
 
-def _gather(found: _Gathered, trial: Trial, logits: Tensor, block: Block, sequence: int) -> None:
+def _gather(
+    found: _Gathered, engine: MockEngine, logits: Tensor, block: Block, sequence: int
+) -> None:
     values, ids = logits.float().log_softmax(1).topk(5)
     grain = torch.from_numpy(ulp(values.double().cpu().numpy(), "fp32")).to(values.device)
-    for rows, engine in ((found.top5, Recorded(values, ids, grain=grain)), (found.logits, logits)):
+    for rows, recorded in (
+        (found.top5, Recorded(values, ids, grain=grain)),
+        (found.logits, logits),
+    ):
         rows.append(
             score(
-                engine,
+                recorded,
                 block.oracle,
-                block.honest,
+                block.baseline,
                 sequence=sequence,
                 prompt_length=len(block.text.prompt),
-                chosen=trial.choose(logits),
+                chosen=engine.choose(logits),
                 suspects=block.suspects,
             )
         )
 
 
-def _outcome(trial: Trial, found: _Gathered, reference: Reference) -> Outcome:
+def _outcome(engine: MockEngine, found: _Gathered, reference: Reference) -> EngineResult:
     if found.skipped:
-        return Outcome(trial.name, trial.honest, found.skipped)
+        return EngineResult(engine.name, engine.honest, found.skipped)
     top5, logits = join(found.top5), join(found.logits)
     evidence = dict(zip(EVIDENCE, (top5.tokens_only(), top5, logits), strict=True))
 
@@ -155,6 +160,6 @@ def _outcome(trial: Trial, found: _Gathered, reference: Reference) -> Outcome:
     )
     full = judge(logits, reference.dtype)
     ratio = full.ratio.value if full.ratio else None
-    return Outcome(
-        trial.name, trial.honest, None, verdicts, by_signature, ratio, full.error, found.drift
+    return EngineResult(
+        engine.name, engine.honest, None, verdicts, by_signature, ratio, full.error, found.drift
     )

@@ -1,4 +1,4 @@
-"""The engines that calibration puts on trial: honest paths, and paths with a planted fault."""
+"""The engines that calibration puts on trial: baseline paths, and paths with a planted fault."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def _best(logits: Tensor) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Trial:
+class MockEngine:
     name: str
     honest: bool
     run: _Run
@@ -84,22 +84,22 @@ def _wrongly_accepted(logits: Tensor) -> list[int]:
     return chosen
 
 
-TRIALS = (
-    Trial("cached decoding", True, _plain),
-    Trial("no cache", True, _path(PATHS["cache"])),
-    Trial("chunked prefill", True, _path(PATHS["chunk"])),
-    Trial("left-padded batch", True, _path(PATHS["batch"])),
-    Trial("chain of drafts", True, _path(PATHS["chain"])),
-    Trial("tree of drafts", True, _path(PATHS["tree"])),
-    Trial("eager attention", True, _path(PATHS["chunk"], "eager")),
-    Trial("split-K, rounded", True, _each(_split_k)),
-    Trial("position off by one", False, _each(faults.position_off_by_one)),
-    Trial("rejected token kept", False, _each(faults.rejected_token_kept)),
-    Trial("top-left causal mask", False, _each(faults.top_left_causal_mask)),
-    Trial("tree sibling leak", False, _each(faults.tree_sibling_leak)),
-    Trial("window off by one", False, _each(faults.window_off_by_one)),
-    Trial("low-precision RoPE", False, _each(faults.low_precision_rope)),
-    Trial("wrong scale", False, _each(faults.wrong_scale)),
-    Trial("wrong eps", False, _each(faults.wrong_eps)),
-    Trial("wrong acceptance", False, _plain, _wrongly_accepted),
+ENGINES = (
+    MockEngine("cached decoding", True, _plain),
+    MockEngine("no cache", True, _path(PATHS["cache"])),
+    MockEngine("chunked prefill", True, _path(PATHS["chunk"])),
+    MockEngine("left-padded batch", True, _path(PATHS["batch"])),
+    MockEngine("chain of drafts", True, _path(PATHS["chain"])),
+    MockEngine("tree of drafts", True, _path(PATHS["tree"])),
+    MockEngine("eager attention", True, _path(PATHS["chunk"], "eager")),
+    MockEngine("split-K, rounded", True, _each(_split_k)),
+    MockEngine("position off by one", False, _each(faults.position_off_by_one)),
+    MockEngine("rejected token kept", False, _each(faults.rejected_token_kept)),
+    MockEngine("top-left causal mask", False, _each(faults.top_left_causal_mask)),
+    MockEngine("tree sibling leak", False, _each(faults.tree_sibling_leak)),
+    MockEngine("window off by one", False, _each(faults.window_off_by_one)),
+    MockEngine("low-precision RoPE", False, _each(faults.low_precision_rope)),
+    MockEngine("wrong scale", False, _each(faults.wrong_scale)),
+    MockEngine("wrong eps", False, _each(faults.wrong_eps)),
+    MockEngine("wrong acceptance", False, _plain, _wrongly_accepted),
 )
