@@ -233,14 +233,14 @@ def test_honest_decoding_of_other_architectures(tmp_path, kind, dtype):
 
 
 def test_a_long_text_is_rescored_in_chunks(fp32, tmp_path):
-    texts, logits = fp32.decode([list(range(200)) * 3], steps=70)
+    texts, logits = fp32.decode([list(range(200)) * 10], steps=70)
     found = fp32.diagnose(write(tmp_path / "trace", fp32.lines(logits, texts)), "--json")
     assert found.json["verdict"] == "rounding" and found.json["traces"][0]["rows"] == 70
     assert "trained on" in found.err
 
 
 def test_the_fp64_oracle_never_passes_through_fp32(fp32):
-    reference, text = Reference(fp32.source, "fp32", "cpu"), fp32.texts[0]
+    reference, text = Reference(fp32.source, fp32.model), fp32.texts[0]
     before = next(reference.oracle(text))
     reference.wide.get_input_embeddings().weight[text.prompt[0], 0] *= 1 + 1e-11
     assert 0 < (next(reference.oracle(text)) - before).abs().min(1).values.max() < 1e-11

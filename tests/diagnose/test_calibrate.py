@@ -36,7 +36,7 @@ def test_the_table_says_what_could_not_be_planted(tmp_path):
 def test_a_false_accusation_is_reported(fp32, monkeypatch):
     (broken,) = (trial for trial in ENGINES if trial.name == "wrong scale")
     monkeypatch.setattr(calibration, "ENGINES", (ENGINES[0], MockEngine("liar", True, broken.run)))
-    found = calibration.calibrate(Reference(fp32.source, "fp32", "cpu"), [[3, 4, 5]], tokens=12)
+    found = calibration.calibrate(Reference(fp32.source, fp32.model), [[3, 4, 5]], tokens=12)
     assert found.accused == ["liar"]
 
 

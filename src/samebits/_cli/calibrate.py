@@ -29,7 +29,7 @@ def command(
     from samebits._cli.render.calibration import tell
     from samebits._diagnose.calibrate.calibration import PROMPTS, TOKENS, calibrate
     from samebits._diagnose.reference import Reference
-    from samebits._hf.loading import check_length, choose_dtype, open_model
+    from samebits._hf.loading import check_length, choose_dtype, load_model, open_model
 
     source = open_model(model, trust_remote_code)
     dtype = choose_dtype(source, dtype)
@@ -39,7 +39,8 @@ def command(
     with terminal.progress() as report:
         report(f"loading {source.name}")
         try:
-            found = calibrate(Reference(source, dtype, device), ids, report=report)
+            reference = Reference(source, load_model(source, dtype, device))
+            found = calibrate(reference, ids, report=report)
         except Unsupported as reason:
             raise UsageError(f"cannot calibrate {source.name}: {reason}") from None
     if as_json:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError
+from samebits._base.errors import Unsupported, UsageError
 from samebits._cli import model_options
 from samebits._suites.dtypes import FLOATS, dtype_name
 
@@ -65,9 +65,12 @@ def command(
 
         with terminal.progress() as report:
             source = open_model(model, trust_remote_code)
-            found = diagnose_with_model(
-                traces, source, dtype, greedy=greedy, device=device, report=report
-            )
+            try:
+                found = diagnose_with_model(
+                    traces, source, dtype, greedy=greedy, device=device, report=report
+                )
+            except Unsupported as reason:
+                raise UsageError(str(reason)) from None
 
     for warning in diagnosis.warnings(found):
         terminal.warn(warning)

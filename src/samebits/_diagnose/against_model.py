@@ -17,7 +17,7 @@ from samebits._diagnose.reference import Reference
 from samebits._diagnose.rescore import Evidence, rescore
 from samebits._diagnose.resolve import Vocabulary, resolve
 from samebits._diagnose.storage import MANTISSA_BITS, storage_of, usual_grid
-from samebits._hf.loading import Source
+from samebits._hf.loading import Source, load_model
 from samebits._hf.paths import Text
 from samebits._records.wording import figure, plural
 from samebits._traces.trace import Trace
@@ -39,7 +39,7 @@ def diagnose_with_model(
     traces = [resolve(trace, vocabulary) for trace in traces]
     comparison = compare(traces[0], traces[1], dtype) if len(traces) == 2 else None
     report(f"loading {source.name}")
-    reference = Reference(source, dtype, device)
+    reference = Reference(source, load_model(source, dtype, device))
     evidences = rescore(traces, reference, report)
     findings = [
         _finding(trace, evidence, reference, greedy)

@@ -1,7 +1,9 @@
-"""The model in a wider dtype, and the baseline paths that an engine is measured against."""
+"""The oracle, which is the model in a wider dtype, and the baseline paths that set the bar."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,9 +16,13 @@ from samebits._diagnose import faults
 from samebits._hf.loading import Source, load_model
 from samebits._hf.paths import Text, chunk, no_cache
 from samebits._hf.session import attention_windows
+from samebits._records.environment import memory_limit
+from samebits._suites.dtypes import dtype_name
 
 BLOCK = 64  # rows of logits held at once
-_ONE_PASS = 512  # longer texts go in chunks, to bound the attention scores held at once
+# Bounds on memory and time. A longer text, or one with more steps, goes through a cache in chunks.
+_ONE_PASS, _ONE_PASS_STEPS = 2048, 512
+_MEMORY_SHARE = 0.75  # for weights; the rest is for activations
 
 SUSPECTS: dict[str, faults.Fault] = {
     "a position off by one": faults.position_off_by_one,
@@ -33,43 +39,61 @@ def is_routed(source: Source) -> bool:
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
-class Reference:
-    """Holds the model twice: in the engine's dtype, and wider."""
+@dataclass(frozen=True)
+class Block:
+    """Logits [at most BLOCK, V] for consecutive steps of one text."""
 
-    def __init__(self, source: Source, dtype: str, device: object | None = None) -> None:
-        self.source, self.dtype, self.routed = source, dtype, is_routed(source)
-        self.oracle_dtype = "fp64" if dtype == "fp32" else "fp32"
+    text: Text
+    start: int
+    oracle: Tensor
+    baseline: list[Tensor]  # one for each attention backend
+    suspects: dict[str, Tensor]  # the change that each known fault makes
+
+
+class Reference:
+    """`model` in the engine's dtype, and a wider copy. Raises Unsupported if that fits nowhere."""
+
+    def __init__(self, source: Source, model: Any) -> None:
+        self.source, self.model, self.routed = source, model, is_routed(source)
+        self.dtype = dtype_name(model.dtype)
+        self.oracle_dtype = "fp64" if self.dtype == "fp32" else "fp32"
         # From the checkpoint, not from the rounded weights: an engine may round fewer of them.
-        self.wide = load_model(source, torch.float64 if dtype == "fp32" else "fp32", device)
-        self.model = load_model(source, dtype, device)
+        wide = torch.float64 if self.dtype == "fp32" else torch.float32
+        self.wide = load_model(source, wide, _room_for(model, wide))
         self.wide.set_attn_implementation("eager")
         if self.routed:
             self.wide.set_experts_implementation("eager")  # grouped matmul has no fp64
-        self.backends = tuple(dict.fromkeys((self.model.config._attn_implementation, "eager")))
+        # In 16 bits, eager attention rounds its scores and SDPA does not. Both are legal.
+        self.backends = tuple(dict.fromkeys((model.config._attn_implementation, "eager")))
 
     def oracle(self, text: Text) -> Iterator[Tensor]:
         """Logits [at most BLOCK, V], for all of the text's tokens in turn."""
-        return _blocks(self.wide, text, AllFp64 if self.dtype == "fp32" else nullcontext)
+        for block in _pass(self.wide, text, _AllFp64 if self.dtype == "fp32" else nullcontext):
+            yield block.to(self.model.device)
 
-    def baseline(self, text: Text) -> list[Iterator[Tensor]]:
-        """The same in the engine's dtype, once for each attention backend."""
-        return [_blocks(self.model, text, self.backend(name)) for name in self.backends]
+    def blocks(self, text: Text, with_suspects: bool = False) -> Iterator[Block]:
+        paths = [_pass(self.model, text, partial(attention, self.model, b)) for b in self.backends]
+        for number, (oracle, *baseline) in enumerate(zip(self.oracle(text), *paths, strict=True)):
+            self._finite([oracle], self.oracle_dtype)
+            baseline = self._finite(baseline, self.dtype)
+            suspects = self._suspects(text, oracle) if with_suspects and number == 0 else {}
+            yield Block(text, number * BLOCK, oracle, baseline, suspects)
 
-    def backend(self, name: str) -> Callable[[], AbstractContextManager[None]]:
-        @contextmanager
-        def selected() -> Iterator[None]:
-            self.model.set_attn_implementation(name)
-            try:
-                yield
-            finally:
-                self.model.set_attn_implementation(self.backends[0])
+    def _finite(self, paths: list[Tensor], dtype: str) -> list[Tensor]:
+        """A path that overflows would excuse any error, so a sound one stands in for it."""
+        sound = [bool(logits.amax(1).isfinite().all()) for logits in paths]
+        if not any(sound):
+            raise Unsupported(
+                f"{self.source.name} itself gives NaN or infinite logits in {dtype}, so there is "
+                "no baseline path to compare with. Use a dtype with more range"
+            )
+        return [
+            own if ok else paths[sound.index(True)] for own, ok in zip(paths, sound, strict=True)
+        ]
 
-        return selected
-
-    def suspects(self, text: Text, oracle: Tensor) -> dict[str, Tensor]:
-        """The change that each suspected fault makes to `oracle`, the text's first block."""
+    def _suspects(self, text: Text, oracle: Tensor) -> dict[str, Tensor]:
         text = Text(text.prompt, text.tokens[: len(oracle)])
-        if len(text.fed) > 4 * _ONE_PASS or len(text.fed) == self.source.position_limit:
+        if len(text.fed) > _ONE_PASS or len(text.fed) == self.source.position_limit:
             return {}
         model = self.model if self.dtype == "fp32" else self.wide
         # Against the same model unbroken, so that its own rounding is no part of the change.
@@ -77,17 +101,38 @@ class Reference:
         changes = {}
         for name, fault in SUSPECTS.items():
             try:
-                changes[name] = fault(model, text) - base
+                changes[name] = fault(model, text).to(base.device) - base
             except Unsupported:
                 continue
         return changes
 
 
-def _blocks(
+def _room_for(model: Any, dtype: torch.dtype) -> torch.device:
+    """Where a copy of `model` in `dtype` fits: beside it, or else on the CPU."""
+    count = sum(parameter.numel() for parameter in model.parameters())
+    for device in dict.fromkeys((model.device, torch.device("cpu"))):
+        held = model.dtype.itemsize * (device == model.device)
+        if count * (dtype.itemsize + held) < _MEMORY_SHARE * memory_limit(device):
+            return device
+    raise Unsupported("the model does not fit in memory in a wider dtype")
+
+
+@contextmanager
+def attention(model: Any, backend: str) -> Iterator[None]:
+    own = model.config._attn_implementation
+    model.set_attn_implementation(backend)
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(own)
+
+
+def _pass(
     model: Any, text: Text, context: Callable[[], AbstractContextManager[Any]]
 ) -> Iterator[Tensor]:
-    long = len(text.fed) > _ONE_PASS and has_plain_cache(model)
-    rows = chunk(model, [text], size=2 * BLOCK) if long else no_cache(model, [text])
+    long = len(text.fed) > _ONE_PASS or len(text.tokens) > _ONE_PASS_STEPS
+    chunked = long and has_plain_cache(model)
+    rows = chunk(model, [text], size=2 * BLOCK) if chunked else no_cache(model, [text])
     for _ in range(0, len(text.tokens), BLOCK):
         with context():
             block = torch.stack([row.logits for row in islice(rows, BLOCK)])
@@ -102,7 +147,7 @@ def has_plain_cache(model: Any) -> bool:
     return True
 
 
-class AllFp64(TorchFunctionMode):
+class _AllFp64(TorchFunctionMode):
     """transformers takes norms, softmax and RoPE down to fp32 even in an fp64 model.
 
     Left so, the oracle would share those roundings with the baseline paths, and an engine that

@@ -1,18 +1,16 @@
 """Feeding a trace's own tokens to the oracle and to baseline paths, a block of rows at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samebits._base.errors import UsageError
 from samebits._diagnose.choices import TEMPERATURES, Choices
 from samebits._diagnose.evidence import Floats, Rows, join
-from samebits._diagnose.reference import BLOCK, Reference
+from samebits._diagnose.reference import BLOCK, Block, Reference
 from samebits._diagnose.resolve import end_tokens
 from samebits._diagnose.scoring import Recorded, kept, score
 from samebits._diagnose.storage import Storage, storage_of
@@ -24,48 +22,20 @@ SUSPECT_ROWS = 384  # each suspected fault costs a pass, so they are tried on th
 _FIT_ROWS = 48
 
 
-@dataclass(frozen=True)
-class Block:
-    """What the model says of some consecutive steps of one text."""
-
-    text: Text
-    start: int
-    oracle: Tensor
-    baseline: list[Tensor]
-    suspects: dict[str, Tensor]
-
-    @cached_property
-    def normalisers(self) -> Floats:
-        gaps = (self.oracle - self.oracle.amax(1, keepdim=True)).float()
-        # Clamped, because exp is slow where its result is subnormal.
-        sums = [(gaps / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
-        return kept(torch.stack(sums, 1).log())
-
-    @cached_property
-    def leaders(self) -> tuple[Floats, list[int], list[int]]:
-        """Each row's leading logit gaps, its best token, and its best that is no repeat."""
-        best, ids = self.oracle.double().topk(5)
-        fresh, fed = self.oracle.clone(), torch.tensor(self.text.fed, device=self.oracle.device)
-        for row in range(len(fresh)):
-            fresh[row, fed[: len(self.text.prompt) + self.start + row]] = -torch.inf
-        gaps = kept(best[:, :1] - best)
-        return gaps, ids[:, 0].tolist(), fresh.argmax(1).tolist()
+def _normalisers(oracle: Tensor) -> Floats:
+    gaps = (oracle - oracle.amax(1, keepdim=True)).float()
+    # Clamped, because exp is slow where its result is subnormal.
+    sums = [(gaps / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
+    return kept(torch.stack(sums, 1).log())
 
 
-def blocks_of(reference: Reference, text: Text, with_suspects: bool) -> Iterator[Block]:
-    passes = zip(reference.oracle(text), *reference.baseline(text), strict=True)
-    for number, (oracle, *baseline) in enumerate(passes):
-        for name, logits in (
-            (reference.oracle_dtype, oracle),
-            *((reference.dtype, h) for h in baseline),
-        ):
-            if not logits.amax(1).isfinite().all():
-                raise UsageError(
-                    f"{reference.source.name} itself gives NaN or infinite logits in {name}, so "
-                    "there is no baseline path to compare with. Use a dtype with more range"
-                )
-        suspects = reference.suspects(text, oracle) if with_suspects and number == 0 else {}
-        yield Block(text, number * BLOCK, oracle, baseline, suspects)
+def _leaders(block: Block) -> tuple[Floats, list[int], list[int]]:
+    """Each row's leading logit gaps, its best token, and its best that is no repeat."""
+    best, ids = block.oracle.double().topk(5)
+    fresh, fed = block.oracle.clone(), torch.tensor(block.text.fed, device=block.oracle.device)
+    for row in range(len(fresh)):
+        fresh[row, fed[: len(block.text.prompt) + block.start + row]] = -torch.inf
+    return kept(best[:, :1] - best), ids[:, 0].tolist(), fresh.argmax(1).tolist()
 
 
 @dataclass
@@ -92,7 +62,7 @@ class Evidence:
             chosen=chosen,
             suspects=block.suspects,
         )
-        leaders, best, fresh = block.leaders
+        leaders, best, fresh = _leaders(block)
         for row, (wanted, token) in enumerate(zip(best, chosen, strict=True)):
             # A minimum length or ignore_eos passes over end-of-text on purpose.
             far = rows.logit_gap[row] > 6 * rows.scale.mean()
@@ -106,7 +76,7 @@ class Evidence:
         is_chosen = ids.to(values.device) == torch.tensor(chosen, device=values.device)[:, None]
         own = values.where(is_chosen, -torch.inf).amax(1)
         choices = Choices(
-            block.normalisers,
+            _normalisers(block.oracle),
             leaders,
             ranked=kept(recorded.counts) > 1,
             off_top=kept(own) < kept(values.amax(1)),
@@ -147,7 +117,7 @@ def rescore(
         with_suspects = any(tried[side] < SUSPECT_ROWS for side in valued)
         for side in valued:
             tried[side] += min(len(tokens), BLOCK)
-        for block in blocks_of(reference, Text(prompt, tokens), with_suspects):
+        for block in reference.blocks(Text(prompt, tokens), with_suspects):
             stop = block.start + len(block.oracle)
             for side, number in members:
                 recorded = _recorded(traces[side].generations[number], block.start, block.oracle)

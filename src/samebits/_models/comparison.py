@@ -2,19 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from samebits._base.errors import KernelError, Unsupported, UsageError, describe
 from samebits._diagnose.evidence import Rows, join
-from samebits._diagnose.reference import AllFp64
+from samebits._diagnose.reference import Reference
 from samebits._diagnose.scoring import score
-from samebits._hf.paths import BATCH, Path, Row, Text, decode, greedy, no_cache
-from samebits._models.library_paths import other_backend, paths_of
+from samebits._hf.paths import BATCH, Path, Row, Text, decode, greedy
+from samebits._models.library_paths import paths_of
 from samebits._models.store import RowStore
 from samebits._models.tally import Tally
 
@@ -27,7 +26,7 @@ class PathComparison:
 
     model: Any
     checks: Sequence[str]
-    oracle: Any | None  # the model in a wider dtype
+    reference: Reference | None  # for `model`
     block: Scope = nullcontext  # what the paths run in; the oracle and its yardstick never do
     on_progress: Callable[[str], None] = lambda _: None
     texts: list[Text] = field(default_factory=list)
@@ -66,9 +65,9 @@ class PathComparison:
                     self.plain.digest(row.logits)
             self.texts += group
             scorer = _Scorer(store, group, first)
-            if self.oracle is not None:
+            if self.reference is not None:
                 self.on_progress(f"{label}: the oracle")
-                self.plain.evidence.append(scorer.prepare(self.model, self.oracle))
+                self.plain.evidence.append(scorer.prepare(self.reference))
             for check in checks:
                 paths = paths_of(check)
                 tallies = self.tallies.setdefault(check, [Tally() for _ in paths])
@@ -88,7 +87,7 @@ class PathComparison:
                 same = tally.compare(plain, row.logits, scorer.first + row.text, row.step, position)
             if row.draft is not None:
                 tally.verify(row.draft, row.logits)
-            if self.oracle is not None:
+            if self.reference is not None:
                 key = row.text, row.step
                 evidence.append(scorer.plain[key] if same else scorer.score(row.logits, *key))
         if evidence:
@@ -96,36 +95,28 @@ class PathComparison:
 
 
 class _Scorer:
-    """Sets a row against the oracle, and against one stock pass with no cache in its own dtype.
-
-    That pass runs the oracle's own code on the same tokens, so its error is rounding alone.
-    """
+    """Sets a row against the oracle's and the baseline paths', which wait in the store."""
 
     def __init__(self, store: RowStore, group: list[Text], first: int) -> None:
         self.store, self.group, self.first = store, group, first
-        self.baseline = ["own"]
+        self.sides = 0
         self.plain: dict[tuple[int, int], Rows] = {}
 
-    def prepare(self, model: Any, oracle: Any) -> Rows:
+    def prepare(self, reference: Reference) -> Rows:
         """Returns the evidence about plain decoding."""
-        with AllFp64() if oracle.dtype == torch.float64 else nullcontext():
-            self._keep("oracle", oracle)
-        self._keep("own", model)
-        # In 16 bits, eager attention rounds its scores and SDPA does not. Both are baseline.
-        if model.dtype != torch.float32:
-            with suppress(Unsupported, ValueError), other_backend(model):
-                self._keep("other", model)
-                self.baseline.append("other")
+        self.sides = 1 + len(reference.backends)
         for number, text in enumerate(self.group):
+            for block in reference.blocks(text):
+                for side, logits in enumerate((block.oracle, *block.baseline)):
+                    for step, row in enumerate(logits, block.start):
+                        self.store[side, number, step] = row
             for step in range(len(text.tokens)):
                 row = self.store["plain", number, step]
                 self.plain[number, step] = self.score(row, number, step)
         return join(list(self.plain.values()))
 
     def score(self, logits: Tensor, text: int, step: int) -> Rows:
-        oracle, *baseline = (
-            self.store[name, text, step][None] for name in ("oracle", *self.baseline)
-        )
+        oracle, *baseline = (self.store[side, text, step][None] for side in range(self.sides))
         return score(
             logits[None],
             oracle,
@@ -134,10 +125,6 @@ class _Scorer:
             prompt_length=len(self.group[text].prompt),
             first_step=step,
         )
-
-    def _keep(self, name: str, model: Any) -> None:
-        for row in no_cache(model, self.group):
-            self.store[name, row.text, row.step] = row.logits
 
 
 def _or_skipped(path: Path, model: Any, texts: Sequence[Text], tally: Tally) -> Iterator[Row]:

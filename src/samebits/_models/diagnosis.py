@@ -106,7 +106,7 @@ def diagnose(
         ]
 
     stages: list[tuple[str, list[tuple[str, Judgement]]]] = []
-    if run.oracle is not None and run is not rerun:
+    if run.reference is not None and run is not rerun:
         stages.append(("", judged(run, dtype)))
     if rerun is not None and _took(rerun, check):
         stages.append(("" if run is rerun else "re-run in fp32, ", judged(rerun, "fp32")))

@@ -6,7 +6,7 @@ Up to the first flip it makes just the calls that it would make when left free.
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.errors import Unsupported
+from samebits._diagnose.reference import attention
 from samebits._hf.paths import DRAFTS, PATHS, Path, Row, Text, decode
 from samebits._hf.session import Watch, attention_windows, cache_argument
 from samebits._models.checks import NGRAMS
@@ -40,24 +41,14 @@ def draft(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iter
 
 
 def backend(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
-    with other_backend(model):
-        yield from (row._replace(shared=False) for row in decode(model, texts, watch))
-
-
-@contextmanager
-def other_backend(model: Any) -> Iterator[None]:
-    """SDPA for a model that runs eager attention, and otherwise eager."""
-    own = model.config._attn_implementation
-    other = "sdpa" if own == "eager" else "eager"
+    """Plain decoding with SDPA for a model that runs eager attention, and otherwise with eager."""
+    other = "sdpa" if model.config._attn_implementation == "eager" else "eager"
     if not model._supports_sdpa:
         raise Unsupported("the model has only eager attention")
-    try:
-        model.set_attn_implementation(other)
+    with attention(model, other):
         if model.config._attn_implementation != other:
             raise Unsupported("the model cannot change its attention backend once loaded")
-        yield
-    finally:
-        model.set_attn_implementation(own)
+        yield from (row._replace(shared=False) for row in decode(model, texts, watch))
 
 
 def paths_of(check: str) -> list[Path]:

@@ -11,10 +11,10 @@ import msgspec
 import torch
 
 from samebits._base.bits import Difference, digest
-from samebits._base.errors import UsageError, describe
+from samebits._base.errors import Unsupported, UsageError, describe
 from samebits._diagnose.evidence import join
 from samebits._diagnose.judge import LIMITS, judge
-from samebits._diagnose.reference import is_routed
+from samebits._diagnose.reference import Reference, is_routed
 from samebits._hf.loading import Source, load_model
 from samebits._hf.paths import Text, greedy
 from samebits._invariant.block import covering
@@ -24,7 +24,7 @@ from samebits._models.checks import NGRAMS
 from samebits._models.comparison import PathComparison, Scope
 from samebits._models.diagnosis import CheckDiagnosis, differs
 from samebits._models.tally import MAX_FLIPS, Tally
-from samebits._records.environment import describe_env, machine_name, memory_limit
+from samebits._records.environment import describe_env, machine_name
 from samebits._records.record import (
     FORMAT,
     Accuracy,
@@ -109,7 +109,9 @@ class _Measurement:
         block: Scope = self._invariant if request.invariant else nullcontext
         with block(model):
             list(greedy(model, request.prompts[0][:8], min(2, request.tokens)))  # warms up
-        return PathComparison(model, request.checks, self._wider(model), block, self.on_progress)
+        return PathComparison(
+            model, request.checks, self._reference(model), block, self.on_progress
+        )
 
     @contextmanager
     def _invariant(self, model: Any) -> Iterator[None]:
@@ -119,22 +121,15 @@ class _Measurement:
     def _promised(self) -> bool:
         return self.request.invariant and not self.uncovered
 
-    def _wider(self, model: Any) -> Any | None:
-        """The oracle for `model`: beside it if it fits there, else on the CPU, else None."""
-        dtype = torch.float64 if model.dtype == torch.float32 else torch.float32
-        count = sum(parameter.numel() for parameter in model.parameters())
-        for device in dict.fromkeys((model.device, torch.device("cpu"))):
-            held = model.dtype.itemsize * (device == model.device)
-            if count * (dtype.itemsize + held) < 0.75 * memory_limit(device):
-                oracle = load_model(self.source, dtype, device)
-                if is_routed(self.source) and dtype == torch.float64:
-                    oracle.set_experts_implementation("eager")  # grouped matmul has no fp64
-                return oracle
-        return None
+    def _reference(self, model: Any) -> Reference | None:
+        try:
+            return Reference(self.source, model)
+        except Unsupported:
+            return None
 
     def _accuracy(self, run: PathComparison) -> dict[str, Any]:
         """Same bits prove little alone: logits that are all zero have them too."""
-        if run.oracle is None:
+        if run.reference is None:
             return {}
         dtype = self.request.dtype
         found = judge(join(run.plain.evidence), dtype, routed=is_routed(self.source))
@@ -158,7 +153,7 @@ class _Measurement:
         differing = {name for name in checks if differs(run.tallies[name])}
         text = diagnosis.long_text(self.source, run.texts)
         long = self._probe(run, text)
-        if long.oracle is not None and (growth := diagnosis.growth_with_position(run, long)):
+        if long.reference is not None and (growth := diagnosis.growth_with_position(run, long)):
             return dict.fromkeys(checks, CheckDiagnosis("fault", growth))
         if self._promised():
             return {name: diagnosis.under_invariance(run, long, name) for name in checks}
@@ -175,24 +170,26 @@ class _Measurement:
         """A long context in the run's own dtype: for bits if promised, and for growing error."""
         judged = run.model.dtype != torch.float32 and not is_routed(self.source)
         checks = run.checks if self._promised() else ()
-        oracle = run.oracle if judged else None
-        long = PathComparison(run.model, checks, oracle, run.block, self.on_progress)
-        if checks or oracle is not None:
+        reference = run.reference if judged else None
+        long = PathComparison(run.model, checks, reference, run.block, self.on_progress)
+        if checks or reference is not None:
             long.follow([text], f"{len(text.fed) + 1:,}-token context", diagnosis.NOT_PROBED_LONG)
         return long
 
     def _rerun(self, run: PathComparison, text: Text) -> PathComparison | None:
-        if run.oracle is None:
+        if run.reference is None:
             return None
         texts = diagnosis.rerun_texts(self.source, run)
         if self.request.dtype == "fp32":
             rerun = run
         else:
-            run.model = None  # makes room for fp64
+            device = run.reference.wide.device
+            run.model = run.reference.model = run.reference.wide = None  # makes room for fp64
             gc.collect()
-            if (oracle := self._wider(run.oracle)) is None:
+            model = load_model(self.source, "fp32", device)
+            if (reference := self._reference(model)) is None:
                 return None
-            rerun = PathComparison(run.oracle, run.checks, oracle, run.block, self.on_progress)
+            rerun = PathComparison(model, run.checks, reference, run.block, self.on_progress)
         if rerun.plain.tokens < sum(len(own.tokens) for own in texts):
             rerun.follow(texts, "re-run in fp32")
         label = f"{len(text.fed) + 1:,}-token context in fp32"

@@ -10,8 +10,8 @@ from samebits._base.errors import Unsupported
 from samebits._diagnose.calibrate.engines import ENGINES, MockEngine
 from samebits._diagnose.evidence import Rows, join
 from samebits._diagnose.judge import LIMITS, judge
-from samebits._diagnose.reference import Reference
-from samebits._diagnose.rescore import SUSPECT_ROWS, Block, blocks_of
+from samebits._diagnose.reference import Block, Reference
+from samebits._diagnose.rescore import SUSPECT_ROWS
 from samebits._diagnose.scoring import Recorded, score
 from samebits._diagnose.storage import ulp
 from samebits._hf.paths import BATCH, Text, greedy
@@ -102,7 +102,7 @@ def _try_batch(
     texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
     decoded = [torch.stack([logits for _, logits in run]) for run in runs]
     blocks = [
-        next(blocks_of(reference, text, (first + n) * tokens < SUSPECT_ROWS))
+        next(reference.blocks(text, (first + n) * tokens < SUSPECT_ROWS))
         for n, text in enumerate(texts)
     ]
     for engine in ENGINES:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from samebits._base.errors import Unsupported
 from samebits._diagnose import faults
-from samebits._diagnose.reference import Reference, has_plain_cache
+from samebits._diagnose.reference import Reference, attention, has_plain_cache
 from samebits._hf.paths import PATHS, Path, Text
 
 _WRONG_EVERY = 16
@@ -43,7 +43,7 @@ def _path(path: Path, backend: str | None = None) -> _Run:
         if path is PATHS["chunk"] and not has_plain_cache(reference.model):
             raise Unsupported("transformers may drop recurrent state between chunks")
         rows: list[list[Tensor]] = [[] for _ in texts]
-        with reference.backend(backend or reference.backends[0])():
+        with attention(reference.model, backend or reference.backends[0]):
             for row in path(reference.model, texts):
                 rows[row.text].append(row.logits)
         return [torch.stack(text) for text in rows]
