@@ -10,6 +10,7 @@ from samebits._base.bits import same_bits
 from samebits._hf import paths
 from samebits._models import library_paths
 from samebits._models.checks import CHECKS
+from samebits._models.measure import _timing
 from samebits._models.tally import Departure, Tally
 
 # ruff: noqa: F811
@@ -139,6 +140,12 @@ def test_the_figures_of_a_flip_and_a_tie():
     assert tally.max_kl == pytest.approx(0.045228, abs=1e-6)
     assert (found.drafted, found.accepted) == (1, 0)
     assert (found.max_ratio_error, found.acceptance_lost) == pytest.approx((0.25, 0.15))
+
+
+def test_a_timing_is_a_median_and_an_interquartile_range():
+    timing = _timing("decode", [Tally(seconds=[1.0, 2.0, 4.0, 5.0, 100.0])], tokens=8)
+    assert (timing.seconds, timing.spread, timing.throughput) == (4, 0.75, 0.25)
+    assert _timing("decode", [Tally(seconds=[2.0])], tokens=8).spread == 0
 
 
 def test_held_to_its_own_text_generate_is_unchanged():

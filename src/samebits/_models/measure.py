@@ -1,7 +1,6 @@
 """`samebits model`: from a model's name to one record."""
 
 import gc
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -18,15 +17,13 @@ from samebits._diagnose.reference import Reference, is_routed
 from samebits._hf.loading import Source, load_model
 from samebits._hf.paths import Text, greedy
 from samebits._invariant.block import covering
-from samebits._measure.case import new_run_id
 from samebits._models import diagnosis
 from samebits._models.checks import NGRAMS
 from samebits._models.comparison import PathComparison, Scope
 from samebits._models.diagnosis import CheckDiagnosis, differs
 from samebits._models.tally import MAX_FLIPS, Tally
-from samebits._records.environment import describe_env, machine_name
+from samebits._records.build import new_record, new_run_id, timing_of
 from samebits._records.record import (
-    FORMAT,
     Accuracy,
     CheckResult,
     Decoding,
@@ -60,8 +57,8 @@ def measure(request: Request, on_progress: Callable[[str], None]) -> Record:
         raise
     except Exception as error:
         fields = {"status": "error", "reason": describe(error)}
-    return Record(
-        format=FORMAT,
+    return new_record(
+        request.device,
         case=f"model/{kernel}/{request.dtype}/{request.source.name},{sizes}",
         op="model",
         kernel=kernel,
@@ -69,9 +66,7 @@ def measure(request: Request, on_progress: Callable[[str], None]) -> Record:
         shape=shape,
         model=request.source.name,
         run=new_run_id(),
-        machine=machine_name(request.device),
         input_digest=digest([repr([list(prompt) for prompt in request.prompts])]),
-        env=describe_env(request.device),
         **fields,
     )
 
@@ -268,14 +263,4 @@ def _tokens_per_second(tallies: Sequence[Tally]) -> float:
 def _timing(label: str, tallies: Sequence[Tally], tokens: int) -> Timing:
     """Per new token, the prompt's prefill included. Each batch of prompts gives one sample."""
     samples = [seconds for tally in tallies for seconds in tally.seconds]
-    speed = _tokens_per_second(tallies)
-    return Timing(
-        label=label,
-        phase="decode",
-        size=tokens,
-        seconds=1 / speed,
-        spread=(max(samples) - min(samples)) / statistics.median(samples),
-        samples=len(samples),
-        throughput=speed,
-        unit="tokens/s",
-    )
+    return timing_of(samples, 1, label=label, phase="decode", size=tokens, unit="tokens/s")

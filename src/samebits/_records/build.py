@@ -1,0 +1,33 @@
+"""Making records and timings, so that every command fills their fields alike."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from secrets import token_hex
+from typing import Any
+
+import numpy as np
+import torch
+
+from samebits._records.environment import describe_env, machine_name
+from samebits._records.record import FORMAT, Env, Record, Timing
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
+
+
+def new_record(device: torch.device, env: Env | None = None, **fields: Any) -> Record:
+    env = env or describe_env(device)
+    return Record(format=FORMAT, machine=machine_name(device), env=env, **fields)
+
+
+def timing_of(samples: Sequence[float], work: float, **fields: Any) -> Timing:
+    """The median and interquartile range of `samples`, the seconds that `work` took each time."""
+    low, median, high = np.percentile(samples, (25, 50, 75)).tolist()
+    return Timing(
+        seconds=median,
+        spread=(high - low) / median,
+        samples=len(samples),
+        throughput=work / median,
+        **fields,
+    )
