@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.bits import Difference, as_integers, difference
+from samebits._base.drafts import draft_mismatch
 from samebits._diagnose.evidence import Rows
 from samebits._records.record import Drafting, Flip
 
@@ -70,11 +71,11 @@ class Tally:
     def verify(self, draft: Tensor, target: Tensor) -> None:
         """Count one drafted token: the draft's best."""
         q, p = _log_probabilities(draft), _log_probabilities(target)
-        token = int(draft.argmax())
+        ratio_error, lost = draft_mismatch(p, q, draft.argmax())
         self.drafted += 1
-        self.accepted += token == int(target.argmax())
-        self.max_ratio_error = max(self.max_ratio_error, abs(float((p[token] - q[token]).expm1())))
-        self.total_lost += float((p.exp() - q.exp()).abs().sum()) / 2
+        self.accepted += int(draft.argmax()) == int(target.argmax())
+        self.max_ratio_error = max(self.max_ratio_error, float(ratio_error))
+        self.total_lost += float(lost)
 
     def drafting(self) -> Drafting | None:
         if not self.drafted:
