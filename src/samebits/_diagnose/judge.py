@@ -83,8 +83,8 @@ def judge(rows: Rows, dtype: str, *, routed: bool = False, greedy: bool = True) 
 def _judge_strays(found: Judgement, rows: Rows, strays: Flags, routed: bool) -> Judgement:
     reason = (
         f"{plural(found.strays, 'chosen token')} of {len(rows):,} "
-        f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_logit_gap)} nats below "
-        f"the oracle's best, where rounding explains {figure(found.allowed_logit_gap)}"
+        f"{'lies' if found.strays == 1 else 'lie'} up to {figure(found.worst_logit_gap)} nats "
+        f"below the oracle's best, where rounding explains about {figure(found.allowed_logit_gap)}"
     )
     # A change of expert would have moved the logprobs of that step as well.
     unexplained = (rows.logit_gap[strays] > 10 * rows.error[strays]).any()
