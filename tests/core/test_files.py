@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from samebits._base.errors import UsageError
+from samebits._base.files import write_files
 from samebits._kernels.registry import kernel_names, registered
 from samebits._records.files import latest_run, open_results, read_records
 from samebits._suites.ops import OPS
@@ -140,3 +141,14 @@ def test_a_record_cut_anywhere_is_half_written(tmp_path):
         (tmp_path / "out.jsonl").write_bytes(line + line[:cut])
         assert len(open_results(tmp_path / "out.jsonl", warnings.append)) == len(warnings) == 1
         assert (tmp_path / "out.jsonl").read_bytes() == line
+
+
+def test_a_failed_write_leaves_every_old_file(tmp_path):
+    page = tmp_path / "page"
+    write_files([(page, b"old")])
+    with pytest.raises(UsageError, match=r"cannot write .*below"):
+        write_files([(page, b"new"), (page / "below", b"")])
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"page": b"old"}
+    (tmp_path / "link").symlink_to(page)
+    write_files([(tmp_path / "link", b"new")])
+    assert page.read_bytes() == b"new"

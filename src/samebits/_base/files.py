@@ -1,7 +1,10 @@
-"""Reading the files that users write."""
+"""Reading the files that users write, and writing files whole."""
 
 import json
-from collections.abc import Iterator
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,33 @@ def read_text(path: Path, limit_mib: int = 1) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def write_files(contents: Iterable[tuple[Path, bytes]]) -> None:
+    """Replace these files only once all are written, so that a failure leaves the old ones."""
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, content in contents:
+            if path.exists() and not path.is_file():  # such as /dev/stdout, which must stay
+                path.write_bytes(content)
+                continue
+            path = Path(os.path.realpath(path))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            drafts[path] = path.with_name(f".samebits-{os.getpid()}-{path.name[-200:]}")
+            with drafts[path].open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, drafts[path])
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
 
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
