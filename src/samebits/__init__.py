@@ -3,6 +3,7 @@
 from samebits._api import assert_same_bits, check
 from samebits._invariant import Coverage, invariant
 from samebits._kernels.declare import declare
+from samebits._kernels.emulation import emulate
 from samebits._records.record import CheckResult, Record, Timing, Witness
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "assert_same_bits",
     "check",
     "declare",
+    "emulate",
     "invariant",
 ]

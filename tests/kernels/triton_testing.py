@@ -1,28 +1,31 @@
 """What the Triton kernels' tests share.
 
 The tests in test_triton_*_gpu.py run on a GPU. test_triton_interpreter.py runs them again in a
-process with TRITON_INTERPRET=1, all but those that are marked `gpu_only`.
+process that emulates the GPU named in $EMULATE, all but those that are marked `gpu_only`.
 """
+
+import os
 
 import pytest
 import torch
+
+import samebits
 
 triton = pytest.importorskip("triton")
 
 INTERPRETED = triton.knobs.runtime.interpret
 DEVICE = "cpu" if INTERPRETED else "cuda"
-# The interpreter is numpy, which warns of the infinities that kernels use on purpose.
 RUNS_KERNELS = (
-    pytest.mark.filterwarnings("ignore::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
+    pytest.mark.filterwarnings("error::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
 )
 gpu_only = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot show this")
+emulated_only = pytest.mark.skipif(not INTERPRETED, reason="a test of emulation itself")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
 
 if INTERPRETED:
-    import interpreter_patches
-
-    interpreter_patches.apply()
+    EMULATION = samebits.emulate(os.environ.get("EMULATE", "h100"))
+    EMULATION.__enter__()  # for as long as this process lasts
 
 
 def this_gpu():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = """
-import interpreter_patches, torch
+import torch
 from tiny_models import TEXTS, differing_checks, tiny_model
 
 import samebits
@@ -18,7 +18,8 @@ from samebits._invariant import rows
 from samebits._hf.paths import no_cache
 from samebits_kernels import triton
 
-interpreter_patches.apply()
+emulation = samebits.emulate("h100")
+emulation.__enter__()
 attention.triton_kernels = products.triton_kernels = lambda _: triton
 products._onednn.linear = lambda x, weight, bias, _: products.linear_on_device(x, weight, bias)
 rows.row_sum = lambda x: rows.whole_number_sum(x.float())

@@ -20,23 +20,25 @@ class Device:
         return self.capability == 90
 
 
-# The interpreter stands in for an H100, so that it takes the paths which that GPU takes.
-_INTERPRETER = Device("interpreter", capability=90, processors=132)
-
-
 def interpreting() -> bool:
     return triton.knobs.runtime.interpret
 
 
 def device_of(tensor: torch.Tensor) -> Device:
     """Describes the tensor's device, or refuses one that these kernels are not written for."""
-    return _describe(tensor.device)
+    return _interpreted_device() if interpreting() else _describe(tensor.device)
+
+
+def _interpreted_device() -> Device:
+    """The GPU whose paths the interpreter takes: the one that it emulates, or else an H100."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    arch = interpreter_builder.options.arch or "sm90"
+    return Device(f"interpreted {arch}", int(arch.removeprefix("sm")), processors=132)
 
 
 @cache
 def _describe(device: torch.device) -> Device:
-    if interpreting():
-        return _INTERPRETER
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(
             f"the Triton kernels need tensors on an NVIDIA GPU, not on {device}; "

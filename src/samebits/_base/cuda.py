@@ -1,5 +1,6 @@
 """Everything that the harness does only on a CUDA GPU."""
 
+import os
 import subprocess
 import warnings
 from collections.abc import Callable
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from samebits._base.bits import digest
 from samebits._base.errors import Unsupported, describe
+from samebits._base.gpus import GPUS, emulated_gpu
 
 _FLUSH_BYTES = 256 * 2**20  # several times any L2
+_OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
 @cache
@@ -22,6 +25,29 @@ def driver_version() -> str | None:
         return subprocess.check_output(query, text=True, timeout=20).split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):
         return None
+
+
+def why_unusable() -> str | None:
+    """Why torch finds no GPU where the NVIDIA driver does, and what to install."""
+    driver = driver_version()
+    if driver is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    built_for = torch.version.cuda
+    served = [
+        cuda for cuda, oldest in _OLDEST_DRIVERS.items() if int(driver.split(".")[0]) >= oldest
+    ]
+    if built_for is None:
+        problem = f"torch {torch.__version__} was built without CUDA"
+    elif (oldest := _OLDEST_DRIVERS.get(built_for.split(".")[0])) and built_for[:2] not in served:
+        problem = (
+            f"the NVIDIA driver {driver} is too old for torch {torch.__version__}, "
+            f"whose CUDA {built_for} needs {oldest} or later"
+        )
+    else:
+        return f"torch {torch.__version__} cannot start CUDA with the NVIDIA driver {driver}"
+    if not served:
+        return f"{problem}. Install a newer driver"
+    return f"{problem}. Install a build of torch for CUDA {served[-1]}, as pytorch.org shows"
 
 
 def tuning_table() -> str:
@@ -40,7 +66,8 @@ def free_memory() -> int:
 
 
 def needs_capability(major: int, minor: int) -> str | None:
-    if torch.cuda.get_device_capability() >= (major, minor):
+    gpu = emulated_gpu()
+    if (divmod(GPUS[gpu], 10) if gpu else torch.cuda.get_device_capability()) >= (major, minor):
         return None
     return f"needs a GPU of compute capability {major}.{minor} or later"
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from samebits._base import cuda
 from samebits._base.errors import Unsupported
 from samebits._base.flags import with_flags
+from samebits._base.gpus import emulated_gpu
 from samebits._kernels.kernel import Function, Kernel
 from samebits_kernels import portable
 
@@ -51,7 +52,7 @@ def _plan_scaled_matmul(a: Tensor, b: Tensor, *, rowwise: bool) -> Function:
 
 
 def needs_fp8() -> str | None:
-    return cuda.needs_capability(8, 9) if torch.cuda.is_available() else None
+    return cuda.needs_capability(8, 9) if torch.cuda.is_available() or emulated_gpu() else None
 
 
 def _reduction(name: str, reduced: bool) -> Kernel:

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+import sys
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
@@ -15,6 +16,8 @@ import torch
 from samebits._base import cuda
 from samebits._base.errors import UsageError
 from samebits._base.flags import current_flags
+from samebits._base.gpus import emulated_gpu
+from samebits._base.gpus import interpreting_triton as interpreting_triton
 from samebits._records.record import Env
 
 _ISA_VARIABLES = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
@@ -23,22 +26,34 @@ _GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRITON_INT
 
 def pick_device(wanted: object | None) -> torch.device:
     """The device asked for, or else the GPU if there is one. A GPU becomes the current one."""
-    name = str(wanted or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    name = str(wanted or _default_device()).lower()
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
         raise UsageError(f"unknown device {name!r}. Choose from: cpu, cuda, cuda:N.")
     if name == "cpu":
         return torch.device(name)
+    if emulated_gpu():
+        raise UsageError(f"emulation runs on the CPU, not on {name}")
     if not torch.cuda.is_available():
         cause = "finds no GPU" if torch.backends.cuda.is_built() else "was built without CUDA"
+        problem = cuda.why_unusable() or f"torch {torch.__version__} {cause}"
         raise UsageError(
-            f"CUDA was asked for, but torch {torch.__version__} {cause}. "
-            "Choose the device cpu to measure on the CPU."
+            f"CUDA was asked for, but {problem}. Choose the device cpu to measure on the CPU."
         )
     index = int(name.partition(":")[2] or torch.cuda.current_device())
     if index >= torch.cuda.device_count():
         raise UsageError(f"there is no {name}: torch finds {torch.cuda.device_count()} GPU(s)")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def _default_device() -> str:
+    if emulated_gpu():
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    if problem := cuda.why_unusable():
+        print(f"Measuring the CPU, not the GPU: {problem}.", file=sys.stderr)
+    return "cpu"
 
 
 def memory_limit(device: torch.device) -> int:
@@ -52,15 +67,14 @@ def memory_limit(device: torch.device) -> int:
 
 def machine_name(device: torch.device) -> str:
     """Named by hardware, since hosts in CI and containers get a new name every time."""
-    if name := os.environ.get("SAMEBITS_MACHINE"):
+    name = os.environ.get("SAMEBITS_MACHINE")
+    if gpu := emulated_gpu():  # so that no real machine's records are ever taken for these
+        return f"{name}-emulated-{gpu}" if name else f"emulated-{gpu}"
+    if name:
         return name
     threads = f" {torch.get_num_threads()}t" if device.type == "cpu" else ""
     hardware = re.sub(r"\((r|tm)\)", "", _device_name(device).lower()) + threads
     return re.sub(r"[^a-z0-9.]+", "-", hardware).strip("-")
-
-
-def interpreting_triton() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
 
 
 def describe_env(device: torch.device) -> Env:

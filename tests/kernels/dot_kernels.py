@@ -1,0 +1,97 @@
+"""Small Triton kernels of the kind that users write, for the tests of emulation."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _dot(a_ptr, b_ptr, c_ptr, M: tl.constexpr, K: tl.constexpr, HOW: tl.constexpr):
+    rows, ks = tl.arange(0, M), tl.arange(0, K)
+    a = tl.load(a_ptr + (tl.program_id(0) * M + rows[:, None]) * K + ks[None, :])
+    b = tl.load(b_ptr + (tl.program_id(0) * M + rows[None, :]) * K + ks[:, None])
+    c_ptrs = c_ptr + (tl.program_id(0) * M + rows[:, None]) * M + rows[None, :]
+    c = tl.load(c_ptrs)
+    if HOW == "+=":
+        c += tl.dot(a, b)
+    elif HOW == "flushed":
+        c = tl.dot(a, b, c, max_num_imprecise_acc=32)
+    elif HOW == "plain":
+        c = tl.dot(a, b, c, out_dtype=c.dtype)
+    else:
+        c = tl.dot(a, b, c, input_precision=HOW)
+    tl.store(c_ptrs, c)
+
+
+def row_dots(a, b, c, how="plain", tile=64):
+    """c + sum(a * b) for each row of a and b, from the diagonals of `tl.dot`s."""
+    rows, device = len(a), a.device
+    spare = -rows % tile
+    a, b = (torch.cat([x.float(), x.new_zeros(spare, x.shape[1]).float()]).to(x) for x in (a, b))
+    tiles = torch.cat([c, c.new_zeros(spare)]).view(-1, tile).diag_embed().to(device)
+    _dot[(len(tiles),)](a, b, tiles, tile, a.shape[1], how)
+    return tiles.diagonal(dim1=1, dim2=2).flatten()[:rows]
+
+
+@triton.jit
+def _matmul(a_ptr, b_ptr, out_ptr, M, N, K, SPLITS: tl.constexpr):
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)[:, None]
+    columns = tl.program_id(1) * 64 + tl.arange(0, 64)[None, :]
+    ks = tl.arange(0, 128)
+    total = tl.zeros((64, 64), tl.float32)
+    for split in range(SPLITS):
+        acc = tl.zeros((64, 64), tl.float32)
+        for first in range(split * K // SPLITS, (split + 1) * K // SPLITS, 128):
+            a = tl.load(a_ptr + rows * K + first + ks[None, :], rows < M, other=0.0)
+            b = tl.load(b_ptr + columns * K + first + ks[:, None], columns < N, other=0.0)
+            acc = tl.dot(a, b, acc)
+        total += acc
+    tl.store(out_ptr + rows * N + columns, total, (rows < M) & (columns < N))
+
+
+_CONFIGS = [triton.Config({"SPLITS": splits}) for splits in (1, 2)]
+_autotuned = triton.autotune(_CONFIGS, key=["M"])(_matmul)
+
+
+def _launch(kernel, a, b, **options):
+    (m, k), n = a.shape, b.shape[1]
+    out = a.new_empty(m, n)
+    grid = triton.cdiv(m, 64), triton.cdiv(n, 64)
+    kernel[grid](a.contiguous(), b.T.contiguous(), out, m, n, k, **options)
+    return out
+
+
+def matmul(a, b):
+    return _launch(_matmul, a, b, SPLITS=1)
+
+
+def split_k_matmul(a, b):
+    return _launch(_matmul, a, b, SPLITS=2 if len(a) < 16 else 1)
+
+
+def autotuned_matmul(a, b):
+    return _launch(_autotuned, a, b)
+
+
+@triton.jit
+def _elementwise(x_ptr, y_ptr, out_ptr, N: tl.constexpr, WHAT: tl.constexpr):
+    i = tl.arange(0, N)
+    x, y = tl.load(x_ptr + i), tl.load(y_ptr + i)
+    if WHAT == "arithmetic":
+        x = tl.where((x < y) & (y > 0), -x * y + tl.full((N,), 1.5, x.dtype), x - y)
+    elif WHAT == "fma":
+        x = tl.fma(x, y, -(x * y))
+    elif WHAT == "sum":
+        x = tl.cumsum(x, 0) - tl.sum(x)
+    elif WHAT == "toward zero":
+        x = x.to(out_ptr.dtype.element_ty, fp_downcast_rounding="rtz")
+    if WHAT == "atomic":
+        tl.atomic_add(out_ptr + i % 2, x)
+    else:
+        tl.store(out_ptr + i, x)
+
+
+def elementwise(what, x, y=None, dtype=None):
+    out = torch.zeros_like(x, dtype=dtype)
+    _elementwise[(1,)](x, x if y is None else y, out, len(x), what)
+    return out
