@@ -24,7 +24,7 @@ from samebits_kernels.triton import _attention, attention
 from samebits_kernels.triton._configs import default_attention_config
 
 pytestmark = RUNS_KERNELS
-both_ways = pytest.mark.parametrize("spread", [False, True], ids=["folded", "spread"])
+both_ways = pytest.mark.parametrize("split_kv", [False, True], ids=["folded", "split_kv"])
 
 
 def small_pool(tokens, dtype):
@@ -38,14 +38,15 @@ def random_tree(nodes, seed=0):
     return [-1 if i % 29 in (0, 1) else rng.randrange(max(i - 6, 0), i) for i in range(nodes)]
 
 
-def run(pool, requests, *, spread=None, window=None, softcap=None, config=None, **packing):
-    """Calls the public function, or with `spread` forces one of the two ways to merge splits."""
+def run(pool, requests, *, split_kv=None, window=None, softcap=None, config=None, **packing):
+    """Calls the public function, or with `split_kv` forces one of the two ways to merge splits."""
     q, k, v, batch = pack(pool, requests, window=window, **packing)
-    if spread is None:
+    if split_kv is None:
         result = attention(q, k, v, batch, window=window, softcap=softcap)
     else:
-        config = config or _attention.default_config(q, k, batch, capped=softcap is not None)
-        result = _attention.attend(q, k, v, batch, config, spread, window=window, softcap=softcap)
+        sizes = _attention.sizes_of(q, k, batch)
+        config = config or _attention.default_config(sizes, capped=softcap is not None)
+        result = _attention.attend(q, k, v, batch, config, split_kv, window=window, softcap=softcap)
     assert result.isfinite().all()  # or two NaNs could pass for the same bits
     return result
 
@@ -87,23 +88,23 @@ def test_decode_chunks_and_chains_match_one_prefill(dtype, window):
     prefill = run(pool, [span(262, 262)], window=window)
     decoded = [0, 31, 63, 64, 69, 70, 255, 256, 261]
     decodes = [span(position + 1, 1) for position in decoded]
-    for spread in (False, True):
-        assert_same_bits(run(pool, decodes, spread=spread, window=window), prefill[decoded])
-        chunks = run(pool, [span(75, 25), span(259, 5)], spread=spread, window=window)
+    for split_kv in (False, True):
+        assert_same_bits(run(pool, decodes, split_kv=split_kv, window=window), prefill[decoded])
+        chunks = run(pool, [span(75, 25), span(259, 5)], split_kv=split_kv, window=window)
         assert_same_bits(chunks, torch.cat([prefill[50:75], prefill[254:259]]))
 
 
 def test_a_tall_tile_changes_nothing():
     pool, requests = small_pool(300, torch.bfloat16), [span(300, 50), span(9, 1)]
     tall = default_attention_config(32, torch.bfloat16, this_gpu(), tall=True)
-    assert_same_bits(run(pool, requests, spread=False, config=tall), run(pool, requests))
+    assert_same_bits(run(pool, requests, split_kv=False, config=tall), run(pool, requests))
 
 
 @every_dtype
 def test_these_inputs_expose_a_prefill_without_splits(dtype):
     pool = small_pool(262, dtype)
     unsplit = replace(default_attention_config(32, dtype, this_gpu()), split=1024)
-    flawed = run(pool, [span(262, 6)], spread=False, config=unsplit)
+    flawed = run(pool, [span(262, 6)], split_kv=False, config=unsplit)
     assert differing(flawed, run(pool, span(262, 6).as_decodes())).any()
 
 
@@ -123,9 +124,9 @@ def test_these_inputs_expose_a_prefill_without_splits(dtype):
 def test_a_tree_matches_decoding_each_path(dtype, prefix, nodes, window):
     pool = small_pool(prefix + nodes, dtype)
     tree = span(prefix + nodes, nodes, random_tree(nodes))
-    decoded = run(pool, tree.as_decodes(), spread=False, window=window)
-    for spread in (False, True):
-        assert_same_bits(run(pool, [tree], spread=spread, window=window), decoded)
+    decoded = run(pool, tree.as_decodes(), split_kv=False, window=window)
+    for split_kv in (False, True):
+        assert_same_bits(run(pool, [tree], split_kv=split_kv, window=window), decoded)
 
 
 @pytest.mark.parametrize(
@@ -145,35 +146,35 @@ def test_these_inputs_expose_a_tree_that_is_only_masked(dtype, prefix, nodes):
         Request([i if i in seen else prefix + nodes for i in range(seen[-1] + 1)], 1)
         for seen in tree.visible_entries()
     ]
-    flawed, gathered = run(pool, masked, spread=False), run(pool, [tree])
+    flawed, gathered = run(pool, masked, split_kv=False), run(pool, [tree])
     assert differing(flawed, gathered).any()
     torch.testing.assert_close(flawed, gathered, rtol=0.02, atol=0.02)
 
 
 @both_ways
-def test_neighbours_and_position_change_nothing(spread):
+def test_neighbours_and_position_change_nothing(split_kv):
     pool = small_pool(300, torch.float16)
     tree, chain, decode = span(70, 7, random_tree(7)), span(260, 23), span(300, 1)
     alone = {id(request): run(pool, [request]) for request in (tree, chain, decode)}
     for requests in ([decode, tree, chain], [chain, decode, tree]):
         expected = torch.cat([alone[id(request)] for request in requests])
-        assert_same_bits(run(pool, requests, spread=spread), expected)
+        assert_same_bits(run(pool, requests, split_kv=split_kv), expected)
 
 
 def test_requests_are_found_past_the_first_block_of_the_search():
     pool = small_pool(8, torch.float16)
     requests = [span(3, 0)] * 127 + [span(5, 2), span(8, 3, [-1, -1, 0]), span(2, 1)]
-    assert_same_bits(run(pool, requests, spread=False), run(pool, requests[127:]))
+    assert_same_bits(run(pool, requests, split_kv=False), run(pool, requests[127:]))
 
 
 @both_ways
-def test_pages_and_stale_slots_change_nothing(spread):
+def test_pages_and_stale_slots_change_nothing(split_kv):
     pool = small_pool(262, torch.float16)
     requests = [span(262, 2), span(70, 4, [-1, 0, 0, 1])]
     expected = run(pool, requests, window=100, filler=0.0)
     for page_size in (1, 7, 48, 512):
         paging = {"page_size": page_size, "seed": page_size, "filler": 60000.0}
-        assert_same_bits(run(pool, requests, spread=spread, window=100, **paging), expected)
+        assert_same_bits(run(pool, requests, split_kv=split_kv, window=100, **paging), expected)
 
 
 def test_loose_upper_bounds_change_nothing():
@@ -187,8 +188,8 @@ def test_loose_upper_bounds_change_nothing():
 def test_a_soft_cap_is_the_same_in_every_phase():
     pool = small_pool(260, torch.float16)
     chain = span(260, 6)
-    decoded = run(pool, chain.as_decodes(), spread=True, softcap=0.5)
-    assert_same_bits(run(pool, [chain], spread=False, softcap=0.5), decoded)
+    decoded = run(pool, chain.as_decodes(), split_kv=True, softcap=0.5)
+    assert_same_bits(run(pool, [chain], split_kv=False, softcap=0.5), decoded)
 
 
 def test_layout_changes_nothing_and_inputs_are_kept():

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 import offline_compiler as offline
+from triton_testing import forget_tuning_tables
 
 from samebits_kernels import PagedBatch
 from samebits_kernels import triton as kernels
@@ -23,6 +24,7 @@ TENSOR_CORE_MMA = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "
 @pytest.fixture(autouse=True)
 def without_tables(monkeypatch):
     monkeypatch.setattr(_table, "tuned_config", lambda *_: None)
+    forget_tuning_tables()
 
 
 def empty(*shape, dtype):
@@ -68,7 +70,7 @@ def assert_one_way_to_multiply(variants, capability, dtype):
         assert len({kernel.metadata.num_warps for kernel in variants}) == 1
 
 
-# In segments; whole; wide; and with nothing a multiple of 16.
+# In splits; whole; wide; and with nothing a multiple of 16.
 WEIGHTS = [(4096, 4096), (14336, 4096), (28672, 4096), (130, 1601)]
 
 
@@ -88,7 +90,7 @@ def test_matmul_multiplies_alike_at_every_batch_size(capability, dtype, weights)
         if dtype == FP8:
             function, weight = kernels.matmul_fp8, [*weight, empty(n, dtype=FP32)]
         variants = []
-        for m in (1, 16, 65, 8192):
+        for m in (1, 16, 65, 320, 8192):
             a = empty(m, k, dtype=BF16 if dtype == FP8 else dtype)
             compiled = build(capability, function, a, *weight)
             assert not any(map(offline.float_sums, compiled))
@@ -142,7 +144,7 @@ def attention_call(requests, queries, shape, dtype, *, tree=False, page_size=16,
     return empty(requests * queries, heads, head_dim, dtype=dtype), cache, cache, batch
 
 
-# requests, queries, whether a tree, and whether the splits are spread over programs
+# requests, queries, whether a tree, and whether split-KV is used
 PHASES = [
     (1, 4096, False, False),
     (1, 200, False, False),
@@ -170,10 +172,10 @@ LLAMA, SMOLLM, WIDE = (32, 8, 128), (9, 3, 64), (16, 8, 256)
 )
 def test_attention_computes_alike_in_every_phase(capability, dtype, shape, softcap):
     variants = set()
-    for requests, queries, tree, spread in PHASES:
+    for requests, queries, tree, split_kv in PHASES:
         call = attention_call(requests, queries, shape, dtype, tree=tree)
         compiled = build(capability, kernels.attention, *call, softcap=softcap)
-        assert (compiled[-1].name == "merge_kernel") == spread
+        assert (compiled[-1].name == "merge_kernel") == split_kv
         # A sum of two terms has no order, so no layout can matter.
         assert {terms for kernel in compiled for terms, _ in offline.float_sums(kernel)} == {2}
         variants.add(named("attention_kernel", compiled))
@@ -193,6 +195,18 @@ def test_no_batch_page_size_window_or_layout_selects_another_attention():
         ((padded(q, 3), misaligned(k), v, batch), {}),
     ]:
         assert build(90, kernels.attention, *call, **options) == first
+
+
+@pytest.mark.parametrize("queries", [1, 4096])
+def test_decode_and_prefill_do_not_spill_on_blackwell(queries):
+    for kernel in build(100, kernels.attention, *attention_call(1, queries, LLAMA, BF16)):
+        assert offline.resource_usage(kernel)["STACK"] == 0
+
+
+def test_ada_adds_each_run_of_fp8_products_outside_the_tensor_core():
+    operands = empty(1, 4096, dtype=BF16), empty(14336, 4096, dtype=FP8).T, empty(14336, dtype=FP32)
+    kernel = named("_matmul_kernel", build(89, kernels.matmul_fp8, *operands))
+    assert "arith.addf" in kernel.asm["ttgir"]
 
 
 def test_two_decoding_programs_fit_one_hopper_processor():

@@ -20,6 +20,7 @@ from triton_testing import (
 
 from samebits_kernels.triton import _matmul, controls, matmul, matmul_fp8, quantize_fp8
 from samebits_kernels.triton._configs import default_matmul_config
+from samebits_kernels.triton._fp8 import quantize_fp8_per_tensor
 from samebits_kernels.triton._tuning.probes import cancelling_fp8_product, cancelling_product
 
 pytestmark = RUNS_KERNELS
@@ -62,12 +63,12 @@ def test_batch_size_and_position_change_nothing(dtype):
 
 @every_dtype
 @pytest.mark.parametrize("k", [1024, 1601])
-def test_folding_in_the_kernel_matches_spreading(dtype, k):
+def test_folding_in_the_kernel_matches_split_k(dtype, k):
     a, b = cancelling_product(7, 48, k, dtype, DEVICE)
-    spread = multiply(a, b, spread=True)
-    assert_same_bits(multiply(a, b, spread=False), spread)
-    one_segment = multiply(a, b, spread=False, segment=2048)
-    assert differing(one_segment, spread).float().mean() > 0.5
+    split_k = multiply(a, b, split_k=True)
+    assert_same_bits(multiply(a, b, split_k=False), split_k)
+    one_split = multiply(a, b, split_k=False, split=2048)
+    assert differing(one_split, split_k).float().mean() > 0.5
 
 
 @pytest.mark.parametrize("k", [1024, 1000])
@@ -76,8 +77,8 @@ def test_fetching_by_descriptor_changes_nothing(k):
         pytest.skip("descriptors need sm_90")
     a, b = cancelling_product(70, 130, k, torch.bfloat16, DEVICE)
     expected = multiply(a, b, tma=False)
-    for spread in (False, True):
-        assert_same_bits(multiply(a, b, tma=True, spread=spread), expected)
+    for split_k in (False, True):
+        assert_same_bits(multiply(a, b, tma=True, split_k=split_k), expected)
     for view in (*other_layouts(a)[1:3], a[:1].expand(70, -1)):
         assert_same_bits(multiply(view, b, tma=True)[0], expected[0])
 
@@ -137,8 +138,26 @@ def test_fp8_matmul_is_invariant():
 
     quantized, a_scale = quantize_fp8(a)
     operands = (quantized, weight.T, (a_scale, b_scale), a.dtype)
-    assert_same_bits(multiply(*operands, spread=False), whole)
-    assert differing(multiply(*operands, spread=False, segment=1024), whole).any()
+    assert_same_bits(multiply(*operands, split_k=False), whole)
+    assert differing(multiply(*operands, split_k=False, split=1024), whole).any()
+
+
+def test_one_scale_for_a_whole_tensor_matches_torch_exactly():
+    require_fp8()
+    x = gaussian(5, 77, dtype=torch.bfloat16)
+    values, scale = quantize_in_torch(x.view(1, -1))
+    for found, expected in zip(
+        quantize_fp8_per_tensor(x), (values.view(5, 77), scale[0]), strict=True
+    ):
+        assert_same_bits(found, expected)
+
+
+def test_fp8_sums_leave_the_narrow_accumulator():
+    """Left in 14 bits, a long sum of positive terms falls short by over 1%."""
+    require_fp8()
+    a, weight = (gaussian(64, 4096, dtype=torch.float32, seed=s).abs().to(FP8) for s in (0, 1))
+    found = multiply(a, weight.T, out_dtype=torch.float32, split=4096)
+    assert (found / (a.double() @ weight.double().T) - 1).abs().max() < 2e-3
 
 
 @every_dtype

@@ -111,6 +111,18 @@ def test_a_flawed_configuration_is_rejected_however_fast(flaw, why):
     assert outcome.rejected == {why: 1}
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_out_of_time_the_defaults_stay_and_the_rest_is_counted(threads):
+    slow = Behaviour((1,), {1: 99})
+    problem = MadeUp({OTHER: slow, TALL: slow, SHORT: Behaviour((1,), {1: 2})})
+    cut, whole = (
+        tune(problem, timer, lambda *_: None, deadline=end, threads=threads) for end in (0, 1e99)
+    )
+    assert [choice.config for choice in cut.choices] == [DEFAULT, DEFAULT]
+    assert cut.rejected == {"not tried for lack of time": 4 - threads}
+    assert (whole.choices[0].config, whole.rejected) == (SHORT, {})
+
+
 def test_a_cuda_fault_ends_the_sweep():
     fault = Behaviour((1,), {1: 1}, error=RuntimeError("an illegal memory access"))
     with pytest.raises(RuntimeError, match="illegal"):
@@ -119,7 +131,7 @@ def test_a_cuda_fault_ends_the_sweep():
 
 def test_a_probe_that_cannot_tell_two_orders_apart_is_not_trusted():
     with pytest.raises(TuningError, match="blind"):
-        chosen(MadeUp({replace(DEFAULT, segment=1024): Behaviour((1,), {1: 1})}))
+        chosen(MadeUp({replace(DEFAULT, split=1024): Behaviour((1,), {1: 1})}))
 
 
 def test_defaults_that_disagree_are_reported():
@@ -159,7 +171,7 @@ def test_entries_accumulate_and_one_failure_costs_only_its_own(table_path, capsy
         lambda table: table.update(format=2),
         lambda table: table.update(entries=[]),
         lambda table: table["entries"]["matmul x"].clear(),
-        lambda table: table["entries"]["matmul x"][0]["config"].update(segment=1024),
+        lambda table: table["entries"]["matmul x"][0]["config"].update(split=1024),
         lambda table: table["entries"]["matmul x"][0]["config"].update(block_k=1024),
         lambda table: table["entries"]["matmul x"][0]["config"].pop("warps"),
     ],
@@ -184,6 +196,21 @@ def test_no_batch_size_changes_a_defaults_order_or_instruction(n, k, dtype):
         assert device.is_hopper or len({c.block_m for c in configs}) == 1
         orders |= {config.order for config in configs}
     assert len(orders) == 1
+
+
+def test_a_table_with_the_earlier_names_is_read(table_path):
+    _table.write(table_path, {"matmul x": [_table.Choice(1, SHORT, 1.0)]})
+    earlier = table_path.read_text().replace("split_k", "spread").replace("split", "segment")
+    table_path.write_text(earlier)
+    assert _table.tuned_config("Made-up GPU", "matmul x", 1) == SHORT
+
+
+def test_hopper_takes_shorter_tiles_where_they_fill_its_waves():
+    hopper = Device("h", 90, 132)
+    qkv = {
+        m: default_matmul_config(m, 6144, 4096, torch.bfloat16, hopper) for m in (256, 320, 8192)
+    }
+    assert [config.block_m for config in qkv.values()] == [128, 64, 128]
 
 
 def test_tensors_on_a_cpu_are_refused():

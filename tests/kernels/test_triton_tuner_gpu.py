@@ -10,6 +10,7 @@ from triton_testing import (
     INTERPRETED,
     RUNS_KERNELS,
     assert_same_bits,
+    forget_tuning_tables,
     require_fp8,
     this_gpu,
 )
@@ -18,8 +19,7 @@ from samebits_kernels import triton as kernels
 from samebits_kernels.triton import _attention, _matmul, _table
 from samebits_kernels.triton._tuning import attention, matmul
 from samebits_kernels.triton._tuning.probes import cancelling_product
-from samebits_kernels.triton._tuning.run import tune_into
-from samebits_kernels.triton._tuning.timer import gpu_seconds
+from samebits_kernels.triton._tuning.run import gpu_timer, tune_into
 
 pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
 BF16 = torch.bfloat16
@@ -35,14 +35,15 @@ def tune(tmp_path, monkeypatch):
 
     def tune_one(make_problem):
         path = tmp_path / _table.file_name(this_gpu().name)
-        assert tune_into(path, [make_problem], untimed if INTERPRETED else gpu_seconds) == 0
-        _table._installed.cache_clear()
+        timer, threads = (untimed, 1) if INTERPRETED else (gpu_timer, 4)
+        assert tune_into(path, [make_problem], timer, threads=threads) == 0
+        forget_tuning_tables()
         (choices,) = _table.read(path).values()
         return choices
 
     monkeypatch.setenv(_table.DIRECTORY_VARIABLE, str(tmp_path))
     yield tune_one
-    _table._installed.cache_clear()
+    forget_tuning_tables()
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
@@ -73,7 +74,7 @@ def test_tuning_attention(tune, monkeypatch, capsys):
         monkeypatch.setattr(attention, "PROBE_CONTEXT", 516)
     batches = {1: [(2, 300)], 64: [(1, 70)]}
     choices = tune(partial(attention.AttentionProblem, 2, 1, 32, BF16, DEVICE, batches))
-    assert "configurations: 2; groups by bits: 2\n" in capsys.readouterr().out
+    assert "configurations: 3; groups by bits: 2\n" in capsys.readouterr().out
 
     pool = make_pool(600, 2, 1, 32, BF16, cancelling=True)
     decode, chunk = (pack(pool, [span(600, queries)]) for queries in (1, 20))

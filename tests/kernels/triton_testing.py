@@ -34,6 +34,13 @@ def this_gpu():
     return device_of(torch.empty(0, device=DEVICE))
 
 
+def forget_tuning_tables():
+    from samebits_kernels.triton import _attention, _matmul, _table
+
+    for cached in (_table._installed, _attention.choose, _matmul.choose):
+        cached.cache_clear()
+
+
 def require_fp8():
     if this_gpu().capability < 89:
         pytest.skip("fp8 needs sm_89")

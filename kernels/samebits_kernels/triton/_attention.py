@@ -1,6 +1,8 @@
 """Launches paged attention. Whatever it decides from the batch affects speed, not bits."""
 
 import math
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from samebits_kernels._batch import PagedBatch
 from samebits_kernels.triton import _table
 from samebits_kernels.triton._attention_kernels import TREE_LANES, attention_kernel, merge_kernel
 from samebits_kernels.triton._configs import AttentionConfig, default_attention_config
-from samebits_kernels.triton._device import cdiv, device_of, launch, next_power_of_2
+from samebits_kernels.triton._device import Device, cdiv, device_of, launch, next_power_of_2
 from samebits_kernels.triton._layout import fresh_copy, is_vectorisable
 from samebits_kernels.triton._ragged import tree_paths
 
@@ -19,11 +21,34 @@ _MAX_POSITIONS = 2**30
 _MAX_BLOCK_V = 128
 _LONGEST_VERIFY = 128
 _MAX_WORKSPACE_BYTES = 2**28
-_MAX_SPREAD_SPLITS = 2**15  # a grid's second axis ends at 65,535
+_MOST_SPLITS = 2**15  # a grid's second axis ends at 65,535
 _MAX_PATH_ENTRIES = 2**28
 _MERGE_HEADS = 4
 _TALL_TILE = 128
 _FEW_ROWS = 16
+
+
+class Sizes(NamedTuple):
+    """All that the host decides by. A model's layers share it, so the decisions are cached."""
+
+    tokens: int
+    heads: int
+    head_dim: int
+    kv_heads: int
+    requests: int
+    longest_query: int
+    longest_context: int
+    is_tree: bool
+    dtype: torch.dtype
+    device: Device
+
+
+def sizes_of(q: Tensor, k: Tensor, batch: PagedBatch) -> Sizes:
+    (tokens, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.shape
+    requests, pages = batch.block_table.shape
+    longest = min(batch.max_query_len, tokens), min(batch.max_kv_len, pages * page_size)
+    rest = batch.parents is not None, q.dtype, device_of(q)
+    return Sizes(tokens, heads, head_dim, kv_heads, requests, *longest, *rest)
 
 
 def attention(
@@ -35,81 +60,61 @@ def attention(
     window: int | None,
     softcap: float | None,
 ) -> Tensor:
-    device_of(q)
-    tokens, heads, head_dim = q.shape
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise ValueError(f"head_dim must be between 1 and {MAX_HEAD_DIM}, not {head_dim}")
-    if max(tokens * heads, _longest_context(k, batch)) > _MAX_POSITIONS:
-        raise ValueError("tokens × heads, and each request's cache, may be at most 2^30 long")
-    if q.numel() == 0:
+    sizes = sizes_of(q, k, batch)
+    if not (plan := choose(sizes, softcap is not None)):
         return q.new_empty(q.shape)
-    if min(batch.max_query_len, batch.kv_len.shape[0], _longest_context(k, batch)) < 1:
+    return attend(q, k, v, batch, *plan, scale=scale, window=window, softcap=softcap, sizes=sizes)
+
+
+@lru_cache(maxsize=1024)
+def choose(sizes: Sizes, capped: bool) -> tuple[AttentionConfig, bool] | None:
+    """The configuration and whether to use split-KV, or None if there are no queries."""
+    if not 0 < sizes.head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"head_dim must be between 1 and {MAX_HEAD_DIM}, not {sizes.head_dim}")
+    if max(sizes.tokens * sizes.heads, sizes.longest_context) > _MAX_POSITIONS:
+        raise ValueError("tokens × heads, and each request's cache, may be at most 2^30 long")
+    if sizes.tokens * sizes.heads == 0:
+        return None
+    if min(sizes.longest_query, sizes.requests, sizes.longest_context) < 1:
         raise ValueError("there are queries, so the batch's maxima and block table cannot be empty")
-    if batch.parents is not None and tokens * _longest_query(q, batch) > _MAX_PATH_ENTRIES:
+    if sizes.is_tree and sizes.tokens * sizes.longest_query > _MAX_PATH_ENTRIES:
         raise ValueError(
             "with parents, queries × max_query_len may be at most 2^28; "
             "send long prefills in a call of their own"
         )
-    if softcap is None:
-        config = _tuned_config(q, k, batch) or default_config(q, k, batch)
-    else:  # a cap is compiled separately, and tuning has not compared those bits
-        config = default_config(q, k, batch, capped=True)
-    spread = should_spread(q, k, batch, config)
-    return attend(q, k, v, batch, config, spread, scale=scale, window=window, softcap=softcap)
+    key = _table.attention_key(sizes.head_dim, sizes.heads // sizes.kv_heads, sizes.dtype)
+    tuned = _table.tuned_config(sizes.device.name, key, cdiv(sizes.tokens, sizes.requests))
+    # A cap is compiled separately, and tuning has not compared those bits.
+    config = tuned if tuned and not capped else default_config(sizes, capped=capped)
+    return config, should_split_kv(sizes, config)
 
 
-def _mean_query(q: Tensor, batch: PagedBatch) -> int:
-    return cdiv(q.shape[0], batch.kv_len.shape[0])
-
-
-def _tuned_config(q: Tensor, k: Tensor, batch: PagedBatch) -> AttentionConfig | None:
-    key = _table.attention_key(q.shape[2], q.shape[1] // k.shape[2], q.dtype)
-    return _table.tuned_config(device_of(q).name, key, _mean_query(q, batch))
-
-
-def default_config(
-    q: Tensor, k: Tensor, batch: PagedBatch, *, capped: bool = False
-) -> AttentionConfig:
-    device, (tokens, heads, head_dim) = device_of(q), q.shape
+def default_config(sizes: Sizes, *, capped: bool = False) -> AttentionConfig:
     # In a tree, the whole tile takes a turn for each of its nodes, so height has a price.
     tall = (
-        batch.parents is None
-        and _mean_query(q, batch) * (heads // k.shape[2]) >= _TALL_TILE
-        and tokens * heads >= _TALL_TILE * device.processors
+        not sizes.is_tree
+        and cdiv(sizes.tokens, sizes.requests) * (sizes.heads // sizes.kv_heads) >= _TALL_TILE
+        and sizes.tokens * sizes.heads >= _TALL_TILE * sizes.device.processors
     )
-    return default_attention_config(head_dim, q.dtype, device, tall=tall, capped=capped)
+    return default_attention_config(
+        sizes.head_dim, sizes.dtype, sizes.device, tall=tall, capped=capped
+    )
 
 
-def _longest_query(q: Tensor, batch: PagedBatch) -> int:
-    return min(batch.max_query_len, q.shape[0])
-
-
-def _longest_context(k: Tensor, batch: PagedBatch) -> int:
-    return min(batch.max_kv_len, batch.block_table.shape[1] * k.shape[1])
-
-
-def _tiles(q: Tensor, k: Tensor, batch: PagedBatch, config: AttentionConfig) -> int:
-    """Programs that cover every query once, numbered as by `_ragged.first_tile`."""
-    kv_heads = k.shape[2]
-    rows = q.shape[0] * (q.shape[1] // kv_heads)
-    return (rows // config.block_m + batch.kv_len.shape[0]) * kv_heads
-
-
-def should_spread(q: Tensor, k: Tensor, batch: PagedBatch, config: AttentionConfig) -> bool:
+def should_split_kv(sizes: Sizes, config: AttentionConfig) -> bool:
     """Whether a decode or verify step has too few tiles to fill the GPU without split-KV."""
-    requests, kv_heads = batch.kv_len.shape[0], k.shape[2]
-    rows = cdiv(q.shape[0] * q.shape[1], requests * kv_heads)
-    tiles = requests * kv_heads * cdiv(rows, config.block_m)
+    rows = cdiv(sizes.tokens * sizes.heads, sizes.requests * sizes.kv_heads)
+    tiles = sizes.requests * sizes.kv_heads * cdiv(rows, config.block_m)
     # Partial results cost traffic in proportion to the rows. With few rows they are nearly free,
     # and also even out requests of different lengths.
-    enough = device_of(q).processors * (2 if rows <= _FEW_ROWS else 0.75)
-    splits = cdiv(_longest_context(k, batch), config.split)
+    enough = sizes.device.processors * (2 if rows <= _FEW_ROWS else 0.75)
+    splits = cdiv(sizes.longest_context, config.split)
     return (
-        _longest_query(q, batch) <= min(_LONGEST_VERIFY, config.split)
-        and (splits > 1 or batch.parents is not None)
-        and tiles < enough
-        and splits <= _MAX_SPREAD_SPLITS
-        and q.numel() * splits * 4 <= _MAX_WORKSPACE_BYTES
+        sizes.longest_query <= min(_LONGEST_VERIFY, config.split)
+        and (splits > 1 or sizes.is_tree)
+        and (tiles < enough or config.always_split_kv)
+        and splits <= _MOST_SPLITS
+        and sizes.tokens * sizes.heads * sizes.head_dim * splits * 4 <= _MAX_WORKSPACE_BYTES
     )
 
 
@@ -119,58 +124,58 @@ def attend(
     v: Tensor,
     batch: PagedBatch,
     config: AttentionConfig,
-    spread: bool,
+    split_kv: bool,
     *,
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sizes: Sizes | None = None,
 ) -> Tensor:
-    """With `spread`, each split gets its own program and a second kernel merges them."""
-    tokens, heads, head_dim = q.shape
-    _, page_size, kv_heads, _ = k.shape
+    """With `split_kv`, each split gets its own program and a second kernel merges them."""
+    sizes = sizes or sizes_of(q, k, batch)
+    tokens, heads, head_dim, kv_heads, requests, longest_query, longest_context = sizes[:7]
     # Strides are passed in vectors, so the kernel knows their alignment without specialising.
-    vector = math.gcd(head_dim, 16 // q.element_size())
+    vector = math.gcd(head_dim, 16 // sizes.dtype.itemsize)
     if not is_vectorisable(q, vector):
         q = fresh_copy(q)
-    if k.stride() != v.stride() or not (is_vectorisable(k, vector) and is_vectorisable(v, vector)):
+    if k.stride() != v.stride() or not is_vectorisable(k, vector) or v.data_ptr() % 16:
         k, v = fresh_copy(k), fresh_copy(v)
-    if max(k.stride()[:2]) // vector >= 2**31:
+    strides = [stride // vector for stride in q.stride()[:2] + k.stride()[:3]]
+    if max(strides[2:4]) >= 2**31:
         raise ValueError("the cache's pages, and the slots in a page, lie too far apart")
-    table = batch.block_table
+    table, page_size = batch.block_table, k.shape[1]
     if table.stride(1) != 1:
         table = table.contiguous()
     query_start, kv_len = batch.query_start.contiguous(), batch.kv_len.contiguous()
 
-    longest_query = _longest_query(q, batch)
-    splits = cdiv(_longest_context(k, batch), config.split) if spread else 1
-    programs_per_tile = splits
+    programs_per_tile = splits = cdiv(longest_context, config.split) if split_kv else 1
     paths = None
     if batch.parents is not None:
         paths = tree_paths(batch.parents, query_start, longest_query)
-        if spread:
+        if split_kv:
             splits_with_nodes = min(cdiv(longest_query - 1, config.split) + 1, splits)
             programs_per_tile += splits_with_nodes * (TREE_LANES.value - 1)
     window = min(window or _MAX_POSITIONS, _MAX_POSITIONS)
-    batch_arguments = (query_start, kv_len, paths, kv_len.shape[0], window, 1 + longest_query)
+    batch_arguments = (query_start, kv_len, paths, requests, window, 1 + longest_query, splits)
 
-    out = target = q.new_empty(q.shape)
+    out = target = q.new_empty(tokens, heads, head_dim)
     stats = None
-    if spread:
-        target = q.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
-        stats = q.new_empty((tokens, heads, splits, 2), dtype=torch.float32)
-    block_d = max(next_power_of_2(head_dim), 16)
+    if split_kv:
+        target = q.new_empty(tokens, heads, splits, head_dim, dtype=torch.float32)
+        stats = target.new_empty(tokens, heads, splits, 2)
+    group, block_d = heads // kv_heads, max(next_power_of_2(head_dim), 16)
     block_v = min(block_d, _MAX_BLOCK_V)
+    tiles = (tokens * group // config.block_m + requests) * kv_heads  # as `first_tile` counts them
     launch(
         attention_kernel,
-        (_tiles(q, k, batch, config), programs_per_tile, block_d // block_v),
-        *(q, k, v, target, stats, table, *batch_arguments, splits),
-        *(kv_heads, page_size, *division_constants(page_size), table.stride(0)),
-        *(stride // vector for stride in q.stride()[:2] + k.stride()[:3]),
+        (tiles, programs_per_tile, block_d // block_v),
+        *(q, k, v, target, stats, table, *batch_arguments),
+        *(kv_heads, page_size, *division_constants(page_size), table.stride(0), *strides),
         *_score_scales(head_dim**-0.5 if scale is None else scale, softcap),
-        SPREAD=spread,
+        SPLIT_KV=split_kv,
         TREE=paths is not None,
         CAP=softcap is not None,
-        GROUP=heads // kv_heads,
+        GROUP=group,
         HEAD_DIM=head_dim,
         VECTOR=vector,
         SPLIT=config.split,
@@ -181,11 +186,11 @@ def attend(
         num_stages=config.stages,
         num_warps=config.warps,
     )
-    if spread:
+    if split_kv:
         launch(
             merge_kernel,
             (tokens, cdiv(heads, _MERGE_HEADS)),
-            *(target, stats, out, *batch_arguments, splits, heads),
+            *(target, stats, out, *batch_arguments, heads),
             HEAD_DIM=head_dim,
             SPLIT=config.split,
             BLOCK_H=_MERGE_HEADS,

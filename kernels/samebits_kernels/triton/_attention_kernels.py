@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from samebits_kernels.triton._online_softmax import (
-    EMPTY_PEAK,
+    EMPTY_MAX,
     absorb,
     block_scores,
     empty_state,
@@ -17,7 +17,7 @@ from samebits_kernels.triton._online_softmax import (
 )
 from samebits_kernels.triton._ragged import first_tile, request_of_tile, request_of_token
 
-# Nodes take turns at the blocks that hold their paths. With SPREAD, this many programs share them.
+# Nodes take turns at the blocks that hold their paths. With SPLIT_KV, so many programs share them.
 TREE_LANES = tl.constexpr(8)
 _MERGE_BATCH = tl.constexpr(8)
 
@@ -72,8 +72,8 @@ def attention_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
-    out_ptr: tl.tensor,  # [T, H, D], or with SPREAD [T, H, splits, D] in fp32
-    stats_ptr: tl.tensor,  # with SPREAD [T, H, splits, 2]
+    out_ptr: tl.tensor,  # [T, H, D], or with SPLIT_KV [T, H, splits, D] in fp32
+    stats_ptr: tl.tensor,  # with SPLIT_KV [T, H, splits, 2]
     table_ptr: tl.tensor,
     start_ptr: tl.tensor,
     kv_len_ptr: tl.tensor,
@@ -94,7 +94,7 @@ def attention_kernel(
     kv_head_stride: tl.int64,
     inner_scale: tl.float32,
     outer_scale: tl.float32,
-    SPREAD: tl.constexpr,
+    SPLIT_KV: tl.constexpr,
     TREE: tl.constexpr,
     CAP: tl.constexpr,
     GROUP: tl.constexpr,
@@ -110,7 +110,7 @@ def attention_kernel(
 
     Order: positions are cut into splits of SPLIT and blocks of BLOCK_N, counted from 0. Each split
     is an online softmax over its blocks, from an empty state; the splits are merged left to right.
-    That happens here, or with SPREAD, where a program takes one split, in `merge_kernel`.
+    That happens here, or with SPLIT_KV, where a program takes one split, in `merge_kernel`.
     Rounding: the weights to the input dtype before they meet V, and the result when it is stored.
     """
     # Last tile first: later queries see more keys, and the longest programs should start early.
@@ -125,7 +125,7 @@ def attention_kernel(
     end_node = tl.minimum(tl.cdiv(first_row + BLOCK_M, GROUP), query_len)
 
     split = tl.program_id(1)
-    if SPREAD and TREE:
+    if SPLIT_KV and TREE:
         past_prefix = split - prefix // SPLIT
         if past_prefix >= 0:
             split = prefix // SPLIT + past_prefix // TREE_LANES
@@ -153,7 +153,7 @@ def attention_kernel(
     # Some query sees each position in [begin, end). Nothing else is loaded, as 0 * NaN is NaN.
     begin = tl.maximum(lowest - window + 1, 0)
     end = highest + 1
-    if SPREAD:
+    if SPLIT_KV:
         begin = tl.maximum(begin, split * SPLIT)
         end = tl.minimum(end, (split + 1) * SPLIT)
     if begin >= end:
@@ -185,8 +185,8 @@ def attention_kernel(
     v_ptr += kv_head.to(tl.int64) * kv_head_stride * VECTOR
     table_ptr += request.to(tl.int64) * table_stride
 
-    peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
-    total_peak, total_mass, total_acc = empty_state(BLOCK_M, BLOCK_V)
+    m_i, l_i, acc = empty_state(BLOCK_M, BLOCK_V)
+    m_total, l_total, acc_total = empty_state(BLOCK_M, BLOCK_V)
     paging = (begin, end, table_ptr, page_size, page_magic.to(tl.uint32), page_shift.to(tl.uint32))
     turn = 0
     pages, slots = _locate(block, turn, paging, tree, BLOCK_N)
@@ -194,12 +194,10 @@ def attention_kernel(
     for _ in range(steps):
         # Merging at the end of a step would read a product that, on Hopper, is still in flight:
         # Triton does not wait for it there.
-        if not SPREAD:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+        if not SPLIT_KV:  # noqa: SIM102 (this test is made at compile time, the next at run time)
             if (block % (SPLIT // BLOCK_N) == 0) & (turn == 0):
-                total_peak, total_mass, total_acc = merge(
-                    total_peak, total_mass, total_acc, peak, mass, acc
-                )
-                peak, mass, acc = empty_state(BLOCK_M, BLOCK_V)
+                m_total, l_total, acc_total = merge(m_total, l_total, acc_total, m_i, l_i, acc)
+                m_i, l_i, acc = empty_state(BLOCK_M, BLOCK_V)
 
         offsets = (_wide_product(pages, page_stride) + _wide_product(slots, slot_stride)) * VECTOR
         k = tl.load(k_ptr + offsets[:, None] + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
@@ -215,7 +213,7 @@ def attention_kernel(
                 viewpoints = tl.where(waits, -1, row_positions)
             positions = block * BLOCK_N + tl.arange(0, BLOCK_N)
             scores = _hide_unseen(scores, viewpoints, positions, window)
-        peak, mass, acc = absorb(peak, mass, acc, scores, v)
+        m_i, l_i, acc = absorb(m_i, l_i, acc, scores, v)
 
         if TREE:
             turn = tl.where((block < end_common) | (turn + 1 == turns), 0, turn + 1)
@@ -227,13 +225,13 @@ def attention_kernel(
     packed = start * GROUP + first_row + tl.arange(0, BLOCK_M)
     live = (packed >= (start + first_node) * GROUP) & (packed < (start + end_node) * GROUP)
     out_rows = ((packed // GROUP * kv_heads + kv_head) * GROUP + packed % GROUP).to(tl.int64)
-    if SPREAD:
+    if SPLIT_KV:
         out_rows = out_rows * splits + split
-        tl.store(stats_ptr + 2 * out_rows, peak, live & (tl.program_id(2) == 0))
-        tl.store(stats_ptr + 2 * out_rows + 1, mass, live & (tl.program_id(2) == 0))
+        tl.store(stats_ptr + 2 * out_rows, m_i, live & (tl.program_id(2) == 0))
+        tl.store(stats_ptr + 2 * out_rows + 1, l_i, live & (tl.program_id(2) == 0))
     else:
-        peak, mass, acc = merge(total_peak, total_mass, total_acc, peak, mass, acc)
-        acc = normalise(mass, acc)
+        m_i, l_i, acc = merge(m_total, l_total, acc_total, m_i, l_i, acc)
+        acc = normalise(l_i, acc)
     out_mask = live[:, None] & (v_dims[None, :] < HEAD_DIM)
     tl.store(out_ptr + out_rows[:, None] * HEAD_DIM + v_dims[None, :], acc, out_mask)
 
@@ -273,20 +271,20 @@ def merge_kernel(
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     rows = token.to(tl.int64) * heads + head
     dims = tl.arange(0, BLOCK_D)[None, :]
-    peak, mass, acc = empty_state(BLOCK_H, BLOCK_D)
+    m_i, l_i, acc = empty_state(BLOCK_H, BLOCK_D)
     for first in range(first_split, end_split, _MERGE_BATCH):
         states = ()  # type: tuple
         for i in tl.static_range(_MERGE_BATCH):
             present = (head < heads) & (first + i < end_split)
             index = rows * splits + first + i
-            next_peak = tl.load(stats_ptr + 2 * index, present, other=EMPTY_PEAK)
-            next_mass = tl.load(stats_ptr + 2 * index + 1, present, other=0.0)
+            m_next = tl.load(stats_ptr + 2 * index, present, other=EMPTY_MAX)
+            l_next = tl.load(stats_ptr + 2 * index + 1, present, other=0.0)
             acc_ptrs = partial_ptr + index[:, None] * HEAD_DIM + dims
-            next_acc = tl.load(acc_ptrs, present[:, None] & (dims < HEAD_DIM), other=0.0)
-            states += ((next_peak, next_mass, next_acc),)
+            acc_next = tl.load(acc_ptrs, present[:, None] & (dims < HEAD_DIM), other=0.0)
+            states += ((m_next, l_next, acc_next),)
         # Keeps the loads in flight together. To save registers, ptxas would put each by its use.
         tl.debug_barrier()
         for i in tl.static_range(_MERGE_BATCH):
-            peak, mass, acc = merge(peak, mass, acc, states[i][0], states[i][1], states[i][2])
+            m_i, l_i, acc = merge(m_i, l_i, acc, states[i][0], states[i][1], states[i][2])
     out_mask = (head < heads)[:, None] & (dims < HEAD_DIM)
-    tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(mass, acc), out_mask)
+    tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(l_i, acc), out_mask)

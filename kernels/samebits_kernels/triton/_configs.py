@@ -7,7 +7,6 @@ or two, each with 64 rows of its own.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 
@@ -16,8 +15,8 @@ from samebits_kernels.triton._device import Device, cdiv
 
 @dataclass(frozen=True)
 class MatmulConfig:
-    segment: int  # K is summed in runs of this length, a multiple of block_k
-    spread: bool  # one program for each segment, instead of one for all of them
+    split: int  # K is summed in runs of this length, a multiple of block_k
+    split_k: bool  # one program for each split, instead of one that adds them all
     block_m: int
     block_n: int
     block_k: int
@@ -26,18 +25,18 @@ class MatmulConfig:
     tma: bool = False  # fetch with the tensor memory accelerator where the strides allow it
 
     def __post_init__(self) -> None:
-        if min(self.segment, self.block_k) < 1 or self.segment % self.block_k:
-            raise ValueError("segment must be a positive multiple of block_k")
+        if min(self.split, self.block_k) < 1 or self.split % self.block_k:
+            raise ValueError("split must be a positive multiple of block_k")
 
     def __str__(self) -> str:
         tile = f"{self.block_m}×{self.block_n}×{self.block_k}"
-        flags = ", spread" * self.spread + ", TMA" * self.tma
-        return f"segment {self.segment}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
+        flags = ", split-K" * self.split_k + ", TMA" * self.tma
+        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
 
     @property
     def order(self) -> tuple[int, ...]:
         """The parameters that decide the reduction order on any hardware."""
-        return (self.segment,)
+        return (self.split,)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,7 @@ class AttentionConfig:
     block_m: int
     warps: int
     stages: int
+    always_split_kv: bool = False  # in every step that allows it, however many tiles it has
 
     def __post_init__(self) -> None:
         if min(self.split, self.block_n) < 1 or self.split % self.block_n:
@@ -54,7 +54,8 @@ class AttentionConfig:
 
     def __str__(self) -> str:
         tile = f"{self.block_m}×{self.block_n}"
-        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages"
+        flags = ", always split-KV" * self.always_split_kv
+        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -64,60 +65,66 @@ class AttentionConfig:
 
 # A constant near a large GPU's processor count: the order must not depend on the actual count.
 _PROGRAMS_TO_FILL_A_GPU = 128
-SEGMENT_UNIT = 256  # every block_k divides it
-_SHORTEST_TENSOR_CORE_SEGMENT = 512
+SPLIT_UNIT = 256  # every block_k divides it
+_SHORTEST_TENSOR_CORE_SPLIT = 512
 _WARP_GROUP_ROWS = 64
 _ROWS_PER_WARP = 16
 _TILE = 128
 _WIDE_TILE = 256
 _WIDE_WEIGHT = 96 * _WIDE_TILE  # from here, one row of wide tiles occupies most of a GPU
+# A guess at the time for a tile of half the height: it does 0.5 of the sums and 0.75 of the loads.
+_SHORT_TILE_COST = 0.625
 
 
-def segment_length(k: int, segments: int) -> int:
-    return cdiv(k, segments * SEGMENT_UNIT) * SEGMENT_UNIT
+def split_length(k: int, splits: int) -> int:
+    return cdiv(k, splits * SPLIT_UNIT) * SPLIT_UNIT
 
 
-def default_segment(n: int, k: int, dtype: torch.dtype) -> int:
+def default_split(n: int, k: int, dtype: torch.dtype) -> int:
     if dtype == torch.float32:
-        # Each segment is one chain of fused multiply-adds, whose error grows with its length.
-        return SEGMENT_UNIT
-    # Enough segments for a single row of tiles to occupy the GPU.
-    wanted = min(_PROGRAMS_TO_FILL_A_GPU // cdiv(n, _TILE), k // _SHORTEST_TENSOR_CORE_SEGMENT)
-    return segment_length(k, max(wanted, 1))
+        # Each split is one chain of fused multiply-adds, whose error grows with its length.
+        return SPLIT_UNIT
+    # Enough splits for a single row of tiles to occupy the GPU.
+    wanted = min(_PROGRAMS_TO_FILL_A_GPU // cdiv(n, _TILE), k // _SHORTEST_TENSOR_CORE_SPLIT)
+    return split_length(k, max(wanted, 1))
 
 
-@lru_cache(maxsize=4096)
 def default_matmul_config(
     m: int, n: int, k: int, dtype: torch.dtype, device: Device
 ) -> MatmulConfig:
-    segment = default_segment(n, k, dtype)
-    segmented = segment < k
+    split = default_split(n, k, dtype)
+    is_split = split < k
 
-    def spreads(block_m: int, block_n: int) -> bool:
-        return segmented and 2 * cdiv(m, block_m) * cdiv(n, block_n) <= _PROGRAMS_TO_FILL_A_GPU
+    def uses_split_k(block_m: int, block_n: int) -> bool:
+        return is_split and 2 * cdiv(m, block_m) * cdiv(n, block_n) <= _PROGRAMS_TO_FILL_A_GPU
 
     if dtype == torch.float32:
-        return MatmulConfig(segment, spreads(64, 64), 64, 64, 16, warps=8, stages=3)
+        return MatmulConfig(split, uses_split_k(64, 64), 64, 64, 16, warps=8, stages=3)
     block_m, block_n, block_k = _TILE, _TILE, 128 // dtype.itemsize
     if not device.is_hopper:
-        return MatmulConfig(segment, spreads(_TILE, _TILE), _TILE, _TILE, block_k, 8, stages=3)
+        return MatmulConfig(split, uses_split_k(_TILE, _TILE), _TILE, _TILE, block_k, 8, stages=3)
 
-    if m <= _WARP_GROUP_ROWS:
-        block_m = _WARP_GROUP_ROWS
     if n >= _WIDE_WEIGHT and dtype.itemsize == 2:  # fp8 needs registers for a second accumulator
         block_n = _WIDE_TILE
+
+    def waves(block_m: int) -> float:
+        """A last wave that leaves most processors idle takes as long as a full one."""
+        splits = cdiv(k, split) if uses_split_k(block_m, block_n) else 1
+        return cdiv(cdiv(m, block_m) * cdiv(n, block_n) * splits, device.processors) / splits
+
+    if m <= _WARP_GROUP_ROWS or waves(_WARP_GROUP_ROWS) * _SHORT_TILE_COST < waves(_TILE):
+        block_m = _WARP_GROUP_ROWS
     # Three stages let two programs share a processor, if each has one accumulator of a square tile.
-    shares = block_m == block_n and not segmented and dtype.itemsize == 2
+    shares = block_m == block_n and not is_split and dtype.itemsize == 2
     stages = 3 if shares and cdiv(m, _TILE) * cdiv(n, _TILE) > device.processors else 4
     warps = block_m // _ROWS_PER_WARP
     # Descriptors are encoded on the host at each launch, which only larger products repay.
     tma = m > _WARP_GROUP_ROWS
     return MatmulConfig(
-        segment, spreads(block_m, block_n), block_m, block_n, block_k, warps, stages, tma
+        split, uses_split_k(block_m, block_n), block_m, block_n, block_k, warps, stages, tma
     )
 
 
-@lru_cache(maxsize=64)
 def default_attention_config(
     head_dim: int, dtype: torch.dtype, device: Device, *, tall: bool = False, capped: bool = False
 ) -> AttentionConfig:
@@ -130,4 +137,6 @@ def default_attention_config(
     block_m = _WARP_GROUP_ROWS * (2 if tall and device.is_hopper else 1)
     # Wider heads, or the tanh of a soft cap, leave registers for only half as many scores.
     block_n = 64 if head_dim <= (64 if capped else 128) else 32
-    return AttentionConfig(256, block_n, block_m, warps=block_m // _ROWS_PER_WARP, stages=3)
+    # On sm_100, four warps would spill registers.
+    warps = 8 if device.capability // 10 == 10 else block_m // _ROWS_PER_WARP
+    return AttentionConfig(256, block_n, block_m, warps, stages=3)

@@ -1,16 +1,14 @@
 """Which GPU a tensor is on, and the one way that kernels are launched there."""
 
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     name: str
     capability: int  # 90 for sm_90
     processors: int
@@ -20,13 +18,12 @@ class Device:
         return self.capability == 90
 
 
-def interpreting() -> bool:
-    return triton.knobs.runtime.interpret
+INTERPRETED = triton.knobs.runtime.interpret  # fixed once the kernels are defined
 
 
 def device_of(tensor: torch.Tensor) -> Device:
     """Describes the tensor's device, or refuses one that these kernels are not written for."""
-    return _interpreted_device() if interpreting() else _describe(tensor.device)
+    return _interpreted_device() if INTERPRETED else _describe(tensor.device)
 
 
 def _interpreted_device() -> Device:
@@ -58,13 +55,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     kernel could round differently. Fusion is therefore off, and kernels ask for `tl.fma` by name.
     """
     described = isinstance(args[0], TensorDescriptor)
-    first = args[0].base if described else args[0]
-    with torch.cuda.device(first.get_device()):  # -1, which does nothing, in the interpreter
-        if described and first.is_cuda:
+    index = (args[0].base if described else args[0]).get_device()  # -1 in the interpreter
+    with torch.cuda.device(index):
+        if described and index >= 0:
             # Triton encodes descriptors before it makes sure that this thread has a CUDA context.
             # Any call to the runtime binds one, and this call is allowed during a graph capture.
             torch.cuda.is_current_stream_capturing()
-        kernel[grid](*args, enable_fp_fusion=False, **options)
+        kernel.run(*args, grid=grid, warmup=False, enable_fp_fusion=False, **options)
 
 
 # Triton's own versions of these two are also callable in kernels, which makes them slow to call.

@@ -18,6 +18,7 @@ def _quantize_kernel(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     scale_ptr: tl.tensor,
+    amax_ptr: tl.tensor,  # the whole tensor's largest magnitude, or None for each row's own
     width: tl.int32,
     x_stride: tl.int64,
     BLOCK: tl.constexpr,
@@ -28,12 +29,16 @@ def _quantize_kernel(
     """
     row = tl.program_id(0).to(tl.int64)
     x_ptr += row * x_stride
-    largest = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        x = tl.load(x_ptr + columns, columns < width, other=0.0).to(tl.float32)
-        largest = tl.maximum(largest, tl.abs(x))
-    scale = tl.div_rn(tl.max(largest), _FP8_MAX)
+    if amax_ptr is None:
+        largest = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            x = tl.load(x_ptr + columns, columns < width, other=0.0).to(tl.float32)
+            largest = tl.maximum(largest, tl.abs(x))
+        amax = tl.max(largest)
+    else:
+        amax = tl.load(amax_ptr).to(tl.float32)
+    scale = tl.div_rn(amax, _FP8_MAX)
     scale = tl.where(scale == 0, 1.0, scale)
     tl.store(scale_ptr + row, scale)
     for start in range(0, width, BLOCK):
@@ -44,6 +49,16 @@ def _quantize_kernel(
 
 
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    return _quantize(x, None)
+
+
+def quantize_fp8_per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
+    """One scale for all rows, which no invariant kernel may use. It serves torch's baseline."""
+    values, scales = _quantize(x, torch.linalg.vector_norm(x, torch.inf))
+    return values, scales[0]
+
+
+def _quantize(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor]:
     device = device_of(x)
     if device.capability < 89:
         raise ValueError(f"fp8 needs sm_89 or later; {device.name} is sm_{device.capability}")
@@ -53,7 +68,8 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     if rows:
         x, stride = canonical_rows(x)
         block = min(max(next_power_of_2(width), 1024), 4096)
-        launch(_quantize_kernel, (rows,), x, out, scale, width, stride, BLOCK=block, num_warps=8)
+        tensors = (x, out, scale, amax)
+        launch(_quantize_kernel, (rows,), *tensors, width, stride, BLOCK=block, num_warps=8)
     return out, scale
 
 

@@ -4,6 +4,8 @@ Triton specialises a kernel on whether each pointer and integer is a multiple of
 its reductions accordingly. Left alone, a view's offset or stride would decide the order of a sum.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -42,4 +44,4 @@ def aligned_rows(x: Tensor) -> tuple[Tensor, int]:
 def is_vectorisable(x: Tensor, vector: int) -> bool:
     """Whether every run along the last axis is dense and starts at a multiple of `vector`."""
     *outer, inner = x.stride()
-    return inner == 1 and x.data_ptr() % 16 == 0 and not any(stride % vector for stride in outer)
+    return inner == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) % vector == 0

@@ -1,9 +1,9 @@
 """All of attention's floating-point arithmetic. Every phase goes through these functions.
 
-A state is (peak[M], mass[M], acc[M, D]) in fp32: the largest score so far, in base-2 units, the sum
-of 2^(score - peak), and the values weighted by those terms. Absorbing a block of invisible keys, or
-merging an empty state, multiplies by exactly 1 and adds exactly 0. So a row is unaffected by steps
-that are taken only for the sake of other rows in its tile.
+A state is (m_i[M], l_i[M], acc[M, D]) in fp32: the running max of the scores, in base-2 units, the
+sum of 2^(score - m_i), and the values weighted by those terms. Absorbing a block of invisible keys,
+or merging an empty state, multiplies by exactly 1 and adds exactly 0. So a row is unaffected by
+steps that are taken only for the sake of other rows in its tile.
 """
 
 import math
@@ -12,14 +12,14 @@ import triton
 import triton.language as tl
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
-# Finite, because the difference of two infinite peaks would be NaN.
-EMPTY_PEAK = tl.constexpr(-3e38)
+# Finite, because the difference of two infinite maxima would be NaN.
+EMPTY_MAX = tl.constexpr(-3e38)
 
 
 @triton.jit
 def empty_state(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    peak = tl.full((ROWS,), EMPTY_PEAK, tl.float32)
-    return peak, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    m_i = tl.full((ROWS,), EMPTY_MAX, tl.float32)
+    return m_i, tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -71,36 +71,36 @@ def _sum_rows(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def absorb(
-    peak: tl.tensor, mass: tl.tensor, acc: tl.tensor, scores: tl.tensor, v: tl.tensor
+    m_i: tl.tensor, l_i: tl.tensor, acc: tl.tensor, scores: tl.tensor, v: tl.tensor
 ) -> tl.tuple:
     """Adds one block of keys to a state. The weights are rounded to v's dtype for the product."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    decay = tl.exp2(peak - new_peak)
-    weights = tl.exp2(scores - new_peak[:, None])
-    mass = tl.fma(mass, decay, _sum_rows(weights))
+    m_new = tl.maximum(m_i, tl.max(scores, 1))
+    decay = tl.exp2(m_i - m_new)
+    weights = tl.exp2(scores - m_new[:, None])
+    l_i = tl.fma(l_i, decay, _sum_rows(weights))
     acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-    return new_peak, mass, acc
+    return m_new, l_i, acc
 
 
 @triton.jit
 def merge(
-    peak: tl.tensor,
-    mass: tl.tensor,
+    m_i: tl.tensor,
+    l_i: tl.tensor,
     acc: tl.tensor,
-    next_peak: tl.tensor,
-    next_mass: tl.tensor,
-    next_acc: tl.tensor,
+    m_next: tl.tensor,
+    l_next: tl.tensor,
+    acc_next: tl.tensor,
 ) -> tl.tuple:
     """Appends the next split's state. It is elementwise, so no layout can change it."""
-    new_peak = tl.maximum(peak, next_peak)
-    decay = tl.exp2(peak - new_peak)
-    next_decay = tl.exp2(next_peak - new_peak)
-    mass = tl.fma(mass, decay, next_mass * next_decay)
-    acc = tl.fma(acc, decay[:, None], next_acc * next_decay[:, None])
-    return new_peak, mass, acc
+    m_new = tl.maximum(m_i, m_next)
+    decay = tl.exp2(m_i - m_new)
+    next_decay = tl.exp2(m_next - m_new)
+    l_i = tl.fma(l_i, decay, l_next * next_decay)
+    acc = tl.fma(acc, decay[:, None], acc_next * next_decay[:, None])
+    return m_new, l_i, acc
 
 
 @triton.jit
-def normalise(mass: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def normalise(l_i: tl.tensor, acc: tl.tensor) -> tl.tensor:
     # Adding 0 turns -0 into +0: the sign of a zero is all that an idle step can alter.
-    return acc * tl.div_rn(1.0, mass)[:, None] + 0.0
+    return acc * tl.div_rn(1.0, l_i)[:, None] + 0.0

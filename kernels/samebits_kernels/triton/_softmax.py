@@ -36,11 +36,11 @@ def _fixed_point_sum(terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peak_and_mass(x: tl.tensor) -> tl.tuple:
+def _max_and_sum(x: tl.tensor) -> tl.tuple:
     """A chunk's maximum and its sum of exp(x - maximum). A NaN shows as a maximum of +inf."""
-    peak = tl.max(tl.where(x == x, x, _INF))
-    mass = _fixed_point_sum(_exp(x - peak))
-    return peak, tl.where(tl.abs(peak) < _INF, mass, 0.0)
+    m_i = tl.max(tl.where(x == x, x, _INF))
+    l_i = _fixed_point_sum(_exp(x - m_i))
+    return m_i, tl.where(tl.abs(m_i) < _INF, l_i, 0.0)
 
 
 @triton.jit(do_not_specialize=["chunks"])
@@ -52,15 +52,15 @@ def _chunk_stats_kernel(
     chunks: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Stores one chunk's maximum and mass in stats[M, chunks, 2]."""
+    """Stores one chunk's maximum and sum in stats[M, chunks, 2]."""
     # Backwards, so that the next kernel starts on what is still in L2.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
     columns = index % chunks * BLOCK + tl.arange(0, BLOCK)
     x_ptr += (index // chunks).to(tl.int64) * x_stride
     x = tl.load(x_ptr + columns, columns < width, other=-_INF).to(tl.float32)
-    peak, mass = _peak_and_mass(x)
-    tl.store(stats_ptr + 2 * index.to(tl.int64), peak)
-    tl.store(stats_ptr + 2 * index.to(tl.int64) + 1, mass)
+    m_i, l_i = _max_and_sum(x)
+    tl.store(stats_ptr + 2 * index.to(tl.int64), m_i)
+    tl.store(stats_ptr + 2 * index.to(tl.int64) + 1, l_i)
 
 
 @triton.jit(do_not_specialize=["chunks"])
@@ -77,24 +77,24 @@ def _softmax_kernel(
     """Normalises one chunk of one row; `stats_ptr` is None if that is the whole row.
 
     Order: none. Each exp(x - chunk maximum) is truncated to a multiple of 2^-40 and summed exactly,
-    then rounded to fp32. The chunks' masses are rescaled to the row's maximum and summed in the
+    then rounded to fp32. The chunks' sums are rescaled to the row's maximum and summed in the
     same way, which leaves a lone chunk's unchanged. The rest is fp32, rounded once when stored.
     """
     row = (tl.program_id(0) // chunks).to(tl.int64)
     columns = tl.program_id(0) % chunks * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(x_ptr + row * x_stride + columns, columns < width, other=-_INF).to(tl.float32)
     if stats_ptr is None:
-        peak, mass = _peak_and_mass(x)
+        m_i, l_i = _max_and_sum(x)
     else:
         chunk = tl.arange(0, _MAX_CHUNKS)
         stats_ptrs = stats_ptr + 2 * (row * chunks + chunk)
-        peaks = tl.load(stats_ptrs, chunk < chunks, other=-_INF)
-        masses = tl.load(stats_ptrs + 1, chunk < chunks, other=0.0)
-        peak = tl.max(peaks)
-        mass = _fixed_point_sum(masses * _exp(peaks - peak))
+        maxima = tl.load(stats_ptrs, chunk < chunks, other=-_INF)
+        sums = tl.load(stats_ptrs + 1, chunk < chunks, other=0.0)
+        m_i = tl.max(maxima)
+        l_i = _fixed_point_sum(sums * _exp(maxima - m_i))
     # Integers cannot carry a NaN, so it is put back here.
-    mass = tl.where(tl.abs(peak) < _INF, mass, float("nan"))
-    out = x - peak - tl.log(mass) if LOG else _exp(x - peak) * tl.div_rn(1.0, mass)
+    l_i = tl.where(tl.abs(m_i) < _INF, l_i, float("nan"))
+    out = x - m_i - tl.log(l_i) if LOG else _exp(x - m_i) * tl.div_rn(1.0, l_i)
     tl.store(out_ptr + row * width + columns, out, columns < width)
 
 

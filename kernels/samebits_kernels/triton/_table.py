@@ -16,6 +16,7 @@ from samebits_kernels.triton._configs import AttentionConfig, MatmulConfig
 DIRECTORY_VARIABLE = "SAMEBITS_TUNING_DIR"
 _FORMAT = 1
 _CONFIG_TYPES = {"matmul": MatmulConfig, "attention": AttentionConfig}
+_EARLIER_NAMES = {"segment": "split", "spread": "split_k"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ def read(path: Path) -> Table:
 
 def _parse_entry(key: str, rows: list[dict[str, Any]]) -> list[Choice]:
     config_type = _CONFIG_TYPES[key.split()[0]]
-    choices = [Choice(row["size"], config_type(**row["config"]), row["seconds"]) for row in rows]
+    choices = []
+    for row in rows:
+        fields = {_EARLIER_NAMES.get(name, name): value for name, value in row["config"].items()}
+        choices.append(Choice(row["size"], config_type(**fields), row["seconds"]))
     if len({choice.config.order for choice in choices}) != 1:
         raise ValueError(f"{key} must have exactly one reduction order")
     return sorted(choices, key=lambda choice: choice.size)

@@ -16,7 +16,7 @@ _ATOMIC_SPLITS = 16
 _LONGEST_FP32_CHAIN = 1024
 
 
-def _segment(a: Tensor, splits: int) -> int:
+def _split_length(a: Tensor, splits: int) -> int:
     k = a.shape[1]
     if a.dtype == torch.float32:
         splits *= cdiv(k, _LONGEST_FP32_CHAIN)
@@ -24,14 +24,14 @@ def _segment(a: Tensor, splits: int) -> int:
 
 
 def matmul_split_k(a: Tensor, b: Tensor) -> Tensor:
-    """The invariant kernel, with the one mistake of letting M choose the segments."""
+    """The invariant kernel, with the one mistake of letting M choose the splits."""
     device_of(a)
     m = a.shape[0]
     out = a.new_empty((m, b.shape[1]))
     if out.numel():
         splits = 8 if m <= 4 else 4 if m <= 16 else 2 if m <= 64 else 1
         config = MatmulConfig(
-            _segment(a, splits), splits > 1, _BLOCK, _BLOCK, _BLOCK_K, warps=4, stages=4
+            _split_length(a, splits), splits > 1, _BLOCK, _BLOCK, _BLOCK_K, warps=4, stages=4
         )
         multiply_into(out, a, b, config)
     return out
@@ -47,19 +47,19 @@ def _atomic_kernel(
     K: tl.int32,
     a_stride: tl.int64,
     b_stride: tl.int64,
-    segment: tl.int32,
+    split: tl.int32,
     BLOCK: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Sums one segment of K left to right, and adds it to an fp32 tile in order of arrival."""
-    # A tile's segments are neighbours in the grid, so they run together and do race.
-    segments = tl.cdiv(K, segment)
-    first = tl.program_id(0) % segments * segment
-    tile = tl.program_id(0) // segments
+    """Sums one split of K left to right, and adds it to an fp32 tile in order of arrival."""
+    # A tile's splits are neighbours in the grid, so they run together and do race.
+    splits = tl.cdiv(K, split)
+    first = tl.program_id(0) % splits * split
+    tile = tl.program_id(0) // splits
     rows = (tile // tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[:, None]
     columns = (tile % tl.cdiv(N, BLOCK) * BLOCK + tl.arange(0, BLOCK)).to(tl.int64)[None, :]
     acc = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for start in range(first, tl.minimum(first + segment, K), BLOCK_K):
+    for start in range(first, tl.minimum(first + split, K), BLOCK_K):
         ks = start + tl.arange(0, BLOCK_K)
         a = tl.load(a_ptr + rows * a_stride + ks[None, :], (rows < M) & (ks[None, :] < K), 0.0)
         b_mask = (columns < N) & (ks[:, None] < K)
@@ -73,13 +73,13 @@ def matmul_atomic(a: Tensor, b: Tensor) -> Tensor:
     (m, k), n = a.shape, b.shape[1]
     total = a.new_zeros((m, n), dtype=torch.float32)
     if total.numel():
-        segment = _segment(a, _ATOMIC_SPLITS)
+        split = _split_length(a, _ATOMIC_SPLITS)
         a, a_stride = canonical_rows(a)
         b_transposed, b_stride = canonical_rows(b.T)
         launch(
             _atomic_kernel,
-            (cdiv(m, _BLOCK) * cdiv(n, _BLOCK) * cdiv(k, segment),),
-            *(a, b_transposed, total, m, n, k, a_stride, b_stride, segment),
+            (cdiv(m, _BLOCK) * cdiv(n, _BLOCK) * cdiv(k, split),),
+            *(a, b_transposed, total, m, n, k, a_stride, b_stride, split),
             BLOCK=_BLOCK,
             BLOCK_K=_BLOCK_K,
         )

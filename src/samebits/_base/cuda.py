@@ -14,7 +14,6 @@ from samebits._base.bits import digest
 from samebits._base.errors import Unsupported, describe
 from samebits._base.gpus import GPUS, emulated_gpu
 
-_FLUSH_BYTES = 256 * 2**20  # several times any L2
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
 
 
@@ -82,22 +81,6 @@ def is_broken() -> bool:
     except RuntimeError:
         return True
     return False
-
-
-@cache
-def _flush_buffer() -> Tensor:
-    return torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device="cuda")
-
-
-def seconds(run: Callable[[], object]) -> float:
-    """One call's time between two events, starting from a cold L2."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    _flush_buffer().zero_()
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
 
 
 def capture(run: Callable[[], Tensor], *, trusted: bool) -> tuple[Callable[[], None], Tensor]:

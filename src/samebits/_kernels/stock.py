@@ -1,6 +1,8 @@
 """torch's own matmul, softmax and RMSNorm."""
 
+from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -31,21 +33,26 @@ def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
     return values.view(x.shape), scale[0]
 
 
-def _per_row(x: Tensor) -> tuple[Tensor, Tensor]:
-    values, scale = portable.quantize_fp8(x.contiguous())
-    return values, scale[:, None]
+def _quantizer(x: Tensor, rowwise: bool) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """On a GPU it is fused, as an engine's is. Eager kernels would slow torch's baseline."""
+    if x.is_cuda and not torch.version.hip and find_spec("triton"):
+        from samebits_kernels.triton import _fp8
+
+        return _fp8.quantize_fp8 if rowwise else _fp8.quantize_fp8_per_tensor
+    return (lambda x: portable.quantize_fp8(x.contiguous())) if rowwise else _per_tensor
 
 
 def _plan_scaled_matmul(a: Tensor, b: Tensor, *, rowwise: bool) -> Function:
     """The weight is quantised ahead of time and the activations in each call, as engines do."""
     if a.is_cuda and (b.shape[0] % 16 or b.shape[1] % 16):
         raise Unsupported("torch's scaled matmul needs K and N to be multiples of 16")
-    quantize = _per_row if rowwise else _per_tensor
+    quantize = _quantizer(a, rowwise)
     weight, b_scale = quantize(b.T)
     b_scale = b_scale.view(1, -1) if rowwise else b_scale
 
     def scaled_matmul(a: Tensor, _: Tensor) -> Tensor:
         values, a_scale = quantize(a)
+        a_scale = a_scale[:, None] if rowwise else a_scale
         return torch._scaled_mm(values, weight.T, a_scale, b_scale, out_dtype=a.dtype)
 
     return scaled_matmul

@@ -17,8 +17,10 @@ from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import find_kernel
 from samebits._measure.subject import Subject
 from samebits._ops.base import Op, Workload
+from samebits._records.build import timing_of
 from samebits._records.record import Timing
 from samebits._suites.case import Sweep
+from samebits_kernels._gpu_timer import gpu_seconds
 
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
@@ -37,11 +39,13 @@ class Ceilings:
 class _Contender:
     kernel: Kernel
     run: Callable[[], object]
+    eager: bool = True
 
 
-def seconds(run: Callable[[], object], device: torch.device) -> float:
+def seconds(run: Callable[[], object], device: torch.device, *, eager: bool = True) -> float:
+    """An `eager` time includes the host's work, as a CPU's always does."""
     if device.type == "cuda":
-        return cuda.seconds(run)
+        return gpu_seconds(run, with_host=eager)
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -50,7 +54,7 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
 @cache
 def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     def best(run: Callable[[], object]) -> float:
-        return min(seconds(run, device) for _ in range(6))
+        return min(seconds(run, device, eager=False) for _ in range(6))
 
     gpu = device.type == "cuda"
     source = torch.arange(2**27 if gpu else 2**24, dtype=torch.int32, device=device)
@@ -112,20 +116,18 @@ def _time(
     waits, start = _cpu_waits(), time.perf_counter()
     samples = _alternate(contenders, op.device, budget)
     waited = _share_waited(waits, time.perf_counter() - start)
-    low, median, high = statistics.quantiles(samples[0], method="inclusive")
+    median = statistics.median(samples[0])
     graphs = _as_graphs(contenders) if op.device.type == "cuda" and median < _GRAPH_BELOW else []
     replays = _alternate(graphs, op.device, budget) if graphs else []
     graph_seconds = statistics.median(replays[0]) if replays else None
     fastest, peak = min(median, graph_seconds or median), ceilings(op.device, op.dtype)
     work = {"TFLOP/s": workload.flops / 1e12, "GB/s": workload.bytes / 1e9}
-    return Timing(
+    return timing_of(
+        samples[0],
+        work.get(op.unit, workload.tokens),
         label=workload.label,
         phase=workload.phase,
         size=workload.size,
-        seconds=median,
-        spread=(high - low) / median,
-        samples=len(samples[0]),
-        throughput=work.get(op.unit, workload.tokens) / median,
         unit=op.unit,
         waited=waited,
         vs_torch=ratio(contenders, samples),
@@ -158,7 +160,7 @@ def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
             kernel = contender.kernel
             with kernel.configured():
                 replay, _ = cuda.capture(contender.run, trusted="graph" in kernel.claims)  # type: ignore[arg-type]
-            graphs.append(_Contender(kernel, replay))
+            graphs.append(_Contender(kernel, replay, eager=False))
     return graphs
 
 
@@ -174,7 +176,7 @@ def _alternate(
         order = list(zip(contenders, samples, strict=True))
         for contender, own in order if turn % 2 else reversed(order):  # neither always goes first
             with contender.kernel.configured():
-                taken = seconds(contender.run, device)
+                taken = seconds(contender.run, device, eager=contender.eager)
             if turn >= 0:
                 own.append(taken)
     return samples

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels.triton import _table
-from samebits_kernels.triton._attention import attend, default_config, should_spread
+from samebits_kernels.triton._attention import attend, default_config, should_split_kv, sizes_of
 from samebits_kernels.triton._configs import AttentionConfig
 from samebits_kernels.triton._device import cdiv
 from samebits_kernels.triton._tuning.probes import cancelling_keys, gaussian
@@ -24,11 +24,11 @@ BATCHES: Mapping[int, Sequence[tuple[int, int]]] = {
     512: ((1, 512), (4, 512), (1, 4096)),
     4096: ((1, 4096),),
 }
-ORDERS = ((256, 64), (512, 64), (512, 128))  # split, block_n
-# block_m, warps, stages
+ORDERS = ((256, 64), (512, 64), (512, 128), (1024, 128))  # split, block_n
+# block_m, warps, stages. Two programs of 64 rows share a processor, and hide each other's softmax.
 TILES = ((16, 4, 3), (32, 4, 3), (64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3), (128, 8, 4))
 PROBE_QUERIES = 130  # every place in the tallest tile
-PROBE_CONTEXT = 1100  # three of the longest splits, the last starting among the queries
+PROBE_CONTEXT = 2100  # three of the longest splits, the last starting among the queries
 _TREE_NODES = 64
 _PAGE_SIZE = 16
 
@@ -105,24 +105,29 @@ class AttentionProblem:
 
     def default(self, size: int) -> AttentionConfig:
         q, k, _, batch = self._timed[size][-1]
-        return default_config(q, k, batch)
+        return default_config(sizes_of(q, k, batch))
 
     def candidates(self) -> dict[AttentionConfig, list[int]]:
         found = {}
-        for order, tile in product(ORDERS, TILES):
-            config = AttentionConfig(*order, *tile)
-            rows = {size: size * self._group for size in self.sizes}
-            fitting = [s for s in rows if min(rows[s], 128) // 2 <= tile[0] <= max(rows[s], 64)]
-            if fitting:
-                found[config] = fitting
+        for order, tile, always_split_kv in product(ORDERS, TILES, (False, True)):
+            config = AttentionConfig(*order, *tile, always_split_kv)
+            if sizes := [size for size in self.sizes if self._is_promising(config, size)]:
+                found[config] = sizes
         return found
+
+    def _is_promising(self, config: AttentionConfig, queries: int) -> bool:
+        rows = queries * self._group
+        # A tile takes a turn for each of its tree's nodes, which a short tile or split-KV cuts.
+        fewest = 0 if queries == _TREE_NODES else min(rows, 128) // 2
+        may_split = queries <= _TREE_NODES or not config.always_split_kv
+        return may_split and fewest <= config.block_m <= max(rows, 64)
 
     def probe(self, config: AttentionConfig) -> list[Tensor]:
         results = []
-        for spread in (False, True):
-            chain = attend(*self._chain, config, spread)
-            decoded = torch.cat([chain[:-1], attend(*self._last, config, spread)])
-            results += [chain, decoded, attend(*self._tree, config, spread)[1:]]
+        for split_kv in (False, True):
+            chain = attend(*self._chain, config, split_kv)
+            decoded = torch.cat([chain[:-1], attend(*self._last, config, split_kv)])
+            results += [chain, decoded, attend(*self._tree, config, split_kv)[1:]]
         return results
 
     def sample(self, config: AttentionConfig) -> Tensor:
@@ -130,6 +135,6 @@ class AttentionProblem:
 
     def workloads(self, config: AttentionConfig, size: int) -> list[Callable[[], object]]:
         return [
-            partial(attend, q, k, v, batch, config, should_spread(q, k, batch, config))
+            partial(attend, q, k, v, batch, config, should_split_kv(sizes_of(q, k, batch), config))
             for q, k, v, batch in self._timed[size]
         ]

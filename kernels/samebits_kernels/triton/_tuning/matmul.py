@@ -12,8 +12,8 @@ from samebits_kernels.triton import _table
 from samebits_kernels.triton._configs import (
     MatmulConfig,
     default_matmul_config,
-    default_segment,
-    segment_length,
+    default_split,
+    split_length,
 )
 from samebits_kernels.triton._device import cdiv, device_of
 from samebits_kernels.triton._fp8 import quantize_fp8
@@ -24,7 +24,8 @@ from samebits_kernels.triton._tuning.probes import (
     gaussian,
 )
 
-SIZES = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+# Between the powers of two, another tile may fill the last wave better.
+SIZES = (1, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, 8192)
 # block_m, block_n, bytes along K, warps, stages
 TILES = (
     (16, 32, 512, 2, 4),
@@ -87,32 +88,32 @@ class MatmulProblem:
         return default_matmul_config(size, self._n, self._k, self._dtype, self._device)
 
     def candidates(self) -> dict[MatmulConfig, list[int]]:
-        usual = default_segment(self._n, self._k, self._dtype)
+        usual = default_split(self._n, self._k, self._dtype)
         count = cdiv(self._k, usual)
         counts = (1, 2, 2 * count) if count > 1 else (1,)
-        segments = sorted({usual, *(segment_length(self._k, count) for count in counts)})
+        splits = sorted({usual, *(split_length(self._k, count) for count in counts)})
         found = {}
-        for segment, tile, spread, tma in product(segments, TILES, (False, True), (False, True)):
+        for split, tile, split_k, tma in product(splits, TILES, (False, True), (False, True)):
             block_m, block_n, k_bytes, warps, stages = tile
             block_k = k_bytes // self._dtype.itemsize
-            if segment % block_k or (tma and (block_m < 64 or self._device.capability < 90)):
+            if split % block_k or (tma and (block_m < 64 or self._device.capability < 90)):
                 continue
-            config = MatmulConfig(segment, spread, block_m, block_n, block_k, warps, stages, tma)
+            config = MatmulConfig(split, split_k, block_m, block_n, block_k, warps, stages, tma)
             if sizes := [size for size in self.sizes if self._is_promising(config, size)]:
                 found[config] = sizes
         return found
 
     def _is_promising(self, config: MatmulConfig, m: int) -> bool:
-        segmented = config.segment < self._k
-        accumulators = 1 + (segmented and not config.spread) + (self._dtype == FP8)
+        is_split = config.split < self._k
+        accumulators = 1 + (is_split and not config.split_k) + (self._dtype == FP8)
         per_thread = accumulators * config.block_m * config.block_n // (32 * config.warps)
         tiles = cdiv(m, config.block_m) * cdiv(self._n, config.block_n)
         # The last size also serves all larger ones, whose workspace would have no bound.
-        may_spread = segmented and tiles <= self._device.processors and m < self.sizes[-1]
+        may_split = is_split and tiles <= self._device.processors and m < self.sizes[-1]
         return (
             per_thread <= _MOST_ACCUMULATORS_PER_THREAD
             and min(m, 1024) // 8 <= config.block_m <= max(m, 64)
-            and (may_spread or not config.spread)
+            and (may_split or not config.split_k)
         )
 
     def probe(self, config: MatmulConfig) -> list[Tensor]:
