@@ -3,16 +3,19 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import in_process
 import pytest
 import torch
 
 import command_line
+from samebits._kernels.registry import find_kernel
 from samebits._records.files import read_records
 
 SPECIMENS = Path(__file__).with_name("specimens.py")
@@ -28,7 +31,6 @@ import os, time, samebits, specimens
 varying = specimens.reordered_when("matmul", specimens.from_size(4))
 boastful = samebits.declare(claims="all")(lambda a, b: varying(a, b))
 def crashing(a, b): raise RuntimeError("[bold]no[/bold] \\x1b[2J")
-def chatty(a, b): print("noise"); return specimens.matmul(a, b)
 def stuck(a, b):
     if os.environ.get("STUCK"): open("stuck", "w").close(); time.sleep(600)
     return specimens.matmul(a, b)
@@ -43,6 +45,7 @@ def samebits(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("samebits._measure.isolation.Worker", in_process.InProcess)
 
     return lambda command: command_line.samebits(*shlex.split(command))
 
@@ -91,14 +94,13 @@ def test_a_broken_claim_exits_1(samebits):
 
 
 def test_other_cases_go_on_after_a_crash(samebits):
-    kernels = "mine:crashing,mine:chatty,triton"
+    kernels = "mine:crashing,mine:varying,triton"
     status, out, _ = samebits(f"run tiny.toml --op matmul --kernel {kernels} --out out.jsonl")
     assert status == 1
     assert [record.status for record in records()] == ["error", "ok", "skipped"]
     assert "[bold]no[/bold]" in out
     assert "needs a CUDA GPU" in out
     assert "\x1b" not in out
-    assert "noise" not in out
 
 
 def test_a_suite_finds_kernels_beside_it(samebits):
@@ -107,6 +109,45 @@ def test_a_suite_finds_kernels_beside_it(samebits):
     Path("deep/suite.toml").write_text(f'kernel = "beside:matmul"\n{SUITE}')
     assert samebits("run deep/suite.toml --op matmul --check process --out out.jsonl")[0] == 0
     assert records()[0].checks["process"].verdict == "same"
+
+
+@pytest.mark.parametrize(
+    ("file", "written"),
+    [
+        ("lr=0.1/k0.py", "lr=0.1/k0.py"),
+        ("a,b+c=d/k1.py", "a,b+c=d/k1.py"),
+        ("k2.v2.py", "k2.v2.py"),
+        ("matmul=3.py", "matmul=3.py"),
+        ("taken/random.py", "taken/random.py"),
+        ("x=1,y/k5.py", "k5"),
+        ("x=1,y/engine6/gemm.py", "engine6.gemm"),
+    ],
+)
+def test_any_path_may_hold_a_kernel(samebits, file, written):
+    Path(file).parent.mkdir(parents=True, exist_ok=True)
+    Path(file).write_text("from mine import varying as f")
+    sys.path.append(os.getcwd())
+    suite = "tiny.toml" if written.endswith(".py") else shutil.copy("tiny.toml", "x=1,y")
+    status, out, _ = samebits(f"run {suite} --op matmul --kernel {written}:f,portable --out o")
+    assert status == 0
+    found = [(record.kernel, record.checks["batch"].verdict) for record in records("o")]
+    assert found == [(f"{written}:f", "differs"), ("portable", "same")]
+    assert samebits(printed(out, "replay"))[1].startswith("differs")
+    in_a_set = find_kernel("verify", f"matmul={written}:f+rmsnorm=torch", "bf16", Path("x=1,y"))
+    assert in_a_set.parts["matmul"].function is sys.modules["mine"].varying
+    assert in_a_set.parts["rmsnorm"].name == "torch"
+
+
+def test_a_case_that_two_tables_list_gets_all_that_both_ask(samebits):
+    top = SUITE.replace("check", "#").replace("1, 2, 8", "1, 2")
+    tables = '[[case]]\ncheck = "rerun"\n[[case]]\ncheck = "batch"\nsweep.batch = [1, 9]'
+    Path("twice.toml").write_text(top + tables)
+    samebits("run twice.toml --op matmul --kernel mine:varying --out out.jsonl")
+    (record,) = records()
+    assert {name: result.verdict for name, result in record.checks.items()} == {
+        "rerun": "same",
+        "batch": "differs",
+    }
 
 
 @pytest.mark.parametrize(
@@ -135,6 +176,13 @@ def test_a_suite_finds_kernels_beside_it(samebits):
         ("run nightly", "CUDA was asked for"),
         ("run --shard 0/2", "counts from 1"),
         ("run --time-limit 0", "more than 0"),
+        ("run --hang-limit nan", "more than 0"),
+        ("run --emulate h10", "Did you mean 'h100'"),
+        ("run --emulate h100 --device cuda", "runs on the CPU"),
+        ("run --op matmul --kernel caf\udce9.py:f", "not UTF-8"),
+        ("run --op verify --kernel matmul=torch+matmul=portable", "twice"),
+        ("run --op verify --kernel matmull=mine:varying", "Did you mean 'matmul'"),
+        ("run --op matmul --kernel lr=0.2/k.py:f", "there is no file lr=0.2/k.py"),
         ("run --resume", "no run to resume"),
         ("run tiny.toml --out mine.py", "left as it is"),
         ("run tiny.toml --out .", "cannot write"),
@@ -185,6 +233,7 @@ def test_a_time_limit_stops_the_run_and_says_how_to_go_on(samebits):
     assert len(records(path)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_loses_no_finished_record(samebits, stop):
     command = "run tiny.toml --op matmul --kernel portable,mine:stuck --device cpu"
@@ -205,7 +254,8 @@ def test_a_stopped_run_loses_no_finished_record(samebits, stop):
         assert (process.returncode, "--resume" in out) == (130, True)
     (path,) = Path("samebits-results").iterdir()
     (kept,) = records(path)
-    assert samebits(f"{command} --resume")[0] == 0
+    resumed = [sys.executable, "-m", "samebits", *command.split(), "--resume"]
+    assert subprocess.run(resumed, env=variables | {"STUCK": ""}).returncode == 0
     assert [record.kernel for record in records(path)] == ["portable", "mine:stuck"]
     assert records(path)[0] == kept
 

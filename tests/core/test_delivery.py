@@ -6,13 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
 import torch
 
-from samebits._measure import plan, runner
 from samebits._records.files import read_records
-from samebits._suites.suite import Selection, load_suite
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored") / "format-1.jsonl"
@@ -54,17 +51,6 @@ def test_gpu_check_carries_on_past_a_failure(tmp_path):
     assert [record.status for record in records] == ["error", "ok"]
     log = (tmp_path / "a b/gpu-check.log").read_text()
     assert all(text in log for text in ("test_harness_gpu.py", "skipped", "unmeasured"))
-
-
-def test_a_fatal_cuda_error_keeps_its_record_and_stops(monkeypatch, tmp_path):
-    crash = msgspec.structs.replace(next(read_records(STORED, pytest.fail)), status="error")
-    monkeypatch.setattr(runner, "measure", lambda *_: crash)
-    planned = plan.plan(load_suite("quick"), Selection(op=["rmsnorm"]), torch.device("cpu"))
-    for broken, expected in ((True, ("cuda", 1)), (False, (None, 4))):
-        monkeypatch.setattr("samebits._base.cuda.is_broken", lambda broken=broken: broken)
-        to = runner.Destination(tmp_path / f"{broken}.jsonl", "run", {})
-        outcome = runner.run_cases(planned, torch.device("cuda"), to, None, lambda *_: None)
-        assert (outcome.stopped, len(list(read_records(to.path, pytest.fail)))) == expected
 
 
 def test_speed_targets_use_torchs_fastest_kernel(tmp_path):

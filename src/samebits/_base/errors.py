@@ -20,6 +20,7 @@ def known(kind: str, name: str, choices: Collection[str]) -> str:
     """Return `name`, or raise an error that lists the choices."""
     if name in choices:
         return name
+    name = name if len(name) <= 200 else f"{name[:200]}..."
     close = get_close_matches(name.lower(), list(choices), n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
@@ -27,7 +28,8 @@ def known(kind: str, name: str, choices: Collection[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """An exception as one short line."""
-    text = " ".join(str(error).split())[:400]
+    text = " ".join(str(error)[:10_000].split())[:400]
+    text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate
     if isinstance(error, KernelError | UsageError | Unsupported):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -12,10 +12,12 @@ from samebits._base.errors import UsageError
 
 
 def read_text(path: Path, limit_mib: int = 1) -> str:
+    limit = limit_mib * 2**20
     try:
-        if path.stat().st_size > limit_mib * 2**20:
-            raise UsageError(f"{path} is larger than the limit of {limit_mib} MiB")
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            # A pipe has no size, and may have no end.
+            if path.stat().st_size > limit or len(text := file.read(limit + 1)) > limit:
+                raise UsageError(f"{path} is larger than the limit of {limit_mib} MiB")
         if "\0" in text:  # as in UTF-16 without a byte-order mark, which decodes without error
             raise UnicodeError
         return text

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-listeners: list[Callable[[], None]] = []
+listeners: list[Callable[[str | None], None]] = []
 
 
-def beat() -> None:
+def beat(stage: str | None = None) -> None:
     for listener in listeners:
-        listener()
+        listener(stage)

@@ -38,10 +38,9 @@ def command(
     from samebits._cli.render.models import diagnosed, tell_record
     from samebits._cli.render.terminal import progress, say, say_command, warn
     from samebits._hf import loading
-    from samebits._measure.runner import open_destination
     from samebits._models.measure import Request, measure
     from samebits._records.environment import pick_device
-    from samebits._records.files import append_record, open_results
+    from samebits._records.files import append_record, open_results, start_results
     from samebits._records.record import failed, with_verdict
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
@@ -53,12 +52,12 @@ def command(
         request = Request(source, precision, place, ids, tokens, checks, invariant)
         record = measure(request, show)
     try:
-        destination = open_destination(out, record.run, False, place, warn)
-        append_record(destination.path, record)
+        path = start_results(out, record.run, warn)
+        append_record(path, record)
     finally:
         tell_record(record)
     say()
-    say(f"Saved the record in {shlex.quote(str(destination.path))}.")
+    say(f"Saved the record in {shlex.quote(str(path))}.")
     same = {"dtype": dtype, "prompts": prompts, "tokens": tokens != _TOKENS and tokens}
     same |= {"device": device, "trust_remote_code": trust_remote_code}
     if suspects := diagnosed(record, "fault") or with_verdict(record, "differs"):

@@ -2,19 +2,19 @@
 
 import shlex
 import sys
+from collections.abc import Callable
+from contextlib import closing
+from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from samebits._base.errors import UsageError
 
-_STOPS = {
-    "interrupt": ("Interrupted", 130),
-    "time": ("The time limit ran out", 3),
-    "cuda": ("A fatal CUDA error left this process unable to use the GPU", 1),
-}
+if TYPE_CHECKING:
+    from samebits._measure.runner import RunResult
 
 
 def _names(metavar: str, text: str) -> object:
@@ -22,7 +22,9 @@ def _names(metavar: str, text: str) -> object:
 
 
 def command(
-    suite: Annotated[str, Argument(help="quick, full, nightly, or a TOML file.")] = "quick",
+    suite: Annotated[
+        str | None, Argument(help="quick (the default), full, nightly, or a TOML file.")
+    ] = None,
     op: Annotated[list[str] | None, _names("OP", "Only this op.")] = None,
     kernel: Annotated[
         list[str] | None, _names("KERNEL", "A name, all, or module:function.")
@@ -40,59 +42,105 @@ def command(
     ] = None,
     shard: Annotated[str, Option(metavar="I/N", help="Measure part I of N, from 1.")] = "1/1",
     run_id: Annotated[str | None, Option(metavar="ID", help="An id for shards to share.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the last run.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on with a stopped run.")] = False,
     time_limit: Annotated[
         float | None, Option(metavar="SECONDS", help="Stop after about this long, and exit 3.")
     ] = None,
+    case_limit: Annotated[
+        float | None, Option(metavar="SECONDS", help="Cut each case at this long, and exit 3.")
+    ] = None,
+    hang_limit: Annotated[
+        float, Option(metavar="SECONDS", help="One call of a kernel this long is an error.")
+    ] = 300,
+    emulate: Annotated[
+        str | None,
+        Option(metavar="GPU", help="Run Triton kernels on the CPU as an a100, ada, h100 or b200."),
+    ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
-    from samebits._cli.render import findings, terminal
-    from samebits._records.record import failed
-    from samebits._records.wording import plural
+    from samebits._base.gpus import gpu_name
+    from samebits._cli.render import terminal
+    from samebits._measure.isolation import EXIT_GRACE, Isolation
+    from samebits._measure.resume import new_run, newest_file, resumed_run
+    from samebits._measure.runner import TimeBox, run_cases
+    from samebits._suites import shards
+    from samebits._suites.kernel_specs import split_outside_paths
     from samebits._suites.suite import Selection, load_suite
 
-    if time_limit is not None and not time_limit > 0:
-        raise UsageError("--time-limit must be more than 0 seconds")
-    loaded = load_suite(suite)
-    chosen = Selection(_split(op), _split(kernel), _split(dtype), shape or (), _split(check))
+    for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
+        if seconds is not None and not seconds > 0:
+            raise UsageError(f"--{flag}-limit must be more than 0 seconds")
+    if run_id is not None and not run_id.strip():
+        raise UsageError("--run-id is empty")
+    for text in (run_id or "", *(kernel or ())):
+        if text != text.encode(errors="replace").decode():
+            raise UsageError(f"{text!a} is not UTF-8, so a record cannot hold it")
+    gpu = None if emulate is None else gpu_name(emulate)
+    if gpu and device and device.lower() != "cpu":
+        raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")
+    loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
+    kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
+    chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
+    part = shards.parse_shard(shard)
+    if resume and not out:
+        newest_file(run_id)  # there being none is said at once
 
-    from samebits._measure import plan, runner
-    from samebits._records.environment import pick_device
+    place = "cpu" if gpu else device or loaded.device
+    with closing(Isolation(place, loaded.folder, gpu, hang_limit)) as isolation:
+        every, machine = isolation.plan(loaded, chosen)
+        box = TimeBox(time_limit or inf, case_limit)
+        isolation.check_kernels(every, min(box.for_case(), box.limit))
+        cases = shards.shard(every, *part)
+        if resume:
+            destination = resumed_run(out, run_id, cases, machine, terminal.warn)
+        else:
+            destination = new_run(out, run_id, terminal.warn)
+        with terminal.progress() as show:
 
-    part = plan.parse_shard(shard)
-    place = pick_device(device or loaded.device)
-    planned = plan.shard(plan.plan(loaded, chosen, place), *part)
-    destination = runner.open_destination(out, run_id, resume, place, terminal.warn)
-    with terminal.progress() as show:
+            def on_progress(case: str, stage: str | None) -> None:
+                if stage is None or sys.stderr.isatty():
+                    show(f"{case}  {stage or ''}".rstrip())
 
-        def on_progress(case: str, stage: str | None) -> None:
-            if stage is None or sys.stderr.isatty():
-                show(f"{case}  {stage or ''}".rstrip())
-
-        outcome = runner.run_cases(planned, place, destination, time_limit, on_progress)
-
-    path = shlex.quote(str(destination.path))
-    if outcome.records:
-        findings.summarise(outcome.records)
-        terminal.say()
-        terminal.say(
-            f"Saved {plural(len(outcome.records), 'record')}. For every witness and timing:"
-        )
-        terminal.say_command(f"samebits show {path}")
-    elif not planned:
-        terminal.say(f"Shard {shard} holds no case.")
-    status = int(any(map(failed, outcome.records)))
-    if outcome.stopped:
-        cause, stop_status = _STOPS[outcome.stopped]
-        words = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
-        words += [] if out else ["--out", str(destination.path)]
-        words += [] if run_id else ["--run-id", destination.run]
-        terminal.say(f"{cause} after {len(outcome.records)} of {len(planned)} cases. To go on:")
-        terminal.say_command(shlex.join(words))
-        status = status if status and outcome.stopped == "time" else stop_status
+            result = run_cases(cases, isolation, destination, box, on_progress)
+        if not cases:
+            terminal.say(f"Shard {shard} holds no case.")
+        again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
+        again += [] if out else ["--out", str(destination.path)]
+        again += [] if run_id else ["--run-id", destination.run]
+        status = _tell(result, len(cases), destination.path, again)
+        isolation.close(0 if result.stopped else EXIT_GRACE)
     raise typer.Exit(status)
 
 
-def _split(values: list[str] | None) -> list[str]:
-    names = [name.strip() for value in values or () for name in value.split(",")]
+def _tell(result: "RunResult", planned: int, path: Path, again: list[str]) -> int:
+    """Print the findings and how to go on, and return the exit status."""
+    from samebits._cli.render.findings import summarise
+    from samebits._cli.render.terminal import say, say_command
+    from samebits._measure.resume import was_cut
+    from samebits._records.record import failed
+    from samebits._records.wording import plural
+
+    records = result.records
+    if records:
+        summarise(records)
+        say()
+        say(f"Saved {plural(len(records), 'record')}. For every witness and timing:")
+        say_command(f"samebits show {shlex.quote(str(path))}")
+    cut = sum(map(was_cut, records))
+    if result.stopped:
+        cause = "Interrupted" if result.stopped == "interrupt" else "The time limit ran out"
+        say(f"{cause} after {len(records) - cut} of {planned} cases. To go on:")
+        say_command(shlex.join(again))
+    elif cut:
+        say(f"The case limit cut {plural(cut, 'case')} short. To measure in full:")
+        say_command(shlex.join([*again, "--case-limit", "inf"]))
+    if result.stopped == "interrupt":
+        return 130
+    return 1 if any(map(failed, records)) else 3 if result.stopped or cut else 0
+
+
+def _split(
+    values: list[str] | None, split: Callable[[str], list[str]] = lambda text: text.split(",")
+) -> list[str]:
+    names = [name.strip() for value in values or () for name in split(value)]
     return [name for name in names if name] or names[:1]

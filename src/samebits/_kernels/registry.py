@@ -1,21 +1,23 @@
 """Finding a kernel from what a user wrote: a name, `module:function`, a function, or a set."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, reduce
-from importlib import import_module
+from importlib import import_module, util
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
+from zlib import crc32
 
 from samebits._base.errors import UsageError, describe, known
 from samebits._kernels import compiled, libraries, own, stock, stock_attention
 from samebits._kernels.declare import declaration_of
 from samebits._kernels.kernel import Kernel
 from samebits._suites.dtypes import DTYPES
+from samebits._suites.kernel_specs import is_builtin, located, parts_of
 from samebits._suites.ops import DECODER_PARTS, OPS, checks_of
 
 
@@ -52,14 +54,10 @@ def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
     )
 
 
-def is_builtin(name: str) -> bool:
-    return ":" not in name and "=" not in name
-
-
 def kernel_names(op: str, dtype: str, written: str) -> list[str]:
     """The kernels of `op` that a suite means by `written`: none if only other ops have it."""
     if not is_builtin(written):
-        return [written] if op == "verify" or "=" not in written else []
+        return [written] if op == "verify" or not parts_of(written) else []
     known("kernel", written, dict.fromkeys([*(kernel.name for kernel in registered()), "all"]))
     mine = [kernel for kernel in registered() if kernel.op == op]
     if written == "all":
@@ -71,26 +69,22 @@ def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> K
     """A module is sought in the current folder, and then in `folder`."""
     if not isinstance(wanted, str):
         return _from_object(op, wanted, dtype, None)
-    wanted = _beside(folder, wanted)
+    wanted = located(wanted, folder)
     if is_builtin(wanted):
         mine = [kernel for kernel in registered() if kernel.op == op]
         known(f"{op} kernel", wanted, dict.fromkeys(kernel.name for kernel in mine))
         named = [kernel for kernel in mine if kernel.name == wanted]
         return next((kernel for kernel in named if dtype in kernel.dtypes), named[0])
-    if "=" in wanted:
-        parts = dict(part.partition("=")[::2] for part in wanted.split("+"))
+    if parts := parts_of(wanted):
         return _from_object(op, parts, dtype, wanted)
     return _from_object(op, _load(wanted), dtype, wanted)
 
 
-def _beside(folder: Path, spec: str) -> str:
-    """`spec` with the path of each file that is in `folder` alone, so that it works from here."""
-
-    def located(found: re.Match[str]) -> str:
-        file = Path(found[0] if found[0].endswith(".py") else f"{found[0]}.py")
-        return str(folder / file) if (folder / file).is_file() and not file.is_file() else found[0]
-
-    return re.sub(r"[^=+:]+(?=:)", located, spec)
+def user_modules(spec: str, folder: Path) -> list[ModuleType]:
+    """The modules that `spec` names, which `find_kernel` has imported."""
+    spec = located(spec, folder)
+    parts = (parts_of(spec) or {"": spec}).values()
+    return [_module(part) for part in parts if not is_builtin(part)]
 
 
 def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:
@@ -151,23 +145,42 @@ def _importable_name(function: object) -> str | None:
 
 
 def _load(spec: str) -> object:
-    """`package.module:function` or `path/to/file.py:function`."""
     where, _, name = spec.rpartition(":")
-    folder, file = Path.cwd(), None
-    if where.endswith(".py"):
-        file = Path(where).expanduser().resolve()
-        if not file.is_file():
-            raise UsageError(f"kernel {spec}: there is no file {where}")
-        folder, where = file.parent, file.stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
     try:
-        module = import_module(where)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"kernel {spec}: cannot import {where}: {describe(error)}") from error
-    if file and Path(module.__file__ or "").resolve() != file:
-        raise UsageError(f"kernel {spec}: another module is named {where}; rename the file")
-    try:
-        return reduce(getattr, name.split("."), module)
+        return reduce(getattr, name.split("."), _module(spec))
     except AttributeError:
         raise UsageError(f"kernel {spec}: {where} has no {name!r}") from None
+
+
+def _module(spec: str) -> ModuleType:
+    """From `package.module:function`, maybe after a folder, or from `path/to/file.py:function`."""
+    where = spec.rpartition(":")[0]
+    path = Path(where).expanduser()
+    is_file = where.endswith(".py")
+    if is_file and not path.is_file():
+        raise UsageError(f"kernel {spec}: there is no file {where}")
+    folder = str(path.resolve().parent if is_file else path.parent.resolve())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        return _import_file(path.resolve()) if is_file else import_module(path.name)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"kernel {spec}: cannot import {where}: {describe(error)}") from error
+
+
+def _import_file(file: Path) -> ModuleType:
+    found = None if "." in file.stem else util.find_spec(file.stem)
+    if found and found.origin and Path(found.origin).resolve() == file:
+        return import_module(file.stem)
+    # Its name holds a dot, or is another module's.
+    name = f"samebits_kernel_{crc32(bytes(file)):x}"
+    if name not in sys.modules:
+        found = util.spec_from_file_location(name, file)
+        assert found and found.loader
+        sys.modules[name] = util.module_from_spec(found)
+        try:
+            found.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

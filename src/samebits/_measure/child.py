@@ -1,27 +1,33 @@
-"""The second process that the `process` check compares with. `worker` is its other end."""
+"""The second process that the `process` check compares with."""
 
 import os
-import pickle
 import random
-import subprocess
-import sys
-from contextlib import suppress
-from typing import Self
+from functools import lru_cache
+from math import inf
+from typing import Any, Self
 
 import torch
 
-from samebits._base.errors import KernelError, Unsupported
-from samebits._base.flags import current_flags
+from samebits._base.bits import as_integers
+from samebits._base.errors import KernelError, Unsupported, UsageError, describe
+from samebits._base.flags import current_flags, with_flags
+from samebits._base.gpus import emulated_gpu
 from samebits._kernels.kernel import Kernel
+from samebits._kernels.registry import find_kernel
+from samebits._measure.supervisor import Worker, WorkerLost
+from samebits._ops import make_op
 from samebits._ops.base import Op, Outputs
+from samebits._records.environment import pick_device
 from samebits._suites.schedule import Inputs, Schedule
+from samebits._suites.shapes import Shape
 
 
 class Child:
-    """Started at first use. Not multiprocessing, which would run the user's script again."""
+    """Started at first use, in the folder that was current before any kernel ran."""
 
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, hang_limit: float = inf) -> None:
+        self._hang_limit, self._cwd = hang_limit, os.getcwd()
+        self._worker: Worker | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -30,42 +36,45 @@ class Child:
         self.stop()
 
     def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            with suppress(OSError):
-                self._process.communicate()
-            self._process = None
+        if self._worker is not None:
+            self._worker.stop()
+            self._worker = None
 
     def outputs(self, op: Op, kernel: Kernel, inputs: Inputs, schedule: Schedule) -> Outputs:
-        process = self._process = self._process or _start()
-        assert process.stdin is not None and process.stdout is not None
-        case = (op.name, op.shape, op.dtype_name, str(op.device))
+        self._worker = self._worker or Worker(
+            f"{__name__}:ChildHost",
+            gpu=emulated_gpu(),
+            cwd=self._cwd,
+            # A pinned seed would hide a kernel whose order follows that of a set.
+            variables={"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))},
+        )
+        case = (kernel.spec, op.name, op.shape, op.dtype_name, str(op.device))
         try:
-            pickle.dump((case, kernel.spec, current_flags(), inputs, schedule), process.stdin)
-            process.stdin.flush()
-            outcome, reply = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            self.stop()
-            raise KernelError(f"a fresh process died with status {process.returncode}") from None
-        if outcome == "unsupported":
-            raise Unsupported(reply)
-        if outcome == "error":
+            keys, bits = self._worker.call(
+                "outputs", case, current_flags(), inputs, schedule, hang_limit=self._hang_limit
+            )
+        except (KernelError, UsageError) as error:
             self.stop()  # its CUDA context or its inputs may be spoilt
-            raise KernelError(f"in a fresh process, {reply}")
-        keys, bits = reply
+            where = "a fresh process" if isinstance(error, WorkerLost) else "in a fresh process,"
+            raise KernelError(f"{where} {error}") from None
         return Outputs(keys, torch.from_numpy(bits).view(op.dtype).to(op.device))
 
 
-def _start() -> subprocess.Popen[bytes]:
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
-        # A pinned seed would hide a kernel whose order follows that of a set.
-        "PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32)),
-    }
-    return subprocess.Popen(
-        [sys.executable, "-m", "samebits._measure.worker"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,  # Ctrl-C is the parent's to handle; the child ends with its input
-    )
+class ChildHost:
+    """What runs in that process."""
+
+    def outputs(self, case: Any, flags: Any, inputs: Inputs, schedule: Schedule) -> Any:
+        try:
+            subject = _subject(*case)
+            with with_flags(**flags):
+                outputs = subject.outputs(inputs, schedule)
+        except (NotImplementedError, UsageError) as error:
+            raise Unsupported(describe(error)) from None
+        return outputs.keys, as_integers(outputs.values).cpu().numpy()
+
+
+@lru_cache(maxsize=1)
+def _subject(spec: str, op: str, shape: Shape, dtype: str, device: str) -> Any:
+    from samebits._measure.subject import Subject  # which imports this module
+
+    return Subject(make_op(op, shape, dtype, pick_device(device)), find_kernel(op, spec, dtype))

@@ -1,110 +1,85 @@
 """Measuring a list of cases into a results file, in a way that can stop and go on."""
 
-import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from math import inf
 from typing import Literal
 
-import torch
+from msgspec.structs import replace
 
-from samebits._base import cuda
-from samebits._base.errors import UsageError
-from samebits._measure.case import Run, measure, new_run_id
-from samebits._measure.child import Child
-from samebits._measure.plan import Planned, answers
-from samebits._records.environment import machine_name
-from samebits._records.files import Warn, append_record, latest_run, open_results
+from samebits._measure.isolation import Isolation, source_of
+from samebits._measure.resume import Destination, fingerprint, plan_digest, same_work, was_cut
+from samebits._measure.supervisor import HUNG, hang_cause
+from samebits._records.files import append_record
 from samebits._records.record import Record
+from samebits._suites.case import Case
 
-RESULTS = Path("samebits-results")
+_SHARE = 1 / 3  # of a run's time limit, for a case while others wait
 
 
 @dataclass(frozen=True)
-class Destination:
-    path: Path
-    run: str
-    done: dict[str, Record]  # by case, when resuming
+class TimeBox:
+    limit: float = inf
+    case_limit: float | None = None
+    start: float = field(default_factory=time.monotonic)
+
+    def for_case(self, last_try: bool = False) -> float:
+        return self.case_limit or (inf if last_try else _SHARE * self.limit)
 
 
-@dataclass
-class Outcome:
-    records: list[Record] = field(default_factory=list)
-    stopped: Literal["interrupt", "time", "cuda"] | None = None
-
-
-class _OutOfTime(BaseException):
-    """Not an Exception, which would be recorded as the kernel's."""
-
-
-def open_destination(
-    out: Path | None, run: str | None, resume: bool, device: torch.device, warn: Warn
-) -> Destination:
-    if run is not None and not run.strip():
-        raise UsageError("--run-id is empty")
-    if resume and out is None:
-        files = RESULTS.glob(f"{_file_stem(run) if run else '*'}.jsonl")
-        out = max(files, key=lambda path: path.stat().st_mtime, default=None)
-        if out is None:
-            raise UsageError(f"there is no run to resume in {RESULTS}/; name its file with --out")
-    fresh = run or new_run_id()
-    path = out or RESULTS / f"{_file_stem(fresh)}.jsonl"
-    earlier = open_results(path, warn)
-    if not resume:
-        if earlier:
-            warn(f"{path} already holds records; this run's are added after them")
-        return Destination(path, fresh, {})
-    same_run = latest_run(record for record in earlier if run in (None, record.run))
-    here = [record for record in same_run if record.machine == machine_name(device)]
-    if same_run and not here and run is None:
-        raise UsageError(
-            f"the last run in {path} was on {same_run[0].machine}, and this is "
-            f"{machine_name(device)}. Leave out --resume to start a new run."
-        )
-    return Destination(path, here[0].run if here else fresh, {r.case: r for r in here})
-
-
-def _file_stem(run: str) -> str:
-    return "".join(c if c.isalnum() or c in "-_." else "_" for c in run)[:200]
+@dataclass(frozen=True)
+class RunResult:
+    records: list[Record]  # in the order of the cases
+    stopped: Literal["interrupt", "time"] | None
 
 
 def run_cases(
-    planned: Sequence[Planned],
-    device: torch.device,
+    cases: Sequence[Case],
+    isolation: Isolation,
     destination: Destination,
-    time_limit: float | None,
+    box: TimeBox,
     on_progress: Callable[[str, str | None], None],
-) -> Outcome:
+) -> RunResult:
     """`on_progress` is told of each case, and then of each stage within it."""
-    deadline = time.monotonic() + (time_limit or float("inf"))
-    outcome, label = Outcome(), ""
+    plan = plan_digest(cases)
 
-    def on_stage(stage: str) -> None:
-        if time.monotonic() > deadline:
-            raise _OutOfTime
-        on_progress(label, stage)
+    def stamp(case: Case) -> str:
+        return fingerprint(case, isolation.code.get(source_of(case)), plan)
 
+    records = {
+        case.id: record
+        for case in cases
+        if (record := destination.earlier.get(case.id))
+        and same_work(record, stamp(case))
+        and not _hung_at_another_limit(record, isolation.hang_limit)
+    }
+    numbered = list(enumerate(cases, start=1))
+    waiting = deque(pair for pair in numbered if pair[1].id not in records)
+    waiting += (pair for pair in numbered if pair[1].id in records and was_cut(records[pair[1].id]))
+    stopped: Literal["interrupt", "time"] | None = None
     try:
-        # What a kernel prints is kept apart from the findings.
-        with Child() as child, redirect_stdout(sys.stderr):
-            run = Run(device, child, destination.run, on_stage)
-            for number, (case, kernel) in enumerate(planned, start=1):
-                record = destination.done.get(case.id)
-                if record is not None and answers(record, case):
-                    outcome.records.append(record)
-                    continue
-                label = f"[{number}/{len(planned)}] {case.id}"
-                on_progress(label, None)
-                record = measure(case, kernel, run)
-                append_record(destination.path, record)
-                outcome.records.append(record)
-                if record.status == "error" and device.type == "cuda" and cuda.is_broken():
-                    outcome.stopped = "cuda"
-                    break
+        while waiting:
+            number, case = waiting.popleft()
+            last_try = case.id in records or not waiting
+            on_stage = partial(on_progress, f"[{number}/{len(cases)}] {case.id}")
+            on_stage(None)
+            seconds, deadline = box.for_case(last_try), box.start + box.limit
+            record = isolation.measure(case, destination.run, seconds, deadline, on_stage)
+            record = replace(record, fingerprint=stamp(case))
+            append_record(destination.path, record)
+            records[case.id] = record
+            if was_cut(record) and not (last_try or box.case_limit):
+                waiting.append((number, case))
     except KeyboardInterrupt:
-        outcome.stopped = "interrupt"
-    except _OutOfTime:
-        outcome.stopped = "time"
-    return outcome
+        stopped = "interrupt"
+    except TimeoutError:
+        stopped = "time"
+    return RunResult([records[case.id] for case in cases if case.id in records], stopped)
+
+
+def _hung_at_another_limit(record: Record, limit: float) -> bool:
+    """Any other crash is kept, or it would only recur."""
+    return HUNG in (record.reason or "") and hang_cause(limit) not in (record.reason or "")

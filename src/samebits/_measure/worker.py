@@ -1,45 +1,74 @@
-"""Runs schedules for `child.Child`, as `python -m samebits._measure.worker`."""
+"""A worker's own end: it holds one object, and calls its methods for `supervisor.Worker`."""
 
+import faulthandler
 import os
 import pickle
+import signal
 import sys
-from contextlib import suppress
-from functools import lru_cache
-from typing import Any
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pkgutil import resolve_name
+from typing import Any, BinaryIO
 
-from samebits._base.bits import as_integers
-from samebits._base.errors import UsageError, describe
-from samebits._base.flags import with_flags
-from samebits._kernels.registry import find_kernel
-from samebits._measure.subject import Subject
-from samebits._ops import make_op
-from samebits._records.environment import pick_device
-from samebits._suites.shapes import Shape
+from samebits._base import pulse
+from samebits._base.errors import KernelError, Unsupported, UsageError, describe
+
+_BEAT_EVERY = 0.1  # seconds
 
 
-@lru_cache(maxsize=1)
-def _subject(spec: str, op: str, shape: Shape, dtype: str, device: str) -> Subject:
-    return Subject(make_op(op, shape, dtype, pick_device(device)), find_kernel(op, spec, dtype))
+def _private_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """A kernel that prints, or reads its input, must not touch the messages."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, replies
 
 
-def _answer(case: Any, spec: str, flags: Any, inputs: Any, schedule: Any) -> tuple[str, Any]:
-    try:
-        with with_flags(**flags):
-            outputs = _subject(spec, *case).outputs(inputs, schedule)
-        return "ok", (outputs.keys, as_integers(outputs.values).cpu().numpy())
-    except (NotImplementedError, UsageError) as error:
-        return "unsupported", describe(error)
-    except Exception as error:
-        return "error", describe(error)
+def _serve(requests: BinaryIO, replies: BinaryIO, held: ExitStack) -> None:
+    last_sent = 0.0
+
+    def send(kind: str, content: Any = None) -> None:
+        nonlocal last_sent
+        last_sent = time.monotonic()
+        replies.write(pickle.dumps((kind, content)))
+        replies.flush()
+
+    def on_beat(stage: str | None) -> None:
+        if stage or time.monotonic() - last_sent > _BEAT_EVERY:
+            send("beat", stage)
+
+    pulse.listeners.append(on_beat)
+    host = None
+    while True:
+        method, arguments = pickle.load(requests)
+        try:
+            if host is None:
+                host, value = _make_host(held, method, *arguments), os.getpid()
+            else:
+                value = getattr(host, method)(*arguments)
+            send("returned", value)
+        except (UsageError, KernelError, Unsupported) as error:
+            send("raised", error)
+        except BaseException as error:  # such as a kernel's sys.exit()
+            traceback.print_exc()
+            send("failed", describe(error))
+
+
+def _make_host(held: ExitStack, name: str, gpu: str | None, *arguments: Any) -> object:
+    if gpu:
+        from samebits._kernels.emulation import emulate
+
+        held.enter_context(emulate(gpu))
+    return resolve_name(name)(*arguments)
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # a kernel that prints must not write into the replies
-    with suppress(EOFError, BrokenPipeError), replies:
-        while True:
-            pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), replies)
-            replies.flush()
+    faulthandler.enable()
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGUSR1, chain=True)  # say where it hangs, and end
+    with suppress(EOFError, BrokenPipeError), ExitStack() as held:
+        _serve(*_private_pipes(), held)
 
 
 if __name__ == "__main__":

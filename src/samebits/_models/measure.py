@@ -22,7 +22,8 @@ from samebits._models.checks import NGRAMS
 from samebits._models.comparison import PathComparison, Scope
 from samebits._models.diagnosis import CheckDiagnosis, differs
 from samebits._models.tally import MAX_FLIPS, Tally
-from samebits._records.build import new_record, new_run_id, timing_of
+from samebits._records.build import new_record, timing_of
+from samebits._records.files import new_run_id
 from samebits._records.record import (
     Accuracy,
     CheckResult,

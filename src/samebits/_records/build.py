@@ -1,8 +1,6 @@
 """Making records and timings, so that every command fills their fields alike."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from secrets import token_hex
 from typing import Any
 
 import numpy as np
@@ -10,10 +8,6 @@ import torch
 
 from samebits._records.environment import describe_env, machine_name
 from samebits._records.record import FORMAT, Env, Record, Timing
-
-
-def new_run_id() -> str:
-    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
 
 
 def new_record(device: torch.device, env: Env | None = None, **fields: Any) -> Record:

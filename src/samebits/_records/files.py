@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
 from pathlib import Path
+from secrets import token_hex
 
 import msgspec
 
@@ -11,6 +13,7 @@ from samebits._records.record import FORMAT, Record
 
 Warn = Callable[[str], None]
 
+RESULTS = Path("samebits-results")
 MAX_LINE = 2**24
 _OPENING = b'{"format":'
 _BOM = b"\xef\xbb\xbf"
@@ -48,6 +51,24 @@ def latest_run(records: Iterable[Record]) -> list[Record]:
         if latest is None or record.env.time >= latest.env.time:
             latest = record
     return list(runs[latest.run].values()) if latest else []
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
+
+
+def results_path(run: str) -> Path:
+    """Where a run's records go, unless the user names a file."""
+    stem = "".join(c if c.isalnum() or c in "-_." else "_" for c in run)[:200]
+    return RESULTS / f"{stem}.jsonl"
+
+
+def start_results(out: Path | None, run: str, warn: Warn) -> Path:
+    """The file for a new run, ready for `append_record`."""
+    path = out or results_path(run)
+    if open_results(path, warn):
+        warn(f"{path} already holds records; this run's are added after them")
+    return path
 
 
 def open_results(path: Path, warn: Warn) -> list[Record]:
@@ -90,6 +111,8 @@ def _half_written(line: bytes) -> bool:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         # Whole records that have lost their line breaks are damage, and must not be cut off.
         return "trailing characters" not in str(error)
+    except RecursionError:
+        pass
     return False
 
 
@@ -100,5 +123,7 @@ def _parse(line: bytes, place: str) -> Record:
             return _decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{place}: not a samebits record on one UTF-8 line ({error})") from None
+    except RecursionError:
+        raise UsageError(f"{place}: not a samebits record: it is nested too deeply") from None
     advice = "; upgrade samebits" if version > FORMAT else ""
     raise UsageError(f"{place}: the record has format {version}, and this is {FORMAT}{advice}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from reprlib import repr as short
 from typing import Any
 
 from samebits._base.errors import UsageError, known
@@ -49,20 +50,31 @@ def parse_spec(spec: ShapeSpec) -> dict[str, Any]:
     elif isinstance(spec, PathLike) or (isinstance(spec, str) and "=" not in spec):
         keys = {"preset": str(spec).strip()}
     elif isinstance(spec, str):
-        keys = {}
-        for part in filter(None, map(str.strip, spec.split(","))):
-            key, equals, value = (text.strip() for text in part.rpartition("="))
-            key = key.lower() if equals else "preset"
-            if key in keys:
-                raise UsageError(f"shape {spec!r} gives {key} twice")
-            keys[key] = int(value) if equals and re.fullmatch(r"-?\d{1,18}", value) else value
+        keys = _parse_keys(spec)
     else:
-        raise UsageError(f"a shape is a preset, a config.json or keys with sizes, not {spec!r}")
+        raise UsageError(f"a shape is a preset, a config.json or sizes, not {short(spec)}")
     for key, value in keys.items():
         known("shape key", key, _EVERY_KEY)
         if key not in ("preset", "layer") and (type(value) is not int or not 0 < value < 2**40):
-            raise UsageError(f"shape key {key} must be a positive whole number, not {value!r}")
+            raise UsageError(f"shape key {key} must be a positive whole number, not {short(value)}")
     return keys
+
+
+def _parse_keys(spec: str) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    path = []  # all that is not a key, since a path may hold commas and equals signs
+    for part in filter(str.strip, spec.split(",")):
+        key, equals, value = (text.strip() for text in part.partition("="))
+        key = key.lower()
+        if not equals or (key != "preset" and re.search(r"[/\\]|\.json", part)):
+            path.append(part)
+        elif key in keys:
+            raise UsageError(f"shape {short(spec)} gives {key} twice")
+        else:
+            keys[key] = int(value) if re.fullmatch(r"-?\d{1,18}", value) else value
+    if path and "preset" in keys:
+        raise UsageError(f"shape {short(spec)} gives preset twice")
+    return ({"preset": ",".join(path).strip()} if path else {}) | keys
 
 
 def fits(op: str, keys: Mapping[str, Any]) -> bool:
@@ -80,6 +92,12 @@ def resolve_shape(op: str, spec: ShapeSpec, folder: Path = Path()) -> Shape:
     model = find_preset(str(keys["preset"]), folder) if "preset" in keys else None
     layer = known("layer", str(keys.get("layer", "down")), weights_of(model)) if model else ""
     implied = own.of_model(model, layer) if model else {}
+    unclear = {"head_dim", "n" if layer == "qkv" else ""} & implied.keys() - keys.keys()
+    if model and model.key_dim and unclear:
+        raise UsageError(
+            f"{model.name} has heads of {model.key_dim} for queries and keys and of "
+            f"{model.head_dim} for values, but {op} takes one size; give {unclear.pop()} yourself"
+        )
     sizes = {**own.default_sizes, **implied} | {key: keys[key] for key in own.keys if key in keys}
     if "heads" in sizes:
         sizes.setdefault("kv_heads", sizes["heads"])

@@ -1,10 +1,13 @@
 """Suites: TOML files that list cases. docs/suites.md describes the format."""
 
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from math import prod
 from pathlib import Path
+from reprlib import repr as short
 from typing import Any
 
 import msgspec
@@ -22,6 +25,9 @@ KernelNames = Callable[[str, str, str], Sequence[str]]
 
 _LISTS = ("op", "kernel", "gpu_kernel", "dtype", "shape", "check")
 MAX_CASES = 20_000
+_MAX_COMBINATIONS = 100_000  # repeats included
+# tomllib takes time and memory by the square of a dotted key's length.
+_LONG_KEY = re.compile(r"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){100}""")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,11 @@ class Group:
     shape: Sequence[dict[str, Any]]
     check: Sequence[str]
     sweep: Sweep
+
+    @property
+    def combinations(self) -> int:
+        lists = self.op, [*self.kernel, *self.gpu_kernel], self.dtype, self.shape or [None]
+        return prod(map(len, lists))
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,8 @@ def load_suite(name: str) -> Suite:
     path = Path(name) if is_path else shipped[known("suite", name, shipped)]
     text = read_text(path)
     try:
+        if _LONG_KEY.search(text):
+            raise RecursionError
         top = tomllib.loads(text)
         for key in top:
             known("key", key, ["description", "device", *_LISTS, "sweep", "case"])
@@ -80,9 +93,16 @@ def load_suite(name: str) -> Suite:
         for key in ("description", "device"):
             if not isinstance(top.get(key, ""), str):
                 raise UsageError(f"{key} must be text")
-        groups = [_group(top, table) for table in tables]
-    except (tomllib.TOMLDecodeError, UsageError) as error:
+        groups, combinations = [], 0
+        for table in tables:
+            groups.append(_group(top, table))
+            combinations += groups[-1].combinations
+            if combinations > _MAX_COMBINATIONS:
+                raise UsageError(f"its lists pass the limit of {_MAX_COMBINATIONS:,} combinations")
+    except ValueError as error:
         raise UsageError(f"{path}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it is nested too deeply") from None
     return Suite(path.stem, top.get("description", ""), top.get("device"), path.parent, groups)
 
 
@@ -98,7 +118,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
         if not values and key != "gpu_kernel":
             raise UsageError(f"{key} is an empty list")
         if key != "shape" and not all(isinstance(item, str) for item in values):
-            raise UsageError(f"{key} must be a name or a list of names, not {value!r}")
+            raise UsageError(f"{key} must be a name or a list of names, not {short(value)}")
         return values
 
     sweeps = [source.get("sweep", {}) for source in (top, table)]
@@ -122,7 +142,10 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
 
 
 def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -> list[Case]:
-    """The suite's cases in order, each once, with those that share inputs side by side."""
+    """The suite's cases in order, with those that share inputs side by side.
+
+    A case that several tables list comes once, in its first place, with all that each asks.
+    """
     ops = [known("op", op, OPS) for op in chosen.op]
     dtypes = [dtype_name(dtype) for dtype in chosen.dtype]
     checks = [known("check", check, CHECKS) for check in chosen.check]
@@ -143,7 +166,7 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
                 if own and dtype in OPS[op].dtypes:
                     for name in names(op, dtype, kernel):
                         case = Case(op, name, dtype, shape, own, group.sweep)
-                        cases.setdefault(case.id, case)
+                        cases[case.id] = _merged(cases.get(case.id, case), case)
             if len(cases) > MAX_CASES:
                 raise UsageError(f"{suite.name} has more than the limit of {MAX_CASES:,} cases")
     for spec in specs:
@@ -151,6 +174,24 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
         if not any(fits(op, spec) for op in candidates):
             resolve_shape(candidates[0], spec)
     return list(cases.values())
+
+
+def _merged(first: Case, second: Case) -> Case:
+    if first == second:
+        return first
+    checks = tuple(name for name in checks_of(first.op) if name in first.checks + second.checks)
+    sweeps = [msgspec.structs.asdict(case.sweep) for case in (first, second)]
+    sweep = Sweep(**{key: _union(value, sweeps[1][key]) for key, value in sweeps[0].items()})
+    return replace(first, checks=checks, sweep=sweep)
+
+
+def _union(a: Any, b: Any) -> Any:
+    """The value of a sweep key that tries all that either would. None stands for no bound."""
+    if a == b or None in (a, b):
+        return a if a == b else None
+    if isinstance(a, tuple):
+        return tuple(sorted({*a, *b}))
+    return "every" if isinstance(a, str) else max(a, b)
 
 
 def _shapes(
