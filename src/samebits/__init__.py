@@ -4,6 +4,7 @@ from samebits._api import assert_same_bits, check
 from samebits._invariant import Coverage, invariant
 from samebits._kernels.declare import declare
 from samebits._kernels.emulation import emulate
+from samebits._models.sampling import sample
 from samebits._records.record import CheckResult, Record, Timing, Witness
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "declare",
     "emulate",
     "invariant",
+    "sample",
 ]
