@@ -12,7 +12,7 @@ from samebits._cli.render.terminal import printable
 _COMMANDS = (
     *("run", "list", "show", "replay"),
     *("compare", "report", "export"),
-    *("model", "locate", "diagnose", "calibrate"),
+    *("model", "locate", "probe", "diagnose", "calibrate"),
 )
 
 app = typer.Typer(

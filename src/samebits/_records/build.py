@@ -1,16 +1,19 @@
 """Making records and timings, so that every command fills their fields alike."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from samebits._records.environment import describe_env, machine_name
 from samebits._records.record import FORMAT, Env, Record, Timing
 
+if TYPE_CHECKING:
+    import torch
 
-def new_record(device: torch.device, env: Env | None = None, **fields: Any) -> Record:
+
+def new_record(device: "torch.device", env: Env | None = None, **fields: Any) -> Record:
+    from samebits._records.environment import describe_env, machine_name  # imports torch
+
     env = env or describe_env(device)
     return Record(format=FORMAT, machine=machine_name(device), env=env, **fields)
 

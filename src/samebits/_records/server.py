@@ -19,7 +19,9 @@ class Server(Struct, frozen=True, kw_only=True):
     evidence: Literal["logprobs", "tokens", "text"] = "logprobs"  # the most that replies held
     parameters: dict[str, Any] = {}  # that every request stated
     refused: tuple[str, ...] = ()  # parameters that the server would not take
+    cache_switch: str | None = None  # the field that kept `rerun` and `batch` from the cache
     requests: int = 0  # that were sent, retries included
     retries: int = 0
+    differing: dict[str, int] = {}  # by check: trials
     outputs: dict[str, int] = {}  # by check: the most distinct texts that one prompt got
     traces: str | None = None  # their folder

@@ -1,0 +1,89 @@
+"""samebits probe"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from samebits._base.errors import UsageError, known
+from samebits._cli import model_options
+from samebits._records.record import Record, barely_tried, broken_claims, with_verdict
+from samebits._records.server import SERVER_CHECKS
+
+_TOKENS = 32
+_CONCURRENCY = 8
+
+
+def command(
+    url: Annotated[
+        str,
+        Argument(
+            help="An OpenAI-compatible server, such as http://localhost:8000. Its API key is taken "
+            "from OPENAI_API_KEY."
+        ),
+    ],
+    model: Annotated[
+        str | None, Option(metavar="NAME", help="By default the one that the server lists.")
+    ] = None,
+    prompts: model_options.Prompts = None,
+    tokens: model_options.Tokens = _TOKENS,
+    concurrency: Annotated[
+        int, Option(metavar="N", min=2, max=256, help="The most requests to send at once.")
+    ] = _CONCURRENCY,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Add the record to this, not a new one in samebits-results/."),
+    ] = None,
+    require: Annotated[
+        list[str] | None,
+        Option(metavar="CHECK", help="Exit 1 if rerun, batch or prefix differs. May be repeated."),
+    ] = None,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="The longest wait for one reply.")
+    ] = 60,
+) -> None:
+    """Find out whether a running server is deterministic."""
+    from samebits._cli.render import server, terminal
+    from samebits._hf.prompts import read_prompts
+    from samebits._records.files import append_record, new_run_id, results_path, start_results
+    from samebits._traces.server.address import parse_address
+    from samebits._traces.server.probe import probe, record_of, save_traces
+    from samebits._traces.server.workload import PASSAGES, Workload
+
+    named = {
+        known("check", n.strip(), SERVER_CHECKS) for text in require or () for n in text.split(",")
+    }
+    if not 0 < timeout <= 86_400:
+        raise UsageError("--timeout must be more than 0 seconds, and at most a day")
+    address = parse_address(url)
+    workload = Workload(read_prompts(prompts) if prompts else list(PASSAGES), tokens, concurrency)
+    run = new_run_id()
+    if out:
+        start_results(
+            out, run, terminal.warn
+        )  # a bad file is refused before the probe, not after it
+
+    with terminal.progress() as show:
+        probed = probe(address, model, workload, timeout, show, server.announce)
+
+    traces = (out if out and out.is_file() else results_path(run)).parent / "traces" / run
+    changed = {"model": model, "prompts": prompts, "tokens": tokens != _TOKENS and tokens}
+    changed["concurrency"] = concurrency != _CONCURRENCY and concurrency
+    options = [word for key, value in changed.items() if value for word in (f"--{key}", str(value))]
+    record = record_of(probed, run, [n for n in SERVER_CHECKS if n in named], options, traces)
+    server.tell_probe(record)
+    path = out or start_results(None, run, terminal.warn)
+    append_record(path, record)
+    save_traces(probed, traces)
+    server.tell_files(record, path)
+    raise typer.Exit(_status(record, stopped=bool(probed.seen.stopped)))
+
+
+def _status(record: Record, stopped: bool) -> int:
+    if broken_claims(record):
+        return 1
+    undecided = {*with_verdict(record, "skipped"), *barely_tried(record)}
+    if record.claims:
+        return 3 if stopped or undecided.intersection(record.claims) else 0
+    return 3 if stopped or (undecided and not with_verdict(record, "differs")) else 0

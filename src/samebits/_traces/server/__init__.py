@@ -1,0 +1,1 @@
+"""The live client behind `samebits probe`. docs/server.md gives its method."""
