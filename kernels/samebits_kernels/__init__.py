@@ -1,7 +1,8 @@
 """Inference kernels whose bits for one row depend on that row alone.
 
-`samebits_kernels.portable` is plain torch and runs anywhere. `samebits_kernels.triton` is the fast
-twin for CUDA GPUs. Both offer the same functions, and neither imports the samebits harness.
+`samebits_kernels.cpu` is compiled for CPUs, `samebits_kernels.triton` for CUDA GPUs, and
+`samebits_kernels.portable` is plain torch. They offer the same functions, and none imports the
+samebits harness.
 """
 
 from samebits_kernels._batch import PagedBatch

@@ -1,4 +1,4 @@
-"""Argument checks that the portable and Triton kernels share. None of them reads the device."""
+"""Argument checks that all the kernels share. None of them reads the device."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from samebits_kernels._batch import PagedBatch
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+MAX_TERMS = 2**22  # in a sum of whole numbers up to 2^40, which must fit an int64
 
 
 def require(condition: bool, message: str) -> None:
@@ -53,6 +54,11 @@ def check_rows(x: Tensor, weight: Tensor | None = None) -> None:
         raise ValueError(f"expected weight[{x.shape[1]}], not {weight.shape}")
 
 
+def check_summable_rows(x: Tensor, weight: Tensor | None = None) -> None:
+    check_rows(x, weight)
+    require(x.shape[1] <= MAX_TERMS, "rows wider than 2^22 would overflow the integer sum")
+
+
 def check_attention(
     q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, window: int | None, softcap: float | None
 ) -> None:
@@ -62,6 +68,7 @@ def check_attention(
             "expected q[T, H, D] and two caches [pages, page_size, Hkv, D], "
             f"not {q.shape}, {k.shape} and {v.shape}"
         )
+    require(k.shape[1:].numel() > 0, "a page needs a slot, a head and a channel")
     require(q.shape[1] % k.shape[2] == 0, "query heads must be a multiple of key heads")
     require(window is None or window > 0, "window counts the query itself, so it is at least 1")
     require(softcap is None or softcap > 0, "softcap must be positive")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
-from samebits_kernels._validate import check_attention, require
-from samebits_kernels.portable._exact import MAX_TERMS, exact_matmul, sum_fractions, to_whole
+from samebits_kernels._validate import MAX_TERMS, check_attention, require
+from samebits_kernels.portable._exact import exact_matmul, sum_fractions, to_whole
 
 _CPU_BLOCK = 2**18  # fp64 scores, or gathered keys, at a time
 _GPU_BLOCK = 2**25

@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-MAX_TERMS = 2**22
-_ONE = 2.0**40  # MAX_TERMS terms of at most this size fit an int64
+_ONE = 2.0**40
 _TINY = 1e-200  # stands in for a zero divisor, far below any fp32 value
 
 

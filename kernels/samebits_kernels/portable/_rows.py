@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from samebits_kernels._validate import check_rows, require
-from samebits_kernels.portable._exact import MAX_TERMS, sum_fractions
+from samebits_kernels._validate import check_summable_rows
+from samebits_kernels.portable._exact import sum_fractions
 
 _CPU_BLOCK = 2**18  # elements at a time: the temporaries stay in cache
 _GPU_BLOCK = 2**26
@@ -14,7 +14,6 @@ _GPU_BLOCK = 2**26
 
 @torch.no_grad()
 def _by_blocks(x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
-    require(x.shape[1] <= MAX_TERMS, "rows wider than 2^22 would overflow the integer sum")
     rows = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // x.shape[1])
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     for start in range(0, len(x), rows):
@@ -27,7 +26,7 @@ def softmax(x: Tensor) -> Tensor:
 
     In fp32, rounded once to x's dtype. The sum is exact in units of 2^-40, so it has no order.
     """
-    check_rows(x)
+    check_summable_rows(x)
 
     def formula(block: Tensor) -> Tensor:
         terms = (block - block.amax(-1, keepdim=True)).exp_()
@@ -38,7 +37,7 @@ def softmax(x: Tensor) -> Tensor:
 
 def log_softmax(x: Tensor) -> Tensor:
     """(x - max) - log(sum) over the last axis of x[M, W]. Sums and rounds as `softmax` does."""
-    check_rows(x)
+    check_summable_rows(x)
 
     def formula(block: Tensor) -> Tensor:
         shifted = block - block.amax(-1, keepdim=True)
@@ -52,7 +51,7 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
     In fp32, rounded once to x's dtype. The sum is exact in units of 2^-40 of the largest square.
     """
-    check_rows(x, weight)
+    check_summable_rows(x, weight)
 
     def formula(block: Tensor) -> Tensor:
         squares = block * block

@@ -34,7 +34,7 @@ def _needs_triton() -> str | None:
 
 
 def _invariant(name: str, **limits: Any) -> list[Kernel]:
-    kernels = [
+    return [
         Kernel(
             op,
             name,
@@ -46,30 +46,29 @@ def _invariant(name: str, **limits: Any) -> list[Kernel]:
         for op in OPS
         if name in OPS[op].ours
     ]
-    missing = limits.pop("missing", lambda: None)
-    fp8 = Kernel(
-        "matmul",
-        name,
-        plan=partial(_plan_fp8, name),
-        claims=tuple(checks_of("matmul")),
-        dtypes=("fp8",),
-        missing=lambda: missing() or (needs_fp8() if name == "triton" else None),
-        **limits,
-    )
-    return [*kernels, fp8]
 
+
+def _invariant_fp8(name: str, **limits: Any) -> Kernel:
+    plan, claims = partial(_plan_fp8, name), tuple(checks_of("matmul"))
+    return Kernel("matmul", name, plan=plan, claims=claims, dtypes=("fp8",), **limits)
+
+
+_ON_GPU: dict[str, Any] = {"devices": ("cuda",)}
 
 KERNELS = [
+    *_invariant("cpu", devices=("cpu",)),
     *_invariant("portable"),
-    *_invariant("triton", devices=("cuda",), missing=_needs_triton),
+    _invariant_fp8("portable"),
+    *_invariant("triton", missing=_needs_triton, **_ON_GPU),
+    _invariant_fp8("triton", missing=lambda: _needs_triton() or needs_fp8(), **_ON_GPU),
     *(
         Kernel(
             "matmul",
             name,
             plan=partial(_plan_import, "triton.controls", function),
-            devices=("cuda",),
             control=True,
             missing=_needs_triton,
+            **_ON_GPU,
         )
         for name, function in (("split-k", "matmul_split_k"), ("atomic", "matmul_atomic"))
     ),

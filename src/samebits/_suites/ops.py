@@ -19,7 +19,7 @@ BASIC_CHECKS = ("rerun", "process", "threads", "graph", "batch", "position", "ne
 ROW_CHECKS = (*BASIC_CHECKS, "layout")
 _SEQUENCE_CHECKS = ("cache", "chunk", "chain", "tree")
 _HEADS = ("heads", "kv_heads", "head_dim")
-_OURS = ("portable", "triton")
+_OURS = ("cpu", "portable", "triton")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,298 @@
+"""Attention over a paged or a dense cache. `cpu.attention` states its order."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from samebits_kernels._batch import PagedBatch
+from samebits_kernels._validate import MAX_TERMS, check_floats, require
+from samebits_kernels.cpu._functions import tanh
+from samebits_kernels.cpu._keys import (
+    PROBLEMS,
+    check_batch,
+    earliest,
+    locate,
+    mark_masked,
+    mark_path,
+    masked_range,
+)
+from samebits_kernels.cpu._launch import (
+    ABSENT,
+    OUT_OF_MEMORY,
+    Axes3,
+    Axes4,
+    Launcher,
+    Matrix,
+    Vector,
+    compiled,
+    view,
+)
+from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release
+from samebits_kernels.cpu._rows import STEP, exponentiate
+from samebits_kernels.cpu._threads import threads_for
+from samebits_kernels.cpu._tiles import PANEL, ceil_div, multiply, widen_rows, widen_transposed
+
+_UNLIMITED = 2**40  # as a window
+# None of these changes the bits.
+_ROWS = 48  # queries times the heads that share their keys, at a time
+_SCORES = 2**20  # held by a thread, unless a single query has more
+_VALUES = 48  # widened at a time
+
+
+@compiled
+def _score(
+    q: Any, keys: Any, scores: Any, scratch: Any, rows: int, dim: int, low: int, high: int
+) -> None:
+    cache, table, request, page_size = keys
+    panel = carve(scratch, PANEL)
+    for start in range(low, high, PANEL):
+        count, done = min(PANEL, high - start), 0
+        while done < count:
+            run, left = locate(cache, table, request, start + done, page_size)
+            taken = min(left, count - done)
+            widen_transposed(
+                run, panel[:, done:], taken, dim, PANEL - done if done + taken == count else 0
+            )
+            done += taken
+        multiply(q, panel, scores[:, start - low :], rows, dim, False, 0, 0)
+
+
+@compiled
+def _weigh(
+    scores: Any, offsets: Any, bias: Any, biased: bool, count: int, scale: float, cap: float
+) -> float:
+    """Turns one row of q·k into weights, and returns their sum. A hidden key's weight is 0."""
+    row, factor = scores[0], np.float32(scale)
+    if cap:
+        for j in range(count):
+            put(row, j, cap * tanh(row[j] * factor / cap))
+        factor = np.float32(1)
+    if biased:
+        for j in range(count):
+            put(row, j, row[j] * factor + bias[j] if bias[j] != -np.inf else bias[j])
+        factor = np.float32(1)
+    for j in range(count):
+        put(row, j, row[j] * factor if offsets[j] == 0 else offsets[j])
+    for j in range(count, ceil_div(count, STEP) * STEP):
+        put(row, j, -np.inf)
+    return exponentiate(scores, count)[1]
+
+
+@compiled
+def _mix(
+    weights: Any,
+    values: Any,
+    sums: Any,
+    scratch: Any,
+    rows: int,
+    dim: int,
+    low: int,
+    high: int,
+    skip: bool,
+) -> None:
+    """sums = weights @ values. With `skip`, for one row, a value whose weight is 0 counts as 0."""
+    cache, table, request, page_size = values
+    width = ceil_div(dim, PANEL) * PANEL
+    wide = carve(scratch, width)
+    for start in range(low, max(high, low + 1), _VALUES):
+        count, done, own = min(_VALUES, high - start), 0, weights[:, start - low :]
+        while done < count:
+            run, left = locate(cache, table, request, start + done, page_size)
+            widen_rows(run, wide[done:], min(left, count - done), dim, width)
+            done += left
+        for j in range(count if skip else 0):
+            if own[0, j] == 0:
+                widen_rows(cache[0], wide[j:], 1, 0, width)
+        for j in range(0, dim, PANEL):
+            multiply(own, wide[:, j:], sums[:, j:], rows, count, start > low, 0, 0)
+
+
+@Launcher
+def _attention(
+    board: Any,
+    q: Axes4,  # [request, token, head, channel], as are out and, by page, k and v
+    k: Axes4,
+    v: Axes4,
+    out: Axes4,
+    table: Matrix,
+    starts: Vector,
+    lengths: Vector,
+    parents: Vector,
+    mask: Axes3,  # [request, query, key]
+    bias: Axes4,  # [request, head, query, key]
+    requests: int,
+    most_queries: int,
+    most_keys: int,
+    page_size: int,
+    kv_heads: int,
+    group: int,
+    dim: int,
+    value_dim: int,
+    shift: int,  # dense and with no mask: the keys before the first query
+    window: int,
+    scale: float,
+    cap: float,
+) -> int:
+    """A task is a block of one request's queries, for the heads that share one head of keys."""
+    step = max(1, min(most_queries, min(_ROWS, _SCORES // most_keys) // group))
+    blocks, most_rows = ceil_div(most_queries, step), step * group
+    width, reach = ceil_div(value_dim, PANEL) * PANEL, ceil_div(most_keys, STEP) * STEP + 16
+    copies = max(dim * PANEL, _VALUES * width)
+    memory = allocate(copies + (most_rows + 1) * reach + most_rows * (width + dim + 1) + 16)
+    if not exists(memory):
+        return OUT_OF_MEMORY
+    scratch = carve(memory, 0)[0]
+    scores = carve(scratch[copies:], reach)
+    offsets, sums = scores[most_rows], carve(scores[most_rows + 1], width)
+    wide = carve(sums[most_rows], dim)
+    masses = wide[most_rows]
+    while True:
+        task = claim(board)
+        if task >= requests * kv_heads * blocks:
+            break
+        request, head = task // (kv_heads * blocks), task // blocks % kv_heads
+        first = (blocks - 1 - task % blocks) * step  # the last queries have the most work
+        token, queries, keys, prefix = 0, most_queries, page_size, shift
+        if exists(table):
+            token, keys = starts[request], lengths[request]
+            queries = starts[request + 1] - token
+            prefix = keys - queries
+        count = min(step, queries - first)
+        if count <= 0:
+            continue
+        low, high = (
+            earliest(prefix, first, window, exists(parents)),
+            min(keys, prefix + first + count),
+        )
+        if exists(mask):
+            low, high = masked_range(mask[request, first:], count, keys)
+        own_q, own_out = (
+            q[request, token + first :, head * group :],
+            out[request, token + first :, head * group :],
+        )
+        tree, rows = parents[token if exists(parents) else 0 :], count * group
+
+        for i in range(count):
+            widen_rows(own_q[i], wide[i * group :], group, dim, 0)
+        _score(
+            wide, (k[:, :, head], table, request, page_size), scores, scratch, rows, dim, low, high
+        )
+        for i in range(count):
+            if exists(mask):
+                mark_masked(offsets, mask[request, first + i, low:], high - low)
+            else:
+                mark_path(offsets, low, high, prefix, first + i, tree, window)
+            for g in range(group):
+                row, added = i * group + g, bias[request, head * group + g, first + i, low:]
+                put(
+                    masses,
+                    row,
+                    _weigh(scores[row:], offsets, added, exists(bias), high - low, scale, cap),
+                )
+        values = v[:, :, head], table, request, page_size
+        _mix(scores, values, sums, scratch, rows, value_dim, low, high, False)
+        for row in range(rows):
+            target = own_out[row // group, row % group]
+            if not _finish(sums[row], masses[row], target, value_dim):  # 0 times NaN is NaN
+                _mix(scores[row:], values, sums[row:], scratch, 1, value_dim, low, high, True)
+                _finish(sums[row], masses[row], target, value_dim)
+    release(memory)
+    return 0
+
+
+@compiled
+def _finish(sums: Any, mass: float, out: Any, dim: int) -> bool:
+    """Whether no sum was NaN. Adding 0 clears the sign of a zero, which a hidden key can change."""
+    divisor, spoilt = np.float32(1) if mass == 0 else mass, False
+    for j in range(dim):
+        out[j] = sums[j] / divisor + np.float32(0)
+        spoilt |= math.isnan(sums[j])
+    return not spoilt
+
+
+_TABLES = (torch.int32,) * 4
+_MASKS = (*_TABLES, torch.bool, torch.float32)
+
+
+def paged(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: PagedBatch,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor:
+    (tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
+    (requests, columns), window = batch.block_table.shape, min(window or _UNLIMITED, _UNLIMITED)
+    parents = ABSENT[1] if batch.parents is None else view(batch.parents)
+    tables = *view(batch.block_table), *view(batch.query_start), *view(batch.kv_len), *parents
+    sizes = requests, tokens, columns, pages, page_size, window
+    bounds = min(batch.max_query_len, _UNLIMITED), min(batch.max_kv_len, _UNLIMITED)
+    _, problem, queries, keys, scores = check_batch(_TABLES, 1, *tables, *sizes, *bounds)[:5]
+    if problem:
+        raise ValueError(PROBLEMS[problem])
+    require(keys <= MAX_TERMS, "more than 2^22 keys would overflow the integer sum")
+    (start, *strides), out = view(q), q.new_empty(tokens, heads, dim)
+    if tokens and heads:
+        _attention(
+            (q.dtype,) * 4 + _MASKS,
+            threads_for(scores * (heads + 4 * kv_heads) * dim // 6),
+            *(start, 0, *strides, *view(k), *view(v), out.data_ptr(), 0, heads * dim, dim, 1),
+            *(*tables, *ABSENT[3], *ABSENT[4], requests, queries, keys, page_size),
+            *(kv_heads, heads // kv_heads, dim, dim, 0, window),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
+        )
+    return out
+
+
+def dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """q[B, H, L, D] over k[B, Hkv, S, D] and v[B, Hkv, S, Dv], with the bits of `paged`.
+
+    A boolean `mask` broadcasts to [B, 1, L, S]. Without one, `causal` aligns at the top left.
+    `bias` broadcasts to [B, H, L, S], and is added to the scores. Seeing no key gives zeros.
+    """
+    check_floats(q, k, v)
+    require(q.ndim == k.ndim == v.ndim == 4, "attention needs [batch, heads, tokens, width]")
+    (size, heads, length, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
+    fitting = k.shape == (size, kv_heads, keys, dim) and len(v) == size
+    require(fitting and kv_heads * dim > 0 and heads % kv_heads == 0, "q, k and v do not match")
+    require(0 < keys <= MAX_TERMS, "attention takes from 1 to 2^22 keys")
+    require(mask is None or mask.dtype == torch.bool, "the mask must be boolean")
+    try:
+        mask = None if mask is None else mask.expand(size, 1, length, keys)[:, 0]
+        bias = None if bias is None else bias.float().expand(size, heads, length, keys)
+    except RuntimeError as error:
+        raise ValueError(f"the mask does not fit: {error}") from None
+    out = q.new_empty(size, length, heads, value_dim)
+    if out.numel():
+        _attention(
+            (q.dtype,) * 4 + _MASKS,
+            threads_for(size * length * keys * (heads + 4 * kv_heads) * dim // 6),
+            *(*_tokens_first(q), *_tokens_first(k), *_tokens_first(v), *view(out)),
+            *(*ABSENT[2], *ABSENT[1] * 3),
+            *(ABSENT[3] if mask is None else view(mask)),
+            *(ABSENT[4] if bias is None else view(bias)),
+            *(size, length, keys, keys, kv_heads, heads // kv_heads, dim, value_dim),
+            *(0 if causal else keys, _UNLIMITED),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
+        )
+    return out.transpose(1, 2)
+
+
+def _tokens_first(x: Tensor) -> tuple[int, ...]:
+    start, request, head, token, channel = view(x)
+    return start, request, token, head, channel

@@ -1,0 +1,238 @@
+"""a @ b, with K cut into equal parts that a fixed tree adds. `cpu.matmul` states the order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
+from samebits_kernels.cpu._launch import (
+    ABSENT,
+    OUT_OF_MEMORY,
+    Axes3,
+    Launcher,
+    Vector,
+    compiled,
+    inlined,
+    view,
+)
+from samebits_kernels.cpu._memory import (
+    allocate,
+    carve,
+    claim,
+    exists,
+    per_line,
+    prefetch,
+    release,
+    stride,
+    transposed,
+)
+from samebits_kernels.cpu._threads import threads_for
+from samebits_kernels.cpu._tiles import (
+    PANEL,
+    ceil_div,
+    multiply,
+    multiply_thin,
+    widen_rows,
+    widen_transposed,
+)
+from samebits_kernels.cpu._vector import full, load, store
+
+PARTS = 8  # of K. Each of up to this many tensor-parallel ranks owns a subtree.
+_LEVELS = 4  # partial sums that a tree over PARTS holds at once
+
+# None of these changes the bits.
+_ROWS = 132  # of a, widened at a time
+_THIN_ROWS = 8
+_DEPTH = 256  # of a panel, which then fits the first cache
+_SPAN = 64  # columns at a time, or for a few rows and a weight that is stored as [K, N]:
+_WIDE_SPAN = 512
+_SHORT_ROW = 64  # cache lines; the CPU prefetches longer rows by itself
+
+
+@inlined
+def _tree_place(part: int) -> tuple[int, int]:
+    """How many partial sums wait when `part` is done, and how many of them it is added to."""
+    waiting = (part & 1) + (part >> 1 & 1) + (part >> 2)
+    return waiting, (part & 1) + (part & 3 == 3) + (part & 7 == 7)
+
+
+@inlined
+def _thin_tiles(zeros: Any, operands: Any, sizes: Any) -> None:
+    (a, weight, sums), (height, columns, k, parts) = operands, sizes
+    depth = k // parts
+    line = per_line(weight) if k <= _SHORT_ROW * per_line(weight) else 0
+    for j in range(0, columns, 8):
+        for part in range(parts):
+            own, ahead = weight[j:, part * depth :], weight[j + 8, 8 * part * depth :]
+            tile = multiply_thin(zeros, a[part * height :], own, depth, ahead, line)
+            level, merges = _tree_place(part)
+            for back in range(1, merges + 1):
+                tile = load(sums[(level - back) * height :, j:], tile) + tile
+            store(sums[(level - merges) * height :, j:], tile)
+
+
+@compiled
+def _thin_span(operands: Any, sizes: Any) -> None:
+    if sizes[0] == 1:
+        _thin_tiles(full(0, 1, 8), operands, sizes)
+    elif sizes[0] == 3:
+        _thin_tiles(full(0, 3, 8), operands, sizes)
+    elif sizes[0] == 5:
+        _thin_tiles(full(0, 5, 8), operands, sizes)
+    else:
+        _thin_tiles(full(0, 8, 8), operands, sizes)
+
+
+@compiled
+def _span(a: Any, b: Any, sums: Any, scratch: Any, height: int, sizes: Any) -> None:
+    """sums[rows, columns] = a @ b. Each part of `a` is widened already, `height` rows apart."""
+    rows, columns, k, parts = sizes
+    by_rows = stride(b) == 1  # as nn.Linear keeps its weight
+    panels = carve(scratch, PANEL if by_rows else ceil_div(columns, PANEL) * PANEL + PANEL)
+    step = _DEPTH if by_rows else _DEPTH // 4
+    for part in range(parts):
+        first, end = part * k // parts, (part + 1) * k // parts
+        level, last_merges = _tree_place(part)
+        for start in range(first, max(end, first + 1), step):
+            depth = min(step, end - start)
+            merges = last_merges if start + depth == end else 0
+            left = a[part * height :, start - first :]
+            if not by_rows:
+                widen_rows(b[start:], panels, depth, columns, stride(panels))
+            for j in range(0, columns, PANEL):
+                if by_rows:
+                    widen_transposed(
+                        transposed(b[start:, j:]), panels, min(PANEL, columns - j), depth, PANEL
+                    )
+                    ahead = b[start:, j + PANEL :] if j + PANEL < columns else b[start + depth :]
+                    for column in range(PANEL):
+                        for line in range(0, depth, per_line(b)):
+                            prefetch(ahead[line:, column])
+                panel, target = panels[:, 0 if by_rows else j :], sums[level * height :, j:]
+                multiply(left, panel, target, rows, depth, start > first, merges, height)
+
+
+@Launcher
+def _matmul(
+    board: Any,
+    a: Axes3,
+    b: Axes3,
+    bias: Vector,
+    out: Axes3,
+    batch: int,
+    m: int,
+    n: int,
+    k: int,
+    parts: int,
+    threads: int,
+) -> int:
+    """A task is a block of rows by a share of the columns."""
+    by_rows, blocks = stride(b[0]) == 1, ceil_div(m, _ROWS)
+    thin = m <= _THIN_ROWS and by_rows and k % (8 * parts) == 0
+    block_rows = ceil_div(m, blocks)
+    height = (m | 1 if m <= 5 else 8) if thin else block_rows
+    shares = ceil_div(threads * (1 if m <= _THIN_ROWS else 8), batch * blocks) if threads > 1 else 1
+    share = ceil_div(n, shares * PANEL) * PANEL
+    span = min(share, _SPAN if by_rows or m > 32 else _WIDE_SPAN)
+    depth, panels = ceil_div(k, parts), max(_DEPTH * PANEL, _DEPTH // 4 * (span + PANEL))
+    memory = allocate(_LEVELS * height * span + panels + parts * height * depth)
+    if not exists(memory):
+        return OUT_OF_MEMORY
+    sums = carve(memory, span)
+    scratch = sums[_LEVELS * height]
+    wide, held = carve(scratch[panels:], depth), -1
+    while True:
+        task = claim(board)
+        block, first = task // shares, task % shares * share
+        item, row = block // blocks, block % blocks * block_rows
+        if item >= batch:
+            break
+        rows = min(block_rows, m - row)
+        if block != held:
+            held = block
+            for part in range(parts):
+                start, stop = part * k // parts, (part + 1) * k // parts
+                own = wide[part * height :]
+                widen_rows(a[item, row:, start:], own, rows, stop - start, 0)
+                widen_rows(a[item], own[rows:], height - rows, 0, depth)
+        for column in range(first, min(n, first + share), span):
+            columns, right = min(span, min(n, first + share) - column), b[item, :, column:]
+            if thin and columns % 8 == 0:
+                _thin_span((wide, transposed(right), sums), (height, columns, k, parts))
+            else:
+                _span(wide, right, sums, scratch, height, (rows, columns, k, parts))
+            _finish(sums, bias[column:], exists(bias), out[item, row:, column:], rows, columns)
+    release(memory)
+    return 0
+
+
+@compiled
+def _finish(sums: Any, bias: Any, biased: bool, out: Any, rows: int, columns: int) -> None:
+    for i in range(rows):
+        result, target = sums[i], out[i]
+        if biased:
+            for j in range(columns):
+                target[j] = result[j] + bias[j]
+        else:
+            for j in range(columns):
+                target[j] = result[j]
+
+
+def _threads(rows: int, weights: int) -> int:
+    return threads_for((rows + 5) * weights // 16)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    parts: int = PARTS,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x[..., K] @ weight[N, K].T + bias[N]. The bias is added in fp32, before the one rounding.
+
+    `parts` is 1, 2, 4 or 8: with fewer, and an fp32 `dtype`, this is one rank's subtree.
+    """
+    *outer, depth = x.shape
+    own = x.dtype
+    if own not in FLOAT_DTYPES or weight.dtype != own:
+        check_floats(x, weight)
+    if weight.shape[1:] != (depth,) or not depth:
+        raise ValueError(f"cannot multiply {x.shape} by a weight of {weight.shape}")
+    width = weight.shape[0]
+    if bias is not None and (bias.dtype != own or bias.shape != (width,)):
+        raise ValueError(f"expected a bias[{width}] in {own}, not {bias.shape} in {bias.dtype}")
+    if len(outer) == 1:
+        start, row, step = view(x)
+    else:
+        x = x.contiguous()
+        start, row, step = view(x)[0], depth, 1
+    weights, weight_row, weight_step = view(weight)
+    out, rows = x.new_empty((*outer, width), dtype=dtype), x.numel() // depth
+    if rows and width:
+        threads = _threads(rows, width * depth)
+        _matmul(
+            (own, own, own, dtype or own),
+            threads,
+            *(start, 0, row, step, weights, 0, weight_step, weight_row),
+            *(ABSENT[1] if bias is None else view(bias)),
+            *(out.data_ptr(), 0, width, 1, 1, rows, width, depth, parts, threads),
+        )
+    return out
+
+
+def sequential_product(a: Tensor, b: Tensor) -> Tensor:
+    """a[B, M, K] @ b[B, K, N] as one chain of FMAs, in which a zero term may stand anywhere."""
+    check_floats(a, b)
+    require(
+        a.ndim == b.ndim == 3 and (len(a), a.shape[2]) == b.shape[:2], "the shapes do not match"
+    )
+    (batch, rows, depth), width = a.shape, b.shape[2]
+    out = a.new_empty(batch, rows, width)
+    if out.numel():
+        threads = _threads(rows, b.numel())
+        operands = *view(a), *view(b), *ABSENT[1], *view(out)
+        _matmul((a.dtype,) * 4, threads, *operands, batch, rows, width, depth, 1, threads)
+    return out

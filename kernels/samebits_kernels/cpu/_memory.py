@@ -1,0 +1,135 @@
+"""Tensors as a kernel sees them: an address and strides, indexed as in NumPy, with no bounds.
+
+Reading a float gives fp32, and writing one rounds it to the view's dtype. A slice has only a start.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from samebits_kernels.cpu._floats import rounded, widened
+from samebits_kernels.cpu._words import F32, I8, I16, I32, I64, call, members, packed, word
+
+STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "bool": I8, "int32": I32, "int64": I64}
+_BYTES = I8.as_pointer()
+
+
+class View(types.Type):
+    def __init__(self, element: str, axes: int) -> None:
+        self.element, self.axes = element, axes
+        super().__init__(f"view({element}, {axes})")
+
+
+def _layout(axes: int) -> Any:
+    return ir.LiteralStructType([_BYTES, *[I64] * axes])
+
+
+@register_model(View)
+class _ViewModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: View) -> None:
+        super().__init__(manager, kind, _layout(kind.axes))
+
+
+def address(b: Any, view: Any, *indices: Any) -> Any:
+    start, *strides = members(b, view)
+    start = b.bitcast(start, STORED[view.kind.element].as_pointer())
+    for index, step in zip(indices, strides, strict=False):
+        start = b.gep(start, [b.mul(I64(index) if isinstance(index, int) else index, step)])
+    return start
+
+
+def _indexed(view: View, index: Any) -> Any:
+    kinds = index if isinstance(index, types.BaseTuple) else [index]
+    axes = view.axes - sum(isinstance(kind, types.Integer) for kind in kinds)
+    number = types.float32 if "float" in view.element else types.int64
+    return View(view.element, axes) if axes else number
+
+
+def _located(b: Any, view: Any, index: Any) -> tuple[Any, list[Any]]:
+    """The address that `index` starts at, and the strides of the axes that it keeps."""
+    indices = members(b, index) if isinstance(index.kind, types.BaseTuple) else [index]
+    starts = [i if i.type == I64 else b.extract_value(i, 0) for i in indices]
+    strides = enumerate(members(b, view)[1:])
+    kept = [step for axis, step in strides if axis >= len(indices) or indices[axis].type != I64]
+    return address(b, view, *starts), kept
+
+
+@word(_indexed, operator.getitem, View)
+def _read(b: Any, view: Any, index: int) -> Any:
+    start, strides = _located(b, view, index)
+    if strides:
+        return packed(b, _layout(len(strides)), [b.bitcast(start, _BYTES), *strides])
+    stored, element = b.load(start, align=1), view.kind.element
+    return widened(b, stored, element) if "float" in element else b.sext(stored, I64)
+
+
+@word(lambda *_: types.void, operator.setitem, View)
+def _write(b: Any, view: Any, index: int, value: Any) -> None:
+    element = view.kind.element
+    if "float" in element:
+        value = rounded(b, value if value.type == F32 else b.fptrunc(value, F32), element)
+    b.store(value, _located(b, view, index)[0], align=1)
+
+
+@word(lambda *_: types.void)
+def put(b: Any, row: Any, index: int, value: float) -> None:
+    """row[index] = value in fp32 scratch, where a NaN need not be made the standard one."""
+    b.store(value, address(b, row, index))
+
+
+@word(lambda view: view)
+def transposed(b: Any, matrix: Any) -> Any:
+    start, rows, columns = members(b, matrix)
+    return packed(b, matrix.type, [start, columns, rows])
+
+
+@word(lambda _: types.int64)
+def stride(b: Any, view: Any) -> Any:
+    """Of the first axis, in elements."""
+    return b.extract_value(view, 1)
+
+
+@word(lambda _: types.int64)
+def per_line(b: Any, floats: Any) -> Any:
+    """How many elements a cache line holds."""
+    return I64(16 if floats.kind.element == "float32" else 32)
+
+
+@word(lambda _: types.boolean)
+def exists(b: Any, view: Any) -> Any:
+    """False for an optional tensor that was left out, and for memory that could not be had."""
+    return b.icmp_unsigned("!=", b.extract_value(view, 0), _BYTES(None))
+
+
+@word(lambda _: View("float32", 1))
+def allocate(b: Any, count: int) -> Any:
+    memory = call(b, "malloc", _BYTES, b.add(b.mul(count, I64(4)), I64(64)))
+    return packed(b, _layout(1), [memory, I64(1)])
+
+
+@word(lambda _: types.void)
+def release(b: Any, memory: Any) -> None:
+    call(b, "free", ir.VoidType(), b.extract_value(memory, 0))
+
+
+@word(lambda *_: View("float32", 2))
+def carve(b: Any, memory: Any, width: int) -> Any:
+    """Rows of `width` in allocated memory, from its next cache line on."""
+    start = b.extract_value(memory, 0)
+    start = b.gep(start, [b.and_(b.neg(b.ptrtoint(start, I64)), I64(63))])
+    return packed(b, _layout(2), [start, width, I64(1)])
+
+
+@word(lambda _: types.void)
+def prefetch(b: Any, view: Any) -> None:
+    """Start loading the view's first cache line. Any address is safe."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.extract_value(view, 0), I32(0), I32(2), I32(1))
+
+
+@word(lambda _: types.int64)
+def claim(b: Any, counter: Any) -> Any:
+    """The next task, counted from 0, that no other thread has taken."""
+    return b.atomic_rmw("add", address(b, counter), I64(1), "monotonic")

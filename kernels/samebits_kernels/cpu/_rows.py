@@ -1,0 +1,145 @@
+"""Softmax, log-softmax and RMSNorm. `__init__.py` states their order."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from samebits_kernels.cpu._functions import log
+from samebits_kernels.cpu._launch import (
+    OUT_OF_MEMORY,
+    Launcher,
+    Matrix,
+    Vector,
+    compiled,
+    inlined,
+    view,
+)
+from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release
+from samebits_kernels.cpu._threads import threads_for
+from samebits_kernels.cpu._tiles import ceil_div
+from samebits_kernels.cpu._vector import (
+    as_exponent,
+    fma,
+    full,
+    if_above,
+    largest,
+    load,
+    store,
+    total,
+    units,
+)
+
+STEP = 32  # lanes. A row in scratch is filled up to a multiple of this.
+_TASK = 8192  # elements
+_LOWEST = float(np.finfo(np.float32).min)
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
+# Of r² to r⁶ in e^r, fitted by least squares on |r| ≤ ln 2 / 2.
+_C2, _C3, _C4, _C5, _C6 = 0.49999988, 0.16666518, 0.041669544, 0.008368993, 0.0013751151
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.428606765330187e-06
+
+
+@inlined
+def _exp(x: Any) -> Any:
+    """e^x for x ≤ 0, as 2^n times a polynomial in r = x − n ln 2. It is 0 below −87."""
+    shifted = fma(x, 1.4426950408889634, _ROUNDER)
+    n = shifted - _ROUNDER
+    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    series = fma(fma(r, _C6, _C5), r, _C4)
+    series = fma(fma(fma(fma(series, r, _C3), r, _C2), r, 1), r, 1)
+    return if_above(full(-87, 1, STEP), x, 0, series * as_exponent(shifted))
+
+
+@compiled
+def exponentiate(row: Any, count: int) -> tuple[float, float]:
+    """Replaces row[1, count] by e^(x − max). Returns the maximum, and the sum in fp64.
+
+    Each term is rounded to a multiple of 2^-40 and added as an integer, so the sum has no order.
+    """
+    top = full(_LOWEST, 1, STEP)
+    for j in range(0, count, STEP):
+        x = load(row[:, j:], top)
+        top = if_above(x, top, x, top)
+    highest, whole, spoilt = largest(top), 0, full(0, 1, STEP)
+    for j in range(0, count, STEP):
+        terms = _exp(load(row[:, j:], top) - highest)
+        store(row[:, j:], terms)
+        whole += units(terms)
+        spoilt = spoilt + terms  # an integer cannot hold a NaN
+    return highest, np.nan if math.isnan(total(spoilt)) else whole * 2.0**-40
+
+
+@inlined
+def _fetch(x: Any, row: Any, width: int, filler: float) -> None:
+    for j in range(width):
+        put(row, j, x[j])
+    for j in range(width, ceil_div(width, STEP) * STEP):
+        put(row, j, filler)
+
+
+@Launcher
+def _softmax(board: Any, x: Matrix, out: Matrix, rows: int, width: int, logarithm: int) -> int:
+    memory, step = allocate(width + STEP), ceil_div(_TASK, width)
+    if not exists(memory):
+        return OUT_OF_MEMORY
+    scratch = carve(memory, 0)
+    terms = scratch[0]
+    while True:
+        first = claim(board) * step
+        if first >= rows:
+            break
+        for i in range(first, min(rows, first + step)):
+            source, target = x[i], out[i]
+            _fetch(source, terms, width, -np.inf)
+            highest, mass = exponentiate(scratch, width)
+            if logarithm:
+                offset = np.float32(log(mass))
+                for j in range(width):
+                    target[j] = source[j] - highest - offset
+            else:
+                factor = np.float32(1 / mass)
+                for j in range(width):
+                    target[j] = terms[j] * factor
+    release(memory)
+    return 0
+
+
+@Launcher
+def _rmsnorm(
+    board: Any, x: Matrix, weight: Vector, out: Matrix, rows: int, width: int, eps: float
+) -> int:
+    memory, step = allocate(width + STEP), ceil_div(_TASK, width)
+    if not exists(memory):
+        return OUT_OF_MEMORY
+    scratch = carve(memory, 0)
+    row = scratch[0]
+    while True:
+        first = claim(board) * step
+        if first >= rows:
+            break
+        for i in range(first, min(rows, first + step)):
+            _fetch(x[i], row, width, 0)
+            squares = full(0, 1, STEP)
+            for j in range(0, width, STEP):
+                part = load(scratch[:, j:], squares)
+                squares = fma(part, part, squares)
+            factor, target = np.float32(1 / math.sqrt(total(squares) / width + eps)), out[i]
+            for j in range(width):
+                target[j] = row[j] * factor * weight[j]
+    release(memory)
+    return 0
+
+
+def softmax(x: Tensor, logarithm: bool) -> Tensor:
+    (rows, width), source = x.shape, view(x)
+    out, threads = x.new_empty(rows, width), min(rows, threads_for(2 * rows * width))
+    _softmax((x.dtype,) * 2, threads, *source, out.data_ptr(), width, 1, rows, width, logarithm)
+    return out
+
+
+def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    (rows, width), operands = x.shape, (*view(x), *view(weight))
+    out, threads = x.new_empty(rows, width), min(rows, threads_for(rows * width))
+    _rmsnorm((x.dtype,) * 3, threads, *operands, out.data_ptr(), width, 1, rows, width, eps)
+    return out

@@ -1,0 +1,194 @@
+"""The vector vocabulary. A tile is a few rows of fp32 lanes, held in registers.
+
+Every word is IEEE 754 arithmetic on each lane, and LLVM may not reorder it. So a tile's shape
+changes the speed, and never the bits. Arithmetic takes a number in place of any tile but the first.
+"""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import models, register_model
+
+from samebits_kernels.cpu._floats import widened
+from samebits_kernels.cpu._memory import address
+from samebits_kernels.cpu._words import (
+    F32,
+    F64,
+    FEATURES,
+    I16,
+    I32,
+    I64,
+    call,
+    filled,
+    like,
+    members,
+    packed,
+    word,
+)
+
+LANES = 16 if "+avx512f" in FEATURES else 8  # in one register
+
+
+class Tile(types.Type):
+    def __init__(self, rows: int, lanes: int) -> None:
+        self.rows, self.lanes = rows, lanes
+        super().__init__(f"tile({rows}, {lanes})")
+
+
+@register_model(Tile)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Tile) -> None:
+        super().__init__(manager, kind, ir.ArrayType(ir.VectorType(F32, kind.lanes), kind.rows))
+
+
+def _tile(b: Any, rows: list[Any]) -> Any:
+    return packed(b, ir.ArrayType(rows[0].type, len(rows)), rows)
+
+
+def _pick(b: Any, x: Any, y: Any, lanes: list[int]) -> Any:
+    return b.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
+
+
+def _splat(b: Any, number: Any, lanes: int) -> Any:
+    first = b.insert_element(ir.VectorType(F32, lanes)(ir.Undefined), number, I32(0))
+    return _pick(b, first, first, [0] * lanes)
+
+
+def _fma(b: Any, x: Any, y: Any, z: Any) -> Any:
+    return call(b, f"llvm.fma.v{x.type.count}f32", x.type, x, y, z)
+
+
+def _lanewise(b: Any, emit: Any, tile: Any, *others: Any) -> Any:
+    rows, lanes = tile.kind.rows, tile.kind.lanes
+    sides = [[_splat(b, x, lanes)] * rows if x.type == F32 else members(b, x) for x in others]
+    return _tile(b, [emit(*row) for row in zip(members(b, tile), *sides, strict=True)])
+
+
+def _row(b: Any, view: Any, row: int, kind: Any) -> Any:
+    return b.bitcast(address(b, view, row), kind.as_pointer())
+
+
+def _first(tile: Tile, *_: Any) -> Tile:
+    return tile
+
+
+def _shaped(*args: Any) -> Tile:
+    return Tile(args[-2].literal_value, args[-1].literal_value)
+
+
+for _operator, _name in ((operator.add, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):
+
+    def _arithmetic(name: str) -> Any:
+        def emit(b: Any, x: Any, y: float) -> Any:
+            return _lanewise(b, getattr(b, name), x, y)
+
+        return emit
+
+    word(_first, _operator, Tile)(_arithmetic(_name))
+
+
+@word(_shaped)
+def full(b: Any, number: float, rows: Any, lanes: Any) -> Any:
+    return _tile(b, [_splat(b, number, lanes.kind.literal_value)] * rows.kind.literal_value)
+
+
+@word(lambda _, tile: tile)
+def load(b: Any, view: Any, tile: Any) -> Any:
+    """A tile like `tile`, from fp32 rows whose elements are adjacent."""
+    rows = range(tile.kind.rows)
+    return _tile(b, [b.load(_row(b, view, row, tile.type.element), align=1) for row in rows])
+
+
+@word(lambda *_: types.void)
+def store(b: Any, view: Any, tile: Any) -> None:
+    for row, vector in enumerate(members(b, tile)):
+        b.store(vector, _row(b, view, row, vector.type), align=1)
+
+
+@word(lambda _: Tile(8, 8))
+def load_transposed(b: Any, matrix: Any) -> Any:
+    """The first 8 columns of 8 rows whose elements are adjacent, each column as a row."""
+    element, quad, columns = matrix.kind.element, ir.VectorType(F32, 4), []
+    for offset in range(2 if element == "float32" else 1):  # 16 bytes of each row at a time
+        rows = [b.load(b.gep(_row(b, matrix, i, quad), [I64(offset)]), align=1) for i in range(8)]
+        r0, r1, r2, r3 = (_pick(b, rows[i], rows[i + 4], [*range(8)]) for i in range(4))
+        for half in (0, 2):
+            mixed = [half + lane for lane in (0, 8, 1, 9, 4, 12, 5, 13)]
+            upper, lower = _pick(b, r0, r1, mixed), _pick(b, r2, r3, mixed)
+            for pair in (0, 2):
+                lanes = [pair + lane for lane in (0, 1, 8, 9, 4, 5, 12, 13)]
+                columns.append(_pick(b, upper, lower, lanes))
+    if element != "float32":  # each 32 bits hold two columns
+        words = [b.bitcast(column, like(column, I32)) for column in columns]
+        halves = [b.lshr(x, filled(x, shift)) for x in words for shift in (0, 16)]
+        columns = [widened(b, b.trunc(x, like(x, I16)), element) for x in halves]
+    return _tile(b, columns)
+
+
+@word(lambda _, __, sums: sums)
+def dot(b: Any, matrix: Any, tile: Any, sums: Any) -> Any:
+    """sums[i] + matrix[i, k] * tile[k] for each k in turn, by fused multiply-add."""
+    rows = members(b, sums)
+    for k, vector in enumerate(members(b, tile)):
+        factors = [b.gep(address(b, matrix, i), [I64(k)]) for i in range(len(rows))]
+        rows = [
+            _fma(b, _splat(b, b.load(factor), sums.kind.lanes), vector, row)
+            for factor, row in zip(factors, rows, strict=True)
+        ]
+    return _tile(b, rows)
+
+
+@word(_first)
+def fma(b: Any, x: Any, y: float, z: float) -> Any:
+    """x * y + z, rounded once."""
+    return _lanewise(b, lambda *row: _fma(b, *row), x, y, z)
+
+
+@word(_first)
+def if_above(b: Any, x: Any, limit: float, then: float, otherwise: float) -> Any:
+    """`then` where x > limit, which is false for NaN."""
+
+    def choose(x: Any, limit: Any, *choices: Any) -> Any:
+        return b.select(b.fcmp_ordered(">", x, limit), *choices)
+
+    return _lanewise(b, choose, x, limit, then, otherwise)
+
+
+@word(_first)
+def as_exponent(b: Any, x: Any) -> Any:
+    """The powers of two whose biased exponents are the low bits of x."""
+
+    def shift(row: Any) -> Any:
+        bits = b.bitcast(row, like(row, I32))
+        return b.bitcast(b.shl(bits, filled(bits, 23)), row.type)
+
+    return _lanewise(b, shift, x)
+
+
+def _folded(b: Any, tile: Any, combine: Any) -> Any:
+    x = b.extract_value(tile, 0)
+    while (half := x.type.count // 2) > 0:
+        x = combine(_pick(b, x, x, [*range(half)]), _pick(b, x, x, [*range(half, 2 * half)]))
+    return b.extract_element(x, I32(0))
+
+
+@word(lambda _: types.float32)
+def total(b: Any, row: Any) -> Any:
+    """The upper half of the lanes is added to the lower, until one is left."""
+    return _folded(b, row, b.fadd)
+
+
+@word(lambda _: types.float32)
+def largest(b: Any, row: Any) -> Any:
+    return _folded(b, row, lambda x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+@word(lambda _: types.int64)
+def units(b: Any, row: Any) -> Any:
+    """The sum of lanes in [0, 1], each first rounded to a whole number of 2^-40."""
+    x = b.fpext(b.extract_value(row, 0), ir.VectorType(F64, row.kind.lanes))
+    offset = filled(x, 2.0**12)  # doubles of this size are 2^-40 apart
+    whole = b.sub(*(b.bitcast(y, like(x, I64)) for y in (b.fadd(x, offset), offset)))
+    return call(b, f"llvm.vector.reduce.add.v{row.kind.lanes}i64", I64, whole)
