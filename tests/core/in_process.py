@@ -7,12 +7,15 @@ from pkgutil import resolve_name
 
 class InProcess:
     def __init__(self, host, *arguments, gpu):
+        self.measured = []
         self._host = resolve_name(host)(*arguments)
 
     def call(self, method, *arguments, deadline=inf, **_):
+        self.measured += [arguments[0].kernel] if method == "measure" else []
+        value = getattr(self._host, method)(*arguments)
         if method == "measure" and time.monotonic() > deadline:
             raise TimeoutError
-        return getattr(self._host, method)(*arguments)
+        return value
 
     def stop(self, grace):
         self._host._child.stop()

@@ -68,6 +68,13 @@ def test_a_stored_suite_opens(save, tmp_path):
         ('op = "matmul"\nsweep.batch = [0]', "batch"),
         ('op = "matmul"\nsweep.batches = [1]', "Did you mean 'batch'"),
         ("#" * 2**21, "limit of 1 MiB"),
+        ("op = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("shape = " + "{a=" * 5000 + "1" + "}" * 5000, "nested too deeply"),
+        ("a." * 100_000 + "a = 1", "nested too deeply"),
+        ("sweep.reruns = " + "9" * 5000, "limit"),
+        ("op = 0x" + "f" * 5000, "limit"),
+        (f"op = {['matmul'] * 999}\nkernel = {['torch'] * 999}", "100,000 combinations"),
+        ("[[case]]\n" * 100_000, "100,000 combinations"),
     ],
     ids=lambda text: text[:30],
 )
@@ -84,6 +91,102 @@ def test_a_config_gives_the_shapes(save, tmp_path):
     assert resolve_shape("matmul", tmp_path).sizes == {"k": 3072, "n": 768}
     sizes = resolve_shape("attention", f"{tmp_path}/config.json,context=50").sizes
     assert sizes == {"heads": 12, "kv_heads": 12, "head_dim": 64, "context": 50}
+
+
+def config_at(folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    return folder
+
+
+SMALL = {"hidden_size": 512, "intermediate_size": 96, "num_attention_heads": 16, "vocab_size": 99}
+EXPERTS = SMALL | {"moe_intermediate_size": 24}
+
+
+@pytest.mark.parametrize(
+    ("config", "heads", "kv_heads", "head_dim", "intermediate"),
+    [
+        ({"text_config": {"model_type": "gemma3_text", "hidden_size": 2560}}, 8, 4, 256, 9216),
+        ({"text_config": {"model_type": "llama"}}, 32, 32, 128, 11008),
+        ({"llm_config": SMALL | {"model_type": "mistral"}}, 16, 8, 32, 96),
+        (EXPERTS | {"decoder_sparse_step": 1, "mlp_only_layers": []}, 16, 16, 32, 24),
+        (EXPERTS | {"mlp_only_layers": [0]}, 16, 16, 32, 96),
+        (EXPERTS | {"first_k_dense_replace": 1}, 16, 16, 32, 96),
+        (SMALL | {"model_type": "falcon", "num_kv_heads": 16}, 16, 1, 32, 96),
+        (
+            SMALL | {"multi_query": True, "new_decoder_architecture": True, "num_kv_heads": 8},
+            *(16, 8, 32, 96),
+        ),
+        (
+            SMALL | {"multi_query_attention": True, "multi_query_group_num": 2, "kv_channels": 64},
+            *(16, 2, 64, 96),
+        ),
+        (
+            {"d_model": 512, "n_heads": 16, "vocab_size": 99}
+            | {"attn_config": {"kv_n_heads": 4}, "ffn_config": {"ffn_hidden_size": 80}},
+            *(16, 4, 32, 80),
+        ),
+        (SMALL | {"intermediate_size": [64, 64]}, 16, 16, 32, 64),
+        (
+            SMALL | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64},
+            16,
+            16,
+            64,
+            96,
+        ),
+    ],
+)
+def test_each_familys_config(config, heads, kv_heads, head_dim, intermediate, tmp_path):
+    sizes = resolve_shape("verify", f"{config_at(tmp_path / 'lr=0.1,b', config)},context=50").sizes
+    keys = "heads", "kv_heads", "head_dim", "intermediate", "context"
+    assert [sizes[key] for key in keys] == [heads, kv_heads, head_dim, intermediate, 50]
+
+
+def test_heads_of_two_sizes_are_refused_only_where_they_matter(tmp_path):
+    config_at(
+        tmp_path, SMALL | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    )
+    for op, more in (("attention", ""), ("verify", ""), ("matmul", ",layer=qkv")):
+        with pytest.raises(UsageError, match="192 for queries and keys and of 128 for values"):
+            resolve_shape(op, f"{tmp_path}{more}")
+    assert resolve_shape("attention", f"{tmp_path},head_dim=192")["head_dim"] == 192
+    assert resolve_shape("matmul", f"{tmp_path},layer=out").sizes == {"k": 16 * 128, "n": 512}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('{"hidden_size":' + "[" * 100_000, "not valid JSON"),
+        ('{"hidden_size":' + "9" * 5000 + "}", "not valid JSON"),
+        (SMALL | {"hidden_size": 10**400}, "hidden_size must be one positive whole number"),
+        (SMALL | {"intermediate_size": [1, 2]}, "intermediate_size must be one"),
+        ({"text_config": {"model_type": ["new"], "hidden_size": 8}}, "default that samebits"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_malformed_config(config, cause, tmp_path):
+    with pytest.raises(UsageError, match=cause) as refusal:
+        resolve_shape("matmul", config_at(tmp_path, config))
+    assert len(str(refusal.value)) < 500
+
+
+@pytest.mark.slow
+def test_the_families_defaults_are_those_of_transformers(tmp_path):
+    from transformers import AutoConfig
+
+    for family in (
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+    ):
+        whole = config_at(tmp_path / "whole", AutoConfig.for_model(family).to_dict())
+        bare = config_at(tmp_path / "bare", {"model_type": family})
+        assert resolve_shape("verify", bare) == resolve_shape("verify", whole)
 
 
 def without_gaps(stored, read):
@@ -116,6 +219,7 @@ def test_the_reference_results_open():
         (lambda line: line[:50] + "\n", "line 2: not a samebits record"),
         (lambda line: line.replace('"format":1', '"format":2'), "line 2: .* upgrade samebits"),
         (lambda line: line.replace('"status"', '"state"'), "line 2: .*status"),
+        (lambda line: line[:-2] + ',"x":' + "[" * 10**5 + "\n", "line 2: .*nested too deeply"),
     ],
 )
 def test_damage_is_refused_with_its_line(damage, cause, tmp_path):

@@ -34,7 +34,6 @@ PRESETS = {
 }
 
 _DENSE_WIDTHS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "dff")
-_EXPERT_WIDTHS = ("moe_intermediate_size", "expert_ffn_hidden_size")
 _SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
 # transformers' defaults. A config, above all a nested one, leaves out what equals them.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -94,7 +93,8 @@ def _from_config(path: Path) -> Preset:
         head_dim = size("qk_nope_head_dim")
         head_dim += size("qk_rope_head_dim") if config.get("qk_rope_head_dim") else 0
     value_dim = size("v_head_dim", default=head_dim)
-    widths = (*(() if _has_dense_layer(config) else _EXPERT_WIDTHS), *_DENSE_WIDTHS)
+    expert = "moe_intermediate_size"
+    widths = (*_DENSE_WIDTHS, expert) if _has_dense_layer(config) else (expert, *_DENSE_WIDTHS)
     return Preset(
         # Named by what it holds, so that a case keeps its id when the file moves.
         name=re.sub(r"[^\w.-]", "-", f"{_model_type(config)[:60] or 'config'}-{hidden}"),
