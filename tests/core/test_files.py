@@ -10,6 +10,7 @@ from samebits._base.files import write_files
 from samebits._kernels.registry import kernel_names, registered
 from samebits._records.files import latest_run, open_results, read_records
 from samebits._suites.ops import OPS
+from samebits._suites.presets import _DEFAULTS
 from samebits._suites.shapes import resolve_shape
 from samebits._suites.suite import Selection, list_cases, load_suite
 
@@ -100,6 +101,7 @@ def config_at(folder, config):
 
 
 SMALL = {"hidden_size": 512, "intermediate_size": 96, "num_attention_heads": 16, "vocab_size": 99}
+LATENT = SMALL | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 EXPERTS = SMALL | {"moe_intermediate_size": 24}
 
 
@@ -127,13 +129,7 @@ EXPERTS = SMALL | {"moe_intermediate_size": 24}
             *(16, 4, 32, 80),
         ),
         (SMALL | {"intermediate_size": [64, 64]}, 16, 16, 32, 64),
-        (
-            SMALL | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 64},
-            16,
-            16,
-            64,
-            96,
-        ),
+        (LATENT | {"v_head_dim": 192}, 16, 16, 192, 96),
     ],
 )
 def test_each_familys_config(config, heads, kv_heads, head_dim, intermediate, tmp_path):
@@ -143,9 +139,7 @@ def test_each_familys_config(config, heads, kv_heads, head_dim, intermediate, tm
 
 
 def test_heads_of_two_sizes_are_refused_only_where_they_matter(tmp_path):
-    config_at(
-        tmp_path, SMALL | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    )
+    config_at(tmp_path, LATENT | {"v_head_dim": 128})
     for op, more in (("attention", ""), ("verify", ""), ("matmul", ",layer=qkv")):
         with pytest.raises(UsageError, match="192 for queries and keys and of 128 for values"):
             resolve_shape(op, f"{tmp_path}{more}")
@@ -174,16 +168,7 @@ def test_a_malformed_config(config, cause, tmp_path):
 def test_the_families_defaults_are_those_of_transformers(tmp_path):
     from transformers import AutoConfig
 
-    for family in (
-        "llama",
-        "mistral",
-        "mixtral",
-        "qwen2",
-        "qwen3",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-    ):
+    for family in (name for name, sizes in _DEFAULTS.items() if "hidden_size" in sizes):
         whole = config_at(tmp_path / "whole", AutoConfig.for_model(family).to_dict())
         bare = config_at(tmp_path / "bare", {"model_type": family})
         assert resolve_shape("verify", bare) == resolve_shape("verify", whole)

@@ -22,14 +22,14 @@ USED += ["engine/__init__.py", "engine/gemm.py", "engine/sibling.py", "engine/na
 UNUSED = ["unrelated.py", "engine/other.py", "engine/calls.log"]
 
 
+@mock.patch.dict(sys.modules)
 def test_only_what_the_kernel_uses_counts(tmp_path, monkeypatch):
     (tmp_path / "engine").mkdir()
     sources = {"engine/gemm.py": KERNEL, "lazy.py": "import deeper"}
     for name in USED + UNUSED:
         (tmp_path / name).write_text(sources.get(name, f"# {name}"))
     monkeypatch.syspath_prepend(tmp_path)
-    with mock.patch.dict(sys.modules):
-        modules = [import_module("engine.gemm")]
+    modules = [import_module("engine.gemm")]
     seen = {fingerprint.of_modules(modules, "")}
     for name in UNUSED + USED:
         with (tmp_path / name).open("a") as file:

@@ -15,6 +15,7 @@ from in_process import InProcess
 from torch.utils.flop_counter import FlopCounterMode
 
 import command_line
+from samebits._base.flags import with_flags
 from samebits._measure import global_state
 from samebits._records.files import latest_run, read_records
 
@@ -169,7 +170,7 @@ def a_thread():
         lambda: mock.patch.dict(os.environ, UNRULY="1"),
         lambda: setting(torch.set_default_dtype, torch.float64, torch.float32),
         lambda: setting(torch.set_flush_denormal, True, False),
-        lambda: setting(torch.use_deterministic_algorithms, True, False),
+        lambda: with_flags(onednn=False),
         lambda: setting(torch.backends.cuda.enable_flash_sdp, False, True),
         lambda: torch.autocast("cpu"),
         lambda: torch.device("meta"),

@@ -1,11 +1,13 @@
 """Digests of the code that a case runs, by which `--resume` sees an edit or an upgrade."""
 
 import ast
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from hashlib import file_digest, sha256
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 
@@ -14,7 +16,8 @@ from samebits._base.pulse import beat
 from samebits._records.record import Env
 
 _OURS = Path(__file__).parents[1], Path(samebits_kernels.__file__).parent
-_STDLIB = Path(sysconfig.get_path("stdlib"))
+_NOT_A_USERS = tuple(os.path.join(each, "") for each in (sysconfig.get_path("stdlib"), *_OURS))
+_MOST_READ = 300  # sources, so that a kernel in a large checkout starts quickly
 _NATIVE = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".so", ".dylib", ".dll")
 
 
@@ -30,17 +33,13 @@ def of_modules(modules: Sequence[ModuleType], harness: str) -> str:
     """A user's kernel: its modules, and whatever they import that is not installed."""
     mine = list(filter(None, map(_file_of, modules)))
     loaded = filter(None, map(_file_of, list(sys.modules.values())))
-    folders = [file.parent for file in mine]
-    roots = [Path(folder) for folder in sys.path if not _is_installed(Path(folder))]
-    waiting = [file for file in (*mine, *loaded) if not _is_installed(file)]
-    files: set[Path] = set()
-    while waiting:
-        file = waiting.pop()
-        # An import inside a function has not happened yet, so the sources are read too.
-        if file not in files and any(map(file.is_relative_to, folders)):
-            waiting += _named_in(file, roots)
-        files.add(file)
-    return _digest(files.union(mine), harness)
+    roots = [Path(folder) for folder in sys.path if not _is_installed(folder)]
+    # An import inside a function has not happened yet, so the sources are read too, nearest first.
+    reached = [Path(file) for file in mine if not _is_installed(file)]
+    for file in islice(reached, _MOST_READ):
+        reached += [each for each in dict.fromkeys(_named_in(file, roots)) if each not in reached]
+    own = (file for file in loaded if not _is_installed(file))
+    return _digest({*reached, *map(Path, (*mine, *own))}, harness)
 
 
 def _named_in(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
@@ -71,19 +70,18 @@ def _files_of(module: str, places: Sequence[Path]) -> Iterator[Path]:
         for part in filter(None, module.split(".")):
             place /= part
             found = filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))
-            yield from (file for file in found if not _is_installed(file))
+            yield from (file for file in found if not _is_installed(str(file)))
 
 
-def _file_of(module: object) -> Path | None:
+def _file_of(module: object) -> str | None:
     # Through its dict, since asking a lazy module for an attribute would import it.
     file = getattr(module, "__dict__", {}).get("__file__")
-    return Path(file).absolute() if isinstance(file, str) else None
+    return os.path.abspath(file) if isinstance(file, str) else None
 
 
-def _is_installed(path: Path) -> bool:
-    if {"site-packages", "dist-packages"} & set(path.parts):
-        return True
-    return any(map(path.is_relative_to, (_STDLIB, *_OURS)))
+def _is_installed(path: str) -> bool:
+    path = os.path.join(path, "")
+    return "site-packages" in path or "dist-packages" in path or path.startswith(_NOT_A_USERS)
 
 
 def _digest(files: Iterable[Path], *more: object) -> str:

@@ -18,8 +18,9 @@ from samebits._suites.case import Case
 from samebits._suites.kernel_specs import is_builtin
 from samebits._suites.suite import Selection, Suite
 
-CUT = "cut at"  # how the reason begins, in the record of a case that ran out of time
+CUT = "cut "  # how the reason begins, in the record of a case that ran out of time
 EXIT_GRACE = 3  # seconds
+_OVERRUN = 1.5  # a case cuts its own trials to fit its limit; at this many times that, it is killed
 _BUILTIN = ""
 
 
@@ -84,7 +85,7 @@ class Isolation:
         record = self._ask(_code_of(case), "blank", case, run, deadline=deadline)
         if lost := self._unloadable.get(source_of(case)):
             return _failed(record, lost, stage)
-        cut = min(deadline, time.monotonic() + seconds)
+        cut = min(deadline, time.monotonic() + _OVERRUN * seconds)
         try:
             self._load([case], cut)
             self._has_run |= _code_of(case)
@@ -97,7 +98,7 @@ class Isolation:
             self.close()
             if cut == deadline:
                 raise
-            reason = f"{CUT} its limit of {seconds:.3g} s, during {stage}"
+            reason = f"{CUT}off during {stage}, well past its limit of {seconds:.3g} s"
             return _ended(record, status="skipped", reason=reason)
         if spoilt:
             self.close(EXIT_GRACE)

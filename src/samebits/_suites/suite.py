@@ -131,7 +131,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
     except msgspec.ValidationError as error:
         raise UsageError(f"sweep: {error}") from None
     return Group(
-        op=[known("op", op, OPS) for op in listed("op", list(OPS))],
+        op=[known("op", op, OPS) for op in listed("op", [op for op in OPS if OPS[op].decoder])],
         kernel=listed("kernel", ["torch", "portable"]),
         gpu_kernel=listed("gpu_kernel"),
         dtype=[dtype_name(dtype) for dtype in listed("dtype", FLOATS)],
