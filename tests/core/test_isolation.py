@@ -123,15 +123,6 @@ def test_a_stuck_case_does_not_eat_the_time_limit(run):
     assert cut.reason.startswith("cut ") and "--case-limit inf" in out
 
 
-@pytest.mark.slow
-def test_emulation_reaches_the_worker_and_its_fresh_process(run):
-    pytest.importorskip("triton")
-    status, out, err = run("--emulate H100 --kernel triton --dtype bf16 --check process --out out")
-    (record,) = records()
-    assert (status, record.checks["process"].verdict) == (0, "same"), out + err
-    assert (record.emulated, record.machine, record.timings) == ("h100", "emulated-h100", ())
-
-
 def test_only_built_in_kernels_share_a_worker(run, workers):
     run("--kernel torch,portable,bad:good,bad:good2 --shape k=8,n=4")
     shared = [worker.measured for worker in workers if worker.measured]

@@ -16,7 +16,8 @@ from samebits._base.pulse import beat
 from samebits._records.record import Env
 
 _OURS = Path(__file__).parents[1], Path(samebits_kernels.__file__).parent
-_NOT_A_USERS = tuple(os.path.join(each, "") for each in (sysconfig.get_path("stdlib"), *_OURS))
+_PYTHONS = sysconfig.get_path("stdlib"), Path(sys.base_prefix, "DLLs")
+_NOT_A_USERS = tuple(os.path.join(each, "") for each in (*_PYTHONS, *_OURS))
 _MOST_READ = 300  # sources, so that a kernel in a large checkout starts quickly
 _NATIVE = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".so", ".dylib", ".dll")
 

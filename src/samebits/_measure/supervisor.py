@@ -81,7 +81,7 @@ class Worker:
         ]
         for reader in self._readers:
             reader.start()
-        self.send(host, gpu, *arguments)
+        self.send(host, gpu, os.environ.get("PYTHONPATH", ""), *arguments)
 
     def call(self, method: str, *arguments: Any, **limits: Any) -> Any:
         self.send(method, *arguments)

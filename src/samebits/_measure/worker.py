@@ -55,7 +55,8 @@ def _serve(requests: BinaryIO, replies: BinaryIO, held: ExitStack) -> None:
             send("failed", describe(error))
 
 
-def _make_host(held: ExitStack, name: str, gpu: str | None, *arguments: Any) -> object:
+def _make_host(held: ExitStack, name: str, gpu: str | None, path: str, *arguments: Any) -> object:
+    os.environ["PYTHONPATH"] = path  # the user's again, since a kernel may start another Python
     if gpu:
         from samebits._kernels.emulation import emulate
 
