@@ -10,7 +10,7 @@ from samebits._base.errors import UsageError
 from samebits._cli.render.terminal import printable
 
 _COMMANDS = (
-    *("run", "list", "show", "replay"),
+    *("run", "list", "show", "replay", "explain"),
     *("compare", "report", "export"),
     *("model", "locate", "probe", "diagnose", "calibrate"),
 )

@@ -1,0 +1,72 @@
+"""samebits explain"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from samebits._base.errors import KernelError, UsageError, known
+
+
+def command(
+    op: Annotated[str, Option("--op", metavar="OP", help="The op that the kernel computes.")],
+    kernel: Annotated[str, Option("--kernel", metavar="KERNEL", help="A name or module:function.")],
+    dtype: Annotated[
+        str, Option("--dtype", metavar="DTYPE", help="fp32, fp16, bf16 or fp8.")
+    ] = "bf16",
+    shape: Annotated[
+        str | None, Option(help="A preset, a config.json, or keys such as k=576,n=192.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+    ] = None,
+    emulate: Annotated[
+        str | None,
+        Option(metavar="GPU", help="Run Triton kernels on the CPU as an a100, ada, h100 or b200."),
+    ] = None,
+    time_limit: Annotated[
+        float, Option(metavar="SECONDS", help="A quarter for trying sizes, the rest for orders.")
+    ] = 120,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also draw the ranges and trees on a page.")
+    ] = None,
+) -> None:
+    """List the batch sizes that share their bits, and a matmul's order of summation in each."""
+    from samebits._base.files import write_files
+    from samebits._base.gpus import gpu_name
+    from samebits._cli.render import explanation, terminal
+    from samebits._measure.explain.driver import explain
+    from samebits._suites.dtypes import dtype_name
+    from samebits._suites.ops import OPS
+    from samebits._suites.shapes import resolve_shape
+
+    spec, precision = OPS[known("op", op, OPS)], dtype_name(dtype)
+    known(f"{op} dtype", precision, spec.dtypes)
+    sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
+    if not time_limit > 0:
+        raise UsageError("--time-limit must be more than 0 seconds")
+    if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
+        raise UsageError(f"--out takes the name of an .html file, not {out}")
+    gpu = None if emulate is None else gpu_name(emulate)
+    if gpu and device and device.lower() != "cpu":
+        raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")
+
+    try:
+        with terminal.progress() as show:
+            found = explain((op, kernel, precision, sizes), device, gpu, time_limit, show)
+    except KernelError as error:
+        terminal.warn(f"nothing was found that would hold: {error}")
+        raise typer.Exit(1) from None
+    if as_json:
+        print(explanation.as_json(found))
+    else:
+        explanation.tell(found)
+    if out:
+        from samebits._cli.render.explanation_page import page
+
+        write_files([(out, page(found).encode(errors="backslashreplace"))])
+        if not as_json:
+            terminal.say(f"Drawn in {out}")
+    raise typer.Exit(1 if found.failed else 0 if found.regimes else 3)
