@@ -1,9 +1,25 @@
 import csv
 import io
 import json
+import os
+import resource
+import subprocess
+import sys
 
 import pytest
-from made_records import DIFFERS, HOSTILE, model_record, record, unmeasured, write
+from made_records import (
+    DIFFERS,
+    HOSTILE,
+    ROOT,
+    SAME,
+    emulated_record,
+    model_record,
+    night,
+    record,
+    unmeasured,
+    write,
+)
+from msgspec.structs import replace
 
 from command_line import samebits
 
@@ -93,3 +109,62 @@ def test_what_a_model_record_lacks_is_left_out(export):
 def test_an_unknown_format_is_refused_with_the_choices(tmp_path):
     status, _, errors = samebits("export", tmp_path / "any", "--format", "xml")
     assert status == 2 and "csv, github-action-benchmark, bencher" in errors
+
+
+def test_emulated_records_and_declined_trials_are_marked(export):
+    declined = record(checks={"batch": replace(SAME, trials=10, declined=9)}, timings=())
+    rows = export("csv", emulated_record(), declined, model_record(error=0.05))
+    assert [(row["emulated"], row["left_out"], row["error_against"]) for row in rows[:3]] == [
+        ("h100", "", "fp64"),
+        ("", "batch: 9 of 10 trials declined", "fp64"),
+        ("", "", "fp32"),
+    ]
+    assert list(export("bencher", emulated_record())) == [
+        f"{emulated_record().case} (emulated h100)"
+    ]
+    assert all(
+        "(emulated" in e["name"] for e in export("github-action-benchmark", emulated_record())
+    )
+
+
+def in_a_process(*arguments, room=resource.RLIM_INFINITY, **options):
+    """`room` limits the size of each file, as a disk that fills does."""
+    return subprocess.run(
+        [sys.executable, "-m", "samebits", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "src"), "PYTHONUNBUFFERED": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        **options,
+    )
+
+
+def test_output_that_is_cut_short_is_an_error(tmp_path):
+    path = write(tmp_path / "results.jsonl", *night(1))
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed_pipe, (tmp_path / "out.csv").open("wb") as file:
+        for stdout, cause in [(closed_pipe, "Broken pipe"), (file, "File too large")]:
+            done = in_a_process("export", path, stdout=stdout, room=2000)
+            assert done.returncode == 2
+            assert done.stderr == f"samebits: cannot write to standard output: {cause}\n"
+
+
+@pytest.mark.parametrize(("command", "out"), [("export", "out/all.csv"), ("report", "out")])
+def test_a_failed_write_leaves_the_old_files_whole(tmp_path, command, out):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.glob("out/**/*") if path.is_file()}
+
+    path = write(tmp_path / "results.jsonl", record())
+    assert samebits(command, path, "--out", tmp_path / out).status == 0
+    before = contents()
+    write(path, *night(1), *night(2))
+    done = in_a_process(command, path, "--out", tmp_path / out, room=15_000)
+    assert done.returncode == 2 and done.stderr.startswith("samebits: cannot write")
+    assert contents() == before
+
+
+def test_export_does_not_replace_its_own_records(tmp_path):
+    path = write(tmp_path / "results.jsonl", record())
+    assert samebits("export", path, "--out", path).status == 2
+    assert path.read_bytes().startswith(b'{"format"')

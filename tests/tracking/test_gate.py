@@ -3,15 +3,24 @@ import sys
 
 import pytest
 from made_records import (
+    A100,
+    BROKEN,
     DIFFERS,
+    H100,
     HOSTILE,
     ROOT,
     SAME,
     SKIPPED,
+    VARIES,
     WITNESS,
+    emulated_record,
+    function_record,
     model_record,
+    night,
     record,
     run,
+    server_record,
+    sharded,
     timings,
     unmeasured,
     write,
@@ -27,6 +36,8 @@ def gate(tmp_path):
     """Compares two runs by the command line. Gives the status, and the output on one line."""
 
     def compare(old, new, *options):
+        if {one.run for one in [*old, *new]} == {"night-1"}:
+            new = [replace(one, run="the-change") for one in new]
         files = write(tmp_path / "old.jsonl", *old), write(tmp_path / "new.jsonl", *new)
         status, out, _ = samebits("compare", *files, *options)
         return status, out if "--markdown" in options else " ".join(out.split())
@@ -35,7 +46,11 @@ def gate(tmp_path):
 
 
 WRONG = {"accurate": False, "error": 0.5}
-BROKEN = {"claims": ("batch",), "checks": {"batch": DIFFERS}}
+WIDE = {"checks": {"batch": replace(SAME, sizes=(1, 2, 3, 64, 512), trials=146)}}
+
+
+def batch(**fields):
+    return record(checks={"batch": replace(WIDE["checks"]["batch"], **fields)})
 
 
 @pytest.mark.parametrize(
@@ -51,6 +66,20 @@ BROKEN = {"claims": ("batch",), "checks": {"batch": DIFFERS}}
         (record(), None, "vanished"),
         (record(), record(checks={"batch": SKIPPED}), "no longer checked for batch: the kernel"),
         (record(), record(checks={"batch": None}), "no longer checked for batch"),
+        (batch(), batch(sizes=(512,)), "batch says less: its sizes went from 5 to 1"),
+        (batch(), batch(sizes=(1, 2, 3, 4)), "its largest size went from 512 to 4"),
+        (batch(), batch(declined=144), "144 of 146 trials declined"),
+        (batch(), batch(cut=100), "100 of 146 trials cut"),
+        (batch(), batch(nonfinite=100), "most outputs are no longer finite"),
+        (batch(verdict="differs"), batch(sizes=(1,)), "batch says less"),
+        (record(), record(checks={"batch": replace(SAME, sizes=(2,))}), "from 2 to 1"),
+        (batch(), batch(trials=0, reason="the kernel declined 9 of 10 trials: no"), "9 of 10"),
+        (record(env=A100), record(env=H100, **BROKEN), "batch went from same to differs"),
+        (model_record(), model_record(seconds=0.2), "2.00× slower"),
+        (server_record(), server_record(checks={"batch": DIFFERS}), "batch went from same"),
+        (server_record(), server_record(evidence="text"), "now hold only text"),
+        (function_record(), function_record(checks={"variants": DIFFERS}), "variants went"),
+        (emulated_record(), emulated_record(**VARIES), "triton (emulated h100) began to differ"),
         (record(), record(max_logit_drift=1e-6), "drift grew from 0 to 1e-6"),
         (record(max_logit_drift=0.1), record(max_logit_drift=0.21), "past the bound of 2×"),
         (record(checks={"batch": SKIPPED}), record(**BROKEN), "breaks its claim to batch"),
@@ -89,7 +118,12 @@ def test_a_regression_fails_and_is_named(gate, old, new, finding):
         (unmeasured("error"), record(), "no longer errors"),
         (unmeasured("skipped"), None, "No regression"),
         (None, record(checks={"batch": DIFFERS}), "newly measured"),
-        (model_record(), model_record(), "No regression"),
+        (model_record(), model_record(seconds=0.13), "No regression"),
+        (model_record(), model_record(seconds=0.5, input_digest="other"), "other inputs"),
+        (batch(), batch(declined=20, sizes=(1, 2, 3, 512)), "No regression"),
+        (batch(declined=144), batch(declined=144), "No regression"),
+        (record(), batch(sizes=(2,)), "No regression"),
+        (server_record(), server_record(max_logit_drift=1.0, timings=timings(9)), "not gated"),
         (model_record("fault"), model_record(), "no longer has a fault in ngram"),
         (record(), record(checks={"threads": SKIPPED}, env={"device_type": "cuda"}), "hardware"),
     ],
@@ -167,12 +201,88 @@ def test_a_shard_may_move_to_another_machine(gate):
     assert gate(old, [record("a", day=2, machine="other"), record("b", day=2)])[0] == 0
 
 
-@pytest.mark.parametrize("change", [{"device_name": "Other"}, {"threads": 1}, {"cpu": "Other"}])
-def test_other_hardware_is_gated_on_bits_but_not_on_speed(gate, change):
-    slow = {"timings": timings(1.0, 0.01), "env": change}
-    status, out = gate([record()], [record(**slow)])
-    assert status == 0 and "Speed was not compared in 1 case" in out
-    assert gate([record()], [record(checks={"batch": DIFFERS}, **slow)])[0] == 1
+@pytest.mark.parametrize(
+    "change", [{"device_name": "Other"}, {"threads": 1}, {"cpu_capability": "AVX512"}]
+)
+def test_other_hardware_is_not_blamed_on_the_code(gate, change):
+    other = {"timings": timings(1.0, 0.01), "env": change, "output_digest": "33", **VARIES}
+    status, out = gate([record()], [record(max_logit_drift=1.0, **other)], "--fail-on-digest")
+    assert status == 0 and "1 case ran only on other hardware before" in out
+    assert "same to differs" in out and "Speed was not compared in 1 case" in out
+
+
+def test_a_gpu_on_another_host_is_gated_on_bits_but_not_on_speed(gate):
+    moved = {"timings": timings(1.0, 0.01), "env": H100 | {"cpu": "Other"}}
+    assert gate([record(env=H100)], [record(**moved)])[0] == 0
+    assert gate([record(env=H100)], [record(**moved, **VARIES)])[0] == 1
+
+
+def test_unlike_gpus_that_swap_shards_are_each_held_to_their_own_past(gate):
+    def swapped(day, newly_varies=None):
+        machines = [("a", A100), ("h", H100)][:: 1 if day % 2 else -1]
+        records = sharded(night(day), *machines)
+        varying = [
+            r.kernel == newly_varies or (r.kernel, r.machine) == ("torch", "h") for r in records
+        ]
+        return [
+            replace(r, checks=r.checks | VARIES["checks"]) if varies else r
+            for r, varies in zip(records, varying, strict=True)
+        ]
+
+    status, out = gate(swapped(1), swapped(2))
+    assert status == 0 and "16 cases ran only on other hardware" in out
+    history = [*swapped(1), *swapped(2), *swapped(3)]
+    assert gate(history, swapped(4))[1].startswith(
+        "Passed: No regression in 16 cases. old: night-2"
+    )
+    assert gate(history, swapped(4, "portable"))[1].startswith("Failed: 8 of 16")
+
+
+def test_a_history_that_holds_the_new_run_is_read_up_to_it(gate):
+    new = [record(day=2, **VARIES)]
+    for later in ([], [record(day=3, **VARIES)]):
+        status, out = gate([record(), *new, *later], new)
+        assert status == 1 and "old: night-1" in out
+    status, out = gate(new, new)
+    assert status == 3 and out.startswith("Inconclusive: Nothing to compare with yet.")
+
+
+def test_two_runs_that_were_given_one_id_are_still_compared(gate):
+    assert gate([record(run="ci")], [record(run="ci", day=2, **VARIES)])[0] == 1
+    assert gate([record(run="ci")], [record(run="ci", day=2)])[0] == 0
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        unmeasured("error", day=2),
+        unmeasured("skipped", day=2),
+        record(day=2, checks={"batch": SKIPPED}),
+    ],
+)
+def test_a_night_without_a_verdict_hides_no_change(gate, between):
+    status, out = gate([record(), between], [record(day=3, **VARIES)])
+    assert status == 1 and "batch went from same to differs" in out
+
+
+def test_a_rerun_in_the_history_does_not_excuse_a_vanished_case(gate):
+    history = night(1) + night(1, ops=["matmul"], run="again", hour=9)
+    status, out = gate(history, night(2)[:-1])
+    assert status == 1 and "1 of 16 cases regressed. portable vanished in attention." in out
+
+
+def test_a_run_is_whole_unless_it_is_said_to_be_partial(gate):
+    again = night(2, ops=["matmul"], checks={"layout": None})
+    status, out = gate(night(1), again)
+    assert status == 1 and "add --partial" in out
+    assert gate(night(1), again, "--partial")[0] == 0
+    assert gate(night(1), night(2, ops=["matmul"], **VARIES), "--partial")[0] == 1
+
+
+def test_emulated_and_real_records_are_never_compared(gate):
+    real, emulated = [record("triton", env=H100)], [emulated_record(day=2, **VARIES)]
+    assert gate(real, emulated)[0] == gate(emulated, real)[0] == 3
+    assert gate(real + emulated, [record("triton", day=3, env=H100, **VARIES)])[0] == 1
 
 
 def test_markdown_keeps_users_text_as_text(gate):
@@ -187,8 +297,8 @@ def test_markdown_keeps_users_text_as_text(gate):
     status, out = gate(old, new, "--markdown")
     assert status == 1 and out.startswith("## Failed: 2 of 2 cases regressed.")
     inline = [part for token in MarkdownIt().parse(out) for part in token.children or ()]
-    assert {part.type for part in inline} == {"text", "code_inline"}
-    assert sum(HOSTILE in part.content for part in inline if part.type == "code_inline") == 6
+    assert {part.type for part in inline} == {"text", "code_inline", "strong_open", "strong_close"}
+    assert sum(HOSTILE in part.content for part in inline if part.type == "code_inline") == 8
     prose = "".join(part.content for part in inline if part.type == "text")
     assert not any(text in prose for text in ("heading", "www", "@"))
 
@@ -204,7 +314,8 @@ def test_markdown_fits_a_github_summary(gate):
 def test_damage_is_refused_with_its_line_and_half_a_last_line_is_skipped(tmp_path, command):
     good = write(tmp_path / "good.jsonl", record()).read_bytes()
     path = tmp_path / "results.jsonl"
-    rest = {"compare": [path], "export": [], "report": ["--out", tmp_path / "site"]}[command]
+    first = write(tmp_path / "first.jsonl", record(run="first"))
+    rest = {"compare": [first], "export": [], "report": ["--out", tmp_path / "site"]}[command]
     for content, wanted, message in [
         (good + good[:70], 0, "line 2: skipped a half-written record"),
         (good[:70] + b"\n" + good, 2, f"{path}, line 1"),
@@ -218,7 +329,8 @@ def test_damage_is_refused_with_its_line_and_half_a_last_line_is_skipped(tmp_pat
 
 def test_reading_records_imports_no_torch(tmp_path):
     path = str(write(tmp_path / "results.jsonl", record()))
-    commands = [["compare", path, path], ["export", path], ["report", path, "--out", "site"]]
+    first = str(write(tmp_path / "first.jsonl", record(run="first")))
+    commands = [["compare", first, path], ["export", path], ["report", path, "--out", "site"]]
     code = f"""
 import sys
 from samebits._cli import app

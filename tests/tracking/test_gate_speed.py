@@ -1,10 +1,10 @@
 import random
 
 import pytest
-from made_records import model_record, record, timings
+from made_records import record, timings
 from msgspec.structs import replace
 
-from samebits._tracking.gate.comparison import compare
+from samebits._tracking.gate import review
 
 OPS = ("matmul", "softmax", "log_softmax", "rmsnorm", "attention", "verify")
 
@@ -28,8 +28,16 @@ def made_run(noise=0.0, seed=0, slower=None, env=None, **fields):
     return records
 
 
+def compare(old, new):
+    return review.compare([old], [replace(one, run="the-change") for one in new])
+
+
+def failures(old, new):
+    return compare(old, new).of_kind("regression")
+
+
 def failing(old, new):
-    return {(change.record.op, change.record.kernel) for change in compare(old, new).failures}
+    return {(change.record.op, change.record.kernel) for change in failures(old, new)}
 
 
 def test_a_machine_whose_speed_wanders_passes():
@@ -63,7 +71,7 @@ def test_many_slow_downs_are_not_taken_for_noise():
 def test_one_slow_workload_is_enough():
     *rest, prefill = timings()
     slow = replace(prefill, seconds=prefill.seconds * 2, vs_torch=0.25)
-    [change] = compare([record()], [record(timings=(*rest, slow))]).failures
+    [change] = failures([record()], [record(timings=(*rest, slow))])
     assert change.text == "prefill M=256 is 2.00× slower (16 ms → 32 ms)"
 
 
@@ -110,13 +118,11 @@ def test_waiting_excuses_nothing_in_a_call_too_short_to_have_been_interrupted():
 
 def test_a_time_that_was_taken_once_has_no_measured_noise_and_is_not_judged():
     assert not failing([record()], [record(timings=timings(9.0, 0.001, samples=1))])
-    old, new = (replace(model_record(), timings=timings(seconds, None)) for seconds in (1, 9))
-    assert not failing([old], [new])
 
 
 @pytest.mark.parametrize("odd", [0.0, -1.0, 5e-324, 1e308])
 @pytest.mark.parametrize("field", ["seconds", "spread", "vs_torch", "graph_seconds", "waited"])
 def test_absurd_figures_cause_no_crash(field, odd):
     strange = [record(timings=tuple(replace(timing, **{field: odd}) for timing in timings()))]
-    assert compare([record()], strange).headline and compare(strange, [record()]).headline
-    assert not compare(strange, strange).failures
+    assert compare([record()], strange).cases == compare(strange, [record()]).cases == 1
+    assert not failures(strange, strange)

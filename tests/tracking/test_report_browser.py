@@ -1,48 +1,12 @@
-"""The dashboard in headless Chromium, opened from disk with the network off."""
+"""The dashboard's charts, filters and address."""
 
-import os
-import shutil
+import itertools
 
 import pytest
-from made_records import DIFFERS, HOSTILE, WITNESS, model_record, record, unmeasured, write
+from made_records import DIFFERS, HOSTILE, WITNESS, model_record, night, record, unmeasured
 from msgspec.structs import replace
 
-from samebits._tracking.dashboard.history import read_machines
-from samebits._tracking.dashboard.site import write_site
-
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a site made from records. An error, an alert or a request elsewhere fails the test."""
-    problems, context = [], browser.new_context(offline=True)
-
-    def opened(records, width=1400):
-        machines = read_machines([write(tmp_path / "all.jsonl", *records)], print)
-        page = context.new_page()
-        page.set_viewport_size({"width": width, "height": 900})
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith("file:") or problems.append(sent.url))
-        page.goto(write_site(machines, tmp_path / "site").as_uri())
-        return settled(page)
-
-    yield opened
-    context.close()
-    assert not problems
 
 
 def settled(page):
@@ -57,14 +21,14 @@ def traces(page, section, chart=0):
 
 def nights():
     for day in (1, 2, 3):
-        night = {"day": day, "env": {"torch": "2.13.0", "driver": "580"} if day == 3 else {}}
+        tonight = {"day": day, "env": {"torch": "2.13.0", "driver": "580"} if day == 3 else {}}
         varies = {"checks": {"batch": DIFFERS}, "max_logit_drift": 0.01} if day == 3 else {}
-        yield record("torch", **night, **varies)
-        yield record("portable", **night)
-        yield record("portable", "attention", "fp32", **night)
-        yield unmeasured("skipped", "triton", **night)
-        yield unmeasured("error", "mine", "softmax", **night)
-        yield model_record(**night)
+        yield record("torch", **tonight, **varies)
+        yield record("portable", **tonight)
+        yield record("portable", "attention", "fp32", **tonight)
+        yield unmeasured("skipped", "triton", **tonight)
+        yield unmeasured("error", "mine", "softmax", **tonight)
+        yield model_record(**tonight)
 
 
 def test_a_cell_opens_its_witness_and_replay_command(visit):
@@ -72,15 +36,15 @@ def test_a_cell_opens_its_witness_and_replay_command(visit):
     for answer in ("#changes .answer", "#trust .answer"):
         assert page.locator(answer).bounding_box()["y"] < 300
     page.get_by_label("torch, batch: differs").click()
-    shown = page.locator("dialog").inner_text()
+    shown = page.wait_for_selector("dialog[open]").inner_text()
     assert WITNESS.text in shown and WITNESS.command in shown
     page.keyboard.press("Escape")
     page.get_by_label("torch, ngram: differs").click()
-    assert "rounding: why" in page.locator("dialog").inner_text()
+    assert "rounding: why" in page.wait_for_selector("dialog[open]").inner_text()
 
 
 def test_the_charts_plot_the_records(visit):
-    page = visit(nights())
+    page = visit(nights(), charts=True)
     (_, speed, drift), (_, portable_speed, zero) = traces(page, "price")
     assert (speed, portable_speed, drift) == ([1], [pytest.approx(0.5)], [-2])
     assert zero < drift
@@ -89,13 +53,13 @@ def test_the_charts_plot_the_records(visit):
     assert page.locator("#history .annotation-text").all_text_contents() == ["torch 2.13.0 +1"]
     assert "driver none → 580" in page.locator("#timeline").inner_text()
     for section in ("throughput", "history"):
-        for choice in page.locator(f"#{section} .group option").all_text_contents():
-            page.locator(f"#{section} .group").select_option(choice)
+        for choice in page.locator(f"[name={section}] option").all_text_contents():
+            page.locator(f"[name={section}]").select_option(choice)
             assert settled(page).locator(f"#{section} .js-plotly-plot").count()
 
 
 def test_filters_narrow_the_grids_and_charts_and_survive_a_reload(visit):
-    page = visit(nights())
+    page = visit(nights(), charts=True)
 
     def kernels():
         return settled(page).locator(".grid tr[data-case]:visible th .link").all_inner_texts()
@@ -124,9 +88,79 @@ def test_the_theme_follows_the_system_and_the_button(visit):
     assert not is_dark()
 
 
-def test_a_phone_needs_no_sideways_scrolling(visit):
-    page = visit([*nights(), record("a_very_long_name" * 8, day=3)], width=375)
+def test_a_models_price_comes_from_its_two_runs(visit):
+    invariant = model_record(day=2, kernel="invariant", seconds=0.125, max_logit_drift=0.0)
+    page = visit([model_record(), invariant], charts=True)
+    speeds = [(name, x) for name, x, _ in traces(page, "price")]
+    assert speeds == [("torch", [1]), ("invariant", [pytest.approx(0.8)])]
+
+
+def test_back_and_another_machine_keep_the_page_and_the_address_together(visit):
+    page = visit(night(1) + night(1, machine="other"))
+    page.select_option("[name=op]", "matmul")
+    page.click("a[href='#history']")
+    page.select_option("[name=dtype]", "bf16")
+    page.get_by_label("torch, batch: same").locator("visible=true").click()
+    page.wait_for_selector("dialog[open]")
+    for count in (2, 4):
+        page.go_back()
+        page.wait_for_selector("dialog", state="hidden")
+        page.get_by_text(f"{count} of 16 cases").wait_for()
+    assert page.input_value("[name=dtype]") == ""
+    page.locator("#machines a", has_text="other").click()
+    page.wait_for_url("**/machine-other-*.html?op=matmul#history")
+    page.get_by_text("4 of 16 cases").wait_for()
+
+
+def test_a_link_to_the_index_keeps_its_machine(visit):
+    first = [record(day=2, machine="a")]
+    query = "?" + visit(first).url.partition("?")[2]
+    assert visit([*first, record(day=3, machine="b")]).title() == "samebits: a"
+    page = visit([record(machine="older"), *first], query)
+    page.wait_for_url("**/machine-a-*.html")
+
+
+def test_a_link_holds_the_chosen_case_and_phase_and_lands_on_its_section(visit):
+    page = visit(night(1, ops=["matmul", "softmax"]), "#history", charts=True)
+    assert 0 <= page.locator("#history").bounding_box()["y"] < 100
+    choices = {"phase": "prefill", "history": "softmax · bf16 · k=8,n=8"}
+    for name, choice in choices.items():
+        page.select_option(f"[name={name}]", choice)
+    page.reload()
+    assert {name: settled(page).input_value(f"[name={name}]") for name in choices} == choices
+
+
+def test_the_filters_are_a_few_tabs_away(visit):
+    page = visit(nights())
+    for _ in range(7):
+        page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.name") == "op"
+
+
+def test_a_phone_scrolls_over_charts_that_tell_fourteen_kernels_apart(visit):
+    kernels = [*(f"kernel-{number}" for number in range(13)), "a_very_long_name" * 8]
+    records = [record(k, day=d, env={"torch": f"2.{d}"}) for d in range(1, 13) for k in kernels]
+    page = visit(records, "#throughput", charts=True, width=375)
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+    chart = page.locator("#throughput .js-plotly-plot").first
+    markers = chart.evaluate("(chart) => chart.data.map((trace) => trace.marker)")
+    assert len({m["color"] for m in markers}) == len({m["symbol"] for m in markers}) == 14
+
+    for each in page.locator(".js-plotly-plot").all():
+        labels = each.locator(".xtick text, .ytick text, .annotation-text, .legendtext, .xtitle")
+        boxes = labels.evaluate_all("(all) => all.map((one) => one.getBoundingClientRect())")
+        for a, b in itertools.combinations(boxes, 2):
+            across = min(a["right"], b["right"]) - max(a["left"], b["left"])
+            assert min(across, min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])) < 2
+
+    before, y = page.evaluate("scrollY"), chart.bounding_box()["y"] + 200
+    touch = page.context.new_cdp_session(page)
+    for kind, step in [("touchStart", 0), *(("touchMove", step) for step in range(1, 6))]:
+        points = [{"x": 200, "y": y - 30 * step}]
+        touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_function(f"scrollY > {before}")
+    assert chart.evaluate("(chart) => chart.layout.yaxis.autorange")
 
 
 @pytest.mark.parametrize("name", [HOSTILE, "<a href='x'>y</a>", "__proto__"])
@@ -140,10 +174,11 @@ def test_users_text_stays_text(visit, name):
             record(name, name, name, **named),
             record(name, name, name, 2, {"torch": name}, checks, run=name, **named),
             model_record(day=2, text=name, machine=name, run=name),
-        ]
+        ],
+        charts=True,
     )
     assert page.locator("img, svg a").count() == 0
-    assert name[-29:] in page.locator("#price .legendtext").text_content()
-    page.locator(".cell.differs").first.click()
+    assert name[-23:] in page.locator("#price .legendtext").text_content()
+    page.locator("#changes .finding a").first.click()
     assert page.locator("dialog .command code").text_content() == name
     assert page.locator("img").count() == 0

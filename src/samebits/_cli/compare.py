@@ -1,86 +1,87 @@
 """samebits compare"""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError
-
 if TYPE_CHECKING:
-    from samebits._tracking.gate.comparison import Comparison
+    from samebits._tracking.gate.review import Review
 
-_STYLES = {"regression": "bold red", "digest": "bold yellow"}
+_VERDICTS = {0: ("Passed", "bold green"), 1: ("Failed", "bold red"), 3: ("Inconclusive", "bold")}
+_STYLES = {"regression": "bold red", "failing": "bold red", "digest": "bold yellow"}
 
 
 def command(
-    old: Annotated[Path, Argument(help="The baseline's records.")],
+    old: Annotated[Path, Argument(help="Earlier records: a file or a folder, of any runs.")],
     new: Annotated[Path, Argument(help="The records to judge.")],
     fail_on_digest: Annotated[
         bool, Option("--fail-on-digest", help="Also fail when a kernel's output bits changed.")
+    ] = False,
+    partial: Annotated[
+        bool, Option("--partial", help="NEW reruns only some cases or checks; miss no others.")
     ] = False,
     markdown: Annotated[
         bool, Option("--markdown", help="Write Markdown, for a CI summary.")
     ] = False,
 ) -> None:
-    """Compare the latest run in each file, and exit 1 on a regression.
+    """Compare the latest run in NEW with OLD, and exit 1 on a regression.
 
-    A regression is a check that went from same to differs, lost accuracy, a case that errors or
-    vanished, logit drift that more than doubled, or a slow-down beyond the measured noise.
+    Each case is judged against its last record on like hardware. A regression is a check that went
+    from same to differs or now tries much less, lost accuracy, a case that errors or vanished,
+    logit drift that more than doubled, or a slow-down beyond the measured noise.
     """
+    from samebits._cli.render.output import write_output
     from samebits._cli.render.terminal import warn
-    from samebits._records.files import latest_run, read_records
-    from samebits._tracking.gate.comparison import baseline_for, compare
-    from samebits._tracking.gate.summary import to_markdown
+    from samebits._tracking.gate.markdown import to_markdown
+    from samebits._tracking.gate.review import compare
+    from samebits._tracking.runs import read_runs
 
-    earlier, later = list(read_records(old, warn)), list(read_records(new, warn))
-    for path, records in ((old, earlier), (new, later)):
-        if not records:
-            raise UsageError(f"{path} holds no record")
-    after = latest_run(later)
-    comparison = compare(baseline_for(after, earlier), after, fail_on_digest)
-    if (runs := len({record.run for record in later})) > 1:
-        comparison.remarks.append(
-            f"The new file holds {runs:,} runs, and only the latest was judged. "
+    *ignored, latest = read_runs([new], warn)
+    review = compare(read_runs([old], warn), latest, whole=not partial)
+    failures = review.of_kind("regression") or (fail_on_digest and review.of_kind("digest"))
+    status = 1 if failures else 0 if review.old else 3
+    if not review.old:
+        review.remarks.append("OLD holds no comparable record from before this run.")
+    if ignored:
+        review.remarks.append(
+            f"The new file holds {len(ignored) + 1:,} runs, and only the latest was judged. "
             "Shards count as one run when they share a --run-id."
         )
+    if any(change.topic == "vanished" for change in review.changes):
+        review.remarks.append("If this run was meant to measure only some cases, add --partial.")
     if markdown:
-        sys.stdout.buffer.write(to_markdown(comparison).encode())
+        write_output(to_markdown(review, _VERDICTS[status][0]))
     else:
-        _show(comparison)
-    raise typer.Exit(1 if comparison.failures else 0)
+        if review.of_kind("digest") and not fail_on_digest:
+            review.remarks.append("To make changed output bits a failure, add --fail-on-digest.")
+        _show(review, *_VERDICTS[status])
+    raise typer.Exit(status)
 
 
-def _show(comparison: "Comparison") -> None:
+def _show(review: "Review", verdict: str, style: str) -> None:
     from samebits._cli.render.terminal import say, say_command
-    from samebits._records.wording import plural
-    from samebits._tracking.gate.summary import describe_run, sections
+    from samebits._tracking.gate import summary
 
-    verdict, style = ("Failed", "bold red") if comparison.failures else ("Passed", "bold green")
-    say(f"{verdict}: {comparison.headline}", style)
-    say(f"old: {describe_run(comparison.old)}", indent=2)
-    say(f"new: {describe_run(comparison.new)}", indent=2)
-    say(f"environment: {'; '.join(comparison.environment) or 'unchanged'}", indent=2)
-    for section in sections(comparison):
-        say()
-        say(f"{section.title}:", _STYLES.get(section.kind, "bold"))
-        for entry in section.entries:
-            if entry.cases > 1:
-                say(f"{plural(entry.cases, 'case')}: {entry.changes[0].text}", indent=2)
-                for name in entry.names:
+    say(f"{verdict}: {summary.headline(review)}", style)
+    say(f"old: {summary.describe_runs(review.old)}", indent=2)
+    say(f"new: {summary.describe_runs(review.new)}", indent=2)
+    say(f"environment: {'; '.join(review.environment) or 'unchanged'}", indent=2)
+    for kind, title in summary.TITLES.items():
+        if found := summary.findings(review.of_kind(kind)):
+            say()
+            say(f"{title}:", _STYLES.get(kind, "bold"))
+        for finding in found:
+            say(f"{finding.title} in {finding.where}", "bold", indent=2)
+            for names, changes in summary.entries(finding, review):
+                for name in names:
                     say(name, indent=4)
-                continue
-            say(entry.names[0], indent=2)
-            for change in entry.changes:
-                say(change.text, indent=4)
-                if change.command:
-                    say_command(change.command, indent=6)
-    advice = []
-    if comparison.of_kind("digest") and not comparison.digests_fail:
-        advice = ["To make changed output bits a failure, add --fail-on-digest."]
-    if comparison.remarks or advice:
+                for change in changes:
+                    say(change.text, indent=6)
+                    if change.command:
+                        say_command(change.command, indent=8)
+    if review.remarks:
         say()
-    for remark in comparison.remarks + advice:
+    for remark in review.remarks:
         say(remark, "dim")

@@ -1,6 +1,5 @@
 """samebits export"""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -19,8 +18,14 @@ def command(
             help="csv for every run; github-action-benchmark or bencher for the latest.",
         ),
     ] = "csv",
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write here. If that fails, the old file stays whole."),
+    ] = None,
 ) -> None:
-    """Write records to standard output in another tool's format."""
+    """Write records in another tool's format."""
+    from samebits._base.files import write_files
+    from samebits._cli.render.output import write_output
     from samebits._cli.render.terminal import warn
     from samebits._records.files import latest_run, read_records
     from samebits._records.record import failed
@@ -28,9 +33,11 @@ def command(
     from samebits._tracking.export import FORMATS
 
     name = known("format", format.lower(), FORMATS)
+    if out and out.exists() and results.exists() and out.samefile(results):
+        raise UsageError(f"{out} holds the records; choose another --out")
     every = read_records(results, warn)
     if name == "csv":
-        records = list({(r.run, r.machine, r.case): r for r in every}.values())
+        records = list({(r.run, r.machine, r.case, r.emulated): r for r in every}.values())
     else:
         records = latest_run(every)
     if not records:
@@ -40,5 +47,8 @@ def command(
         failures = sum(map(failed, records))
         skipped = len(records) - len(kept) - failures
         warn(f"left out {plural(failures, 'failed case')} and {plural(skipped, 'skipped case')}")
-    # As bytes, so that neither the locale nor the platform's line ends alter the file.
-    sys.stdout.buffer.write(FORMATS[name](kept).encode())
+    text = FORMATS[name](kept)
+    if out:
+        write_files([(out, text.encode())])
+    else:
+        write_output(text)

@@ -13,14 +13,17 @@ def command(
     ),
 ) -> None:
     """Build a dashboard that opens from disk, with no network."""
-    from samebits._cli.render.terminal import say, warn
+    from samebits._cli.render.output import write_output
+    from samebits._cli.render.terminal import warn
     from samebits._records.wording import plural
-    from samebits._tracking.dashboard.history import read_machines
+    from samebits._tracking.dashboard.history import read_history
     from samebits._tracking.dashboard.site import check_destination, write_site
+    from samebits._tracking.runs import read_runs
 
     check_destination(out)
-    machines = read_machines(results, warn)
-    index = write_site(machines, out)
-    runs = len({run for machine in machines for run in machine.ended})
-    say(f"Wrote a dashboard of {plural(runs, 'run')} on {plural(len(machines), 'machine')}. Open:")
-    print(f"    {index.resolve().as_uri()}")
+    history = read_history(read_runs(results, warn))
+    index = write_site(history, out)
+    runs, machines = plural(len(history.events), "run"), plural(len(history.machines), "machine")
+    write_output(
+        f"Wrote a dashboard of {runs} on {machines}. Open:\n    {index.resolve().as_uri()}\n"
+    )

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from samebits._records.record import Record, Timing, with_verdict
-from samebits._records.wording import shape_of
+from samebits._records.wording import record_left_out, shape_of
+from samebits._tracking.cover import oracle
+from samebits._tracking.gate.summary import emulation
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -32,11 +34,16 @@ def to_csv(records: Sequence[Record]) -> str:
     writer = csv.writer(text)
     for number, record in enumerate(records):
         case = _case_columns(record, checks)
+        caveats = {
+            "emulated": record.emulated,
+            "left_out": record_left_out(record),
+            "error_against": None if record.error is None else oracle(record),
+        }
         if number == 0:
-            writer.writerow([*case, *_TIMING_COLUMNS])
+            writer.writerow([*case, *_TIMING_COLUMNS, *caveats])
         for timing in record.timings or [None]:
             figures = [getattr(timing, column, None) for column in _TIMING_COLUMNS]
-            writer.writerow(map(_as_text, [*case.values(), *figures]))
+            writer.writerow(map(_as_text, [*case.values(), *figures, *caveats.values()]))
     return text.getvalue()
 
 
@@ -70,7 +77,8 @@ def to_github(records: Sequence[Record]) -> str:
     """For github-action-benchmark's `customSmallerIsBetter`, so there is no throughput."""
     entries: list[dict[str, Any]] = []
     for name, record in _named(records):
-        extra = f"{record.machine}, torch {record.env.torch}"
+        notes = [record.env.torch and f"torch {record.env.torch}", record_left_out(record)]
+        extra = ", ".join([record.machine, *filter(None, notes)])
         for measure, unit, value in _numerics(record):
             entries.append({"name": f"{name} {measure}", "unit": unit, "value": value})
             entries[-1]["extra"] = extra
@@ -108,7 +116,7 @@ def _latency(timing: Timing) -> dict[str, float]:
 def _named(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
     several = len({record.machine for record in records}) > 1
     for record in records:
-        yield (f"{record.machine}: {record.case}" if several else record.case), record
+        yield f"{record.machine}: " * several + record.case + emulation(record), record
 
 
 def _numerics(record: Record) -> list[tuple[str, str, float]]:

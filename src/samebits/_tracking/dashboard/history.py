@@ -1,64 +1,59 @@
-"""Every machine's runs, read in one pass. A year of whole records would not fit in memory."""
+"""Every run through the gate's ledger, keeping of the past only what the pages show."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
-from pathlib import Path
+from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
-from samebits._base.errors import UsageError
-from samebits._records.files import Warn, read_records
-from samebits._records.record import Env, Record, failed, with_verdict
-from samebits._suites.ops import checks_of
+from samebits._records.record import Record, failed, with_verdict
+from samebits._tracking.cover import untried
+from samebits._tracking.gate.environment import hardware
+from samebits._tracking.gate.ledger import Ledger, Track
+from samebits._tracking.gate.review import review
+from samebits._tracking.gate.rules import Change
+from samebits._tracking.runs import time_of
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down
 
-RETIRED_AFTER = timedelta(days=30)
-
 
 class Point(NamedTuple):
-    """What the charts and the timeline need of one record."""
+    """What the charts need of one record."""
 
-    time: datetime
     state: State
-    same: tuple[str, ...]
-    differs: tuple[str, ...]
-    control: bool
-    drift: float | None
-    error: float | None
-    input_digest: str | None
-    output_digest: str | None
-    seconds: dict[str, float]
+    change: Change | None  # the worst, if it regressed or got other bits
+    drift: float | None = None
+    error: float | None = None
+    seconds: dict[str, float] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """One run, and what was new in it."""
+
+    run: str
+    time: datetime
+    machines: set[str]
+    cases: int
+    rerun_of: int
+    environment: list[str]
+    changes: list[Change]
 
 
 @dataclass
 class Machine:
     name: str
-    envs: dict[str, Env] = field(default_factory=dict)  # by run
-    ended: dict[str, datetime] = field(default_factory=dict)  # by run
-    points: dict[str, dict[str, Point]] = field(default_factory=dict)  # by case, then run
-    recent: dict[str, list[Record]] = field(default_factory=dict)  # each case's last two
+    latest: Record
+    hardware: set[tuple[object, ...]] = field(default_factory=set)
 
-    def add(self, record: Record, time: datetime) -> None:
-        run, points = sys.intern(record.run), self.points.setdefault(record.case, {})
-        if run in points and points[run].time > time:
-            return  # the case was measured again within its run
-        points[run] = _point(record, time)
-        if run not in self.ended or time >= self.ended[run]:
-            self.ended[run], self.envs[run] = time, record.env
-        others = [other for other in self.recent.get(record.case, ()) if other.run != run]
-        self.recent[record.case] = sorted([*others, record], key=lambda r: points[r.run].time)[-2:]
 
-    def runs(self) -> list[str]:
-        return sorted(self.ended, key=self.ended.__getitem__)
-
-    def current(self) -> list[Record]:
-        """Each case's latest record, so that a partial run does not hide the other cases."""
-        last = max(self.ended.values())
-        latest = (records[-1] for records in self.recent.values())
-        return [record for record in latest if last - self.ended[record.run] <= RETIRED_AFTER]
+@dataclass
+class History:
+    ledger: Ledger = field(default_factory=Ledger)
+    events: list[Event] = field(default_factory=list)
+    machines: dict[str, Machine] = field(default_factory=dict)  # in the order of their first runs
+    points: dict[Track, dict[Event, Point]] = field(default_factory=dict)
 
 
 def state_of(record: Record) -> State:
@@ -68,49 +63,37 @@ def state_of(record: Record) -> State:
         return "skipped"
     if with_verdict(record, "differs"):
         return "differs"
-    # A kernel that passes only the few checks that were chosen has not earned trust.
-    whole = record.checks.keys() >= set(checks_of(record.op))
-    return "same" if whole and with_verdict(record, "same") else "partial"
+    return "same" if with_verdict(record, "same") and not untried(record) else "partial"
 
 
-def read_machines(paths: Sequence[Path], warn: Warn) -> list[Machine]:
-    """The machines in these files and folders, the one that ran last first."""
-    machines: dict[str, Machine] = {}
-    for path in _files(paths):
-        for record in read_records(path, warn):
-            if record.machine not in machines:
-                machines[record.machine] = Machine(record.machine)
-            machines[record.machine].add(record, _time(record, path))
-    if not machines:
-        raise UsageError(f"there is no record in {', '.join(map(str, paths))}")
-    return sorted(machines.values(), key=lambda own: max(own.ended.values()), reverse=True)
+def read_history(runs: Iterable[list[Record]]) -> History:
+    history = History()
+    for run in runs:
+        pairs, rerun_of = history.ledger.add(run)
+        found = review(pairs.values())
+        changes = found.of_kind("regression") + found.of_kind("digest")
+        worst = {id(change.record): change for change in reversed(changes)}
+        event = Event(
+            run[0].run,
+            max(map(time_of, run)),
+            {record.machine for record in run},
+            len(run),
+            rerun_of,
+            [change for change in found.environment if not change.startswith("commit ")],
+            changes + [c for c in found.of_kind("improvement") if c.topic != "is new"],
+        )
+        history.events.append(event)
+        for track, (_, new) in pairs.items():
+            change = worst.get(id(track.record))
+            point = _point(new, change) if new else Point("skipped", change)
+            history.points.setdefault(track, {})[event] = point
+        for record in sorted(run, key=lambda record: record.machine):
+            machine = history.machines.setdefault(record.machine, Machine(record.machine, record))
+            machine.latest = record
+            machine.hardware.add(hardware(record))
+    return history
 
 
-def _files(paths: Sequence[Path]) -> Iterable[Path]:
-    for path in paths:
-        yield from sorted(path.rglob("*.jsonl")) if path.is_dir() else [path]
-
-
-def _time(record: Record, path: Path) -> datetime:
-    try:
-        time = datetime.fromisoformat(record.env.time)
-    except ValueError:
-        raise UsageError(
-            f"{path}: {record.case} has the time {record.env.time!r}, which is not ISO 8601"
-        ) from None
-    return time if time.tzinfo else time.replace(tzinfo=UTC)
-
-
-def _point(record: Record, time: datetime) -> Point:
-    return Point(
-        time,
-        state_of(record),
-        tuple(map(sys.intern, with_verdict(record, "same"))),
-        tuple(map(sys.intern, with_verdict(record, "differs"))),
-        record.control,
-        record.max_logit_drift,
-        record.error,
-        record.input_digest,
-        record.output_digest,
-        {sys.intern(timing.label): timing.seconds for timing in record.timings},
-    )
+def _point(record: Record, change: Change | None) -> Point:
+    seconds = {sys.intern(timing.label): timing.seconds for timing in record.timings}
+    return Point(state_of(record), change, record.max_logit_drift, record.error, seconds)

@@ -6,20 +6,35 @@ from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from samebits._base.errors import UsageError
+from samebits._base.files import write_files
+from samebits._records import record as records
 from samebits._records import wording
-from samebits._records.record import broken_claims
+from samebits._records.wording import grouped
 from samebits._suites.checks import CHECKS
-from samebits._tracking.dashboard import standing, timeline
-from samebits._tracking.dashboard.history import Machine, state_of
-from samebits._tracking.gate import summary
+from samebits._tracking import cover
+from samebits._tracking.dashboard import data, trust
+from samebits._tracking.dashboard.history import History
+from samebits._tracking.dashboard.page import (
+    RETIRED_AFTER,
+    USUAL_KERNELS,
+    Page,
+    by_record,
+    case_name,
+    in_order,
+    page_of,
+)
+from samebits._tracking.gate import rules, summary
+from samebits._tracking.gate.rules import Change
 
 _MARK = '<meta name="generator" content="samebits">'
-_ASSETS = ("style.css", "page.js", "plots.js", "charts.js")
+_ASSETS = ("style.css", "view.js", "details.js", "page.js", "plots.js", "charts.js", "history.js")
 
 
 def check_destination(folder: Path) -> None:
@@ -32,59 +47,86 @@ def check_destination(folder: Path) -> None:
         raise UsageError(f"cannot read {index}: {error.strerror}") from None
 
 
-def write_site(machines: Sequence[Machine], folder: Path) -> Path:
-    try:
-        (folder / "samebits").mkdir(parents=True, exist_ok=True)
-        for name, text in _contents(machines):
-            (folder / name).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+def write_site(history: History, folder: Path) -> Path:
+    write_files((folder / name, text.encode()) for name, text in _contents(history))
     return folder / "index.html"
 
 
-def _contents(machines: Sequence[Machine]) -> Iterator[tuple[str, str]]:
+def _contents(history: History) -> Iterator[tuple[str, str]]:
     for name in _ASSETS:
         yield f"samebits/{name}", (files(__package__) / "assets" / name).read_text("utf-8")
     yield "samebits/plotly.min.js", get_plotlyjs()
-    template = _environment().get_template("page.html")
-    latest = {own.name: timeline.latest_comparisons(own, machines) for own in machines}
-    links = [
-        (own.name, _slug(own.name), any(found.failures for found in latest[own.name]))
-        for own in machines
-    ]
-    for machine in machines:
-        records, comparisons = standing.arranged(machine.current()), latest[machine.name]
-        events, slug = timeline.events(machine), _slug(machine.name)
-        history = timeline.history_data(machine, events, [record.case for record in records])
-        # A script, since a page on disk may not fetch; as one string, which browsers parse fastest.
-        text = json.dumps(json.dumps(history, separators=(",", ":")))
-        yield f"samebits/{slug}.js", f"const HISTORY = JSON.parse({text});\n"
 
-        changes = [change for found in comparisons for change in found.changes]
-        changed = {change.record.case for change in changes if change.kind != "note"}
-        page = template.render(
-            machine=machine,
-            slug=slug,
-            links=links,
-            env=machine.envs[events[-1].run],
-            comparisons=comparisons,
-            events=events,
-            records=records,
-            number={record.case: number for number, record in enumerate(records)},
-            changed=changed,
-            cases=[standing.case_data(record, record.case in changed) for record in records],
-            trust=standing.trust_table(records),
-            grids=standing.grids(records),
+    environment = _environment()
+    pages = [page_of(machine, history) for machine in history.machines.values()]
+    details: Any = environment.get_template("details.html").module
+    past = _linked_records(history, pages)
+    for run, linked in past.items():
+        views = [[*key, details.case_view(own[0].record, own)] for key, own in linked.items()]
+        yield f"samebits/{_slug('run', run)}.js", _script(f"PAST[{json.dumps(run)}]", views)
+
+    machines = {page.machine.name: _slug("machine", page.machine.name) for page in pages}
+    site = {"machines": machines, "runs": {run: _slug("run", run) for run in past}}
+    home = _home(pages, history)
+    for page in pages:
+        slug = machines[page.machine.name]
+        yield f"samebits/{slug}.js", _script("const HISTORY", data.history_data(page))
+        kernels = sorted(summary.kernel_name(case.record) for case in page.cases)
+        own = {
+            "machine": page.machine.name,
+            "kernels": in_order(kernels, USUAL_KERNELS),
+            "cases": [data.case_data(case) for case in page.cases],
+        }
+        # As pairs, since a user's name could be `__proto__`.
+        shared = {key: list(names.items()) for key, names in site.items()}
+        text = environment.get_template("page.html").render(
+            page=page, pages=pages, slugs=machines, site=shared | own
         )
-        yield f"{slug}.html", page
-        if machine is machines[0]:
-            yield "index.html", page
+        yield f"{slug}.html", text
+        if page is home:
+            yield "index.html", text
 
 
-def _slug(machine: str) -> str:
-    """A file name that is safe, differs between machines, and stays the same every night."""
-    words = re.sub(r"[^a-z0-9]+", "-", machine.lower())[:60].strip("-")
-    return f"machine-{words}-{sha256(machine.encode()).hexdigest()[:8]}"
+def _home(pages: Sequence[Page], history: History) -> Page:
+    """The machine with the longest history that still runs, so that it is the same every night."""
+    oldest = history.events[-1].time - RETIRED_AFTER
+    live = [page for page in pages if page.events[-1].time >= oldest]
+    return min(live, key=lambda page: bool(page.machine.latest.emulated))
+
+
+def _linked_records(
+    history: History, pages: Sequence[Page]
+) -> dict[str, dict[tuple[str, str], list[Change]]]:
+    """The changes of every record to which a finding links: by run, then by case and machine."""
+    linked: dict[str, dict[tuple[str, str], list[Change]]] = {}
+    groups = [event.changes for event in history.events]
+    for page in pages:
+        here = {id(change) for case in page.cases for change in case.changes}
+        groups.append([change for change in page.review.changes if id(change) not in here])
+    for own in (own for changes in groups for own in by_record(changes).values()):
+        record = own[0].record
+        known = linked.setdefault(record.run, {}).setdefault(
+            (case_name(record), record.machine), []
+        )
+        known += [change for change in own if all(change.text != other.text for other in known)]
+    return linked
+
+
+def _script(target: str, value: object) -> str:
+    """A script, since a page on disk may not fetch; of one string, which browsers parse fastest."""
+    return f"{target} = JSON.parse({json.dumps(json.dumps(value, separators=(',', ':')))});\n"
+
+
+def _slug(kind: str, name: str) -> str:
+    """A file name that is safe, differs between names, and stays the same every night."""
+    words = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-")
+    return f"{kind}-{words}-{sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _link(change: Change) -> str:
+    record = change.record
+    view = {"case": case_name(record), "run": record.run, "on": record.machine}
+    return "?" + urlencode(view | ({"check": change.check} if change.check else {}))
 
 
 def _environment() -> jinja2.Environment:
@@ -97,10 +139,16 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {
         "words": wording,
+        "records": records,
         "summary": summary,
-        "state_of": state_of,
-        "broken_claims": broken_claims,
-        "trust_sentence": standing.trust_sentence,
-        "meanings": {name: check.change for name, check in CHECKS.items()},
+        "cover": cover,
+        "trust": trust,
+        "wrong_answer": rules.wrong_answer,
+        "has_changed": data.has_changed,
+        "case_name": case_name,
+        "link": _link,
+        "by_shape": lambda cases: grouped(cases, lambda case: wording.shape_of(case.record)),
+        "by_op_and_dtype": lambda cases: grouped(cases, lambda c: (c.record.op, c.record.dtype)),
+        "in_check_order": lambda names: in_order(names, CHECKS),
     }
     return environment

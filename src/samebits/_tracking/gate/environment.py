@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from samebits._records.record import Env
+from samebits._records.record import Env, Record
 
 _FIELDS = {
     "torch": "torch",
@@ -15,22 +15,31 @@ _FIELDS = {
     "threads": "threads",
     "python": "Python",
     "samebits": "samebits",
+    "commit": "commit",
 }
 
 
-def same_hardware(old: Env, new: Env) -> bool:
+def hardware(record: Record) -> tuple[object, ...]:
+    """Equal for two records whose bits ought to be. A server's hardware is not known."""
+    env = record.env
+    if env.device_type == "server":
+        return ("server",)
+    if record.emulated:
+        return ("emulated", record.emulated)
+    on_cpu = (env.cpu_capability, env.threads) if env.device_type == "cpu" else ()
+    return env.device_type, env.device_name, *on_cpu
+
+
+def timed_alike(old: Record, new: Record) -> bool:
     """Whether times can be compared. The host's CPU counts on a GPU too: it does the launching."""
-    fields = ["device_type", "device_name", "cpu"]
-    fields += ["cpu_capability", "threads"] if new.device_type == "cpu" else []
-    return all(getattr(old, field) == getattr(new, field) for field in fields)
+    return hardware(old) == hardware(new) and old.env.cpu == new.env.cpu
 
 
-def env_changes(pairs: Iterable[tuple[Env, Env]], *, commit: bool = True) -> list[str]:
+def env_changes(pairs: Iterable[tuple[Env, Env]]) -> list[str]:
     """Each distinct change, such as "torch 2.11.0 → 2.13.0"."""
-    fields = _FIELDS | ({"commit": "commit"} if commit else {})
     changes: dict[str, None] = {}
     for old, new in pairs:
-        values = [(word, getattr(old, key), getattr(new, key)) for key, word in fields.items()]
+        values = [(word, getattr(old, key), getattr(new, key)) for key, word in _FIELDS.items()]
         values += [
             (flag, old.flags.get(flag), new.flags.get(flag)) for flag in old.flags | new.flags
         ]

@@ -9,8 +9,9 @@ Every change here is a logarithm, and positive means slower.
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations
+from typing import NamedTuple
 
 from samebits._records.record import Record, Timing
 from samebits._records.wording import duration, plural, shape_of
@@ -23,12 +24,12 @@ _CPU_FLOORS = (1.25, 1.5)
 _GPU_FLOORS = (1.1, 1.2)
 _ALONE = 6  # one timing's noise has a long tail: page faults alone can triple it in one process
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
+_MODEL_ERROR = 0.05  # a model's few samples are different prompts, so their spread is not noise
 _SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
 _BUSY = 0.2  # a timing that waiting can have moved further than this was disturbed
 
 
-@dataclass(frozen=True)
-class Shift:
+class Shift(NamedTuple):
     """How one timing moved, and how much of that could be chance."""
 
     label: str
@@ -42,6 +43,12 @@ class Shift:
     def busy(self) -> bool:
         return max(self.waits) > _BUSY
 
+    def reversed(self) -> "Shift":
+        ratio = None if self.ratio is None else -self.ratio
+        return Shift(
+            self.label, self.seconds[::-1], -self.time, ratio, self.error, self.waits[::-1]
+        )
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -53,24 +60,26 @@ class Noise:
 
 def speed_changes(pairs: Pairs) -> tuple[list[Change], list[str]]:
     """The cases that slowed or sped up, and a remark on how small a change could be seen."""
-    forward, backward = _all_shifts(pairs), _all_shifts([(new, old) for old, new in pairs])
+    records, cases = [new for _, new in pairs], [list(_shifts(*pair)) for pair in pairs]
+    forward = _with_torch(records, cases)
+    backward = _with_torch(records, [[shift.reversed() for shift in own] for own in cases])
     if not any(forward):
         return [], []
     noise = _noise(forward)
     changes = []
-    for (_, new), onward, back in zip(pairs, forward, backward, strict=True):
+    for new, onward, back in zip(records, forward, backward, strict=True):
         if slower := _slowed(new, onward, noise):
-            changes.append(Change("regression", new, _describe(slower, "slower")))
+            changes.append(Change("regression", "got slower", new, _describe(slower, "slower")))
         elif faster := {shift.label for shift in _slowed(new, back, noise)}:
             moved = [shift for shift in onward if shift.label in faster]
-            changes.append(Change("improvement", new, _describe(moved, "faster")))
-    return changes, [_sensitivity(pairs, forward, noise)]
+            changes.append(Change("improvement", "got faster", new, _describe(moved, "faster")))
+    return changes, [_sensitivity(records, forward, noise)]
 
 
-def _sensitivity(pairs: Pairs, cases: Sequence[Sequence[Shift]], noise: Noise) -> str:
+def _sensitivity(records: Sequence[Record], cases: Sequence[Sequence[Shift]], noise: Noise) -> str:
     """How much a pass says."""
     limits, busy = [], 0
-    for (_, record), shifts in zip(pairs, cases, strict=True):
+    for record, shifts in zip(records, cases, strict=True):
         ratio_limit, time_limit = _limits(record, noise, 1)
         for shift in shifts:
             by_ratio = math.inf if shift.ratio is None else ratio_limit + shift.waits[0]
@@ -134,39 +143,39 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
     return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
 
 
-def _all_shifts(pairs: Pairs) -> list[list[Shift]]:
-    """Each pair's shifts. torch has no ratio: if it slowed, the kernels beside it gained on it."""
+def _with_torch(records: Sequence[Record], cases: Sequence[Sequence[Shift]]) -> list[list[Shift]]:
+    """torch has no ratio, so it is given one: if it slowed, the kernels beside it gained on it."""
 
-    def workload(record: Record, timing: Timing) -> tuple[str, ...]:
-        return record.machine, record.op, record.dtype, shape_of(record), timing.label
+    def workload(record: Record, shift: Shift) -> tuple[str, ...]:
+        return record.machine, record.op, record.dtype, shape_of(record), shift.label
 
     gains: dict[tuple[str, ...], list[float]] = {}
-    for old, new in pairs:
-        for before, after in _matched(old, new):
-            shift = _shift(before, after)
-            if new.kernel != "torch" and shift.ratio is not None:
-                gain = -shift.ratio - sum(shift.waits)
-                gains.setdefault(workload(new, after), []).append(gain)
+    for record, shifts in zip(records, cases, strict=True):
+        for shift in shifts if record.kernel != "torch" else ():
+            if shift.ratio is not None and math.isfinite(gain := -shift.ratio - sum(shift.waits)):
+                gains.setdefault(workload(record, shift), []).append(gain)
 
-    def shifts(old: Record, new: Record) -> Iterator[Shift]:
-        for before, after in _matched(old, new):
-            shift = _shift(before, after)
-            if new.kernel == "torch":
-                steady = list(filter(math.isfinite, gains.get(workload(new, after), ())))
-                shift = replace(shift, ratio=statistics.median_low(steady) if steady else None)
-            yield shift
+    def inferred(record: Record, shift: Shift) -> Shift:
+        beside = gains.get(workload(record, shift))
+        return shift._replace(ratio=statistics.median_low(beside) if beside else None)
 
-    return [list(shifts(old, new)) for old, new in pairs]
+    return [
+        [inferred(record, shift) if record.kernel == "torch" else shift for shift in shifts]
+        for record, shifts in zip(records, cases, strict=True)
+    ]
 
 
-def _matched(old: Record, new: Record) -> Iterator[tuple[Timing, Timing]]:
-    if new.op == "model":
-        return  # timed once through, with nothing beside it by which to tell the noise
+def _shifts(old: Record, new: Record) -> Iterator[Shift]:
     earlier = {timing.label: timing for timing in old.timings}
     for after in new.timings:
         before = earlier.get(after.label)
-        if before and all(t.seconds > 0 and t.samples >= _MIN_SAMPLES for t in (before, after)):
-            yield before, after
+        if not before or min(before.seconds, after.seconds) <= 0:
+            continue
+        if new.op == "model":
+            if old.input_digest == new.input_digest:  # other prompts take another time
+                yield _shift(before, after)._replace(error=_MODEL_ERROR)
+        elif min(before.samples, after.samples) >= _MIN_SAMPLES:
+            yield _shift(before, after)
 
 
 def _shift(old: Timing, new: Timing) -> Shift:

@@ -1,117 +1,131 @@
-"""A comparison arranged for reading, and as Markdown."""
+"""A review arranged for reading: by kernel and by what happened to it, worst first."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from samebits._records.files import latest_run
 from samebits._records.record import Record
-from samebits._records.wording import listing, plural
-from samebits._tracking.gate.comparison import Comparison
-from samebits._tracking.gate.rules import Change, Kind
+from samebits._records.wording import grouped, listing, plural
+from samebits._tracking.gate.review import Review
+from samebits._tracking.gate.rules import TOPICS, Change, Kind, Topic
+from samebits._tracking.runs import time_of
 
-_TITLES: dict[Kind, str] = {
+TITLES: dict[Kind, str] = {
     "regression": "Regressions",
+    "failing": "Still failing",
     "digest": "Output bits that changed",
     "note": "Shown, but not gated",
     "improvement": "Improvements and new cases",
 }
-_ALIKE = 4  # this many cases with the very same finding share one entry
-_MARKDOWN_BYTES = 200_000  # to a section; GitHub drops a job summary of over 1 MiB
+_NAMED = 3  # kernels in a headline, and ops or runs in a line
 
 
 @dataclass(frozen=True)
-class Entry:
-    names: list[str]  # one case, or many with the same single finding
-    changes: list[Change]
+class Finding:
+    """The cases of one kernel in which the same thing is the worst that happened."""
+
+    kind: Kind
+    kernel: str
+    topic: Topic
+    cases: list[list[Change]]  # each case's changes, worst first
 
     @property
-    def cases(self) -> int:
-        return len(self.names)
+    def title(self) -> str:
+        return f"{self.kernel} {'still ' * (self.kind == 'failing')}{self.topic}"
+
+    @property
+    def where(self) -> str:
+        records = [changes[0].record for changes in self.cases]
+        if len(records) == 1:
+            return f"{records[0].op} {records[0].dtype}"
+        return f"{plural(len(records), 'case')} of {some((r.op for r in records), 'op')}"
 
 
-@dataclass(frozen=True)
-class Section:
-    kind: Kind
-    title: str
-    entries: list[Entry]
+def some(names: Iterable[str], noun: str) -> str:
+    """The first few, and how many more."""
+    every = list(dict.fromkeys(names))
+    if len(every) <= _NAMED + 1:
+        return listing(every)
+    return listing([*every[:_NAMED], plural(len(every) - _NAMED, f"more {noun}")])
 
 
-def sections(comparison: Comparison) -> list[Section]:
-    several = any(len({r.machine for r in run}) > 1 for run in (comparison.old, comparison.new))
-    return [
-        Section(kind, title, entries)
-        for kind, title in _TITLES.items()
-        if (entries := _entries(comparison.of_kind(kind), several))
+def emulation(record: Record) -> str:
+    return f" (emulated {record.emulated})" if record.emulated else ""
+
+
+def kernel_name(record: Record) -> str:
+    return record.kernel + emulation(record)
+
+
+def findings(changes: Iterable[Change]) -> list[Finding]:
+    kinds = list(TITLES)
+    ordered = sorted(changes, key=lambda c: (kinds.index(c.kind), TOPICS.index(c.topic)))
+    cases: dict[tuple[Kind, int], list[Change]] = {}
+    for change in ordered:
+        cases.setdefault((change.kind, id(change.record)), []).append(change)
+    found: dict[tuple[Kind, str, Topic], list[list[Change]]] = {}
+    for own in cases.values():
+        found.setdefault((own[0].kind, kernel_name(own[0].record), own[0].topic), []).append(own)
+    return [Finding(*key, own) for key, own in found.items()]
+
+
+def count_cases(changes: Iterable[Change]) -> int:
+    return len({id(change.record) for change in changes})
+
+
+def in_brief(found: Sequence[Finding]) -> str:
+    """Such as "a crashes in verify; b began to differ in matmul". Of many, the ops are left out."""
+    topics: dict[str, list[str]] = {}
+    for finding in found:
+        op, *others = {changes[0].record.op for changes in finding.cases}
+        where = "" if others or len(found) > _NAMED else f" in {op}"
+        topics.setdefault(finding.kernel, []).append(finding.topic + where)
+    clauses = [f"{kernel} {listing(own)}" for kernel, own in topics.items()]
+    more = len(clauses) - _NAMED
+    return "; ".join(clauses[:_NAMED] + [f"and {plural(more, 'more kernel')}"] * (more > 0))
+
+
+def headline(review: Review, quote: Callable[[str], str] = str) -> str:
+    """`quote` is given the part that holds users' names."""
+    total, regressions = plural(review.cases, "case"), review.of_kind("regression")
+    if regressions:
+        text = f"{count_cases(regressions):,} of {total} regressed. "
+        text += f"{quote(in_brief(findings(regressions)))}."
+    else:
+        text = f"No regression in {total}." if review.old else "Nothing to compare with yet."
+    if rebitted := count_cases(review.of_kind("digest")):
+        text += f" Output bits changed in {plural(rebitted, 'case')}."
+    if still := count_cases([*regressions, *review.of_kind("failing")]) - count_cases(regressions):
+        text += f" {plural(still, 'case')} still {'fails' if still == 1 else 'fail'}."
+    if review.elsewhere:
+        text += (
+            f" {plural(review.elsewhere, 'case')} ran only on other hardware before, so only "
+            "crashes, wrong answers and claims were gated there."
+        )
+    return text
+
+
+def when(record: Record) -> str:
+    return f"{time_of(record):%Y-%m-%d %H:%M}"
+
+
+def describe_runs(records: Sequence[Record]) -> str:
+    """The runs that these records are from, the largest first."""
+    runs = sorted(grouped(records, lambda record: record.run).values(), key=len, reverse=True)
+    lines = [
+        f"{own[0].run} on {some(sorted(record.machine for record in own), 'machine')}, "
+        f"{when(min(own, key=time_of))} UTC" + f" ({plural(len(own), 'case')})" * (len(runs) > 1)
+        for own in runs
     ]
+    more = len(lines) - _NAMED
+    return "; ".join(lines[:_NAMED] + [f"and {plural(more, 'more run')}"] * (more > 0)) or "none"
 
 
-def _entries(changes: Sequence[Change], name_machines: bool) -> list[Entry]:
-    by_case: dict[str, list[Change]] = {}
-    for change in changes:
-        machine = f" on {change.record.machine}" if name_machines else ""
-        by_case.setdefault(change.record.case + machine, []).append(change)
-    alike: dict[str, list[str]] = {}
-    for name, own in by_case.items():
-        if len(own) == 1 and not own[0].command:
-            alike.setdefault(own[0].text, []).append(name)
-    crowds = [Entry(names, by_case[names[0]]) for names in alike.values() if len(names) >= _ALIKE]
-    taken = {name for crowd in crowds for name in crowd.names}
-    return [Entry([name], own) for name, own in by_case.items() if name not in taken] + crowds
-
-
-def when(time: str) -> str:
-    """An ISO time in UTC, to the minute."""
-    return time[:16].replace("T", " ")
-
-
-def describe_run(records: Sequence[Record]) -> str:
-    run = latest_run(records)
-    started = min(record.env.time for record in run)
-    return f"{run[0].run} on {listing(record.machine for record in run)}, {when(started)} UTC"
-
-
-def to_markdown(comparison: Comparison) -> str:
-    verdict = "Failed" if comparison.failures else "Passed"
-    lines = [f"## {verdict}: {comparison.headline}", ""]
-    lines += [f"- Old: {_code(describe_run(comparison.old))}"]
-    lines += [f"- New: {_code(describe_run(comparison.new))}"]
-    lines += [f"- Environment: {', '.join(map(_code, comparison.environment)) or 'unchanged'}"]
-    for section in sections(comparison):
-        lines += ["", f"### {section.title}", ""]
-        room = _MARKDOWN_BYTES
-        for shown, entry in enumerate(section.entries):
-            text = "\n".join(_entry_lines(entry))
-            room -= len(text.encode())
-            if room < 0:
-                lines.append(f"- and {len(section.entries) - shown:,} more")
-                break
-            lines.append(text)
-    for remark in comparison.remarks:
-        lines += ["", remark]
-    return "\n".join(lines) + "\n"
-
-
-def _entry_lines(entry: Entry) -> list[str]:
-    if entry.cases > 1:
-        head = f"- {plural(entry.cases, 'case')}: {_prose(entry.changes[0].text)}"
-        return [head, *(f"  - {_code(name)}" for name in entry.names)]
-    lines = [f"- {_code(entry.names[0])}"]
-    for change in entry.changes:
-        lines.append(f"  - {_prose(change.text)}")
-        lines += [f"    - {_code(change.command)}"] if change.command else []
-    return lines
-
-
-def _prose(text: str) -> str:
-    """Plain words as they are. A user's text could be markup, a link or a mention: it is code."""
-    plain = re.fullmatch(r"[a-z](?:[A-Za-z0-9 ,;()=×→µ%'-]|[:.] |\.\d)*", text)
-    return text if plain and "www." not in text.lower() else _code(text)
-
-
-def _code(text: str) -> str:
-    """A code span, which is the one place in which Markdown interprets nothing."""
-    line = "".join(c if c.isprintable() else " " for c in text)
-    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
-    pad = " " if "`" in line or not line.strip() else ""
-    return f"{fence}{pad}{line}{pad}{fence}"
+def entries(finding: Finding, review: Review) -> list[tuple[list[str], list[Change]]]:
+    """The finding's cases by name. Those with the very same changes share an entry."""
+    several = any(len({r.machine for r in run}) > 1 for run in (review.old, review.new))
+    alike: dict[object, tuple[list[str], list[Change]]] = {}
+    for changes in finding.cases:
+        record, key = changes[0].record, tuple((c.text, c.command) for c in changes)
+        name = record.case + emulation(record) + f" on {record.machine}" * several
+        alike.setdefault(key, ([], changes))[0].append(name)
+    return list(alike.values())

@@ -1,80 +1,46 @@
-// The filters, the theme and the dialog. Users' text is only ever set as text.
+// The filters, the theme, and starting up. Users' text is only ever set as text.
 "use strict";
 
-const CASES = JSON.parse(document.getElementById("cases").textContent);
-CASES.forEach((item, number) => (item.number = number));
-
+const FILTERS = ["op", "dtype", "show", "text"];
 const filters = document.getElementById("filters");
-const dialog = document.getElementById("details");
 const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+const each = (selector, action) => document.querySelectorAll(selector).forEach(action);
 
 function chosenCases() {
-  const { op, dtype, show, text } = Object.fromEntries(new FormData(filters));
+  const [op, dtype, show, text] = FILTERS.map(viewed);
   const words = text.toLowerCase().split(/\s+/);
-  const shown = { "": () => true, changed: (c) => c.changed, differs: (c) => c.differs.length };
+  const hasVerdict = (c) =>
+    show === "changed" ? c.changed : show === "differs" ? c.differs.length : c.state === show;
   return CASES.filter(
     (c) =>
       (!op || c.op === op) &&
       (!dtype || c.dtype === dtype) &&
-      (shown[show] ? shown[show](c) : c.state === show) &&
+      (!show || hasVerdict(c)) &&
       words.every((word) => `${c.kernel} ${c.shape}`.toLowerCase().includes(word)),
   );
 }
 
-function applyFilters() {
+function showFilters() {
+  for (const key of FILTERS) {
+    const [field, value] = [filters.elements[key], viewed(key)];
+    if (field.value !== value) field.value = value;
+    // Another machine's op may be missing here. The menu still says what is being asked for.
+    if (field.selectedIndex < 0) field.add(new Option(value, value, false, true));
+  }
   const chosen = new Set(chosenCases().map((c) => String(c.number)));
-  for (const row of document.querySelectorAll(".grid tr[data-case]")) {
-    row.hidden = !chosen.has(row.dataset.case);
-  }
-  for (const part of document.querySelectorAll(".grid tbody, .grid")) {
-    part.hidden = !part.querySelector("tr[data-case]:not([hidden])");
-  }
+  each("#checks [data-case]", (part) => (part.hidden = !chosen.has(part.dataset.case)));
+  each(".grid tbody, .grid, .family", (part) => {
+    part.hidden = !part.querySelector("[data-case]:not([hidden])");
+  });
+  each("[data-cases]", (chip) => {
+    chip.classList.toggle("dim", !chip.dataset.cases.split(" ").some((n) => chosen.has(n)));
+  });
   document.getElementById("no-match").hidden = chosen.size > 0;
   document.getElementById("count").value = `${chosen.size} of ${CASES.length} cases`;
-  document.dispatchEvent(new Event("redraw"));
-}
-
-// The filters live in the address, so that a view can be reloaded or sent to someone.
-function saveFilters() {
-  const address = new URL(location);
-  address.search = new URLSearchParams([...new FormData(filters)].filter(([, value]) => value));
-  history.replaceState(null, "", address);
-}
-
-function restoreFilters() {
-  for (const [name, value] of new URLSearchParams(location.search)) {
-    const field = filters.elements.namedItem(name);
-    if (!field) continue;
-    field.value = value;
-    if (field.selectedIndex < 0) field.value = "";
-  }
-}
-
-function openCase(number, check) {
-  const body = document.getElementById(`case-${number}`).content.cloneNode(true);
-  const checks = [...body.querySelectorAll("details")];
-  const wanted =
-    checks.find((part) => part.dataset.check === check) ??
-    checks.find((part) => part.querySelector(".failed")) ??
-    checks.find((part) => part.querySelector(".differs"));
-  if (wanted) {
-    wanted.open = true;
-    body.querySelector("dl").after(wanted);
-  }
-  dialog.lastElementChild.replaceChildren(body);
-  dialog.showModal();
-  dialog.scrollTop = 0;
-}
-
-async function copyCommand(button) {
-  const code = button.previousElementSibling;
-  try {
-    await navigator.clipboard.writeText(code.textContent);
-    button.textContent = "Copied";
-  } catch {
-    getSelection().selectAllChildren(code); // a page served over plain HTTP has no clipboard
-    button.textContent = "Selected";
-  }
+  each("#machines a", (link) => {
+    link.search = queryWith({ ...NO_CASE, machine: null });
+    link.hash = location.hash;
+  });
 }
 
 function isDark() {
@@ -90,31 +56,32 @@ function setTheme(theme) {
     // Without storage the choice lasts until the page is left.
   }
   if (theme) document.documentElement.dataset.theme = theme;
-  document.dispatchEvent(new Event("redraw"));
+  document.dispatchEvent(new Event("view"));
 }
 
-document.addEventListener("click", ({ target }) => {
-  const button = target.closest("button");
-  const owner = button?.closest("[data-case]");
-  if (owner) openCase(owner.dataset.case, button.dataset.check);
-  else if (button?.matches(".copy")) copyCommand(button);
-  else if (button?.id === "theme") setTheme(isDark() ? "light" : "dark");
-});
-// Not on click: the click that follows a press on a chart would close the dialog that it opened.
-dialog.addEventListener("pointerdown", ({ target }) => target === dialog && dialog.close());
+// A site that nobody rebuilds would otherwise look as fresh as on its last night.
+function showAge() {
+  const days = Math.floor((Date.now() - Date.parse(document.querySelector("time").dateTime)) / 864e5);
+  Object.assign(document.getElementById("age"), { hidden: !(days >= 2), textContent: `${days} days ago` });
+}
+
 filters.addEventListener("submit", (event) => event.preventDefault());
-filters.addEventListener("input", () => (applyFilters(), saveFilters()));
+filters.addEventListener("input", ({ target: { name, value } }) => {
+  // Back undoes a whole search, not one letter of it.
+  go({ [name]: value }, { replace: name === "text" && Boolean(viewed("text") && value) });
+});
+document.getElementById("theme").addEventListener("click", () => setTheme(isDark() ? "light" : "dark"));
+document.getElementById("all-kernels")?.addEventListener("click", ({ target }) => {
+  each("#trust tbody", (row) => (row.hidden = false));
+  target.remove();
+});
 darkSystem.addEventListener("change", () => setTheme());
+document.addEventListener("view", showFilters);
 
 // The charts' scripts are megabytes, so the first screen is painted before they are asked for.
-function loadCharts() {
-  for (const name of ["plotly.min.js", document.body.dataset.history, "plots.js", "charts.js"]) {
-    const script = document.createElement("script");
-    document.head.append(Object.assign(script, { async: false, src: `samebits/${name}` }));
-  }
-}
-
-addEventListener("load", () => setTimeout(loadCharts, 50));
+const CHART_SCRIPTS = ["plotly.min", MACHINE_PAGES.get(SITE.machine), "plots", "history", "charts"];
+addEventListener("load", () => setTimeout(() => CHART_SCRIPTS.forEach(loadScript), 50));
+keepToMachine();
+holdAnchor();
+showAge();
 setTheme();
-restoreFilters();
-applyFilters();

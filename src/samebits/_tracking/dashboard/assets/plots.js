@@ -1,18 +1,26 @@
 // What every chart shares: colours, axes, and the way to Plotly.
 "use strict";
 
-// Okabe and Ito's palette for colour-blind readers. Marker shapes and dashes repeat the distinction.
-const PALETTE = ["#e69f00", "#1f87c9", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c"];
-const DASHES = ["solid", "dash", "dot", "dashdot"];
-const SYMBOLS = ["circle", "diamond", "square", "triangle-up", "cross", "star", "x"];
-const SYMBOL_GLYPHS = ["●", "◆", "■", "▲", "✚", "★", "✖"];
+// Okabe and Ito's palette for colour-blind readers, then six more that read on both themes.
+// Marker shapes repeat the distinction.
+const PALETTE = [
+  ...["#e69f00", "#1f87c9", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c8c8c"],
+  ...["#7b52c7", "#8fae1b", "#c2255c", "#8a5a2b", "#12b5b0", "#4a5fe0"],
+];
+const SYMBOLS = [
+  ...["circle", "diamond", "square", "triangle-up", "cross", "star", "x", "triangle-down"],
+  ...["hourglass", "pentagon", "triangle-left", "bowtie", "triangle-right", "diamond-tall"],
+  ...["hexagram", "diamond-wide", "star-square", "triangle-ne", "star-triangle-up", "triangle-sw"],
+];
 
 const distinct = (values) => [...new Set(values)];
 
 // Plotly reads tags in any text that it shows.
 const asText = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
 
-const clipped = (text) => asText(text.length > 30 ? `…${text.slice(-29)}` : text);
+const isNarrow = () => innerWidth <= 700;
+
+const clipped = (text, most = 24) => asText(text.length > most ? `…${text.slice(1 - most)}` : text);
 
 function figure(value) {
   return value !== 0 && Math.abs(value) < 0.001
@@ -20,16 +28,24 @@ function figure(value) {
     : String(Number(value.toPrecision(3)));
 }
 
-// A kernel keeps its look in every chart of its op, whatever the filters hide.
-function kernelStyle({ op, kernel }) {
-  const others = CASES.filter((c) => c.op === op).map((c) => c.kernel);
-  const place = distinct(["torch", "portable", "triton", ...others]).indexOf(kernel);
-  const color = PALETTE[place % PALETTE.length];
+// A kernel keeps its look in every chart, whatever the filters hide.
+function kernelStyle({ kernel }) {
+  const place = SITE.kernels.indexOf(kernel);
+  const color = PALETTE[place] ?? `hsl(${Math.round(place * 137.5) % 360}, 60%, ${place % 2 ? 40 : 60}%)`;
   return {
     name: clipped(kernel),
-    line: { color, width: 2, dash: DASHES[Math.floor(place / PALETTE.length) % DASHES.length] },
-    marker: { color, size: 7, symbol: SYMBOLS[place % SYMBOLS.length] },
+    line: { color, width: 2 },
+    marker: { color, size: 8, symbol: SYMBOLS[place % SYMBOLS.length] },
   };
+}
+
+// Of values in rising order, those whose labels have room: `gap` apart, counting from the last.
+function spaced(values, gap, place = (value) => value) {
+  const kept = [];
+  for (const value of values.toReversed()) {
+    if (!kept.length || place(kept[0]) - place(value) >= gap) kept.unshift(value);
+  }
+  return kept;
 }
 
 function themeColour(name) {
@@ -60,58 +76,82 @@ function scaleWithZero(values, title) {
   };
 }
 
-function plot(element, { traces, height = 300, xaxis, yaxis, ...layout }) {
+// The legend lies below the chart, which grows to hold it.
+function fullHeight({ traces, height = 280, showlegend = true }, width) {
+  const longest = Math.max(...traces.map((trace) => trace.name?.length ?? 0));
+  const columns = Math.max(1, Math.floor((width - 20) / (50 + 7 * longest)));
+  const legend = showlegend ? 22 * Math.ceil(traces.length / columns) : 0;
+  return Math.max(height + legend, 2 * legend + 20); // Plotly scrolls one of over half the height
+}
+
+function plot(element, chart) {
+  const { traces, xaxis, yaxis, ...layout } = chart;
   const [quiet, line] = ["quiet", "line"].map(themeColour);
-  const axis = { gridcolor: line, linecolor: line, zeroline: false, automargin: true };
+  // No zoom: on a phone, a swipe over a chart must scroll the page.
+  const axis = { gridcolor: line, linecolor: line, zeroline: false, automargin: true, fixedrange: true };
   const { fontFamily } = getComputedStyle(document.body);
   return Plotly.newPlot(
     element,
     traces.map((trace) => ({ hoverinfo: "text", ...trace })),
     {
-      height: height + (traces.length > 6 ? 8 * traces.length : 0),
-      margin: { l: 52, r: 14, t: 26, b: 40 },
+      margin: { l: 52, r: 14, t: 10, b: 44 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: fontFamily, size: 12, color: quiet },
       hovermode: "closest",
+      dragmode: false,
       showlegend: true,
-      legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+      legend: { orientation: "h", xref: "container", x: 0, yref: "container", y: 0, yanchor: "bottom" },
       xaxis: { ...axis, ...xaxis },
       yaxis: { ...axis, ...yaxis },
       ...layout,
+      height: element.offsetHeight,
     },
     { responsive: true, displayModeBar: false },
   );
 }
 
-// Fills a section with charts one at a time, so that the page keeps answering meanwhile.
+// Lays out a section's charts at once, and fills them one at a time, so that the page keeps answering.
 async function showCharts(section, charts, whenEmpty) {
   const holder = section.querySelector(".charts");
   holder.querySelectorAll(".js-plotly-plot").forEach((element) => Plotly.purge(element));
-  holder.replaceChildren();
   const add = (parent, tag, properties) =>
     parent.appendChild(Object.assign(document.createElement(tag), properties));
+  holder.style.minHeight = `${holder.offsetHeight}px`; // or the page would jump while it is empty
+  holder.replaceChildren();
   if (!charts.length) add(holder, "p", { className: "empty", textContent: whenEmpty });
-  const elements = charts.map(({ title, whole, chart }) => {
+  const elements = charts.map(({ title, whole }) => {
     const card = add(holder, "div", { className: whole ? "card whole" : "card" });
     add(card, "h3", { textContent: title });
-    return add(card, "div", { style: `min-height: ${chart.height ?? 300}px` });
+    return add(card, "div");
   });
+  const heights = elements.map((element, place) => fullHeight(charts[place].chart, element.offsetWidth));
+  elements.forEach((element, place) => (element.style.height = `${heights[place]}px`));
+  holder.style.minHeight = "";
   for (const [place, element] of elements.entries()) {
     await new Promise((resolve) => setTimeout(resolve));
     if (!element.isConnected) return; // a later redraw has taken over
     await plot(element, charts[place].chart);
-    element.on?.("plotly_click", ({ points: [point] }) => {
-      if (point.data.cases) openCase(point.data.cases[point.pointIndex]);
+    element.on?.("plotly_click", ({ points: [{ data, pointIndex }] }) => {
+      if (data.cases) openCase(data.cases[pointIndex], data.views?.[pointIndex]);
     });
   }
 }
 
-// Sets a menu's choices, keeping the chosen one if it is still there, and returns that.
-function offer(select, choices, otherwise = choices[0]) {
-  const chosen = choices.includes(select.value) ? select.value : otherwise;
+// Fills a menu, and returns the choice that the address holds, if that is still among them.
+function offer(name, choices, otherwise = choices[0]) {
+  const select = document.querySelector(`.pickers [name=${name}]`);
+  const chosen = choices.includes(viewed(name)) ? viewed(name) : otherwise;
   select.replaceChildren(...choices.map((choice) => new Option(choice, choice)));
   select.value = chosen;
   select.parentElement.hidden = !choices.length;
   return chosen;
+}
+
+// The cases that a section's menu picks: one op, dtype and shape, and by default one with news.
+function pickGroup(name, cases) {
+  const groupName = (c) => `${c.op} · ${c.dtype} · ${c.shape}`;
+  const groups = Map.groupBy(cases, groupName);
+  const news = cases.find((c) => c.regressed) ?? cases.find((c) => c.changed);
+  return groups.get(offer(name, [...groups.keys()], news && groupName(news))) ?? [];
 }

@@ -1,0 +1,71 @@
+"""What a record's verdicts rest on: which checks it has, and which of them count as tried."""
+
+from samebits._records.record import CheckResult, Record, lost_most
+from samebits._records.server import SERVER_CHECKS
+from samebits._suites.checks import CHECKS
+from samebits._suites.model_checks import MODEL_CHECKS
+from samebits._suites.ops import ROW_CHECKS, checks_of
+
+_NAMED_CHECKS = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
+
+
+def meaning(record: Record, check: str) -> str:
+    """What differs between the check's two sides, or nothing if the tables do not know it."""
+    if record.op in _NAMED_CHECKS:
+        return _NAMED_CHECKS[record.op].get(check, "")
+    if check in CHECKS:
+        return CHECKS[check].change
+    return "the function against its variants" if check == "variants" else ""
+
+
+def oracle(record: Record) -> str:
+    """What the record's error is measured against."""
+    if record.op == "function":
+        return "its reference"
+    return "fp32" if record.op == "model" and record.dtype != "fp32" else "fp64"
+
+
+def thin(name: str, result: CheckResult) -> bool:
+    """A `same` that says little: most trials never ran, or most outputs were not finite."""
+    doubtful = lost_most(name, result) or 2 * result.nonfinite > result.compared
+    return result.verdict == "same" and doubtful
+
+
+def applies(record: Record, name: str) -> bool:
+    result = record.checks.get(name)
+    if result and result.verdict != "skipped":
+        return True
+    needs = CHECKS[name].needs if name in CHECKS else None
+    elsewhere = needs in ("cpu", "cuda") and needs != record.env.device_type
+    return not elsewhere and not (result and (result.reason or "").startswith("applies to"))
+
+
+def applicable(record: Record) -> list[str]:
+    """The checks that a `same` for the whole case has to rest on."""
+    usual = _NAMED_CHECKS.get(record.op) or checks_of(record.op)
+    if record.op == "function":
+        usual = [name for name in ROW_CHECKS if name != "process"]
+    return [name for name in dict.fromkeys([*usual, *record.checks]) if applies(record, name)]
+
+
+def untried(record: Record) -> list[str]:
+    """Those of them that were not chosen, were skipped, or are thin."""
+    tried = [n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)]
+    return [name for name in applicable(record) if name not in tried]
+
+
+def narrowing(name: str, old: CheckResult, new: CheckResult) -> str | None:
+    """How a `same` came to rest on much less than the earlier verdict did."""
+    if new.verdict != "same":
+        return None
+    if thin(name, new) and not thin(name, old):
+        lost = "trials no longer run" if lost_most(name, new) else "outputs are no longer finite"
+        return f"most {lost}"
+    # Version 0.1, which counted no trials, also listed other sizes for the same sweep.
+    if not (old.sizes and new.sizes) or bool(old.trials) != bool(new.trials):
+        return None
+    if 2 * len(new.sizes) <= len(old.sizes):
+        return f"its sizes went from {len(old.sizes):,} to {len(new.sizes):,}"
+    if 2 * max(new.sizes) < max(old.sizes):
+        return f"its largest size went from {max(old.sizes):,} to {max(new.sizes):,}"
+    return None
