@@ -12,6 +12,7 @@ from samebits._kernels.registry import find_kernel
 from samebits._kernels.stock_attention import _faults_when_fused
 from samebits._measure.case import Run, measure
 from samebits._ops.layouts import LAYOUTS, arrange
+from samebits._records.record import trial_counts
 from samebits._suites.case import Case
 from samebits._suites.shapes import resolve_shape
 
@@ -28,40 +29,59 @@ def attend(q, k, v, scale, left, cap, mask=None):
     return torch.einsum("hls,shd->lhd", weights, v).to(q.dtype)
 
 
-def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, **options):
-    assert options.keys() == {"softmax_scale", "causal", "window_size", "softcap", "block_table"}
-    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
-    assert (options["causal"], k.shape[1] % 256) == (True, 0)
-    rest = options["softmax_scale"], options["window_size"][0], options["softcap"]
-    parts = q.split(cu_seqlens_q.diff().tolist()), options["block_table"], cu_seqlens_k.diff()
+def paged(q, k, v, starts, table, lengths, *, softmax_scale, causal, softcap, window_size=(-1, -1)):
+    assert causal and starts.dtype == table.dtype == lengths.dtype == torch.int32
+    rest = softmax_scale, window_size[0], softcap
     return torch.cat(
         [
             attend(own, k[pages].flatten(0, 1)[:keys], v[pages].flatten(0, 1)[:keys], *rest)
-            for own, pages, keys in zip(*parts, strict=True)
+            for own, pages, keys in zip(
+                q.split(starts.diff().tolist()), table, lengths, strict=True
+            )
         ]
     )
 
 
-def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, **options):
+def varlen_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, **rest):
+    assert k.shape[1] % 256 == 0
+    return paged(q, k, v, cu_seqlens_q, block_table, cu_seqlens_k.diff(), **rest)
+
+
+def with_kvcache_2(q, k, v, *, cache_seqlens, block_table, **rest):
     starts = torch.arange(len(q) + 1, dtype=torch.int32) * q.shape[1]
-    keys = torch.nn.functional.pad(cache_seqlens.cumsum(0), (1, 0)).int()
-    return varlen(q.flatten(0, 1), k_cache, v_cache, starts, keys, 0, 0, **options).view(q.shape)
+    return paged(q.flatten(0, 1), k, v, starts, block_table, cache_seqlens, **rest).view(q.shape)
+
+
+def with_kvcache_3(q, k, v, *, cache_seqlens, page_table, cu_seqlens_q, max_seqlen_q, **rest):
+    return paged(q, k, v, cu_seqlens_q, page_table, cache_seqlens, **rest)
+
+
+def varlen_4(q, k, v, *, cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqused_k, page_table, **rest):
+    return paged(q, k, v, cu_seqlens_q, page_table, seqused_k, **rest), None
+
+
+class BatchInvariantUnsupportedError(ValueError):
+    pass
 
 
 class Wrapper:
-    def __init__(self, float_workspace_buffer, kv_layout):
+    def __init__(self, float_workspace_buffer, kv_layout, *, batch_invariant=False):
         assert kv_layout == "NHD"
+        self.batch_invariant = batch_invariant
 
     def plan(
         self, qo_indptr, indptr, indices, last_page_len, heads, kv_heads, dim, page, **options
     ):
         assert {x.dtype for x in (qo_indptr, indptr, indices, last_page_len)} == {torch.int32}
         assert options["causal"] == (options["custom_mask"] is None)
+        if self.batch_invariant and options["logits_soft_cap"]:
+            raise BatchInvariantUnsupportedError("no soft cap")
         self.queries, self.options = qo_indptr.diff(), options
         self.pages = indices.split(indptr.diff().tolist())
         self.keys = (indptr.diff() - 1) * page + last_page_len
 
     def run(self, q, paged_kv_cache):
+        assert len({x.stride() for x in paged_kv_cache}) == 1
         rest = [self.options[key] for key in ("sm_scale", "window_left", "logits_soft_cap")]
         custom, results = self.options["custom_mask"], []
         for own, pages, keys in zip(
@@ -78,31 +98,62 @@ class Wrapper:
         return torch.cat(results)
 
 
-STAND_INS = {
-    "flash-attn": SimpleNamespace(
-        flash_attn_varlen_func=varlen, flash_attn_with_kvcache=with_kvcache
-    ),
-    "flashinfer": SimpleNamespace(BatchPrefillWithPagedKVCacheWrapper=Wrapper),
+MODULES = {
+    "flash_attn": {"flash_attn_varlen_func": varlen_2, "flash_attn_with_kvcache": with_kvcache_2},
+    "flash_attn_interface": {"flash_attn_with_kvcache": with_kvcache_3},
+    "flash_attn.cute": {"flash_attn_varlen_func": varlen_4},
+    "flashinfer": {"BatchPrefillWithPagedKVCacheWrapper": Wrapper},
+    "flashinfer.batch_invariant": {
+        "BatchInvariantUnsupportedError": BatchInvariantUnsupportedError
+    },
 }
+NAMES = ["flash-attn", "flash-attn-3", "flash-attn-4", "flashinfer", "flashinfer-invariant"]
+
+
+@pytest.fixture
+def libraries(monkeypatch):
+    for module, contents in MODULES.items():
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**contents))
+
+
+def measured_on_cpu(name, check, extra=""):
+    kernel = replace(find_kernel("attention", name, "bf16"), devices=("cpu",))
+    shape = resolve_shape("attention", f"heads=2,kv_heads=1,head_dim=64,context=20{extra}")
+    case = Case("attention", name, "bf16", shape, (check,), SWEEP)
+    return measure(case, kernel, Run(torch.device("cpu"), None))
+
+
+def reason_for(name):
+    return find_kernel("attention", name, "bf16").unavailable(torch.device("cuda"))
 
 
 @pytest.mark.parametrize("extra", ["", ",window=6,softcap=3"])
-@pytest.mark.parametrize("name", STAND_INS)
-def test_the_adapters_compute_attention(name, extra, monkeypatch):
-    monkeypatch.setitem(sys.modules, name.replace("-", "_"), STAND_INS[name])
-    kernel = replace(find_kernel("attention", name, "bf16"), devices=("cpu",))
-    shape = resolve_shape("attention", f"heads=2,kv_heads=1,head_dim=64,context=20{extra}")
-    case = Case("attention", name, "bf16", shape, ("tree",), SWEEP)
-    record = measure(case, kernel, Run(torch.device("cpu"), None))
+@pytest.mark.parametrize("name", NAMES)
+def test_the_adapters_compute_attention(name, extra, libraries):
+    record = measured_on_cpu(name, "tree", extra)
+    if extra and name == "flashinfer-invariant":
+        assert (record.status, "soft cap" in record.reason) == ("skipped", True)
+        return
     assert record.accurate, record
-    assert (verdicts(record)["tree"] == "skipped") == (name == "flash-attn")
+    assert (verdicts(record)["tree"] == "skipped") == name.startswith("flash-attn")
 
 
-@pytest.mark.parametrize("name", STAND_INS)
+def test_flashinfer_is_spared_unequal_strides(libraries):
+    record = measured_on_cpu("flashinfer", "layout")
+    assert record.status == "ok", record.reason
+    assert trial_counts(record.checks["layout"])[1]  # were declined
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_an_absent_library_gives_a_reason(name, monkeypatch):
-    monkeypatch.setitem(sys.modules, name.replace("-", "_"), None)
-    reason = find_kernel("attention", name, "bf16").unavailable(torch.device("cuda"))
-    assert reason == f"{name} is not installed"
+    for module in MODULES:
+        monkeypatch.setitem(sys.modules, module, None)
+    assert reason_for(name) == f"{name} is not installed"
+
+
+def test_flash_attn_4_is_not_taken_for_2(libraries, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())  # 4 has no __init__.py
+    assert [reason_for(name) for name in NAMES[:3]] == ["flash-attn is not installed", None, None]
 
 
 @pytest.mark.slow
