@@ -6,6 +6,7 @@ from samebits._checks.series import Series, Trial
 from samebits._ops.base import DRAFTS
 from samebits._ops.sequences import MAX_REQUESTS, SequenceOp, ending_at
 from samebits._suites.case import Sweep
+from samebits._suites.schedule import Schedule
 
 
 def cache(op: SequenceOp, sweep: Sweep) -> list[Series]:
@@ -34,14 +35,19 @@ def chunk(op: SequenceOp, sweep: Sweep) -> list[Series]:
     return [Series(lengths[:-1], chunked, 2), Series(lengths, reused, 3)]
 
 
+def chain_trial(at_once: Schedule) -> Trial:
+    drafts = at_once.tokens - 1
+    change = (
+        f"when {drafts} draft{'s are' if drafts > 1 else ' is'} verified at once instead of "
+        f"decoded (prefix {at_once.prefix}, B = {at_once.batch})"
+    )
+    return Trial(change, at_once.but(step=1), at_once)
+
+
 def chain(op: SequenceOp, sweep: Sweep) -> list[Series]:
     def trial(length: int, drafts: int, batch: int) -> Trial:
-        at_once = ending_at(length, drafts + 1, count=min(batch, op.compared(batch)), batch=batch)
-        change = (
-            f"when {drafts} draft{'s are' if drafts > 1 else ' is'} verified at once instead of "
-            f"decoded (prefix {at_once.prefix}, B = {batch})"
-        )
-        return Trial(change, at_once.but(step=1), at_once)
+        count = min(batch, op.compared(batch))
+        return chain_trial(ending_at(length, drafts + 1, count=count, batch=batch))
 
     short = op.short(sweep)
     return [
@@ -51,20 +57,21 @@ def chain(op: SequenceOp, sweep: Sweep) -> list[Series]:
     ]
 
 
-def tree(op: SequenceOp, sweep: Sweep) -> list[Series]:
-    def trial(prefix: int, nodes: int, batch: int = 1) -> Trial:
-        at_once = ending_at(prefix + nodes, nodes, tree=True, count=batch, batch=batch)
-        change = (
-            f"when a tree of {nodes} nodes is verified at once instead of path by path "
-            f"(prefix {prefix}, B = {batch})"
-        )
-        return Trial(change, at_once.but(step=1), at_once)
+def tree_trial(prefix: int, nodes: int, batch: int = 1) -> Trial:
+    at_once = ending_at(prefix + nodes, nodes, tree=True, count=batch, batch=batch)
+    change = (
+        f"when a tree of {nodes} nodes is verified at once instead of path by path "
+        f"(prefix {prefix}, B = {batch})"
+    )
+    return Trial(change, at_once.but(step=1), at_once)
 
+
+def tree(op: SequenceOp, sweep: Sweep) -> list[Series]:
     # Three short of each length, so that the paths cross every block edge that the lengths mark.
     nodes = min(max(sweep.trees), 8)
     return [
-        Series(op.lengths(sweep), lambda n: trial(max(0, n - 3), nodes)),
-        Series(sweep.trees, partial(trial, op.short(sweep), batch=2), 2),
+        Series(op.lengths(sweep), lambda n: tree_trial(max(0, n - 3), nodes)),
+        Series(sweep.trees, partial(tree_trial, op.short(sweep), batch=2), 2),
     ]
 
 

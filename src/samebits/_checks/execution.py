@@ -9,18 +9,16 @@ from samebits._suites.case import Sweep
 
 
 def _in_each_phase(
-    op: Op, sweep: Sweep, change: str, base_threads: int | None = None, **changes: object
+    phases: list[Phase], change: str, base_threads: int | None = None, **changes: object
 ) -> list[Series]:
     def trial(phase: Phase, size: int) -> Trial:
         base = phase.schedule(size).but(threads=base_threads)
         return Trial(f"{change} ({phase.text.format(size)})", base, base.but(**changes))
 
-    return [Series(phase.sizes, partial(trial, phase)) for phase in op.phases(sweep)]
+    return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
 
 
-def rerun(op: Op, sweep: Sweep) -> list[Series]:
-    phases = op.phases(sweep)
-
+def rerun(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
     def trial(phase: Phase, size: int) -> Trial:
         schedule = phase.schedule(size)
         calls = -(-schedule.count // schedule.batch)
@@ -31,23 +29,24 @@ def rerun(op: Op, sweep: Sweep) -> list[Series]:
         change = f"between identical calls ({phase.text.format(size)})"
         return Trial(change, schedule, schedule, -(-sweep.reruns // share))
 
-    return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
+    return [Series(phase.sizes, partial(trial, phase)) for phase in phases or op.phases(sweep)]
 
 
 def process(op: Op, sweep: Sweep) -> list[Series]:
-    return _in_each_phase(op, sweep, "in a fresh process", process=True)
+    return _in_each_phase(op.phases(sweep), "in a fresh process", process=True)
 
 
-def threads(op: Op, sweep: Sweep) -> list[Series]:
+def threads(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
+    phases = phases or op.phases(sweep)
     return [
         series
         for count in sweep.threads
-        for series in _in_each_phase(op, sweep, f"from 1 thread to {count}", 1, threads=count)
+        for series in _in_each_phase(phases, f"from 1 thread to {count}", 1, threads=count)
     ]
 
 
-def graph(op: Op, sweep: Sweep) -> list[Series]:
-    return _in_each_phase(op, sweep, "when replayed from a CUDA graph", graph=True)
+def graph(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
+    return _in_each_phase(phases or op.phases(sweep), "when replayed from a CUDA graph", graph=True)
 
 
 def layout(op: Op, sweep: Sweep) -> list[Series]:
@@ -62,6 +61,6 @@ def layout(op: Op, sweep: Sweep) -> list[Series]:
         for name, text in LAYOUTS.items()
         if applies(operand, name)
         for series in _in_each_phase(
-            op, sweep, f"when {operand} {text}", layout=f"{operand}:{name}"
+            op.phases(sweep), f"when {operand} {text}", layout=f"{operand}:{name}"
         )
     ]

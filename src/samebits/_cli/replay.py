@@ -1,5 +1,7 @@
 """samebits replay"""
 
+import os
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -15,25 +17,37 @@ def command(
     realistic: Annotated[
         bool, Option("--realistic", help="Use realistic inputs, not order-sensitive ones.")
     ] = False,
+    emulate: Annotated[
+        str | None, Option(metavar="GPU", help="Run Triton kernels on the CPU as this GPU.")
+    ] = None,
 ) -> None:
     """Run a witness again, as `run` and `show` print it."""
     from samebits._base.errors import KernelError
+    from samebits._base.gpus import gpu_name
     from samebits._cli.render.terminal import say
     from samebits._records.wording import figure, plural
     from samebits._suites.schedule import parse_schedule
 
     schedules = parse_schedule(base), parse_schedule(other)
+    if emulate is not None:
+        emulate, os.environ["TRITON_INTERPRET"] = gpu_name(emulate), "1"
 
+    from samebits._kernels import emulation
     from samebits._measure.replay import replay
 
     try:
-        found = replay(case, check, *schedules, device, "realistic" if realistic else "sensitive")
+        with emulation.emulate(emulate) if emulate else nullcontext():
+            found = replay(
+                case, check, *schedules, device, "realistic" if realistic else "sensitive"
+            )
     except KernelError as error:
         say(f"error: {error}")
         raise typer.Exit(1) from None
     total = found.difference
     if found.mismatch is None:
         say(f"same: all {total.compared:,} elements agree, in {plural(found.tries, 'attempt')}.")
+        if total.nonfinite:
+            say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
         return
     say(
         f"differs: {total.differing:,} of {total.compared:,} elements, by up to "

@@ -59,7 +59,7 @@ def command(
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
     from samebits._base.gpus import gpu_name
-    from samebits._cli.render import terminal
+    from samebits._cli.render import findings, terminal
     from samebits._measure.isolation import EXIT_GRACE, Isolation
     from samebits._measure.resume import new_run, newest_file, resumed_run
     from samebits._measure.runner import TimeBox, run_cases
@@ -108,6 +108,13 @@ def command(
         again += [] if out else ["--out", str(destination.path)]
         again += [] if run_id else ["--run-id", destination.run]
         status = _tell(result, len(cases), destination.path, again)
+        if result.records and (suite == "quick" or (suite is None and not gpu)):
+            flags = [
+                word for key, own in vars(chosen).items() for x in own for word in (f"--{key}", x)
+            ]
+            findings.glance(
+                ["samebits", "run", "full", *flags, *(["--device", device] if device else [])]
+            )
         isolation.close(0 if result.stopped else EXIT_GRACE)
     raise typer.Exit(status)
 

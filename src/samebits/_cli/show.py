@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from samebits._base.errors import UsageError
+from samebits._records.cover import drift_note, gaps, tried_lines
 from samebits._records.files import latest_run, read_records
 from samebits._records.record import CheckResult, Record, Timing, with_verdict
 from samebits._records.wording import (
@@ -42,7 +43,7 @@ def _show(record: Record) -> None:
     from samebits._cli.render.findings import show_witness
     from samebits._cli.render.terminal import say, say_verbatim, table
 
-    say(record.case, "bold")
+    say(record.case + (f" (emulated {record.emulated})" if record.emulated else ""), "bold")
     if record.reason:
         say(f"{record.status}: {record.reason}", indent=2)
     if record.traceback:
@@ -56,12 +57,19 @@ def _show(record: Record) -> None:
         say(accuracy_problem(record), "bold red", indent=2)
     if record.max_logit_drift is not None:
         say(f"max logit drift: {figure(record.max_logit_drift)}", indent=2)
+    if note := drift_note(record):
+        say(note, indent=2)
     if record.speculation:
         say(f"speculation: {speculation_sentence(record.speculation)}", indent=2)
-    headers = ["  check", "verdict", ">differing", ">compared", ">max abs", ">max ULP", "note"]
+    headers = ["  check", "verdict", ">differing", ">compared", ">max abs", ">max ULP"]
     table(headers, (_check_row(*item) for item in record.checks.items()))
+    for line in tried_lines(record):
+        say(line, indent=2)
     for check in with_verdict(record, "differs"):
         show_witness(record, check, check)
+        result = record.checks[check]
+        for note in filter(None, (result.reason, gaps([result]) if result.nonfinite else None)):
+            say(note, indent=4)
     if record.timings:
         headers = ["  timing", ">median", ">spread", ">by graph", ">throughput", ">vs torch"]
         table([*headers, ">of copy", ">of matmul"], map(_timing_row, record.timings))
@@ -70,13 +78,7 @@ def _show(record: Record) -> None:
 def _check_row(name: str, result: CheckResult) -> list[str]:
     ulp = "-" if result.max_ulp is None else f"{result.max_ulp:,}"
     figures = [f"{result.differing:,}", f"{result.compared:,}", figure(result.max_abs), ulp]
-    notes = [result.reason, result.nonfinite and f"{result.nonfinite:,} not finite"]
-    return [
-        f"  {name}",
-        result.verdict,
-        *(figures if result.compared else [""] * 4),
-        "; ".join(str(note) for note in notes if note),
-    ]
+    return [f"  {name}", result.verdict, *(figures if result.compared else [""] * 4)]
 
 
 def _timing_row(timing: Timing) -> list[str]:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from samebits._base.bits import same_bits
 from samebits._base.errors import KernelError, describe
+from samebits._base.pulse import beat
 from samebits._kernels.kernel import Function, Kernel
 from samebits._suites.ops import OPS
 from samebits_kernels import PagedBatch
 
 _Value = TypeVar("_Value")
-_ALTERED = "altered its inputs"
+ALTERED = "altered its inputs"
 
 
 class Caller:
@@ -48,7 +49,7 @@ class Caller:
 
     def check_weights(self) -> None:
         if not all(same_bits(*pair) for pair in self._weights.values()):
-            raise KernelError(f"the kernel {_ALTERED}: a weight changed")
+            raise KernelError(f"the kernel {ALTERED}: a weight changed")
 
     def _guard(self, kernel: Kernel, function: Function, *args: Any, **options: Any) -> Tensor:
         who = "the kernel" if kernel is self.kernel else f"the {kernel.op} kernel"
@@ -61,11 +62,13 @@ class Caller:
             raise  # the kernel declines this call, which skips the schedule
         except (Exception, SystemExit) as error:
             raise KernelError(f"{who} raised {describe(error)}") from error
+        finally:
+            beat()
         # A write through a raw pointer leaves the version as it was, so the bits are compared too.
         if before != [(x.shape, x.stride(), x._version) for x in tensors] or not all(
             same_bits(*pair) for pair in copies
         ):
-            raise KernelError(f"{who} {_ALTERED}")
+            raise KernelError(f"{who} {ALTERED}")
         if not isinstance(out, Tensor):
             raise KernelError(f"{who} returned {type(out).__name__}, not a tensor")
         first = args[0]

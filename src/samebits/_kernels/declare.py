@@ -25,8 +25,8 @@ def declare(
     """Describe a kernel. Optional: a plain function can be measured as it is.
 
     `claims` names the checks that it must pass, or is `"all"`. `precision` is `"tf32"`,
-    `"reduced"` or `"fp8"` for a matmul that is less precise than its dtype on purpose. `serving`
-    marks an attention kernel that takes packed queries, a paged cache and a `PagedBatch`.
+    `"reduced"` or `"fp8"` for a matmul or attention that is less precise than its dtype on purpose.
+    `serving` marks an attention kernel that takes packed queries, a paged cache and a `PagedBatch`.
     """
     if isinstance(claims, str):
         claims = CHECKS if claims == "all" else [claims]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._base.gpus import emulated_gpu
+from samebits._base.pulse import beat
 from samebits._suites.dtypes import FLOATS
 
 Function = Callable[..., Tensor]
@@ -30,13 +32,14 @@ class Kernel:
     serving: bool = False
     page_size: int = 16
     control: bool = False  # varies on purpose
+    emulable: bool = False  # it runs on the CPU while a GPU is emulated
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
     spec: str | None = None  # how another process can find it
 
     def unavailable(self, device: torch.device, dtype: str | None = None) -> str | None:
-        if device.type not in self.devices:
-            return "needs a CUDA GPU"
+        if device.type not in self.devices and not (self.emulable and emulated_gpu()):
+            return "needs a CUDA GPU" if "cuda" in self.devices else "runs on the CPU"
         if dtype is not None and dtype not in self.dtypes:
             return f"takes only {', '.join(self.dtypes)}"
         reasons = (part.unavailable(device, dtype) for part in self.parts.values())
@@ -44,6 +47,7 @@ class Kernel:
 
     @contextmanager
     def configured(self) -> Iterator[None]:
+        beat()
         with ExitStack() as stack:
             for kernel in (self, *self.parts.values()):
                 stack.enter_context(kernel.settings())

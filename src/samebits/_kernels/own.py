@@ -53,7 +53,7 @@ def _invariant_fp8(name: str, **limits: Any) -> Kernel:
     return Kernel("matmul", name, plan=plan, claims=claims, dtypes=("fp8",), **limits)
 
 
-_ON_GPU: dict[str, Any] = {"devices": ("cuda",)}
+_ON_GPU: dict[str, Any] = {"devices": ("cuda",), "emulable": True}
 
 KERNELS = [
     *_invariant("cpu", devices=("cpu",)),

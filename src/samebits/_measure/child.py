@@ -35,6 +35,11 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def another(self) -> "Child":
+        other = Child(self._hang_limit)
+        other._cwd = self._cwd
+        return other
+
     def stop(self) -> None:
         if self._worker is not None:
             self._worker.stop()

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 
 from samebits._base.bits import count_nonfinite
-from samebits._checks.series import Trial
 from samebits._kernels.kernel import Kernel
-from samebits._kernels.registry import kernel_set
+from samebits._kernels.registry import find_kernel, kernel_set
 from samebits._measure.subject import Subject, shared_rows
 from samebits._ops.base import DRAFTS, Op, Outputs
 from samebits._ops.sequences import MAX_REQUESTS, ending_at
 from samebits._ops.softmax import Softmax
 from samebits._ops.verify import Verify
 from samebits._suites.case import Sweep
-from samebits._suites.ops import OPS
+from samebits._suites.ops import DECODER_PARTS, OPS
 from samebits._suites.shapes import Shape, decoder_shape
 
 _ROWS = 16  # widened to fp64 at a time
@@ -34,7 +33,7 @@ class DriftMeter:
     def drift(self) -> float | None:
         return self._largest if self._finite else None
 
-    def observe(self, trial: Trial, base: Outputs, other: Outputs, agreed: bool) -> None:
+    def observe(self, base: Outputs, other: Outputs, agreed: bool) -> None:
         if not isinstance(self.op, Softmax | Verify):
             return
         self._largest = self._largest or 0.0
@@ -61,10 +60,14 @@ def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
 
 
 def drift_in_decoder(subject: Subject, decoder: Verify, sweep: Sweep) -> float | None:
-    """The drift that this kernel alone causes: every other op is portable."""
-    parts = tuple(kernel_set({subject.op.name: subject.kernel}).parts.values())
+    """The drift that this kernel alone causes: every other op is one of ours."""
+    ours = "cpu" if decoder.device.type == "cpu" else "portable"
+    parts = tuple(
+        subject.kernel if op == subject.op.name else find_kernel(op, ours, "bf16")
+        for op in DECODER_PARTS
+    )
     batch = min(max(sweep.batch), MAX_REQUESTS)
-    measure = _shared_drift if subject.kernel.name == "portable" else _drift
+    measure = _shared_drift if subject.kernel.name == ours else _drift
     return measure(parts, decoder.shape, decoder.dtype_name, decoder.device, batch)
 
 
@@ -83,16 +86,13 @@ def _drift(
         (decode, chain.but(batch=2, neighbour_prefix=context + 7)),
         (tree.but(step=1), tree),
     ]
-    try:
-        for base, other in pairs:
-            with suppress(NotImplementedError):
-                sides = inside.baseline("realistic", base), inside.outputs("realistic", other)
-                meter.observe(Trial("", base, other), *sides, agreed=False)
-        inside.caller.check_weights()
-    finally:
-        inside.close()
+    for base, other in pairs:
+        with suppress(NotImplementedError):
+            sides = inside.baseline("realistic", base), inside.outputs("realistic", other)
+            meter.observe(*sides, agreed=False)
+    inside.caller.check_weights()
     return meter.drift
 
 
-# Whichever op's portable kernel is under test, the decoder is the same one.
+# Whichever op of ours is under test, the decoder is the same one.
 _shared_drift = cache(_drift)

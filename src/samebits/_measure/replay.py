@@ -1,6 +1,7 @@
 """Comparing the two schedules of a witness again."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
 from samebits._base.bits import Difference, difference
@@ -9,11 +10,13 @@ from samebits._checks import why_skipped
 from samebits._checks.series import Trial
 from samebits._kernels.registry import find_kernel
 from samebits._measure.case import why_refused
+from samebits._measure.checking import signature
 from samebits._measure.child import Child
 from samebits._measure.subject import Subject, shared_rows
-from samebits._measure.verdicts import Mismatch, locate
+from samebits._measure.witness import Mismatch, locate
 from samebits._ops import make_op
-from samebits._records.environment import pick_device
+from samebits._ops.base import Op
+from samebits._records.environment import memory_limit, pick_device
 from samebits._suites.case import Case, Sweep
 from samebits._suites.dtypes import dtype_name
 from samebits._suites.ops import OPS, checks_of
@@ -22,6 +25,7 @@ from samebits._suites.shapes import resolve_shape
 
 _RACE_TRIES = 256  # a race need not show at once
 _MAX_TREE = 256
+_MAX_CONTEXT = 2**20 + _MAX_TREE
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,14 @@ def replay(
     kernel, device = find_kernel(op, parts[2], dtype), pick_device(wanted)
     case = Case(op, parts[2], dtype, resolve_shape(op, parts[4]), (check,), _sweep(base, other))
     reason = why_refused(case, kernel, device) or why_skipped(check, kernel, device)
-    if reason or (reason := _why_impossible(case, base, other, device.type)):
+    made = make_op(op, case.shape, dtype, device)
+    if reason or (reason := _why_impossible(made, base, other)):
         raise UsageError(f"cannot replay {check} for {text}: {reason}")
     with Child() as child:
-        subject = Subject(make_op(op, case.shape, dtype, device), kernel, child)
+        subject = Subject(made, kernel, child)
+        if other.first_batch:  # the base side must begin as it did when it was measured
+            with suppress(NotImplementedError):
+                subject.outputs(inputs, signature(made)[0])
         try:
             first = subject.outputs(inputs, base)
             for tries in range(1, (_RACE_TRIES if base == other else 1) + 1):  # noqa: B007
@@ -64,17 +72,19 @@ def replay(
 
 def _sweep(*schedules: Schedule) -> Sweep:
     """One as large as these schedules, by which to estimate their memory."""
-    rows = (max(max(schedule.count, schedule.batch) for schedule in schedules),)
+    rows = (max(each.distinct or max(each.count, each.batch) for each in schedules),)
     return Sweep(batch=rows, sizes=rows, trees=(1,), timed_batch=(1,), timed_prefill=(1,))
 
 
-def _why_impossible(case: Case, base: Schedule, other: Schedule, device: str) -> str | None:
+def _why_impossible(op: Op, base: Schedule, other: Schedule) -> str | None:
     for schedule in (base, other):
-        if schedule.graph and device != "cuda":
+        if schedule.graph and op.device.type != "cuda":
             return "a CUDA graph needs a GPU"
         if schedule.tree and schedule.tokens > _MAX_TREE:
             return f"a tree has at most {_MAX_TREE} nodes"
-        context = case.shape.sizes.get("context")
-        if context and schedule.prefix + schedule.tokens > context + 2 * _MAX_TREE:
-            return f"the schedule runs far past the shape's context of {context}"
+        calls = [schedule, *([schedule.first_call] if schedule.first_batch else [])]
+        if (needed := max(op.demands(each)[1] for each in calls)) > memory_limit(op.device):
+            return f"the schedule needs an estimated {needed / 2**30:,.1f} GiB of memory"
+        if op.extents(schedule).get("context", 0) > _MAX_CONTEXT:
+            return f"a context has at most {_MAX_CONTEXT:,} tokens"
     return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.bits import as_integers, count_nonfinite
+from samebits._base.drafts import draft_mismatch
 from samebits._kernels.caller import Caller
 from samebits._ops.base import DRAFTS
 from samebits._ops.sequences import Span
@@ -59,8 +60,8 @@ def speculate(caller: Caller, op: Verify, prompt: int) -> Speculation | None:
         for side in (plain, verified)
     )
     chosen = a.argmax(1)
-    ratios = (p - q)[torch.arange(len(a)), :, chosen].expm1().abs()
-    lost = (p.exp() - q.exp()).abs().sum(-1).mean(0) / 2
+    ratios, lost = draft_mismatch(p, q, chosen[:, None])
+    lost = lost.mean(0)
     if any(map(count_nonfinite, (a, b, ratios, lost))):
         return None
     top = a.double().topk(2).values

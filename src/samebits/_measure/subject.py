@@ -1,31 +1,51 @@
 """A kernel at one shape and dtype, ready to run any schedule."""
 
+import math
+import time
 from collections.abc import Hashable
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from samebits._base import cuda
-from samebits._base.errors import KernelError
+from samebits._base.errors import KernelError, Unsupported
 from samebits._base.flags import with_flags
+from samebits._base.recent import Recent
 from samebits._kernels.caller import Caller
 from samebits._kernels.kernel import Kernel
+from samebits._kernels.unused import with_own_state
 from samebits._measure.child import Child
-from samebits._ops.base import Op, Outputs
+from samebits._ops.base import Op, Outputs, rows_of
 from samebits._suites.schedule import Inputs, Schedule
 
 
+class OutOfTime(Exception):
+    """A schedule was stopped between two calls, because the subject's deadline had passed."""
+
+
 class Subject:
-    def __init__(self, op: Op, kernel: Kernel, child: Child | None = None) -> None:
+    def __init__(
+        self, op: Op, kernel: Kernel, child: Child | None = None, unused: Kernel | None = None
+    ) -> None:
         self.op, self.kernel, self.child = op, kernel, child
+        self.unused = unused or with_own_state(kernel)  # as it was before its first call
         self.caller = Caller(kernel)
         self.bare_caller = Caller(kernel, guarded=False)
-        # Many trials share their base side.
-        self.baseline = lru_cache(maxsize=12)(self.outputs)
+        self.deadline = math.inf
+        self.baselines: Recent[Outputs] = Recent(2**27)
+
+    def baseline(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+        """As `outputs`, but kept for a while: many trials share their base side."""
+        outputs = self.baselines.get((inputs, schedule))
+        if outputs is None:
+            outputs = self.outputs(inputs, schedule)
+            self.baselines.put((inputs, schedule), outputs, outputs.values.nbytes)
+        return outputs
 
     def outputs(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         try:
+            if schedule.first_batch:
+                return self._afresh(inputs, schedule)
             if schedule.process:
                 assert self.child is not None
                 return self.child.outputs(self.op, self.kernel, inputs, schedule.but(process=False))
@@ -33,31 +53,45 @@ class Subject:
         except KernelError as error:
             raise KernelError(f"{error} [schedule {schedule.text()}]") from error
 
+    def _afresh(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+        kernel = self.kernel if schedule.process else self.unused and with_own_state(self.unused)
+        if kernel is None:
+            raise Unsupported("the kernel cannot be copied, so it cannot start afresh")
+        with self.child.another() if self.child else Child() as child:
+            fresh = Subject(self.op, kernel, child, self.unused)
+            fresh.deadline = self.deadline
+            fresh.outputs(inputs, schedule.first_call.but(process=schedule.process))
+            return fresh.outputs(inputs, schedule.but(first_batch=0, first_tokens=1))
+
     def _outputs_here(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         threads = schedule.threads or torch.get_num_threads()
         caller = self.bare_caller if schedule.graph else self.caller
         trusted = "graph" in self.kernel.claims
+        if inputs == "sensitive" and schedule.sharp and self.op.sharp:
+            inputs = "sharp"
         parts = []
         with torch.no_grad(), with_flags(threads=threads), self.kernel.configured():
             for call in self.op.calls(caller, inputs, schedule):
+                if time.monotonic() > self.deadline:
+                    raise OutOfTime
                 out = cuda.replayed(call.run, trusted=trusted) if schedule.graph else call.run()
                 parts.append(call.collect(out))
-        if len(parts) == 1:
-            return parts[0]
         keys = [key for part in parts for key in part.keys]
-        return Outputs(keys, torch.cat([part.values for part in parts]))
-
-    def close(self) -> None:
-        """Free the outputs now: the cache and this object refer to each other."""
-        self.baseline.cache_clear()
-        del self.baseline
+        values = parts[0].values if len(parts) == 1 else torch.cat([part.values for part in parts])
+        return Outputs(keys, values, schedule.distinct)
 
 
 def shared_rows(base: Outputs, other: Outputs) -> tuple[list[Hashable], Tensor, Tensor]:
     """The keys that both sides computed, and each side's rows for them."""
     if base.keys[: len(other.keys)] == other.keys:
         return other.keys, base.values[: len(other.keys)], other.values
-    in_other = {key: row for row, key in enumerate(other.keys)}
-    rows = [row for row, key in enumerate(base.keys) if key in in_other]
-    keys = [base.keys[row] for row in rows]
-    return keys, base.values[rows], other.values[[in_other[key] for key in keys]]
+    in_base = {key: row for row, key in enumerate(base.keys)}
+    if base.distinct:
+        rows = [in_base.get(key if key in in_base else key % base.distinct) for key in other.keys]
+        pairs = [(row, own) for own, row in enumerate(rows) if row is not None]
+    else:
+        pairs = sorted((in_base[key], own) for own, key in enumerate(other.keys) if key in in_base)
+    left, right = [row for row, _ in pairs], [own for _, own in pairs]
+    whole = right == list(range(len(other.keys)))
+    theirs = other.values if whole else rows_of(other.values, right)
+    return [other.keys[own] for own in right], rows_of(base.values, left), theirs

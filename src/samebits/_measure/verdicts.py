@@ -1,144 +1,183 @@
-"""Running a check: every trial on both kinds of input, then a search for the smallest witness."""
+"""Running a check's trials, and keeping count of what ran, what differed and what was left out."""
 
-import shlex
-from collections.abc import Callable, Hashable
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median_low
 
-import msgspec
-from torch import Tensor
+from msgspec import structs
 
-from samebits._base.bits import Difference, difference, digest, first_difference, same_bits
+from samebits._base.bits import Difference, difference, digest
 from samebits._base.errors import describe
-from samebits._checks import series_of, why_skipped
 from samebits._checks.series import Series, Trial
-from samebits._measure.subject import Subject, shared_rows
-from samebits._ops.base import Outputs
+from samebits._measure.subject import OutOfTime, shared_rows
+from samebits._measure.targets import Target
+from samebits._measure.witness import Mismatch, locate, shrink, witness_of
+from samebits._records.cover import cover_of
 from samebits._records.record import CheckResult, Witness
-from samebits._suites.case import Sweep
-from samebits._suites.schedule import INPUTS, Inputs
-from samebits._suites.shapes import shape_text
-
-# Told of every trial on realistic inputs: its two sides, and whether they agreed.
-Observer = Callable[[Trial, Outputs, Outputs, bool], None]
-
-_SCAN = 6  # a gap this narrow is searched size by size, so that nothing in it is missed
+from samebits._records.wording import listing, plural
+from samebits._suites.schedule import Inputs
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """The first element in which a trial's two sides differed."""
+class Step:
+    """One size of one series, on one target."""
 
-    trial: Trial
-    inputs: Inputs
-    key: Hashable
-    column: int
-    values: tuple[str, str]
-
-    @property
-    def place(self) -> str:
-        return f"row {self.key}" if isinstance(self.key, int) else str(self.key)
+    target: Target
+    series: Series
+    size: int
 
 
-def locate(trial: Trial, inputs: Inputs, keys: list[Hashable], a: Tensor, b: Tensor) -> Mismatch:
-    row, column = first_difference(a, b)
-    values = repr(a[row, column].item()), repr(b[row, column].item())
-    return Mismatch(trial, inputs, keys[row], column, values)
+class Tally:
+    """One check's findings so far."""
+
+    def __init__(self, check: str) -> None:
+        self.check, self.total = check, Difference()
+        self.trials = self.wide = self.wide_lost = 0
+        self.refusals: list[str] = []
+        self.cuts: list[str] = []
+        self.witness: Witness | None = None
+        self._first: tuple[Step, Mismatch] | None = None
+        self._sizes: set[int] = set()
+        self._counted: defaultdict[str, set[int]] = defaultdict(set)
+        self._others: dict[str, None] = {}
+        self._digests: list[str] = []
+
+    def attempt(self, step: Step, trial: Trial, inputs: Inputs) -> bool:
+        """Whether the trial's sides differed. If the kernel declines it, that is raised."""
+        target, subject, wide = step.target, step.target.subject, bool(step.series.round)
+        base, found = subject.baseline(inputs, trial.base), Difference()
+        for _ in range(trial.times):
+            other = subject.outputs(inputs, trial.other)
+            keys, a, b = shared_rows(base, other)
+            now = difference(a, b)
+            found, self.total = found + now, self.total + now
+            if now.differing:
+                self._digests += [other.digest] * (not wide)
+                if self._first is None or (not wide and step.size < self._first[0].size):
+                    self._first = step, locate(trial, inputs, keys, a, b)
+            if inputs == "realistic":
+                judge = target.wide_judge if wide else target.judge
+                judge.observe(trial, base, other, not now.differing)
+                if target.meter:
+                    target.meter.observe(base, other, not now.differing)
+        self.trials, self.wide = self.trials + 1, self.wide + wide
+        # How much of the wide sweep runs depends on the clock, and the digest must not.
+        self._digests += [] if wide else [base.digest]
+        if found.differing or found.nonfinite < found.compared:  # NaN twice is not agreement
+            self._cover(step, trial)
+        return bool(found.differing)
+
+    def lose(self, step: Step, *, declined: str | None = None, cut: str | None = None) -> None:
+        wide, where = bool(step.series.round), f", in {step.target.name}" * bool(step.target.name)
+        self.trials += 1
+        self.wide, self.wide_lost = self.wide + wide, self.wide_lost + wide
+        self.refusals += [f"{declined}{where}"] if declined else []
+        self.cuts += [f"{cut}{where}"] if cut else []
+
+    def _cover(self, step: Step, trial: Trial) -> None:
+        op, other = step.target.subject.op, trial.other
+        if name := step.target.name:
+            self._others[name] = None
+            return
+        self._sizes.add(step.size)
+        extents = op.extents(other)
+        if "tokens" in extents:  # the large call of `cache` is its base
+            extents["tokens"] = max(extents["tokens"], op.extents(trial.base)["tokens"])
+        own = {
+            "page size": other.page_size,
+            "drafts": other.tokens - 1 if self.check == "chain" else other.rejected,
+            "nodes": other.tokens if self.check == "tree" else None,
+            "threads": other.threads,
+            "padding": (other.pad_before or other.pad_after) if self.check == "padding" else None,
+        }
+        for what, size in (own | extents).items():
+            if size:
+                self._counted[what].add(size)
+
+    def find_witness(self, seconds: float = math.inf) -> None:
+        """After `seconds`, the smallest trial so far will do."""
+        if self._first and not self.witness:
+            step, found = self._first
+            subject, check = step.target.subject, step.target.own_check(self.check)
+            subject.deadline = time.monotonic() + seconds
+            found = shrink(subject, step.size, step.series, found)
+            subject.deadline = math.inf
+            self.witness = witness_of(subject, check, found, step.target.name)
+
+    def result(self) -> CheckResult:
+        total, declined, cut = self.total, len(self.refusals), len(self.cuts)
+        notes = []
+        if declined:
+            notes.append(
+                f"the kernel declined {declined} of {self.trials} trials: {self.refusals[0]}"
+            )
+        if cut:
+            notes.append(f"{cut} of {plural(self.trials, 'trial')} cut, the first {self.cuts[0]}")
+        counts = CheckResult(
+            verdict="skipped",
+            compared=total.compared,
+            nonfinite=total.nonfinite,
+            trials=self.trials,
+            declined=declined,
+            cut=cut,
+            wide=self.wide,
+            wide_lost=self.wide_lost,
+        )
+        if not total.differing and total.nonfinite == total.compared:
+            empty = "no output was finite" if total.compared else None
+            reasons = (
+                empty,
+                *self.refusals,
+                *notes,
+                "the sweep holds no size that this check can use",
+            )
+            return structs.replace(counts, reason=next(filter(None, reasons)))
+        counted = {what: tuple(sorted(sizes)) for what, sizes in self._counted.items()}
+        covers = [cover_of(counted), self._others and f"for {listing(self._others)}"]
+        return structs.replace(
+            counts,
+            verdict="differs" if total.differing else "same",
+            reason="; ".join(notes) or None,
+            differing=total.differing,
+            max_abs=total.max_abs,
+            max_ulp=total.max_ulp,
+            sizes=tuple(sorted(self._sizes)),
+            counted=counted,
+            cover=", and ".join(text for text in covers if text) or None,
+            digest=digest(self._digests),
+            witness=self.witness,
+        )
 
 
-def run_check(subject: Subject, check: str, sweep: Sweep, observe: Observer) -> CheckResult:
-    if reason := why_skipped(check, subject.kernel, subject.op.device):
-        return CheckResult(verdict="skipped", reason=reason)
-    all_series = series_of(check, subject.op, sweep)
-    total, sizes, digests = Difference(), set(), []
-    tried, refusals = 0, []
-    first: tuple[int, Series, Mismatch] | None = None
+def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
+    """The basic sweep on every kind of input. Yields after each trial."""
+    subject, sweep = target.subject, target.sweep
+    all_series = target.series(tally.check, wide=False)
+    kinds: list[tuple[Inputs, bool]] = [("sensitive", False), ("realistic", False)]
+    if subject.op.sharp:
+        kinds.insert(0, ("sensitive", True))
     differed: set[Trial] = set()
-    for inputs in INPUTS:
-        for series, size in ((each, size) for each in all_series for size in each.sizes):
-            trial = series.trial(size)
-            if inputs == "realistic" and sweep.realistic == "fewer" and trial not in differed:
-                if size != median_low(series.sizes):
+    subject.deadline = deadline
+    for turn, (inputs, sharp) in enumerate(kinds):
+        for step in (Step(target, each, size) for each in all_series for size in each.sizes):
+            trial = planned = step.series.trial(step.size)
+            again = inputs == "realistic" and planned in differed
+            if turn and sweep.realistic == "fewer" and not again:
+                if step.size != median_low(step.series.sizes):
                     continue
                 count = min(trial.base.count, trial.other.count)
                 trial = replace(trial, base=trial.base.but(count=count))
-            tried += 1
             try:
-                base = subject.baseline(inputs, trial.base)
-                for _ in range(trial.times):
-                    other = subject.outputs(inputs, trial.other)
-                    keys, a, b = shared_rows(base, other)
-                    found = difference(a, b)
-                    total += found
-                    if found.differing:
-                        differed.add(trial)
-                        digests.append(other.digest)
-                        if first is None or size < first[0]:
-                            first = size, series, locate(trial, inputs, keys, a, b)
-                    if inputs == "realistic":
-                        observe(trial, base, other, not found.differing)
+                if time.monotonic() > deadline:
+                    raise OutOfTime
+                if tally.attempt(step, trial.sharpened(sharp), inputs):
+                    differed.add(planned)
             except NotImplementedError as refusal:
-                refusals.append(describe(refusal))
-                continue
-            sizes.add(size)
-            digests.append(base.digest)
-    if not total.compared:
-        reason = refusals[0] if refusals else "the sweep holds no size that this check can use"
-        return CheckResult(verdict="skipped", reason=reason)
-    if refusals:
-        reason = f"the kernel declined {len(refusals)} of {tried} trials: {refusals[0]}"
-    return CheckResult(
-        verdict="differs" if total.differing else "same",
-        reason=reason,
-        compared=total.compared,
-        differing=total.differing,
-        nonfinite=total.nonfinite,
-        max_abs=total.max_abs,
-        max_ulp=total.max_ulp,
-        sizes=tuple(sorted(sizes)),
-        digest=digest(digests),
-        witness=first and _witness(subject, check, _shrink(subject, *first)),
-    )
-
-
-def _attempt(subject: Subject, trial: Trial, inputs: Inputs) -> Mismatch | None:
-    try:
-        base = subject.baseline(inputs, trial.base)
-        for _ in range(trial.times):
-            keys, a, b = shared_rows(base, subject.outputs(inputs, trial.other))
-            if not same_bits(a, b):
-                return locate(trial, inputs, keys, a, b)
-    except NotImplementedError:
-        pass
-    return None
-
-
-def _shrink(subject: Subject, size: int, series: Series, found: Mismatch) -> Mismatch:
-    """Close the gap between the first size that differed and the last that did not."""
-    agrees = max((swept for swept in series.sizes if swept < size), default=series.least - 1)
-    while size - agrees > 1:
-        # The very smallest is tried first, since a kernel that varies mostly varies everywhere.
-        step_up = size - agrees <= _SCAN or agrees < series.least
-        probe = agrees + 1 if step_up else (agrees + size) // 2
-        if smaller := _attempt(subject, series.trial(probe), found.inputs):
-            size, found = probe, smaller
-        else:
-            agrees = probe
-    adjacent = series.adjacent and _attempt(subject, series.adjacent(size), found.inputs)
-    return adjacent or found
-
-
-def _witness(subject: Subject, check: str, found: Mismatch) -> Witness:
-    op, spec, trial = subject.op, subject.kernel.spec, found.trial
-    case = f"{op.name}/{spec}/{op.dtype_name}/{shape_text(op.name, op.shape, replayable=True)}"
-    words = ["samebits", "replay", case, check, trial.base.text(), trial.other.text()]
-    words += ["--device", op.device.type, *(["--realistic"] * (found.inputs == "realistic"))]
-    return Witness(
-        text=f"{found.place} changes {trial.change}",
-        inputs=found.inputs,
-        base=msgspec.to_builtins(trial.base),
-        other=msgspec.to_builtins(trial.other),
-        column=found.column,
-        values=found.values,
-        command=shlex.join(words) if spec else None,
-    )
+                tally.lose(step, declined=describe(refusal))
+            except OutOfTime:
+                tally.lose(step, cut=f"for time {trial.change}")
+            yield
+    subject.deadline = math.inf

@@ -11,10 +11,12 @@ from samebits._suites.ops import OPS
 from samebits._suites.shapes import Shape
 
 
-@lru_cache(maxsize=1)
-def make_op(name: str, shape: Shape, dtype: str, device: torch.device) -> Op:
-    """Inputs are drawn on first use, and shared by consecutive cases."""
+def new_op(name: str, shape: Shape, dtype: str, device: torch.device) -> Op:
+    """Inputs are drawn on first use."""
     return resolve_name(OPS[name].source)(shape, dtype, device)
+
+
+make_op = lru_cache(maxsize=1)(new_op)  # consecutive cases share their inputs
 
 
 def forget_inputs() -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits._base.bits import digest
+from samebits._base.recent import Recent
 from samebits._kernels.caller import Caller
 from samebits._suites.case import Sweep
 from samebits._suites.schedule import Inputs, Schedule
@@ -32,6 +33,7 @@ FP16_SAFE = 3e4  # where scaled neighbours are clamped
 class Outputs:
     keys: list[Any]  # the row or token that each row of `values` belongs to
     values: Tensor
+    distinct: int = 0  # as in the schedule: a key then stands for all that equal it modulo this
 
     @cached_property
     def digest(self) -> str:
@@ -92,18 +94,34 @@ def batches(schedule: Schedule) -> Iterator[list[Slot]]:
 def select(keys: Sequence[Any | None], values: Tensor) -> Outputs:
     """A copy of the rows whose key is not None. A kernel may reuse its output buffer."""
     rows = [row for row, key in enumerate(keys) if key is not None]
-    chosen = values.flatten(1)[torch.tensor(rows, dtype=torch.long, device=values.device)]
-    return Outputs([keys[row] for row in rows], chosen.contiguous())
+    return Outputs([keys[row] for row in rows], rows_of(values.flatten(1), rows))
+
+
+def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
+    """A contiguous copy, several times faster than by indexing."""
+    return x.index_select(0, torch.tensor(rows, dtype=torch.long, device=x.device)).contiguous()
 
 
 class Op(ABC):
     name: ClassVar[str]
     unit: ClassVar[str]  # of throughput
     operands: ClassVar[tuple[str, ...]] = ()  # those whose layout can vary
+    # For a caller who names no shape: further shapes, each with the most tokens to put in a call.
+    added_shapes: ClassVar[tuple[tuple[str, int], ...]] = ()
 
     def __init__(self, shape: Shape, dtype: str, device: torch.device) -> None:
         self.shape, self.dtype_name, self.device = shape, dtype, device
         self.dtype = TORCH_DTYPES[dtype]
+
+    @property
+    def sharp(self) -> bool:
+        """Whether it has a second kind of order-sensitive input."""
+        return False
+
+    @cached_property
+    def references(self) -> Recent[tuple[Tensor, float]]:
+        """What the judges of accuracy have worked out, for the next kernel at this shape."""
+        return Recent(2**28)
 
     def place(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).to(self.device)
@@ -126,6 +144,18 @@ class Op(ABC):
 
     @abstractmethod
     def phases(self, sweep: Sweep) -> list[Phase]: ...
+
+    @abstractmethod
+    def wide_phases(self, sweep: Sweep) -> list[Phase]:
+        """Those that the wide sweep adds."""
+
+    @abstractmethod
+    def extents(self, schedule: Schedule) -> dict[str, int]:
+        """The schedule's sizes, by what they count."""
+
+    @abstractmethod
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        """Roughly: the schedule's work in operations, and the bytes that it takes to run."""
 
     @abstractmethod
     def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]: ...

@@ -20,7 +20,7 @@ from samebits_kernels import PagedBatch
 from samebits_kernels._dense import paged_from_mask
 
 # The larger one gets past a mask of -1e4. It is kept from accuracy, since fp16 scores overflow.
-_GARBAGE_GAINS = {"realistic": 30.0, "sensitive": 8000.0}
+_GARBAGE_GAINS = {"realistic": 30.0, "sensitive": 8000.0, "sharp": 8000.0}
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,16 @@ class KVCache:
     def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
         self.k[slots[0], slots[1]] = k
         self.v[slots[0], slots[1]] = v
+
+    def fill(self, request: int, k: Tensor, v: Tensor) -> None:
+        """Write a request's first entries. Where they lie in one run, that is a plain copy."""
+        if self.paged and self.schedule.shuffle_pages:
+            self.write(self.slots(request, 0, len(k)), k, v)
+            return
+        pages, start = self.table.shape[1], self.schedule.pad_before
+        for cache, entries in ((self.k, k), (self.v, v)):
+            own = cache[request * pages : (request + 1) * pages].flatten(0, 1)
+            own[start : start + len(entries)] = entries
 
     def form(
         self, spans: Sequence[Span], window: int | None = None, softcap: int | None = None

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from samebits._base import draws
 from samebits._ops.layouts import arrange
+from samebits._ops.precision import as_operand
 from samebits._ops.rows import RowOp
 from samebits._suites.case import Sweep
 from samebits._suites.schedule import Inputs
-from samebits_kernels.portable import quantize_fp8
 
 _BLOCK = 2**22  # weights handled at a time
 _REDUCED_SPLITS = 8
@@ -37,8 +37,7 @@ def _plain_block(a: Tensor, weight: Tensor, precision: str) -> Tensor:
     if precision == "fp64":
         return a.double() @ weight.double().T
     if precision in ("tf32", "fp8"):
-        lower = _as_tf32 if precision == "tf32" else _as_fp8
-        return (lower(a) @ lower(weight).T).to(a.dtype)
+        return (as_operand(a, precision) @ as_operand(weight, precision).T).to(a.dtype)
     if precision == "reduced":
         splits = zip(a.chunk(_REDUCED_SPLITS, 1), weight.chunk(_REDUCED_SPLITS, 1), strict=True)
         first, *rest = (left @ right.T for left, right in splits)
@@ -46,25 +45,22 @@ def _plain_block(a: Tensor, weight: Tensor, precision: str) -> Tensor:
     return a @ weight.T
 
 
-def _as_tf32(x: Tensor) -> Tensor:
-    return (x.float().view(torch.int32) & -(2**13)).view(torch.float32)  # 10 fraction bits remain
-
-
-def _as_fp8(x: Tensor) -> Tensor:
-    values, scale = quantize_fp8(x)
-    return values.float() * scale[:, None]
-
-
 class Matmul(RowOp):
     """In sensitive inputs each product has its negative at a shuffled place along K.
 
     The exact result is then zero, and a kernel returns its rounding errors alone, which no final
-    rounding to 16 bits can hide.
+    rounding to 16 bits can hide. Sharp inputs leave every third run of 128 small and unpaired:
+    a tensor core sums a run of fp8 products in so few bits that runs of one size add up exactly.
     """
 
     name = "matmul"
     unit = "TFLOP/s"
     operands = ("a", "b")
+    added_shapes = (("k=4096,n=1024", 1025), ("k=28672,n=128", 257), ("k=384,n=151936", 65))
+
+    @property
+    def sharp(self) -> bool:
+        return self.dtype_name == "fp8"
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -72,36 +68,48 @@ class Matmul(RowOp):
 
     @cached_property
     def _weights(self) -> dict[Inputs, Tensor]:
-        k, n = self.widths
-        like = self.place(torch.empty(0))
-        return {
-            "realistic": draw_weight(
-                lambda seed, rows: draws.normal(seed, rows, k) * k**-0.5, "weight", n, k, like
-            ),
-            "sensitive": draw_weight(
-                lambda seed, rows: self._paired(seed, rows, 1.0), "paired weight", n, k, like
-            ),
-        }
+        return {}
 
-    def _paired(self, seed: str, rows: int, sign: float) -> Tensor:
+    def _weight(self, inputs: Inputs) -> Tensor:
+        k, n = self.widths
+
+        def draw(seed: str, rows: int) -> Tensor:
+            if inputs == "realistic":
+                return draws.normal(seed, rows, k) * k**-0.5
+            return self._paired(inputs, seed, rows, 1.0)
+
+        if inputs not in self._weights:
+            seed = "weight" if inputs == "realistic" else "paired weight"
+            self._weights[inputs] = draw_weight(draw, seed, n, k, self.place(torch.empty(0)))
+        return self._weights[inputs]
+
+    def _paired(self, inputs: Inputs, seed: str, rows: int, sign: float) -> Tensor:
+        def pairs(k: int) -> Tensor:
+            half = draws.spread(seed, 4, rows, k // 2)
+            columns = torch.cat([half, sign * half, torch.zeros(rows, k % 2)], 1)
+            return columns.gather(1, draws.permutation("pairs", k).expand(rows, k))
+
         k = self.shape["k"]
-        half = draws.spread(seed, 4, rows, k // 2)
-        columns = torch.cat([half, sign * half, torch.zeros(rows, k % 2)], 1)
-        return columns[:, draws.permutation("pairs", k)]
+        if inputs == "sensitive":
+            return pairs(k)
+        large = torch.arange(k) // 128 % 3 != 1
+        columns = draws.normal(f"small {seed}", rows, k) / 16
+        columns[:, large] = pairs(int(large.sum()))
+        return columns
 
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor:
-        if inputs == "sensitive":
-            return self._paired(seed, rows, -1.0)
+        if inputs != "realistic":
+            return self._paired(inputs, seed, rows, -1.0)
         k = self.shape["k"]
         # Real activations have a few channels that are far larger than the rest.
         outliers = 1 + 7 * (draws.integers("outliers", 128, k) == 0)
         return draws.normal(seed, rows, k) * outliers
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Tensor]:
-        return (arrange(self._weights[inputs], "b", layout).T,)
+        return (arrange(self._weight(inputs), "b", layout).T,)
 
     def plain(self, x: Tensor, precision: str) -> Tensor:
-        return plain_matmul(x, self._weights["realistic"], precision)
+        return plain_matmul(x, self._weight("realistic"), precision)
 
     def compared(self, batch: int) -> int:
         return max(batch, 8)

@@ -47,6 +47,8 @@ class RMSNorm(RowOp):
     name = "rmsnorm"
     unit = "GB/s"
     operands = ("x", "weight")
+    passes = 8
+    added_shapes = (("width=4096", 1025), ("width=16384", 257))
 
     @cached_property
     def _weight(self) -> Tensor:

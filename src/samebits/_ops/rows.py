@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from samebits._ops.base import (
     Phase,
     Workload,
     batches,
+    rows_of,
     select,
 )
 from samebits._ops.layouts import arrange
@@ -30,6 +31,9 @@ _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how ma
 
 
 class RowOp(Op):
+    # How often the wide sweep fills each size with other rows, where one row may not show a flaw.
+    passes: ClassVar[int] = 1
+
     @abstractmethod
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor: ...
 
@@ -64,13 +68,14 @@ class RowOp(Op):
         return self._drawn[inputs]
 
     def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
-        pool = self.rows(inputs, -(-schedule.count // schedule.batch) * schedule.batch)
+        distinct = schedule.distinct or schedule.filled
+        pool = self.rows(inputs, distinct)
         weights = self.weights(inputs, schedule.layout)
         if schedule.layout is None:
             caller.protect(*weights)
         kernel = caller.site()
         for slots in batches(schedule):
-            x = pool[[slot.number for slot in slots]]
+            x = rows_of(pool, [slot.number % distinct for slot in slots])
             if replaced := [place for place, slot in enumerate(slots) if slot.replaced]:
                 others = x[replaced].roll(1, 1) * NEIGHBOUR_GAINS[schedule.neighbours]
                 x[replaced] = others.clamp_(-FP16_SAFE, FP16_SAFE)
@@ -84,7 +89,7 @@ class RowOp(Op):
         return select(keys, out[:, : self.widths[1]])
 
     def reference(self, keys: Sequence[int], precision: str) -> Tensor:
-        return self.plain(self.rows("realistic", max(keys) + 1)[list(keys)], precision)
+        return self.plain(rows_of(self.rows("realistic", max(keys) + 1), keys), precision)
 
     def sample(self, inputs: Inputs) -> list[Tensor]:
         weights = [weight[:_BLOCK] for weight in self.weights(inputs) if isinstance(weight, Tensor)]
@@ -92,6 +97,22 @@ class RowOp(Op):
 
     def phases(self, sweep: Sweep) -> list[Phase]:
         return [Phase("M = {}", sweep.sizes, lambda m: Schedule(count=self.compared(m), batch=m))]
+
+    def repeating(self, rows: int) -> Schedule:
+        """Calls of `rows`, all compared, though only a few need be drawn and computed alone."""
+        distinct = max(self.compared(1), 30) | 1
+        return Schedule(count=max(rows, distinct), batch=rows, distinct=distinct)
+
+    def wide_phases(self, sweep: Sweep) -> list[Phase]:
+        return [Phase("M = {}", (1, 8, sweep.wide_batch // 4, sweep.wide_batch), self.repeating)]
+
+    def extents(self, schedule: Schedule) -> dict[str, int]:
+        return {"M": schedule.batch}
+
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        flops, moved = self.cost(schedule.batch)
+        held = 4 * schedule.filled * (sum(self.widths) + schedule.pad_after) * self.dtype.itemsize
+        return schedule.filled // schedule.batch * (flops + 10 * moved), held
 
     def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]:
         sizes = [

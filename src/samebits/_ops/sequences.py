@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,15 +11,19 @@ from torch import Tensor
 
 from samebits._base.trees import ancestors, draft_tree, visibility
 from samebits._kernels.stock_attention import eager
-from samebits._ops.base import DRAFTS, NEIGHBOUR_GAINS, Op, Phase, Workload, batches
-from samebits._suites.case import Sweep, around_powers_of_two
+from samebits._ops.base import DRAFTS, NEIGHBOUR_GAINS, Op, Phase, Workload, batches, rows_of
+from samebits._ops.precision import as_operand
+from samebits._suites.case import Sweep, default_lengths, ladder
 from samebits._suites.schedule import Schedule
 
-MAX_REQUESTS = 64
+MAX_REQUESTS = 64  # outside the wide sweep
+WIDE_REQUESTS = 257
 _SPARE_TOKENS = 640  # drawn past the context, for drafts that overrun it
 _STRANGER = 1000  # added to a replaced neighbour's index
 _REFERENCE_SCORES = 2**21  # held at a time
 _MIXED_PREFILL = 64
+_DISTINCT = 3
+_REQUEST_WORK = 2**22  # what building a request costs, however short
 
 
 class Token(NamedTuple):
@@ -28,6 +33,9 @@ class Token(NamedTuple):
     number: int
     prefix: int = 0
     tree: int = 0  # nodes, or 0 in a plain sequence
+
+    def __mod__(self, distinct: int) -> "Token":
+        return self._replace(request=self.request % distinct)
 
     def __str__(self) -> str:
         what = f"tree node {self.number - self.prefix}" if self.tree else f"token {self.number}"
@@ -46,6 +54,7 @@ class Span:
     new: Sequence[int]
     tree: int = 0
     wrong: int = 0  # how many of the last new tokens are drafts that will be rejected
+    repeat: int = 0  # added to `request` in the outputs' keys, where requests repeat
 
     @property
     def kv_len(self) -> int:
@@ -65,14 +74,18 @@ class Span:
         if not self.compared or self.wrong:
             return [None] * len(self.new)
         place = (self.prefix, self.tree) if self.tree else ()
-        return [Token(self.request, self.prefix + token, *place) for token in self.new]
+        return [
+            Token(self.request + self.repeat, self.prefix + token, *place) for token in self.new
+        ]
 
 
 def batched_steps(schedule: Schedule) -> Iterator[list[tuple[Span, ...]]]:
     """For each batch of requests, the spans of each of its calls in turn."""
     for slots in batches(schedule):
         requests = []
-        for index, replaced, compared in slots:
+        for number, replaced, compared in slots:
+            index = number % (schedule.distinct or schedule.filled)
+            repeat = number - index
             prefix, tokens, gain = schedule.prefix, schedule.tokens, 1.0
             if schedule.ragged:
                 prefix = prefix * (7 - 3 * index % 7) // 7
@@ -83,7 +96,7 @@ def batched_steps(schedule: Schedule) -> Iterator[list[tuple[Span, ...]]]:
             tree = tokens if schedule.tree else 0
             requests.append(
                 [
-                    Span(index, compared, gain, prefix, past, new, tree, wrong)
+                    Span(index, compared, gain, prefix, past, new, tree, wrong, repeat)
                     for past, new, wrong in _steps(schedule, tokens)
                 ]
             )
@@ -122,6 +135,7 @@ def plain_attention(
     v: Tensor,
     numbers: Sequence[int],
     span: Span,
+    precision: str,
     window: int | None = None,
     softcap: int | None = None,
 ) -> Tensor:
@@ -129,6 +143,12 @@ def plain_attention(
 
     Queries go a few at a time, so that memory grows with the context and not with its square.
     """
+    dtype = torch.float64 if precision == "fp64" else q.dtype
+    if precision in ("tf32", "fp8"):
+        q, k, v = (as_operand(x, precision) for x in (q, k, v))
+    # Eager attention in 16 bits already rounds its scores and probabilities to them.
+    work = torch.bfloat16 if precision == "reduced" and dtype == torch.float32 else dtype
+    q, k, v = (x.to(work) for x in (q, k, v))
     k, v = (x.transpose(0, 1).contiguous()[None] for x in (k, v))
     step = max(16, _REFERENCE_SCORES // (q.shape[1] * span.kv_len))
     if span.tree:
@@ -146,7 +166,7 @@ def plain_attention(
         queries = q[start : start + step].transpose(0, 1)[None]
         out = eager(queries, k[:, :, :keys], v[:, :, :keys], mask, softcap)
         results.append(out[0].transpose(0, 1))
-    return torch.cat(results)
+    return torch.cat(results).to(dtype)
 
 
 class SequenceOp(Op):
@@ -168,13 +188,27 @@ class SequenceOp(Op):
             groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
         values = torch.cat([self.plain(tokens, precision) for tokens in groups.values()])
         row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
-        return values.flatten(1)[[row[token] for token in keys]]
+        return rows_of(values.flatten(1), [row[token] for token in keys])
 
     def lengths(self, sweep: Sweep) -> list[int]:
-        """The context lengths to sweep: by default, both sides of every likely block edge."""
+        """The context lengths to sweep, up to the shape's own."""
         context = self.shape["context"]
-        wanted = sweep.lengths or (2, 3, 5, *around_powers_of_two(8, context))
+        wanted = sweep.lengths or default_lengths(context)
         return sorted({context, *(length for length in wanted if 1 < length < context)})
+
+    def long_lengths(self, sweep: Sweep) -> list[int]:
+        """Those past the shape's context: any that the sweep lists, and the wide sweep's."""
+        longest = self.longest(sweep)
+        wanted = (*(sweep.lengths or ()), *ladder(1024, longest))
+        return sorted({length for length in wanted if length > self.shape["context"]})
+
+    def longest(self, sweep: Sweep) -> int:
+        return max(self.shape["context"], sweep.is_wide * (sweep.wide_context or 0))
+
+    def repeating(self, length: int, tokens: int, batch: int, **fields: object) -> Schedule:
+        """Calls of `batch` requests, all compared, though only a few are distinct."""
+        sizes = {"count": max(batch, _DISTINCT), "batch": batch, "distinct": _DISTINCT}
+        return ending_at(length, tokens, **sizes | fields)
 
     def length_up_to(self, sweep: Sweep, limit: int) -> int:
         return max((length for length in self.lengths(sweep) if length <= limit), default=limit)
@@ -190,6 +224,34 @@ class SequenceOp(Op):
             Phase("a chain at context {}", (long,), lambda n: ending_at(n, DRAFTS + 1, **pair)),
             Phase("prefill of {} tokens", (short, long), lambda n: ending_at(n, n)),
         ]
+
+    def wide_phases(self, sweep: Sweep) -> list[Phase]:
+        long, some = self.longest(sweep), min(self.shape["context"], 300)
+        many = partial(self.repeating, some, 1)
+        return [
+            Phase("decode at context {}", (long,), lambda n: self.repeating(n, 1, 3)),
+            Phase("a chain at context {}", (long,), lambda n: self.repeating(n, DRAFTS + 1, 3)),
+            Phase(f"decode at context {some}, B = {{}}", (WIDE_REQUESTS,), many),
+        ]
+
+    def extents(self, schedule: Schedule) -> dict[str, int]:
+        own = schedule.step or schedule.tokens
+        other = schedule.neighbour_tokens or own
+        odd = schedule.batch // 2
+        context = schedule.prefix + schedule.tokens
+        if schedule.neighbour_prefix is not None:
+            context = max(context, schedule.neighbour_prefix + other)
+        tokens = (schedule.batch - odd) * own + odd * other
+        return {"B": schedule.batch, "context": context, "tokens": tokens}
+
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
+        batch, context, tokens = self.extents(schedule).values()
+        context += schedule.pad_before + schedule.pad_after
+        calls = schedule.filled // batch * -(-schedule.tokens // (schedule.step or schedule.tokens))
+        cache = 2 * batch * context * kv_heads * dim * self.dtype.itemsize
+        work = 4 * tokens * context * heads * dim + 30 * cache + _REQUEST_WORK * batch
+        return calls * work, 4 * cache + tokens * (8 * heads * dim + 3 * context)
 
     def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]:
         context, nodes = self.shape["context"], max(sweep.trees)

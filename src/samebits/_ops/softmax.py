@@ -15,6 +15,8 @@ class Softmax(RowOp):
     name = "softmax"
     unit = "GB/s"
     operands = ("x",)
+    passes = 4
+    added_shapes = (("width=50257", 257), ("width=262144", 65))
 
     @staticmethod
     def top_output(total: Tensor) -> Tensor:

@@ -118,9 +118,8 @@ class Verify(SequenceOp):
             else:
                 filler = self._filler[torch.arange(span.prefix) % self.drawn_tokens] * span.gain
                 entries = [(filler, filler.roll(span.request, -1))] * len(caches)
-            slots = caches[0].slots(place, 0, span.prefix)
             for cache, (k, v) in zip(caches, entries, strict=True):
-                cache.write(slots, k, v)
+                cache.fill(place, k, v)
         return caches
 
     def _prefilled(self, caller: Caller, inputs: Inputs, span: Span) -> list[tuple[Tensor, Tensor]]:
@@ -197,7 +196,7 @@ class Verify(SequenceOp):
         kernels = decoder.Kernels(
             lambda x, name: plain_matmul(x, self.weights[name], precision),
             lambda x, name: plain_rmsnorm(x, self.weights[name], precision),
-            lambda _, q, k, v: plain_attention(q, k, v, range(len(q)), span),
+            lambda _, q, k, v: plain_attention(q, k, v, range(len(q)), span, precision),
         )
         key = (tokens[0]._replace(number=0), precision)
         if len(self._plain_states.get(key, ())) < span.kv_len:
@@ -208,7 +207,7 @@ class Verify(SequenceOp):
             x = self.weights["embedding"][self.token_ids(everything)]
             positions = [*range(span.prefix), *span.positions(span.new)]
             x = x.double() if precision == "fp64" else x
-            rotation = self._rotations[positions]
+            rotation = self._rotations[[position % self.drawn_tokens for position in positions]]
             self._plain_states[key] = decoder.hidden_states(self.dims, kernels, x, rotation)
         return decoder.logits(kernels, self._plain_states[key][[token.number for token in tokens]])
 
@@ -225,6 +224,19 @@ class Verify(SequenceOp):
         tokens, dims = sum(len(span.new) for span in spans), self.dims
         weights = (dims.parameters + tokens * dims.vocab) * self.dtype.itemsize
         return 2 * tokens * dims.parameters + dims.layers * flops, weights + dims.layers * moved
+
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        work, held = super().demands(schedule)
+        # Each compared request's prefix takes a pass of its own.
+        tokens = schedule.filled * schedule.tokens + schedule.count * schedule.prefix
+        prefill = super().demands(Schedule(tokens=schedule.prefix + 1))
+        dims, size = self.dims, self.dtype.itemsize
+        return (
+            dims.layers * (work + prefill[0]) + 2 * tokens * dims.parameters,
+            dims.layers * held
+            + prefill[1]
+            + tokens * (48 * dims.intermediate + 4 * dims.vocab * size),
+        )
 
     def memory(self, sweep: Sweep) -> int:
         dims, size = self.dims, self.dtype.itemsize

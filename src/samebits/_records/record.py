@@ -88,6 +88,7 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     cut: int = 0  # of those, for lack of time
     wide: int = 0  # of those, in the wide sweep, which a kernel need not be able to take
     wide_lost: int = 0  # of the wide ones, declined or cut
+    counted: dict[str, tuple[int, ...]] = {}  # the sizes that ran, by what they count
     cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
     # Only for the op `model`:
     diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
@@ -101,6 +102,7 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     bound: float
     nonfinite: int
     worst: str
+    gain: float | None = None  # of the outputs over the exact ones, where that alone is wrong
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
@@ -176,6 +178,7 @@ class Record(Struct, frozen=True, kw_only=True):
     error: float | None = None
     accuracy: Accuracy | None = None
     max_logit_drift: float | None = None
+    drift_note: str | None = None  # why the drift seems to contradict the verdicts
     speculation: Speculation | None = None
     uncovered: tuple[str, ...] = ()  # what `invariant` could not cover in a real model
     input_digest: str | None = None

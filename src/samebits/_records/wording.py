@@ -7,12 +7,13 @@ from typing import TypeVar
 from samebits._records.record import CheckResult, Record, Speculation, Timing, trial_counts
 
 _Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
 
 
-def grouped(records: Iterable[Record], key: Callable[[Record], _Key]) -> dict[_Key, list[Record]]:
-    groups: dict[_Key, list[Record]] = {}
-    for record in records:
-        groups.setdefault(key(record), []).append(record)
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
@@ -22,8 +23,11 @@ def shape_of(record: Record) -> str:
 
 def heading(record: Record) -> str:
     env = record.env
+    if env.device_type == "server":
+        return env.device_name
     where = f"{plural(env.threads, 'thread')}" if env.device_type == "cpu" else f"CUDA {env.cuda}"
-    return f"{env.device_name}, {where}, torch {env.torch}"
+    emulated = f"An emulated {record.emulated}, not a GPU: " if record.emulated else ""
+    return f"{emulated}{env.device_name}, {where}, torch {env.torch}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -63,6 +67,8 @@ def accuracy_problem(record: Record) -> str:
     details = record.accuracy
     if record.error is None:
         finding = f"{plural(details.nonfinite, 'output')} not finite"
+    elif details.gain is not None and record.error <= details.bound:
+        finding = f"its outputs are {details.gain:.3g} times the exact ones, on average"
     else:
         finding = (
             f"error {record.error:.2g} against fp64, over the bound of {details.bound:.2g} "

@@ -1,20 +1,36 @@
 """What to measure: one op, kernel, dtype and shape, and the sizes to sweep."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
+from samebits._base.errors import UsageError, known
 from samebits._suites.shapes import Shape, shape_text
 
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 Sizes = Annotated[tuple[Size, ...], Meta(min_length=1, max_length=1024)]
 SmallSizes = Annotated[tuple[Annotated[int, Meta(ge=1, le=256)], ...], Meta(min_length=1)]
 
+LARGEST = 8193  # one past the largest threshold that the wide sweep covers
+
 
 def around_powers_of_two(low: int, high: int) -> tuple[int, ...]:
     powers = (2**bit for bit in range(low.bit_length() - 1, high.bit_length()))
     return tuple(sorted({power + step for power in powers for step in (-1, 0, 1)} - {0}))
+
+
+def ladder(low: int, high: int) -> list[int]:
+    """One past each power of two from `low`, and then `high`."""
+    steps = (2**bit + 1 for bit in range(low.bit_length() - 1, high.bit_length()))
+    return sorted({high, *(step for step in steps if step < high)})
+
+
+def default_lengths(context: int) -> tuple[int, ...]:
+    """Both sides of every likely block edge."""
+    return tuple(n for n in (2, 3, 5, *around_powers_of_two(8, context)) if n <= context)
 
 
 class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -23,7 +39,7 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     batch: Sizes = (*range(1, 66), *around_powers_of_two(128, 512))
     sizes: Sizes = (1, 2, 3, 8, 17, 64, 130, 257, 513)
     lengths: Sizes | None = None
-    drafts: SmallSizes = (1, 2, 3, 4, 7, 8, 16)
+    drafts: SmallSizes = (*range(1, 9), 16)
     trees: SmallSizes = (4, 16, 64)
     threads: SmallSizes = (2, 3, 4)
     reruns: Annotated[int, Meta(ge=1, le=100_000)] = 32
@@ -32,6 +48,36 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     timed_batch: Sizes = (1, 8)
     timed_prefill: Sizes = (256,)
     timed_seconds: Annotated[float, Meta(ge=0, le=600)] = 0.1
+    wide: bool | None = None
+    wide_batch: Size = LARGEST
+    wide_context: Size | None = None
+    wide_shapes: bool = False
+    wide_seconds: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+
+    @property
+    def is_wide(self) -> bool:
+        """Unless it says otherwise, a sweep that lists its own sizes gets those alone."""
+        lists = ("batch", "sizes", "lengths", "drafts", "trees")
+        unlisted = all(getattr(self, key) == getattr(Sweep(), key) for key in lists)
+        return unlisted if self.wide is None else self.wide
+
+    def within(self, shape: Mapping[str, Any]) -> "Sweep":
+        """For a shape that the user named: no further ones, and no context past its own."""
+        context = None if "context" in shape else self.wide_context
+        return self.but(wide_shapes=False, wide_context=context)
+
+    def but(self, **changes: object) -> "Sweep":
+        return msgspec.structs.replace(self, **changes)
+
+
+def parse_sweep(keys: Mapping[str, Any]) -> Sweep:
+    for key in keys:
+        known("sweep key", str(key), Sweep.__struct_fields__)
+    listed = {key: list(value) if type(value) is range else value for key, value in keys.items()}
+    try:
+        return msgspec.convert(listed, Sweep)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"sweep: {error}") from None
 
 
 @dataclass(frozen=True)

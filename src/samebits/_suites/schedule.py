@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 
 from samebits._base.errors import UsageError
 
-Inputs = Literal["realistic", "sensitive"]
+# "sharp" is the second kind of order-sensitive input. Users choose it by `Schedule.sharp`.
+Inputs = Literal["realistic", "sensitive", "sharp"]
 INPUTS: tuple[Inputs, ...] = ("sensitive", "realistic")
 
 _Positive = Annotated[int, Meta(ge=1, le=2**24)]
@@ -21,6 +22,8 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     batch: _Positive = 1  # rows or requests to a call
     shift: _Count = 0  # places by which each call is rotated
     neighbours: Literal["other", "huge", "zero"] | None = None  # what replaces the odd ones
+    distinct: _Count = 0  # rows or requests repeat after this many; 0 for never
+    sharp: bool = False  # order-sensitive inputs are of the op's second kind, if it has one
     layout: str | None = None  # operand:arrangement
     pad_before: _Count = 0
     pad_after: _Count = 0
@@ -42,9 +45,21 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     threads: Annotated[int, Meta(ge=1, le=256)] | None = None
     process: bool = False
     graph: bool = False
+    # The kernel starts afresh, and its first call has this many rows or requests, and tokens.
+    first_batch: _Count = 0
+    first_tokens: _Positive = 1
 
     def but(self, **changes: object) -> "Schedule":
         return msgspec.structs.replace(self, **changes)
+
+    @property
+    def filled(self) -> int:
+        """Rows or requests in all the calls together."""
+        return -(-self.count // self.batch) * self.batch
+
+    @property
+    def first_call(self) -> "Schedule":
+        return Schedule(batch=self.first_batch, tokens=self.first_tokens, distinct=1)
 
     def text(self) -> str:
         fields = msgspec.to_builtins(self) or {"count": 1}

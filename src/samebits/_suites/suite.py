@@ -14,7 +14,7 @@ import msgspec
 
 from samebits._base.errors import UsageError, known
 from samebits._base.files import read_text
-from samebits._suites.case import Case, Sweep
+from samebits._suites.case import Case, Sweep, parse_sweep
 from samebits._suites.checks import CHECKS
 from samebits._suites.dtypes import FLOATS, dtype_name
 from samebits._suites.ops import OPS, checks_of
@@ -124,12 +124,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
     sweeps = [source.get("sweep", {}) for source in (top, table)]
     if not all(isinstance(sweep, dict) for sweep in sweeps):
         raise UsageError("sweep must be a table")
-    for key in sweeps[0] | sweeps[1]:
-        known("sweep key", key, Sweep.__struct_fields__)
-    try:
-        sweep = msgspec.convert(sweeps[0] | sweeps[1], Sweep)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"sweep: {error}") from None
+    sweep = parse_sweep(sweeps[0] | sweeps[1])
     return Group(
         op=[known("op", op, OPS) for op in listed("op", [op for op in OPS if OPS[op].decoder])],
         kernel=listed("kernel", ["torch", "portable"]),
@@ -160,12 +155,13 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
         for spec in () if specs else group.shape:
             if not any(fits(op, spec) for op in group.op):
                 resolve_shape(group.op[0], spec, folder)
-        for op, shape in _shapes(group_ops, specs or group.shape, folder):
+        for op, spec, shape in _shapes(group_ops, specs or group.shape, folder):
+            sweep = group.sweep.within(spec) if specs else group.sweep
             own = tuple(name for name in checks_of(op) if not wanted or name in wanted)
             for dtype, kernel in product(dtypes or group.dtype, kernels):
                 if own and dtype in OPS[op].dtypes:
                     for name in names(op, dtype, kernel):
-                        case = Case(op, name, dtype, shape, own, group.sweep)
+                        case = Case(op, name, dtype, shape, own, sweep)
                         cases[case.id] = _merged(cases.get(case.id, case), case)
             if len(cases) > MAX_CASES:
                 raise UsageError(f"{suite.name} has more than the limit of {MAX_CASES:,} cases")
@@ -182,6 +178,9 @@ def _merged(first: Case, second: Case) -> Case:
     checks = tuple(name for name in checks_of(first.op) if name in first.checks + second.checks)
     sweeps = [msgspec.structs.asdict(case.sweep) for case in (first, second)]
     sweep = Sweep(**{key: _union(value, sweeps[1][key]) for key, value in sweeps[0].items()})
+    contexts = [own["wide_context"] for own in sweeps if own["wide_context"]]
+    wide = first.sweep.is_wide or second.sweep.is_wide
+    sweep = sweep.but(wide=wide, wide_context=max(contexts, default=None))
     return replace(first, checks=checks, sweep=sweep)
 
 
@@ -196,10 +195,10 @@ def _union(a: Any, b: Any) -> Any:
 
 def _shapes(
     ops: Sequence[str], specs: Sequence[dict[str, Any]], folder: Path
-) -> Iterator[tuple[str, Shape]]:
+) -> Iterator[tuple[str, dict[str, Any], Shape]]:
     for op in ops:
         # Bare attention keys are also some of the decoder's; they are not meant for it.
         partial = op == "verify" and "attention" in ops
         for spec in specs or [parse_spec(OPS[op].default_shape)]:
             if fits(op, spec) and not (partial and not spec.keys() & {"preset", "hidden"}):
-                yield op, resolve_shape(op, spec, folder)
+                yield op, spec, resolve_shape(op, spec, folder)

@@ -1,17 +1,20 @@
 """A run's records as a compact table and a few sentences."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
 from rich.text import Text
 
 from samebits._cli.render.terminal import Cell, printable, say, say_command, table
-from samebits._records.record import Record, broken_claims, failed, with_verdict
+from samebits._records.cover import drift_note, gaps, record_cover
+from samebits._records.record import Record, barely_tried, broken_claims, failed, with_verdict
 from samebits._records.wording import (
     accuracy_problem,
     figure,
     grouped,
     heading,
+    left_out,
     listing,
     mean_speed,
     plural,
@@ -33,6 +36,7 @@ def summarise(records: Sequence[Record]) -> None:
         measured = [record for record in own if record.status == "ok"]
         if measured:
             say(_verdict(kernel, measured))
+    _notes([record for record in records if record.status == "ok"])
     for record in records:
         if record.speculation and with_verdict(record, "differs"):
             found = speculation_sentence(record.speculation)
@@ -44,6 +48,26 @@ def summarise(records: Sequence[Record]) -> None:
     _failures([record for record in records if failed(record)])
 
 
+def glance(full_sweep: Sequence[str]) -> None:
+    say()
+    say("quick is a glance at a few sizes. Before you rely on a same, run the full sweep:")
+    say_command(shlex.join(full_sweep))
+
+
+def _notes(records: Sequence[Record]) -> None:
+    for record in records:
+        for name in barely_tried(record):
+            result = record.checks[name]
+            say(f"{record.case}: {name} was barely tried: {result.reason}", "yellow")
+    for reason, own in grouped(records, lambda record: record.reason).items():
+        if reason:
+            say(f"{plural(len(own), 'case')} of {listing(r.kernel for r in own)}: {reason}.")
+    noted = [record for record in records if drift_note(record)]
+    for own in grouped(noted, lambda record: bool(record.max_logit_drift)).values():
+        first = max(own, key=lambda record: record.max_logit_drift or 0)
+        say(f"{listing(f'{r.kernel} {r.op} in {r.dtype}' for r in own)}: {drift_note(first)}")
+
+
 def _table(records: Sequence[Record]) -> None:
     rows: list[list[Cell]] = []
     for (op, shape), own in grouped(records, lambda record: (record.op, shape_of(record))).items():
@@ -53,7 +77,7 @@ def _table(records: Sequence[Record]) -> None:
             speed = mean_speed(record.timings)
             rows.append(
                 [
-                    f"  {record.kernel}",
+                    f"  {record.kernel}" + " (emulated)" * bool(record.emulated),
                     record.dtype,
                     _bits(record),
                     Text("WRONG", "bold red") if record.accurate is False else figure(record.error),
@@ -62,6 +86,8 @@ def _table(records: Sequence[Record]) -> None:
                     f"{speed:.2f}×" if speed else "-",
                 ]
             )
+            if lost := gaps(record.checks.values()):
+                rows.append(["", "", Text(lost, "yellow"), *[""] * 4])
     if rows:
         table(["kernel", "dtype", "bits", ">error", ">drift", ">peak", ">speed"], rows)
         say(
@@ -75,10 +101,12 @@ def _bits(record: Record) -> Text:
     if record.status == "error":
         return Text("ERROR", "bold red")
     same, differs = with_verdict(record, "same"), _by_interest(with_verdict(record, "differs"))
+    if not differs and not same:
+        return Text("not checked")
     if not differs:
-        return (
-            Text(f"same in {plural(len(same), 'check')}", "green") if same else Text("not checked")
-        )
+        cover = record_cover(record)
+        text = f"same for {cover}" if cover else f"same in {plural(len(same), 'check')}"
+        return Text(printable(text), "yellow" if barely_tried(record) else "green")
     broken = _by_interest(broken_claims(record))
     word, names = ("BROKEN", broken) if broken else ("differs", differs)
     for shown in range(len(names), 0, -1):
@@ -107,13 +135,16 @@ def _verdict(kernel: str, records: Sequence[Record]) -> str:
             text += f" ({worst.op}, {worst.dtype})."
     elif any(with_verdict(record, "same") for record in records):
         speed = mean_speed(timing for record in records for timing in record.timings)
-        text = f"{kernel} gave the same bits in every check of {plural(len(records), 'case')}"
+        results = [result for record in records for result in record.checks.values()]
+        same = {name for record in records for name in with_verdict(record, "same")}
+        named = (
+            listing(_by_interest(sorted(same))) if len(same) <= 3 else plural(len(same), "check")
+        )
+        text = f"{kernel} gave the same bits in {named}, over {plural(len(records), 'case')}"
+        text += f", but with {lost}" if (lost := left_out(results)) else ""
         text += f", at {speed:.2f}× torch's speed." if speed and kernel != "torch" else "."
     else:
         text = f"No chosen check applies to {kernel} here, so its bits are unchecked."
-    if elsewhere := [r.op for r in records if r not in varying and r.max_logit_drift]:
-        text += f" Where its {listing(elsewhere)} is the same and yet drifts, the cause is a shape"
-        text += " or schedule of the decoder that the case did not check."
     return text + (f" Its answer is wrong in {plural(wrong, 'case')}." if wrong else "")
 
 
@@ -145,6 +176,9 @@ def _failures(records: Sequence[Record]) -> None:
     for record in records:
         if record.status == "error":
             say(f"{record.case}: {record.reason}", indent=2)
+            frames = [line for line in (record.traceback or "").splitlines() if 'File "' in line]
+            if frames:
+                say(frames[-1].strip(), "dim", indent=4)
         if record.accurate is False and record.accuracy:
             say(f"{record.case}: {accuracy_problem(record)}", indent=2)
         for check in broken_claims(record):

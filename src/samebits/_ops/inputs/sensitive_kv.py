@@ -40,12 +40,12 @@ def with_pattern(ordinary: Tensor, pattern: Tensor) -> Tensor:
     return torch.where(pattern != 0, pattern, ordinary * SMALL)
 
 
-def cancel_in_scores(q: Tensor, k: Tensor) -> None:
+def cancel_in_scores(q: Tensor, k: Tensor, size: float = 2.0**8) -> None:
     """Give q·k large terms that cancel in pairs, which exposes the order along the head."""
     dim = q.shape[-1]
     pairs = dim // 8
     order = draws.permutation("score pairs", dim)
     left, right = order[:pairs], order[pairs : 2 * pairs]
     q[..., right] = q[..., left]
-    k[..., left] *= 2.0**8
+    k[..., left] *= size
     k[..., right] = -k[..., left]

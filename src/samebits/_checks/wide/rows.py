@@ -1,0 +1,50 @@
+"""The wide sweep of an op that treats each row by itself."""
+
+from functools import partial
+
+from samebits._checks.series import Round, Series
+from samebits._checks.wide import shared
+from samebits._checks.wide.shared import after, bands, crowded, growing, moved
+from samebits._ops.rows import RowOp
+from samebits._suites.case import Sweep, ladder
+from samebits._suites.schedule import Schedule
+
+threads, graph = shared.threads, shared.graph
+
+
+def batch(op: RowOp, sweep: Sweep) -> list[Series]:
+    def rotated(shift: int, size: int) -> Schedule:
+        return op.repeating(size).but(shift=shift % size)
+
+    # Below the top, calls that fill their last tile and calls that nearly do.
+    top = sweep.wide_batch
+    edges = [2, 4, 8, 16, *ladder(2, top), *(n for n in (top - 2, top - 1) if n > 1024)]
+    between = [n for n in (1536, 3000, 6000) if n < top]
+    series = [growing(edges, op.repeating, "M")]
+    series += [growing([*bands(top), *between], op.repeating, "M", turn=Round.BANDS)]
+    # A flaw may touch only a call's last row, and a tie shows it in only some rows.
+    return series + [
+        growing([*bands(top), *edges], partial(rotated, shift), "M", turn=Round.REPEATS)
+        for shift in range(1, op.passes)
+    ]
+
+
+def position(op: RowOp, sweep: Sweep) -> list[Series]:
+    return [moved((sweep.wide_batch // 4 + 1, sweep.wide_batch), op.repeating, "M = {}")]
+
+
+def neighbours(op: RowOp, sweep: Sweep) -> list[Series]:
+    return [crowded((sweep.wide_batch // 4 + 1, sweep.wide_batch), op.repeating, "M = {}")]
+
+
+def rerun(op: RowOp, sweep: Sweep) -> list[Series]:
+    firsts = {min(size, sweep.wide_batch) for size in (33, 1025, sweep.wide_batch)}
+    return shared.rerun(op, sweep) + [_after(op, size, process=False) for size in sorted(firsts)]
+
+
+def process(op: RowOp, sweep: Sweep) -> list[Series]:
+    return [_after(op, min(1025, sweep.wide_batch), process=True)]
+
+
+def _after(op: RowOp, rows: int, *, process: bool) -> Series:
+    return after(Schedule(batch=rows), f"{rows} rows", op.repeating(2), process=process)
