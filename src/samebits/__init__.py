@@ -1,11 +1,19 @@
 """Measure whether inference kernels give the same bits however the work is scheduled."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from samebits._api import assert_same_bits, check
 from samebits._invariant import Coverage, invariant
 from samebits._kernels.declare import declare
 from samebits._kernels.emulation import emulate
-from samebits._models.sampling import sample
 from samebits._records.record import CheckResult, Record, Timing, Witness
+
+if TYPE_CHECKING:
+    from samebits._models.sampling import sample
+
+# These import torch, which reading records must not.
+_ON_FIRST_USE = {"sample": "sampling"}
 
 __all__ = [
     "CheckResult",
@@ -20,3 +28,13 @@ __all__ = [
     "invariant",
     "sample",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'samebits' has no attribute {name!r}")
+    return getattr(import_module(f"samebits._models.{_ON_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
