@@ -1,4 +1,5 @@
-# On a hosted CPU runner only: a pull request's code must never reach the self-hosted GPUs.
+# On hosted CPU runners. A pull request can edit this file, so `runs-on` does not keep it off the
+# self-hosted GPUs. Their runner group does: see docs/nightly.md.
 name: pull request
 
 on:
@@ -18,10 +19,10 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
@@ -33,11 +34,11 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
         with:
           fetch-depth: 2 # the merge commit, and the base as its first parent
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
           cache: pip
@@ -56,7 +57,7 @@ jobs:
         shell: bash
         run: samebits compare base.jsonl change.jsonl --markdown | tee -a "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: records
           path: "*.jsonl"

@@ -25,7 +25,7 @@ def test_a_bad_night_is_archived_and_published_all_the_same(tmp_path):
     shard(tmp_path, "night-1", "3-of-4", record("c"))
     done = publish(tmp_path, "night-1")
     assert done.returncode == 1
-    for text in ("shard 4/4", "damaged", "1 case failed", "First night"):
+    for text in ("shard 4/4", "damaged", "1 case failed", "b crashes"):
         assert text in (tmp_path / "site/summary.md").read_text()
     archived = read_records(tmp_path / "archive/records/night-1.jsonl", pytest.fail)
     assert [one.kernel for one in archived] == ["a", "b", "c"]
