@@ -8,27 +8,35 @@ import sys
 from pathlib import Path
 
 from samebits._records.files import read_records
-from samebits._records.record import with_verdict
+from samebits._records.record import METHOD, with_verdict
 from samebits._tracking.export import differing_share
 
-from . import ROOT
-from .definition import CASE_IDS, SUITE, VERSION
+from . import BUILT, ROOT, SOURCES
+from .definition import CASES, SUITE, version
+
+
+def _run(out, *options):
+    """Whether the measured commit took the suite. Exit 1 is a failed case, which is a result."""
+    command = [sys.executable, "-m", "samebits", "run", SUITE, "--out", out, *options]
+    environment = os.environ | {"PYTHONPATH": "" if BUILT else os.pathsep.join(SOURCES)}
+    status = subprocess.run(command, cwd=ROOT, env=environment).returncode
+    if status not in ((0, 1, 2) if BUILT else (0, 1)):
+        raise RuntimeError(f"samebits run ended with status {status}")
+    return status != 2
 
 
 class _Measured:
-    params = (CASE_IDS,)
+    params = ([case.id for case in CASES],)
     param_names = ("case",)
-    version = VERSION
+    version = version(METHOD.bits)
     timeout = 4 * 3600  # for the one run that measures every case
 
     def setup_cache(self):
         """Runs once, in a temporary folder, for all the subclasses."""
         out = Path("records.jsonl").resolve()
-        command = [sys.executable, "-m", "samebits", "run", SUITE, "--out", out]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        status = subprocess.run(command, cwd=ROOT, env=environment).returncode
-        if status not in (0, 1):  # 1 is a failed case, which is a result
-            raise RuntimeError(f"samebits run ended with status {status}")
+        if not _run(out):  # an older commit may lack one of the suite's kernels
+            for kernel in dict.fromkeys(case.kernel for case in CASES):
+                _run(out, "--kernel", kernel)
         return {record.case: record for record in read_records(out, print)}
 
     def setup(self, records, case):
@@ -37,6 +45,12 @@ class _Measured:
             raise NotImplementedError(self.record.reason if self.record else "not on this device")
         if self.record.status == "error":
             raise RuntimeError(self.record.reason)
+        # asv takes `version` from this checkout alone, whichever commit it measures.
+        if self.method(self.record.method) != self.method(METHOD):
+            raise NotImplementedError("this commit measures by another method")
+
+    def method(self, method):
+        return method.bits
 
 
 def _or_skipped(value):
@@ -70,7 +84,11 @@ class Accuracy(_Measured):
 class Time(_Measured):
     """Each figure is the geometric mean of the medians at that phase's sizes."""
 
+    version = version(METHOD.cpu_time, METHOD.gpu_time)
     unit = "seconds"
+
+    def method(self, method):
+        return method.cpu_time if self.record.env.device_type == "cpu" else method.gpu_time
 
     def _seconds(self, phase):
         times = [timing.seconds for timing in self.record.timings if timing.phase == phase]

@@ -4,24 +4,14 @@ asv imports this in a new process for every figure, so nothing here may import t
 """
 
 import os
-import re
+import tomllib
 from hashlib import sha256
 from pathlib import Path
 
-import samebits
+from samebits._base.files import read_text
 from samebits._suites.suite import Selection, list_cases, load_suite, shipped_suites
 
 from . import ROOT
-
-_MEASURING_CODE = (
-    "_base/bits.py",
-    "_base/draws.py",
-    "_base/trees.py",
-    "_checks/*.py",
-    "_measure/*.py",
-    "_ops/**/*.py",
-)
-_COMMENTS_AND_LAYOUT = re.compile(r'""".*?"""|#[^\n]*|\s+', re.DOTALL)
 
 
 def _suite() -> str:
@@ -38,17 +28,16 @@ def _kernel_names(op: str, dtype: str, written: str) -> list[str]:
     return kernel_names(op, dtype, written)
 
 
-def _version() -> str:
-    """Of the sweeps and the code that measures. The kernels are what is under test, so not them."""
-    package = Path(samebits.__file__).parent
-    files = [path for pattern in _MEASURING_CODE for path in sorted(package.glob(pattern))]
-    code = [_COMMENTS_AND_LAYOUT.sub("", path.read_text("utf-8")) for path in files]
-    sweeps = sorted({repr((case.op, case.checks, case.sweep)) for case in _CASES})
-    return sha256(repr((code, sweeps)).encode()).hexdigest()
+def version(*methods: int) -> str:
+    """The methods' numbers, and a digest of the sweeps and checks as the suite writes them."""
+    suite = tomllib.loads(read_text(shipped_suites().get(SUITE) or Path(SUITE)))
+    tables = [suite, *suite.get("case", [])]
+    asked = sorted(
+        {repr(table[key]) for table in tables for key in table.keys() & {"sweep", "check"}}
+    )
+    return f"{'.'.join(map(str, methods))}-{sha256(repr(asked).encode()).hexdigest()[:12]}"
 
 
 SUITE = _suite()
 # The GPU's cases are listed on every machine: parameters that varied would erase the history.
-_CASES = list_cases(load_suite(SUITE), Selection(), True, _kernel_names)
-CASE_IDS = [case.id for case in _CASES]
-VERSION = _version()
+CASES = list_cases(load_suite(SUITE), Selection(), True, _kernel_names)

@@ -1,15 +1,18 @@
 import json
+import math
 import re
 import sysconfig
 
 import pytest
-from tiny_project import break_invariance, make_project, python
+from made_records import run
+from tiny_project import break_invariance, commit, make_project, python
 
 
-def test_the_version_follows_the_measurement_and_not_the_kernels(tmp_path):
-    environment = make_project(tmp_path) | {"PYTHONPATH": "src:benchmarks"}
-    code = "import sys, asv_suite.cases as c; assert 'torch' not in sys.modules; print(c.VERSION)"
+def test_the_version_follows_the_method_and_the_sweeps_and_not_the_source(tmp_path):
+    environment = make_project(tmp_path) | {"PYTHONPATH": "benchmarks"}
+    code = "import asv_suite.cases as c; print(c.Bits.version, 'torch' in c.sys.modules)"
     versions = [python(tmp_path, environment, "-c", code).stdout]
+    assert versions[0].endswith("False\n")
 
     def changes(name, old, new):
         text = (tmp_path / name).read_text()
@@ -18,28 +21,55 @@ def test_the_version_follows_the_measurement_and_not_the_kernels(tmp_path):
         versions.append(python(tmp_path, environment, "-c", code).stdout)
         return versions[-1] != versions[-2]
 
-    assert not changes("kernels/samebits_kernels/portable/__init__.py", "\nfrom ", "\nx = 1\nfrom ")
-    assert not changes("src/samebits/_base/draws.py", "\nimport ", "\n# a comment\nimport ")
+    (tmp_path / "src/samebits/_base/draws.py").unlink()
     assert not changes("benchmarks/suite.toml", '"torch", ', "")
-    assert changes("src/samebits/_base/draws.py", "\nimport ", "\nx = 1\nimport ")
+    assert changes("src/samebits/_records/record.py", "Method(bits=", "Method(bits=1")
     assert changes("benchmarks/suite.toml", "[1, 2, 8]", "[1, 2, 9]")
+
+
+def asv_in(folder, environment):
+    """asv builds and installs each commit itself. Only the dependencies are borrowed from here."""
+    config = json.loads((folder / "asv.conf.json").read_text()) | {"matrix": {}}
+    link = f"{{env_dir}}/lib/python{sysconfig.get_python_version()}/site-packages/borrowed.pth"
+    borrow = f"open('{link}', 'w').write('{sysconfig.get_path('purelib')}')"
+    config["install_command"].append(f'python -c "{borrow}"')
+    (folder / "asv.conf.json").write_text(json.dumps(config))
+
+    def asv(*arguments, check=True):
+        return python(folder, environment, "-m", "asv", *arguments, check=check)
+
+    asv("machine", "--yes")
+    return asv
+
+
+@pytest.mark.slow
+def test_an_older_commit_may_have_other_modules_kernels_and_methods(tmp_path):
+    environment = make_project(tmp_path)
+    for path in tmp_path.glob("src/**/*.py"):
+        path.write_text(path.read_text().replace("samebits._records", "samebits._stored"))
+    (tmp_path / "src/samebits/_records").rename(tmp_path / "src/samebits/_stored")
+    own = tmp_path / "src/samebits/_kernels/own.py"
+    own.write_text(own.read_text() + "\nKERNELS = [k for k in KERNELS if k.name != 'portable']\n")
+    stored = tmp_path / "src/samebits/_stored/record.py"
+    stored.write_text(stored.read_text().replace("Method(bits=", "Method(bits=1"))
+    commit(tmp_path, "As it once was")
+    run("git", "checkout", "HEAD^", "--", "src", "benchmarks", cwd=tmp_path)
+
+    asv_in(tmp_path, environment)("run", "-e", "--bench", "track_decode|fp64", "HEAD^!")
+    [path] = tmp_path.glob(".asv/results/*/*-virtualenv*.json")
+    results = json.loads(path.read_text())["results"]
+    (torch, portable, _), errors = (
+        results["cases.Time.track_decode"][0],
+        results["cases.Accuracy.track_fp64_error"][0],
+    )
+    assert torch > 0 and all(map(math.isnan, [portable, *errors]))
 
 
 @pytest.mark.slow
 def test_asv_continuous_flags_the_commit_that_breaks_invariance(tmp_path):
     environment = make_project(tmp_path)
     break_invariance(tmp_path)
-    # asv builds and installs each commit itself. Only the dependencies are borrowed from here.
-    config = json.loads((tmp_path / "asv.conf.json").read_text()) | {"matrix": {}}
-    link = f"{{env_dir}}/lib/python{sysconfig.get_python_version()}/site-packages/borrowed.pth"
-    borrow = f"open('{link}', 'w').write('{sysconfig.get_path('purelib')}')"
-    config["install_command"].append(f'python -c "{borrow}"')
-    (tmp_path / "asv.conf.json").write_text(json.dumps(config))
-
-    def asv(*arguments, check=True):
-        return python(tmp_path, environment, "-m", "asv", *arguments, check=check)
-
-    asv("machine", "--yes")
+    asv = asv_in(tmp_path, environment)
     done = asv("continuous", "-e", "--bench", "Bits.track_differing", "HEAD^", "HEAD", check=False)
     worse = re.findall(r"\| \+ .*?(track_\w+)\('rmsnorm/(\w+)/", done.stdout)
     assert set(worse) == {(f"track_differing_{n}", "portable") for n in ("checks", "share")}, (

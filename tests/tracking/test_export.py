@@ -98,7 +98,7 @@ def test_skipped_and_failed_cases_are_left_out(export, name):
 def test_what_a_model_record_lacks_is_left_out(export):
     case = model_record().case
     assert set(export("bencher", model_record())[case]) == {
-        *("differing-checks", "differing-share", "max-logit-drift")
+        *("differing-checks", "differing-share", "max-logit-drift", "untried-checks")
     }
     rows = export("csv", record(timings=()), model_record())
     assert [(row["check_ngram"], row["fp64_error"]) for row in rows[:2]] == [
@@ -114,17 +114,25 @@ def test_an_unknown_format_is_refused_with_the_choices(tmp_path):
 def test_emulated_records_and_declined_trials_are_marked(export):
     declined = record(checks={"batch": replace(SAME, trials=10, declined=9)}, timings=())
     rows = export("csv", emulated_record(), declined, model_record(error=0.05))
-    assert [(row["emulated"], row["left_out"], row["error_against"]) for row in rows[:3]] == [
-        ("h100", "", "fp64"),
-        ("", "batch: 9 of 10 trials declined", "fp64"),
-        ("", "", "fp32"),
-    ]
+    marks = [(row["emulated"], row["error_against"]) for row in rows[:3]]
+    assert marks == [("h100", "fp64"), ("", "fp64"), ("", "fp32")]
+    assert [row["left_out"] for row in rows[:2]] == ["", "batch: 9 of 10 trials declined"]
     assert list(export("bencher", emulated_record())) == [
         f"{emulated_record().case} (emulated h100)"
     ]
     assert all(
         "(emulated" in e["name"] for e in export("github-action-benchmark", emulated_record())
     )
+
+
+def test_every_format_says_what_a_verdict_rests_on(export):
+    batch = replace(SAME, trials=10, declined=2, counted={"M": (1, 257)})
+    thin = record(checks={"batch": batch, "layout": None})
+    lost = "batch: 2 of 10 trials declined; layout: not tried"
+    assert export("csv", thin)[0].items() >= {"cover": "M ≤ 257", "left_out": lost}.items()
+    assert export("github-action-benchmark", thin)[0]["extra"].endswith(f"M ≤ 257, {lost}")
+    measures = export("bencher", thin)[CASE]
+    assert (measures["lost-trials"], measures["untried-checks"]) == ({"value": 2}, {"value": 1})
 
 
 def in_a_process(*arguments, room=resource.RLIM_INFINITY, **options):

@@ -29,6 +29,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from command_line import samebits
+from samebits._records.record import Method
 
 
 @pytest.fixture
@@ -171,6 +172,61 @@ def test_digests_of_other_inputs_are_not_compared(gate):
     new = record(input_digest="99", output_digest="33")
     status, out = gate([record()], [new], "--fail-on-digest")
     assert status == 0 and "other inputs" in out
+
+
+def remeasured(result=SAME, **fields):
+    """As a release with more trials, and more keys in its sweep, measures the case."""
+    newer = {"method": Method(bits=2), "sweep": {"batch": [2, 4], "wide": None}}
+    return record(day=2, checks={"batch": replace(result, trials=9)}, **newer | fields)
+
+
+SHARP = replace(DIFFERS, witness=replace(WITNESS, other={"batch": 4, "sharp": True}))
+
+
+@pytest.mark.parametrize(
+    ("new", "status"),
+    [
+        (remeasured(replace(SAME, digest="cc", sizes=(4,))), 0),
+        (remeasured(max_logit_drift=0.5), 0),
+        (remeasured(replace(DIFFERS, wide=3)), 0),
+        (remeasured(SHARP), 0),
+        (remeasured(DIFFERS, sweep={"batch": [2, 4, 6]}), 0),
+        (remeasured(DIFFERS, input_digest="99", output_digest="33"), 0),
+        (remeasured(DIFFERS), 1),  # in a trial that the old method ran too
+        (remeasured(SHARP, output_digest="33"), 1),
+        (remeasured(SHARP, claims=("batch",)), 1),
+        (remeasured(SKIPPED), 1),
+        (remeasured(**WRONG), 1),
+        (remeasured(timings=timings(3e-3, 0.17)), 1),
+    ],
+)
+def test_a_change_of_method_is_named_and_excuses_only_what_it_could_explain(gate, new, status):
+    found, out = gate([record(sweep={"batch": [2, 4]})], [new], "--fail-on-digest")
+    assert found == status
+    assert "changed its inputs or method in 1 case" in out and "method 1 → 2" in out
+    assert "lost its accuracy" not in out
+
+
+def test_times_are_compared_only_by_one_timer(gate):
+    slower = {"timings": timings(3e-3, 0.17), "method": Method(gpu_time=2)}
+    status, out = gate([record(env=H100)], [record(env=H100, **slower)])
+    assert status == 0 and "samebits' timer differs" in out
+    assert gate([record()], [record(**slower)])[0] == 1
+
+
+@pytest.mark.parametrize("options", [[], ["--markdown"]])
+def test_a_pass_says_how_far_it_reaches_and_what_it_left_out(gate, options):
+    both = [
+        batch(counted={"M": (1, 512)}, declined=144),
+        record(k=9, checks={"batch": replace(SAME, counted={"M": (1, 8193)})}),
+        unmeasured("skipped", k=10),
+    ]
+    status, out = gate(both, both, *options)
+    assert status == 0
+    assert (
+        "mine: agreement reaches M ≤ 512 to 8,193; 1 of 3 cases skipped (out of luck); "
+        "only 15 of 16 checks tried; 144 of 146 trials declined"
+    ) in out
 
 
 def test_a_regression_comes_with_its_replay_command(gate):

@@ -121,6 +121,11 @@ def test_trust_says_how_little_was_tried(visit, records, caveat):
     assert caveat in shown and "gave the same bits" not in shown
 
 
+def test_trust_says_how_far_the_same_bits_reach(visit):
+    page = visit([record(checks={"batch": replace(SAME, counted={"M": (1, 257)})})])
+    assert "for M ≤ 257" in text(page, "#trust") and "M ≤ 257" in text(page, "#checks")
+
+
 def test_no_tick_stands_beside_a_case_that_still_fails(visit):
     page = visit([record(day=day, **BROKEN) for day in (1, 2)])
     assert text(page, "#changes .answer") == "! No regression in 1 case. 1 case still fails."

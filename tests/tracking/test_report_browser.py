@@ -50,6 +50,9 @@ def test_the_charts_plot_the_records(visit):
     assert zero < drift
     assert traces(page, "throughput")[0] == ["torch", [1, 4, 16, 256], [1, 2, 4, 16]]
     assert traces(page, "history", 1)[0] == ["torch", [0, 1, 2], [0.001] * 3]
+    page.evaluate("document.querySelector('.js-plotly-plot').id = 'first'")
+    page.screenshot(full_page=True)  # which resizes the page, and must not blank its charts
+    assert page.locator("#first").count() == 1
     assert page.locator("#history .annotation-text").all_text_contents() == ["torch 2.13.0 +1"]
     assert "driver none → 580" in page.locator("#timeline").inner_text()
     for section in ("throughput", "history"):

@@ -81,6 +81,11 @@ def _show(review: "Review", verdict: str, style: str) -> None:
                     say(change.text, indent=6)
                     if change.command:
                         say_command(change.command, indent=8)
+    if tried := summary.tried(review):
+        say()
+        say(f"{summary.TRIED}:", "bold")
+    for kernel, text in tried:
+        say(f"{kernel}: {text}", indent=2)
     if review.remarks:
         say()
     for remark in review.remarks:

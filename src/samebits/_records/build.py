@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from samebits._records.record import FORMAT, Env, Record, Timing
+from samebits._records.record import FORMAT, METHOD, Env, Record, Timing
 
 if TYPE_CHECKING:
     import torch
@@ -15,7 +15,7 @@ def new_record(device: "torch.device", env: Env | None = None, **fields: Any) ->
     from samebits._records.environment import describe_env, machine_name  # imports torch
 
     env = env or describe_env(device)
-    return Record(format=FORMAT, machine=machine_name(device), env=env, **fields)
+    return Record(format=FORMAT, method=METHOD, machine=machine_name(device), env=env, **fields)
 
 
 def timing_of(samples: Sequence[float], work: float, **fields: Any) -> Timing:

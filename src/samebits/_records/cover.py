@@ -25,6 +25,10 @@ def cover_of(counted: Mapping[str, Collection[int]]) -> str:
 
 
 def record_cover(record: Record) -> str | None:
+    return cover_of(agreed_sizes(record)) or None
+
+
+def agreed_sizes(record: Record) -> dict[str, set[int]]:
     """How far the checks that agreed went. Batch sizes are those of `batch`, where it ran."""
     counted: defaultdict[str, set[int]] = defaultdict(set)
     same = {name: record.checks[name].counted for name in with_verdict(record, "same")}
@@ -32,7 +36,7 @@ def record_cover(record: Record) -> str | None:
         for what in sizes.keys() & _BROAD:
             if what == "context" or name == "batch" or "batch" not in same:
                 counted[what].update(sizes[what])
-    return cover_of(counted) or None
+    return counted
 
 
 def gaps(results: Iterable[CheckResult]) -> str | None:

@@ -155,6 +155,18 @@ class Env(Struct, frozen=True, kw_only=True):
     matmul_tflop_s: float | None = None
 
 
+class Method(Struct, frozen=True, kw_only=True):
+    """The editions of how samebits measures. Figures compare only within one."""
+
+    bits: int = 1  # inputs, checks, references and drift
+    cpu_time: int = 1
+    gpu_time: int = 1
+
+
+# Raise a number in the commit that changes those figures for a kernel that did not change.
+METHOD = Method(bits=2, cpu_time=1, gpu_time=2)
+
+
 class Record(Struct, frozen=True, kw_only=True):
     format: int
     case: str
@@ -185,6 +197,7 @@ class Record(Struct, frozen=True, kw_only=True):
     output_digest: str | None = None
     timings: tuple[Timing, ...] = ()
     sweep: dict[str, Any] = {}
+    method: Method = Method()
     env: Env
 
 

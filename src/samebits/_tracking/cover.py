@@ -1,7 +1,12 @@
 """What a record's verdicts rest on: which checks it has, and which of them count as tried."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from samebits._records.cover import agreed_sizes, gaps
 from samebits._records.record import CheckResult, Record, lost_most
 from samebits._records.server import SERVER_CHECKS
+from samebits._records.wording import plural
 from samebits._suites.checks import CHECKS
 from samebits._suites.model_checks import MODEL_CHECKS
 from samebits._suites.ops import ROW_CHECKS, checks_of
@@ -52,6 +57,37 @@ def untried(record: Record) -> list[str]:
     """Those of them that were not chosen, were skipped, or are thin."""
     tried = [n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)]
     return [name for name in applicable(record) if name not in tried]
+
+
+def reach(records: Sequence[Record]) -> str:
+    """How far the checks that agreed went, from the least case to the most: "M ≤ 257 to 8,193"."""
+    largest: dict[str, set[int]] = {}
+    others = {}
+    for record in records:
+        for what, sizes in (counted := agreed_sizes(record)).items():
+            largest.setdefault(what, set()).update([max(sizes)] if sizes else [])
+        if not counted and (batch := record.checks.get("batch")) and batch.verdict == "same":
+            others[batch.cover] = None
+    ranges = [
+        f"{what} ≤ {min(own):,}" + f" to {max(own):,}" * (len(own) > 1)
+        for what, own in sorted(largest.items(), key=lambda item: (item[0] != "M", item[0]))
+        if own
+    ]
+    return ", ".join(ranges + [cover for cover in others if cover][:2])
+
+
+def shortfalls(records: Sequence[Record]) -> Iterator[str]:
+    """All that was not tried in these cases."""
+    if skipped := [record for record in records if record.status == "skipped"]:
+        [(reason, _)] = Counter(record.reason or "" for record in skipped).most_common(1)
+        share = f"{len(skipped):,} of {plural(len(records), 'case')} skipped"
+        yield share + (f" ({reason[:80]})" if reason else "")
+    ran = [record for record in records if record.status == "ok"]
+    if missed := sum(len(untried(record)) for record in ran):
+        total = sum(len(applicable(record)) for record in ran)
+        yield f"only {total - missed:,} of {plural(total, 'check')} tried"
+    if lost := gaps(result for record in ran for result in record.checks.values()):
+        yield lost
 
 
 def narrowing(name: str, old: CheckResult, new: CheckResult) -> str | None:

@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from samebits._records.record import Record, Timing, with_verdict
-from samebits._records.wording import record_left_out, shape_of
-from samebits._tracking.cover import oracle
+from samebits._records.cover import gaps
+from samebits._records.record import Record, Timing, trial_counts, with_verdict
+from samebits._records.wording import shape_of
+from samebits._tracking.cover import oracle, reach, untried
 from samebits._tracking.gate.summary import emulation
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -36,7 +37,8 @@ def to_csv(records: Sequence[Record]) -> str:
         case = _case_columns(record, checks)
         caveats = {
             "emulated": record.emulated,
-            "left_out": record_left_out(record),
+            "cover": reach([record]),
+            "left_out": _left_out(record),
             "error_against": None if record.error is None else oracle(record),
         }
         if number == 0:
@@ -68,6 +70,12 @@ def _case_columns(record: Record, checks: Sequence[str]) -> dict[str, object]:
     }
 
 
+def _left_out(record: Record) -> str:
+    notes = {name: gaps([result]) for name, result in record.checks.items()}
+    notes |= {name: notes.get(name) or "not tried" for name in untried(record)}
+    return "; ".join(f"{name}: {note}" for name, note in notes.items() if note)
+
+
 def _as_text(cell: object) -> object:
     risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
     return f"'{cell}" if risky else cell
@@ -77,7 +85,8 @@ def to_github(records: Sequence[Record]) -> str:
     """For github-action-benchmark's `customSmallerIsBetter`, so there is no throughput."""
     entries: list[dict[str, Any]] = []
     for name, record in _named(records):
-        notes = [record.env.torch and f"torch {record.env.torch}", record_left_out(record)]
+        version, cover = record.env.torch, reach([record])
+        notes = [version and f"torch {version}", cover and f"cover {cover}", _left_out(record)]
         extra = ", ".join([record.machine, *filter(None, notes)])
         for measure, unit, value in _numerics(record):
             entries.append({"name": f"{name} {measure}", "unit": unit, "value": value})
@@ -122,11 +131,14 @@ def _named(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
 def _numerics(record: Record) -> list[tuple[str, str, float]]:
     share = differing_share(record)
     differing_checks = None if share is None else len(with_verdict(record, "differs"))
+    lost = sum(sum(trial_counts(result)[1:]) for result in record.checks.values())
     measures = [
         ("differing-checks", "checks", differing_checks),
         ("differing-share", "share", share),
         ("max-logit-drift", "logits", record.max_logit_drift),
         ("fp64-error", "relative", record.error),
+        ("lost-trials", "trials", lost or None),
+        ("untried-checks", "checks", len(untried(record)) or None),
     ]
     return [(name, unit, value) for name, unit, value in measures if value is not None]
 

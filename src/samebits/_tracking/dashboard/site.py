@@ -16,6 +16,7 @@ from samebits._base.errors import UsageError
 from samebits._base.files import write_files
 from samebits._records import record as records
 from samebits._records import wording
+from samebits._records.cover import gaps
 from samebits._records.wording import grouped
 from samebits._suites.checks import CHECKS
 from samebits._tracking import cover
@@ -129,6 +130,11 @@ def _link(change: Change) -> str:
     return "?" + urlencode(view | ({"check": change.check} if change.check else {}))
 
 
+def _long_name_parts(text: str) -> list[str]:
+    """Cut where a line may break inside a name such as `my_engine.attention:paged_forward`."""
+    return re.split(r"(?<=\S{5}[._:/])(?=[a-z]\S{6})", text)
+
+
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "assets"),
@@ -142,11 +148,13 @@ def _environment() -> jinja2.Environment:
         "records": records,
         "summary": summary,
         "cover": cover,
+        "gaps": gaps,
         "trust": trust,
         "wrong_answer": rules.wrong_answer,
         "has_changed": data.has_changed,
         "case_name": case_name,
         "link": _link,
+        "long_name_parts": _long_name_parts,
         "by_shape": lambda cases: grouped(cases, lambda case: wording.shape_of(case.record)),
         "by_op_and_dtype": lambda cases: grouped(cases, lambda c: (c.record.op, c.record.dtype)),
         "in_check_order": lambda names: in_order(names, CHECKS),

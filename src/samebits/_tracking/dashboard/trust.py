@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from samebits._records.wording import grouped, left_out, mean_speed, plural
-from samebits._tracking.cover import applicable, untried
+from samebits._records.wording import grouped, mean_speed, plural
+from samebits._tracking.cover import reach, shortfalls
 from samebits._tracking.dashboard.history import STATES, State
 from samebits._tracking.dashboard.page import Standing
 from samebits._tracking.gate.summary import kernel_name, some
@@ -27,6 +27,7 @@ class Trust:
     state: State
     outdated: bool  # it would be trusted, had it run lately
     summary: str
+    reach: str
     caveats: list[str]
     speed: float | None
     chips: dict[str, list[Chip]]  # by op
@@ -64,6 +65,7 @@ def _trust(kernel: str, cases: Sequence[Standing]) -> Trust:
         state,
         state == "partial" and _worst(case.state for case in cases) == "same",
         f"{word} in {count} of {plural(len(cases), 'case')}" if count else "nothing differed",
+        reach([case.record for case in cases]) if state in ("same", "partial") else "",
         list(_caveats(cases)),
         mean_speed(timing for case in cases for timing in case.record.timings),
         chips,
@@ -71,21 +73,11 @@ def _trust(kernel: str, cases: Sequence[Standing]) -> Trust:
 
 
 def _caveats(cases: Sequence[Standing]) -> Iterator[str]:
-    def share(count: int) -> str:
-        return f"{count:,} of {plural(len(cases), 'case')}"
-
-    if skipped := [case.record for case in cases if case.state == "skipped"]:
-        [(reason, _)] = Counter(record.reason or "" for record in skipped).most_common(1)
-        yield f"{share(len(skipped))} skipped" + (f" ({reason[:80]})" if reason else "")
-    ran = [case.record for case in cases if case.record.status == "ok"]
-    if missed := sum(len(untried(record)) for record in ran):
-        total = sum(len(applicable(record)) for record in ran)
-        yield f"only {total - missed:,} of {plural(total, 'check')} tried"
-    if trials := left_out(result for record in ran for result in record.checks.values()):
-        yield trials
+    yield from shortfalls([case.record for case in cases])
+    total = plural(len(cases), "case")
     for why, own in sorted(grouped(cases, lambda case: case.outdated or "").items())[-3:]:
         if why:
-            yield why if len(own) == len(cases) else f"{share(len(own))} {why}"
+            yield why if len(own) == len(cases) else f"{len(own):,} of {total} {why}"
 
 
 def trust_sentence(rows: Sequence[Trust]) -> str:

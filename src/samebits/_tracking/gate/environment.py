@@ -32,7 +32,14 @@ def hardware(record: Record) -> tuple[object, ...]:
 
 def timed_alike(old: Record, new: Record) -> bool:
     """Whether times can be compared. The host's CPU counts on a GPU too: it does the launching."""
-    return hardware(old) == hardware(new) and old.env.cpu == new.env.cpu
+    timer = "cpu_time" if new.env.device_type == "cpu" else "gpu_time"
+    same_timer = getattr(old.method, timer) == getattr(new.method, timer)
+    return same_timer and hardware(old) == hardware(new) and old.env.cpu == new.env.cpu
+
+
+def other_method(old: Record, new: Record) -> bool:
+    """Whether samebits itself changed its inputs or checks between the two."""
+    return old.method.bits != new.method.bits
 
 
 def env_changes(pairs: Iterable[tuple[Env, Env]]) -> list[str]:

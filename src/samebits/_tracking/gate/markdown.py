@@ -26,6 +26,9 @@ def to_markdown(review: Review, verdict: str) -> str:
             room -= sum(len(line.encode()) for line in own)
             lines += own
         lines += [f"- and {len(found) - len(shown):,} more"] * (len(found) > len(shown))
+    if tried := summary.tried(review):
+        lines += ["", f"### {summary.TRIED}", ""]
+        lines += [f"- {_prose(kernel[-300:])}: {_prose(text)}" for kernel, text in tried]
     for remark in review.remarks:
         lines += ["", remark]
     return "\n".join(lines) + "\n"
@@ -50,7 +53,7 @@ def _finding_lines(finding: Finding, review: Review, room: int) -> Iterator[str]
 def _prose(text: str) -> str:
     """Plain words as they are. A user's text could be markup, a link or a mention: it is code."""
     plain = re.fullmatch(
-        r"(?:[A-Za-z]|\d[\d,]* )(?:[A-Za-z0-9 ,;()=×→µ%'-]|[:.] |\.\d|\B_\B)*", text
+        r"(?:[A-Za-z]|\d[\d,]* )(?:[A-Za-z0-9 ,;()=×≤→µ%'-]|[:.] |\.\d|\B_\B)*", text
     )
     return text if plain and "www." not in text.lower() and "__" not in text else _code(text)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from samebits._records.record import Record
 from samebits._records.wording import plural
-from samebits._tracking.gate.environment import env_changes, hardware, timed_alike
+from samebits._tracking.gate.environment import env_changes, hardware, other_method, timed_alike
 from samebits._tracking.gate.ledger import Ledger, Pair
 from samebits._tracking.gate.rules import Change, Kind, case_changes
 from samebits._tracking.gate.speed import speed_changes
@@ -17,6 +17,7 @@ class Review:
     new: list[Record]
     cases: int  # those that vanished too
     elsewhere: int  # of those, measured before only on other hardware
+    remeasured: int  # of those, measured before by another method
     changes: list[Change]
     environment: list[str]
     remarks: list[str] = field(default_factory=list)  # on what was and was not compared
@@ -34,18 +35,21 @@ def review(pairs: Iterable[Pair]) -> Review:
     slowdowns, remarks = speed_changes(timed)
     if untimed := sum(not timed_alike(*pair) for pair in measured):
         remarks.append(
-            f"Speed was not compared in {plural(untimed, 'case')}, because the hardware or the "
-            "thread count differs."
+            f"Speed was not compared in {plural(untimed, 'case')}, because the hardware, the "
+            "thread count or samebits' timer differs."
         )
     if any(new.server for _, new in measured):
         remarks.append("A server's speed is not gated, since its load is not known.")
+    remeasured = [(o.measured, n) for o, n in both if o.measured and other_method(o.measured, n)]
+    methods = {f"method {old.method.bits} → {new.method.bits}" for old, new in remeasured}
     return Review(
         [old.last for old, _ in pairs if old],
         [new for _, new in pairs if new],
         len(pairs),
         elsewhere,
+        len(remeasured),
         [change for pair in pairs for change in case_changes(*pair)] + slowdowns,
-        env_changes((old.last.env, new.env) for old, new in both),
+        sorted(methods) + env_changes((old.last.env, new.env) for old, new in both),
         remarks,
     )
 

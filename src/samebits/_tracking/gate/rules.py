@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
+from samebits._records.cover import gaps
 from samebits._records.record import Record, broken_claims, failed, faults, with_verdict
 from samebits._records.wording import accuracy_problem, figure, left_out, listing
 from samebits._tracking.cover import applies, narrowing, oracle
-from samebits._tracking.gate.environment import hardware
+from samebits._tracking.gate.environment import hardware, other_method
 
 Kind = Literal["regression", "digest", "failing", "note", "improvement"]
 # Worst first. Each reads after a kernel's name.
@@ -34,6 +35,7 @@ DRIFT_GROWTH = 2  # 16-bit logits move in whole ULPs, so a doubling is the small
 _UNSTEADY = frozenset({"rerun", "process"})  # who differs in these gives other bits in every run
 _EVIDENCE = ("text", "tokens", "logprobs")  # what a server's replies hold, weakest first
 _ELSEWHERE = "the earlier record is from other hardware"
+_REMEASURED = "the change of method could explain it"
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,8 @@ def case_changes(old: Baseline | None, new: Record | None) -> Iterator[Change]:
         yield from _faults(measured, new)
         yield from _claims(measured, new)
         if last and measured:
-            why = _ungated(measured, new)
             for change in _on_bits(last if last.status == "ok" else measured, measured, new):
+                why = _ungated(measured, new, change)
                 yield _excused(change, why) if why and change.kind != "note" else change
         if not failed(new) and last is None:
             yield Change("improvement", "is new", new, "newly measured")
@@ -88,15 +90,53 @@ def case_changes(old: Baseline | None, new: Record | None) -> Iterator[Change]:
             yield Change("improvement", "improved", new, text)
 
 
-def _ungated(old: Record, new: Record) -> str | None:
-    """Why this case's bits say nothing about a change in the code."""
+def _ungated(old: Record, new: Record, change: Change) -> str | None:
+    """Why this change in the bits says nothing about a change in the code."""
     if new.control:
         return "it is a control"
     if hardware(old) != hardware(new):
         return _ELSEWHERE
     if _UNSTEADY.intersection(with_verdict(old, "differs")):
         return "it already differed between reruns"
+    if other_method(old, new) and not _beyond_method(old, new, change):
+        return _REMEASURED
     return None
+
+
+def _beyond_method(old: Record, new: Record, change: Change) -> bool:
+    """Whether the earlier method would have seen this change too."""
+    if change.topic == "is checked less":
+        return True
+    if _differ(old.input_digest, new.input_digest):
+        return False
+    if _differ(old.output_digest, new.output_digest):  # so the kernel's own bits have moved
+        return True
+    if change.topic != "began to differ":
+        return False
+    result = new.checks[change.check or ""]
+    sharp = result.witness and result.witness.other.get("sharp")
+    # A check that differs in its basic sweep never gets to the wide one.
+    return not (result.wide or sharp or _other_sweep(old, new))
+
+
+def _differ(before: str | None, after: str | None) -> bool:
+    return bool(before and after and before != after)
+
+
+def _other_sweep(old: Record, new: Record) -> bool:
+    """A release may add keys to the sweep, which older records then lack."""
+    if not other_method(old, new):
+        return old.sweep != new.sweep
+    return any(new.sweep.get(key) != value for key, value in old.sweep.items())
+
+
+def _conditions(old: Record, new: Record) -> str:
+    """What else changed, to stand after a finding."""
+    if other_method(old, new):
+        return ", by another method"
+    if _differ(old.input_digest, new.input_digest):
+        return ", on other inputs"
+    return ", on a different sweep" if _other_sweep(old, new) else ""
 
 
 def _excused(change: Change, why: str) -> Change:
@@ -113,6 +153,8 @@ def _accuracy(old: Record | None, new: Record) -> Iterator[Change]:
     was = old.accurate if old else None
     if new.accurate is False:
         lead = {False: "still gives a", True: "lost its accuracy, with a", None: "gives a"}[was]
+        if old and was and other_method(old, new):
+            lead = "passed by samebits' other method, and by this one gives a"
         kind: Kind = "failing" if was is False else "regression"
         yield Change(kind, "gives a wrong answer", new, f"{lead} {wrong_answer(new)}")
     elif new.accurate and was is False:
@@ -148,8 +190,7 @@ def _newly_differing(topic: Topic, old: Record | None, new: Record, name: str) -
     result, before = new.checks[name], old.checks.get(name) if old else None
     text = f"breaks its claim to {name}"
     if old and before and before.verdict == "same":
-        text = f"{name} went from same to differs"
-        text += ", on a different sweep" if old.sweep != new.sweep else ""
+        text = f"{name} went from same to differs{_conditions(old, new)}"
     detail = result.witness.text if result.witness else result.evidence
     return Change("regression", topic, new, f"{text}: {detail}" if detail else text, name)
 
@@ -174,6 +215,10 @@ def _verdicts(old: Record, new: Record) -> Iterator[Change]:
     same = [name for name in with_verdict(new, "same") if name in differed]
     if mended := [n for n in same if not narrowing(n, old.checks[n], new.checks[n])]:
         text = f"now gives the same bits in {listing(mended)}"
+        for name in mended:
+            result = new.checks[name]
+            if notes := ", ".join(filter(None, [result.cover, gaps([result])])):
+                text += f"; {name}: {notes}"
         yield Change("improvement", "improved", new, text, mended[0])
 
 
@@ -208,8 +253,7 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
         yield Change("note", "changed", new, text)
     elif after > DRIFT_GROWTH * before:
         text = f"logit drift grew from {figure(before)} to {figure(after)}"
-        text += f", past the bound of {DRIFT_GROWTH}×"
-        text += ", on a different sweep" if old.sweep != new.sweep else ""
+        text += f", past the bound of {DRIFT_GROWTH}×{_conditions(old, new)}"
         yield Change("regression", "drifts more", new, text)
     elif before > DRIFT_GROWTH * after:
         text = f"logit drift fell from {figure(before)} to {figure(after)}"
@@ -217,23 +261,19 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
 
 
 def _digests(old: Record, new: Record) -> Iterator[Change]:
-    def changed(before: str | None, after: str | None) -> bool:
-        return bool(before and after and before != after)
-
-    if changed(old.input_digest, new.input_digest):
-        yield Change(
-            "note", "changed", new, "other inputs, so the output digests cannot be compared"
-        )
-    elif changed(old.output_digest, new.output_digest):
+    if _differ(old.input_digest, new.input_digest):
+        text = "other inputs, so the output digests cannot be compared"
+        yield Change("note", "changed", new, text)
+    elif _differ(old.output_digest, new.output_digest):
         text = f"output digest {old.output_digest} → {new.output_digest}"
         yield Change("digest", "has other output bits", new, text)
-    elif old.sweep == new.sweep:
+    elif old.sweep == new.sweep and not other_method(old, new):
         # The output digest covers a few small calls. The checks' digests cover every trial.
         names = [
             name
             for name, result in new.checks.items()
             if (before := old.checks.get(name))
-            and changed(before.digest, result.digest)
+            and _differ(before.digest, result.digest)
             and (before.verdict, before.sizes) == (result.verdict, result.sizes)
             and left_out([before]) == left_out([result])
         ]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from samebits._records.record import Record
 from samebits._records.wording import grouped, listing, plural
+from samebits._tracking.cover import reach, shortfalls
 from samebits._tracking.gate.review import Review
 from samebits._tracking.gate.rules import TOPICS, Change, Kind, Topic
 from samebits._tracking.runs import time_of
@@ -16,6 +17,8 @@ TITLES: dict[Kind, str] = {
     "note": "Shown, but not gated",
     "improvement": "Improvements and new cases",
 }
+TRIED = "What was tried"
+_MOST_TRIED = 20
 _NAMED = 3  # kernels in a headline, and ops or runs in a line
 
 
@@ -101,7 +104,25 @@ def headline(review: Review, quote: Callable[[str], str] = str) -> str:
             f" {plural(review.elsewhere, 'case')} ran only on other hardware before, so only "
             "crashes, wrong answers and claims were gated there."
         )
+    if review.remeasured:
+        text += (
+            f" samebits changed its inputs or method in {plural(review.remeasured, 'case')}, so "
+            "what that could explain is shown but not gated."
+        )
     return text
+
+
+def tried(review: Review) -> list[tuple[str, str]]:
+    """For each kernel, how far its `same`s reach and what they leave out. Gaps come first."""
+    rows = []
+    for kernel, own in grouped(review.new, kernel_name).items():
+        lost, cover = list(shortfalls(own)), reach(own)
+        if lost or cover:
+            rows.append((not lost, kernel, [f"agreement reaches {cover}"] * bool(cover) + lost))
+    lines = [(kernel, "; ".join(parts)) for _, kernel, parts in sorted(rows)]
+    if rest := lines[_MOST_TRIED:]:
+        return [*lines[:_MOST_TRIED], (plural(len(rest), "more kernel"), "see samebits show")]
+    return lines
 
 
 def when(record: Record) -> str:

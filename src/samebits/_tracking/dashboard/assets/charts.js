@@ -152,5 +152,10 @@ for (const id of Object.keys(SECTIONS)) {
   document.querySelector(`#${id} .pickers`).addEventListener("input", () => go(choicesIn(id)));
 }
 document.addEventListener("view", redraw);
-addEventListener("resize", redraw);
+// Only once the size has settled: a screenshot or a print resizes the page for a moment.
+let resizing;
+addEventListener("resize", () => {
+  clearTimeout(resizing);
+  resizing = setTimeout(() => innerWidth > 100 && redraw(), 300);
+});
 redraw();
