@@ -13,6 +13,7 @@ AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
+PROPERTIES = ("tests/kernels/test_properties.py", "-k", "portable")
 CLAIMS = "tests/core/test_checks.py::test_portable_keeps_its_claims"
 
 
@@ -24,12 +25,13 @@ def run_tests(variables, *tests):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("threads", ["1", pytest.param("2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", ["1", "2"])
 def test_avx2(threads):
     claims = [CLAIMS] if threads == "2" else []
-    run_tests(AVX2 | {"OMP_NUM_THREADS": threads}, "tests/kernels/test_portable.py", *claims)
+    run_tests(AVX2 | {"OMP_NUM_THREADS": threads}, *PROPERTIES, *claims)
 
 
 @pytest.mark.slow
 def test_no_vector_instructions():
-    run_tests({"ATEN_CPU_CAPABILITY": "default"}, "tests/kernels/test_portable.py")
+    run_tests({"ATEN_CPU_CAPABILITY": "default"}, *PROPERTIES)

@@ -1,35 +1,18 @@
-"""The portable kernels by themselves, over odd shapes. `test_portable_cpus.py` runs this again."""
+"""What `cpu` and `portable` both promise, over odd shapes."""
 
 from itertools import accumulate
 
+import cpu_twins
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from kernel_testing import bits, cancelling, draw, dtypes, indices, quick, seeds, with_threads
 
-from samebits_kernels import PagedBatch, portable
+from samebits_kernels import PagedBatch, cpu, portable
 from samebits_kernels._dense import paged_from_mask
 
-quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
-seeds = st.integers(0, 2**16)
-
-
-def draw(seed, dtype, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def bits(x):
-    return x.contiguous().view(torch.uint8)
-
-
-def with_threads(count, function, *args):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        return function(*args)
-    finally:
-        torch.set_num_threads(before)
+both = pytest.mark.parametrize("kernels", [cpu, portable], ids=["cpu", "portable"])
 
 
 def assert_rows_stand_alone(kernel, x):
@@ -48,20 +31,14 @@ def assert_close(out, exact, fp32_terms=0):
     assert (out - exact).norm() <= bound * exact.norm().clamp_min(1)
 
 
-def cancelling(seed, dtype, m, k, n):
-    """Operands whose exact product is 0, so that a result is its rounding errors alone."""
-    order = torch.randperm(2 * k, generator=torch.Generator().manual_seed(seed))
-    a, b = draw(seed, dtype, m, k) ** 3, draw(seed + 1, dtype, n, k)
-    return torch.cat([a, -a], 1)[:, order], torch.cat([b, b], 1)[:, order].T
-
-
+@both
 @quick
 @given(seeds, dtypes, st.integers(1, 70), st.integers(1, 700), st.integers(1, 200))
-def test_matmul(seed, dtype, m, k, n):
+def test_matmul(kernels, seed, dtype, m, k, n):
     a, b = cancelling(seed, dtype, m, k, n)
-    assert_rows_stand_alone(lambda x: portable.matmul(x, b), a)
-    assert torch.equal(bits(portable.matmul(a, b)), bits(portable.matmul(a, b.contiguous())))
-    assert_close(portable.matmul(a.abs(), b.abs()), a.double().abs() @ b.double().abs(), 2 * k)
+    assert_rows_stand_alone(lambda x: kernels.matmul(x, b), a)
+    assert torch.equal(bits(kernels.matmul(a, b)), bits(kernels.matmul(a, b.contiguous())))
+    assert_close(kernels.matmul(a.abs(), b.abs()), a.double().abs() @ b.double().abs(), 2 * k)
 
 
 def test_the_row_comparison_catches_a_change_of_order():
@@ -84,34 +61,33 @@ def test_fp8_matmul(seed, m, k, n):
     assert (portable.matmul_fp8(a.abs(), weight.T, scale) - exact).norm() < exact.norm() / 8
 
 
+@both
 @quick
 @given(seeds, dtypes, st.integers(1, 9), st.integers(1, 300) | st.integers(30_000, 70_000))
-def test_row_ops(seed, dtype, m, width):
+def test_row_ops(kernels, seed, dtype, m, width):
     x, weight = 3 * draw(seed, dtype, m, width), draw(seed + 1, dtype, width)
     for name in ("softmax", "log_softmax"):
-        kernel = getattr(portable, name)
+        kernel = getattr(kernels, name)
         assert_rows_stand_alone(kernel, x)
         assert_close(kernel(x), getattr(torch, name)(x.double(), -1))
         padded = torch.nn.functional.pad(x, (0, 37), value=-torch.inf)
         assert torch.equal(bits(kernel(padded)[:, :width]), bits(kernel(x)))
-    assert_rows_stand_alone(lambda rows: portable.rmsnorm(rows, weight, 1e-5), x)
+    assert_rows_stand_alone(lambda rows: kernels.rmsnorm(rows, weight, 1e-5), x)
     exact = torch.rms_norm(x.double(), [width], weight.double(), 1e-5)
-    assert_close(portable.rmsnorm(x, weight, 1e-5), exact)
+    assert_close(kernels.rmsnorm(x, weight, 1e-5), exact)
 
 
-def test_a_nan_spoils_its_own_row_only():
+@both
+def test_a_nan_spoils_its_own_row_only(kernels):
     x = draw(0, torch.float32, 3, 50)
     x[1, 7] = torch.nan
     weight = torch.ones(50)
-    for out in (portable.softmax(x), portable.log_softmax(x), portable.rmsnorm(x, weight, 1e-5)):
+    for out in (kernels.softmax(x), kernels.log_softmax(x), kernels.rmsnorm(x, weight, 1e-5)):
         assert out[1].isnan().all()
         assert out[[0, 2]].isfinite().all()
 
 
-def indices(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
+@both
 @quick
 @given(
     seed=seeds,
@@ -126,7 +102,7 @@ def indices(values):
     softcap=st.none() | st.just(2.0),
 )
 def test_attention_equals_decoding_each_path(
-    seed, dtype, requests, kv_heads, group, dim, page, tree, window, softcap
+    kernels, seed, dtype, requests, kv_heads, group, dim, page, tree, window, softcap
 ):
     generator = torch.Generator().manual_seed(seed)
     pages = 50 // page + 1
@@ -150,9 +126,7 @@ def test_attention_equals_decoding_each_path(
         max_kv_len=49,
         parents=indices(parents) if tree else None,
     )
-    out = with_threads(
-        2, lambda: portable.attention(q, k, v, batch, window=window, softcap=softcap)
-    )
+    out = with_threads(2, lambda: kernels.attention(q, k, v, batch, window=window, softcap=softcap))
 
     for own, start, (prefix, new) in zip(table, starts, requests, strict=False):
         for node in range(new):
@@ -171,8 +145,11 @@ def test_attention_equals_decoding_each_path(
                 max_query_len=1,
                 max_kv_len=len(seen),
             )
-            alone = portable.attention(query, keys[None], values[None], single, softcap=softcap)
+            alone = kernels.attention(query, keys[None], values[None], single, softcap=softcap)
             assert torch.equal(bits(result), bits(alone[0]))
+            if kernels is cpu:
+                twin = cpu_twins.attention(query[0], keys, values, softcap)
+                assert torch.equal(bits(result), bits(twin))
             keys, values = (x.double().repeat_interleave(group, 1) for x in (keys, values))
             scores = (keys * query).sum(-1, keepdim=True) * dim**-0.5
             scores = softcap * (scores / softcap).tanh() if softcap else scores
@@ -194,17 +171,18 @@ def test_any_dense_mask_can_be_served(seed, size, length, keys, causal):
     assert_close(portable.attention(*arguments), exact.transpose(1, 2).flatten(0, 1)[rows])
 
 
+@both
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda x: portable.matmul(x.double(), x.double()), "expected fp32"),
-        (lambda x: portable.matmul(x, x.half()), "share a dtype"),
-        (lambda x: portable.matmul(x, x[:2]), "b.K, N"),
-        (lambda x: portable.softmax(x[0]), "x.M, W"),
-        (lambda x: portable.rmsnorm(x, x[0, :2], 1e-5), "weight"),
-        (lambda x: portable.softmax(x[:1, :1].expand(1, 2**22 + 1)), "overflow"),
+        (lambda kernels, x: kernels.matmul(x.double(), x.double()), "expected fp32"),
+        (lambda kernels, x: kernels.matmul(x, x.half()), "share a dtype"),
+        (lambda kernels, x: kernels.matmul(x, x[:2]), "b.K, N"),
+        (lambda kernels, x: kernels.softmax(x[0]), "x.M, W"),
+        (lambda kernels, x: kernels.rmsnorm(x, x[0, :2], 1e-5), "weight"),
+        (lambda kernels, x: kernels.softmax(x[:1, :1].expand(1, 2**22 + 1)), "overflow"),
     ],
 )
-def test_what_cannot_be_kept_invariant_is_refused(call, cause):
+def test_what_cannot_be_kept_invariant_is_refused(kernels, call, cause):
     with pytest.raises(ValueError, match=cause):
-        call(torch.ones(4, 4))
+        call(kernels, torch.ones(4, 4))

@@ -1,0 +1,65 @@
+"""Digests of the CPU kernels on inputs that are the same everywhere. Run it to print them."""
+
+import json
+import sys
+from hashlib import sha256
+
+import torch
+from kernel_testing import bits, indices
+
+from samebits._base import draws
+from samebits_kernels import PagedBatch, cpu
+from samebits_kernels.cpu._activations import FORMULAS, activation
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def _matmul(dtype):
+    for m, k, n in [(1, 576, 200), (5, 128, 64), (8, 64, 40), (7, 333, 45), (150, 2100, 70)]:
+        a, weight = (draws.spread(f"{size}", 3, size, k).to(dtype) / 8 for size in (m, n))
+        yield cpu.matmul(a, weight.T)
+        yield cpu.matmul(a, weight.T.contiguous())
+
+
+def _rows(dtype):
+    for width in (1, 77, 5000):
+        x, gain = (4 * draws.normal("x", 9, width)).to(dtype), draws.normal("g", width).to(dtype)
+        x[0, 0], x[1, 0], x[2] = torch.nan, -torch.inf, x[2] * 2.0**-20
+        yield from (cpu.softmax(x), cpu.log_softmax(x), cpu.rmsnorm(x, gain, 1e-5))
+
+
+def _attention(dtype):
+    for dim in (64, 20):
+        q = draws.normal("q", 46, 6, dim).to(dtype)
+        k, v = (draws.normal(seed, 60, 16, 2, dim).to(dtype) for seed in "kv")
+        batch = PagedBatch(
+            block_table=draws.permutation("pages", 60).view(3, 20).int(),
+            query_start=indices([0, 1, 6, 46]),
+            kv_len=indices([300, 77, 40]),
+            max_query_len=40,
+            max_kv_len=300,
+            parents=indices([-1, -1, 0, 0, 2, 1, *range(-1, 39)]),
+        )
+        yield cpu.attention(q, k, v, batch)
+        yield cpu.attention(q, k, v, batch, window=33, softcap=2.0)
+
+
+def _activations(dtype):
+    x = draws.spread("x", 7, 3001).to(dtype)
+    names = FORMULAS if dtype == torch.float32 else ["silu"]  # the dtypes share every formula
+    return (activation(x, name) for name in names)
+
+
+FAMILIES = {"matmul": _matmul, "rows": _rows, "attention": _attention, "activations": _activations}
+
+
+def digest(tensors):
+    return sha256(b"".join(bits(x).numpy().tobytes() for x in tensors)).hexdigest()[:16]
+
+
+def digests(dtype):
+    return {family: digest(outputs(DTYPES[dtype])) for family, outputs in FAMILIES.items()}
+
+
+if __name__ == "__main__":
+    print(json.dumps({dtype: digests(dtype) for dtype in sys.argv[1:] or DTYPES}, indent=2))

@@ -1,0 +1,223 @@
+"""The CPU kernels follow their written order, on any CPU, and survive bad input and odd hosts."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import cpu_digests
+import cpu_twins
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from kernel_testing import bits, cancelling, draw, dtypes, indices, quick, seeds, with_threads
+from torch.nn import functional
+
+from samebits_kernels import PagedBatch, cpu
+from samebits_kernels.cpu._activations import FORMULAS, activation
+
+HERE = Path(__file__).parent
+GOLDEN = json.loads((HERE / "cpu_digests.json").read_text())
+
+
+def same(a, b):
+    return a.shape == b.shape and torch.equal(bits(a), bits(b))
+
+
+def python(*arguments, kernels=HERE.parents[1] / "kernels", **variables):
+    paths = os.pathsep.join(map(str, (kernels, HERE.parents[1] / "src", HERE)))
+    environment = os.environ | {"PYTHONPATH": paths} | variables
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@quick
+@given(seeds, dtypes, st.integers(1, 20), st.integers(1, 150), st.integers(1, 90))
+@example(0, torch.bfloat16, 1, 64, 72)
+@example(0, torch.float32, 4, 32, 64)
+@example(0, torch.float16, 140, 1100, 3)
+def test_matmul_has_its_twins_bits(seed, dtype, m, k, n):
+    a, b = cancelling(seed, dtype, m, k, n)
+    twin = cpu_twins.matmul(a, b)
+    assert same(cpu.matmul(a, b), twin) and same(cpu.matmul(a, b.contiguous()), twin)
+
+
+def test_the_twin_tells_one_order_from_another():
+    a, b = cancelling(0, torch.bfloat16, 3, 100, 8)
+    one_chain = cpu_twins.chain(cpu_twins.wide(a), cpu_twins.wide(b))
+    assert not same(cpu.matmul(a, b), cpu_twins.rounded(one_chain, a))
+
+
+@quick
+@given(seeds, dtypes, st.integers(1, 5), st.integers(1, 3000), st.sampled_from([0.01, 3, 40]))
+def test_row_ops_have_their_twins_bits(seed, dtype, m, width, spread):
+    x, weight = spread * draw(seed, dtype, m, width), draw(seed + 1, dtype, width)
+    assert same(cpu.softmax(x), cpu_twins.softmax(x))
+    assert same(cpu.log_softmax(x), cpu_twins.log_softmax(x))
+    assert same(cpu.rmsnorm(x, weight, 1e-5), cpu_twins.rmsnorm(x, weight, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", GOLDEN)
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_this_cpu_gives_the_golden_digests(dtype, threads):
+    assert with_threads(threads, cpu_digests.digests, dtype) == GOLDEN[dtype]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="needs an x86-64 CPU")
+def test_plain_x86_64_gives_the_golden_digests():
+    """With no FMA and no fp16 instructions, so fp16 takes code of its own."""
+    plain = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "ATEN_CPU_CAPABILITY": "default"}
+    found = json.loads(python(HERE / "cpu_digests.py", "fp32", "fp16", **plain).stdout)
+    assert found == {dtype: GOLDEN[dtype] for dtype in found}
+
+
+@pytest.mark.slow
+def test_the_other_vector_width_gives_the_golden_digests(tmp_path):
+    """AVX-512's tiles on a CPU without it, or AVX2's on one with it."""
+    code = """if True:
+        from samebits_kernels.cpu import _vector
+        _vector.LANES = 24 - _vector.LANES
+        import cpu_digests, json
+        print(json.dumps(cpu_digests.digests("bf16")))
+    """
+    assert json.loads(python("-c", code, NUMBA_CACHE_DIR=str(tmp_path)).stdout) == GOLDEN["bf16"]
+
+
+def test_flushing_subnormals_changes_nothing():
+    a, b = torch.full((3, 8), 2.0**-70), torch.full((8, 2), 2.0**-70)
+    expected = torch.full((3, 2), 2.0**-137)
+    try:
+        torch.set_flush_denormal(True)
+        found, still_flushing = cpu.matmul(a, b), not (a * a).any()
+    finally:
+        was_set = torch.set_flush_denormal(False)
+    assert same(found, expected) and still_flushing == was_set
+
+
+EXACT = {
+    "gelu": lambda x: x / 2 * torch.erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "softplus": lambda x: functional.softplus(x, threshold=700),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_an_activation_is_within_one_rounding(name):
+    special = torch.tensor([0.0, -0.0, torch.nan, torch.inf, 1e-40, -1e-40, 131071.0])
+    x = torch.cat([special, *(draw(0, torch.float32, 2000) * size for size in (1e-4, 1, 8, 60))])
+    formula = EXACT.get(name) or getattr(torch, name, None) or getattr(functional, name)
+    exact = formula(x.double())
+    exact = torch.where(exact.float().isinf(), exact.float(), exact)
+    half_a_step = {"rtol": 1.01 * 2.0**-24, "atol": 2.0**-149}
+    torch.testing.assert_close(activation(x, name).double(), exact, equal_nan=True, **half_a_step)
+
+
+def test_an_angle_too_large_to_reduce_is_refused():
+    with pytest.raises(ValueError, match="angle"):
+        activation(torch.tensor([1.0, 2.0**28]), "sin")
+
+
+BATCH = PagedBatch(
+    block_table=indices([[0, 1], [2, 3]]),
+    query_start=indices([0, 1, 3]),
+    kv_len=indices([5, 8]),
+    max_query_len=2,
+    max_kv_len=8,
+)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "cause"),
+    [
+        ("block_table", [[0, 4], [2, 3]], "names a page"),
+        ("block_table", [[0, 1], [-1, 3]], "names a page"),
+        ("block_table", [[0], [2]], "can hold"),
+        ("query_start", [1, 1, 3], "must rise"),
+        ("query_start", [0, 4, 3], "must rise"),
+        ("query_start", [0, -1, 3], "must rise"),
+        ("query_start", [0, 1, 2], "must rise"),
+        ("kv_len", [5, 1], "own queries"),
+        ("kv_len", [-5, 8], "own queries"),
+        ("kv_len", [5, 2**31 - 1], "can hold"),
+        ("parents", [-1, 0, 0], "earlier query"),
+        ("parents", [-2, -1, 0], "earlier query"),
+        ("parents", [-1, -1], "one entry"),
+        ("max_query_len", 1, "upper bounds"),
+        ("max_kv_len", 7, "upper bounds"),
+    ],
+)
+def test_a_batch_that_would_read_out_of_bounds_is_refused(field, value, cause):
+    q, cache = torch.ones(3, 2, 8), torch.ones(4, 4, 1, 8)
+    assert cpu.attention(q, cache, cache, BATCH).eq(1).all()
+    batch = replace(BATCH, **{field: indices(value) if isinstance(value, list) else value})
+    with pytest.raises(ValueError, match=cause):
+        cpu.attention(q, cache, cache, batch)
+
+
+@pytest.mark.parametrize("spoil", [lambda x: x.to("meta"), torch.Tensor.to_sparse, torch._neg_view])
+def test_a_tensor_without_plain_memory_is_refused(spoil):
+    x = spoil(torch.ones(4, 4))
+    for call in (lambda: cpu.matmul(x, x), lambda: cpu.softmax(x)):
+        with pytest.raises(ValueError, match="dense tensor"):
+            call()
+
+
+def test_empty_and_broadcast_operands():
+    x = torch.ones(0, 8)
+    assert cpu.matmul(x, torch.ones(8, 3)).shape == (0, 3)
+    assert cpu.softmax(x).shape == cpu.rmsnorm(x, torch.ones(8), 1e-5).shape == (0, 8)
+    one = torch.ones(1, 1)
+    assert cpu.matmul(one.expand(3, 64), one.expand(64, 40)).eq(64).all()
+
+
+def test_python_threads_may_call_at_once():
+    a, b = cancelling(0, torch.float32, 64, 256, 300)
+    expected = cpu.matmul(a, b)
+    with ThreadPoolExecutor(4) as pool:
+        found = pool.map(lambda rows: same(cpu.matmul(a[:rows], b), expected[:rows]), range(1, 65))
+        assert all(found)
+
+
+def test_a_forked_child_goes_on_after_the_parent_used_threads():
+    code = """if True:
+        import os, signal, torch
+        from samebits_kernels import cpu
+        torch.set_num_threads(2)
+        x = torch.randn(150, 150)
+        before = cpu.matmul(x, x).numpy().tobytes()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(cpu.matmul(x, x).numpy().tobytes() != before)
+        raise SystemExit(os.wait()[1] != 0)
+    """
+    python("-c", code)
+
+
+@pytest.mark.slow
+def test_an_install_that_cannot_be_written_to_still_caches(tmp_path):
+    package = tmp_path / "install/samebits_kernels"
+    source = Path(cpu.__file__).parents[1]
+    shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "cpu/__pycache__").touch()  # unlike a permission, this stops root too
+    code = "import torch; from samebits_kernels import cpu; cpu.softmax(torch.ones(2, 2))"
+
+    def compiles(home):
+        where = {"kernels": package.parent, "XDG_CACHE_HOME": str(home), "HOME": str(home)}
+        return "compiling the CPU kernel softmax" in python("-c", code, **where).stderr
+
+    assert compiles(tmp_path) and not compiles(tmp_path)
+    assert compiles(package / "cpu/__pycache__")  # with nowhere to write, it works all the same
+
+
+def test_importing_the_kernels_does_not_import_numba():
+    python("-c", "import sys; from samebits_kernels import cpu; sys.exit('numba' in sys.modules)")
