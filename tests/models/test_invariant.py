@@ -5,9 +5,11 @@ import subprocess
 import sys
 import threading
 import warnings
+from functools import partial
 
 import pytest
 import torch
+from plain_models import cached, gpt_fast, litgpt, token_ids
 from tiny_models import ARCHITECTURES, TEXTS, differing_checks, generated, random_ids, tiny_model
 
 import samebits
@@ -94,6 +96,16 @@ def test_the_trunk_and_the_head_may_be_called_apart():
         assert same_bits(model.lm_head(hidden[:, -1]), model(ids).logits[:, -1])
 
 
+def test_forward_may_be_called_directly_and_on_a_shallow_copy():
+    model, ids = tiny_model("gemma2"), torch.tensor([PROMPT])  # its own forward caps the logits
+    stock = type(model).forward
+    with samebits.invariant(model):
+        called = model(ids).logits
+        assert same_bits(model.forward(ids).logits, called)
+        assert same_bits(copy.copy(model)(ids).logits, called)
+    assert type(model).forward is stock
+
+
 def test_generate_may_run_in_another_thread():
     model, results = tiny_model("llama"), []
     with samebits.invariant(model):
@@ -103,13 +115,14 @@ def test_generate_may_run_in_another_thread():
         assert same_bits(results[0], generated(model, PROMPT, use_cache=False))
 
 
-def test_a_weight_that_is_changed_in_the_block_takes_effect():
-    model = tiny_model("gpt2")
-    with samebits.invariant(model), torch.no_grad():
-        logits_of(model)
-        model.transformer.h[0].mlp.c_fc.weight.mul_(2)
-        inside = logits_of(model)
-    torch.testing.assert_close(inside, logits_of(model), atol=3e-5, rtol=0)
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_weights_that_are_synced_in_the_block_take_effect(kind):
+    model, trained = tiny_model(kind), tiny_model(kind, initializer_range=0.1)
+    with samebits.invariant(model), samebits.invariant(trained):
+        assert not same_bits(logits_of(model), logits_of(trained))
+        for own, new in zip(model.parameters(), trained.parameters(), strict=True):
+            own.data.copy_(new)
+        assert same_bits(logits_of(model), logits_of(trained))
 
 
 def state_of(model):
@@ -120,6 +133,8 @@ def state_of(model):
         model.config._attn_implementation,
         set(vars(ALL_ATTENTION_FUNCTIONS)),
         torch.is_grad_enabled(),
+        type(model.model.norm).forward,
+        torch.utils.checkpoint._checkpoint_without_reentrant_generator,
         torch.overrides._get_current_function_mode_stack(),
         model(torch.tensor([PROMPT])).logits.requires_grad,
         logits_of(model).tolist(),
@@ -216,8 +231,52 @@ def test_a_warning_made_an_error_leaves_nothing_behind():
 
 
 def test_something_else_is_refused():
-    with pytest.raises(ValueError, match="not a Linear"), samebits.invariant(torch.nn.Linear(1, 1)):
+    with pytest.raises(ValueError, match="not a function"), samebits.invariant(logits_of):
         pass
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        gpt_fast,
+        pytest.param(litgpt, marks=pytest.mark.slow),
+        pytest.param(partial(litgpt, attention_logit_softcapping=2.0), marks=pytest.mark.slow),
+    ],
+    ids=["gpt-fast", "litgpt", "litgpt-capped"],
+)
+def test_any_module_with_a_static_cache(build):
+    model, ids = build(), token_ids(2, 24)
+    with torch.no_grad():
+        stock = model(ids)
+        assert not same_bits(cached(model, ids), stock)
+    with samebits.invariant(model) as block:
+        whole = model(ids)
+        assert same_bits(cached(model, ids), whole)
+        assert same_bits(cached(model, ids[1:], prefill=9, step=5), whole[1:])
+    torch.testing.assert_close(whole, stock, atol=3e-5, rtol=0)
+    assert block.uncovered == ()
+
+
+def test_a_plain_module_needs_no_transformers():
+    code = (
+        "sys.modules['transformers'] = None; import samebits, torch\n"
+        "layer, x = torch.nn.Linear(64, 8).eval(), torch.randn(9, 64)\n"
+        "with samebits.invariant(layer): assert layer(x)[:1].equal(layer(x[:1]))"
+    )
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path}; {code}"], check=True)
+
+
+def test_a_norm_that_differs_from_llamas_is_not_fused():
+    model = tiny_model("llama")
+
+    class Clamped(type(model.model.norm)):
+        def forward(self, hidden_states):
+            return super().forward(hidden_states).clamp(-0.5, 0.5)
+
+    model.model.norm.__class__ = Clamped
+    stock = logits_of(model)
+    with samebits.invariant(model):
+        torch.testing.assert_close(logits_of(model), stock, atol=3e-5, rtol=0)
 
 
 def test_importing_samebits_imports_no_torch():

@@ -12,18 +12,13 @@ import torch
 from tiny_models import TEXTS, differing_checks, tiny_model
 
 import samebits
-from samebits._invariant import attention
-from samebits._invariant import products
-from samebits._invariant import rows
 from samebits._hf.paths import no_cache
-from samebits_kernels import triton
+from samebits_kernels import _routed, triton
 
 emulation = samebits.emulate("h100")
 emulation.__enter__()
-attention.triton_kernels = products.triton_kernels = lambda _: triton
-products._onednn.linear = lambda x, weight, bias, _: products.linear_on_device(x, weight, bias)
-rows.row_sum = lambda x: rows.whole_number_sum(x.float())
-attention.dense_attention = None
+_routed.triton_kernels = lambda _: triton
+_routed._compiled = lambda name, real=_routed._compiled: name == "_activations" and real(name)
 
 model = tiny_model("gemma2", hidden_size=32, intermediate_size=32, head_dim=16)
 stock = [row.logits for row in no_cache(model, TEXTS)]

@@ -9,10 +9,9 @@ import torch
 from torch.nn import functional
 
 from samebits._base.bits import same_bits
-from samebits._invariant import FAMILIES, rows
+from samebits._invariant import FAMILIES
 from samebits._invariant.mode import Mode
-from samebits_kernels.portable import _onednn
-from samebits_kernels.portable._ordered import dense_attention
+from samebits_kernels import _routed
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 WIDTH = 173
@@ -23,7 +22,7 @@ def draw(*shape, seed=0, dtype=torch.float32):
 
 
 def covered(function, *args, gaps=None):
-    with Mode(FAMILIES, {}, pytest.fail if gaps is None else gaps.append):
+    with Mode(FAMILIES, pytest.fail if gaps is None else gaps.append):
         return function(*args)
 
 
@@ -84,10 +83,32 @@ def test_stock_activations_do_depend_on_their_place():
     assert not same_bits(torch.stack([functional.silu(row) for row in x]), functional.silu(x))
 
 
-def test_the_sum_for_gpus_has_no_order():
+def test_a_sum_has_no_order_and_keeps_what_is_not_finite():
     x = draw(50, 999) ** 3
-    assert same_bits(rows.whole_number_sum(x), rows.whole_number_sum(x.flip(1)))
-    torch.testing.assert_close(rows.whole_number_sum(x), x.double().sum(1, keepdim=True).float())
+    assert same_bits(_routed.row_sum(x), _routed.row_sum(x.flip(1)))
+    x[0, 5], x[1, 5] = torch.inf, torch.nan
+    exact = x.double().sum(1, keepdim=True).float()
+    torch.testing.assert_close(_routed.row_sum(x), exact, equal_nan=True)
+
+
+def test_every_row_op_has_torchs_gradient():
+    x, weights = 2 * draw(5, WIDTH), draw(5 * WIDTH, seed=1)
+    for name, op in ROW_OPS.items():
+        found = []
+        for run, own in ((covered, x.clone()), (lambda op, x: op(x), x.double())):
+            out = run(op, own.requires_grad_()).flatten()
+            found += torch.autograd.grad((out * weights[: len(out)]).sum(), own)
+        assert (found[0] - found[1]).norm() < 1e-5 * found[1].norm(), name
+
+
+@torch.library.custom_op("samebits_tests::scale_", mutates_args=["x"])
+def scale_(x: torch.Tensor) -> None:
+    x /= x.sum(-1, keepdim=True)
+
+
+@torch.library.custom_op("samebits_tests::quantise", mutates_args=[])
+def quantise(x: torch.Tensor) -> torch.Tensor:
+    return (x / x.sum()).to(torch.int8)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +120,13 @@ def test_the_sum_for_gpus_has_no_order():
         lambda x: x.norm(p=3),
         lambda x: x @ x[0],
         lambda x: torch.ops.aten.mm(x, x.T),
+        lambda x: (y := x.clone(), scale_(y))[0],
+        lambda x: (y := x.clone(), torch.ops.samebits_tests.scale_(x=y))[0],
+        lambda x: (y := x.clone(), torch._foreach_exp_([y]))[0],
+        lambda x: torch.exp(x, out=torch.empty_like(x)),
+        quantise,
+        lambda x: torch.from_numpy(x.numpy().sum(1)),
+        lambda x: (x.data_ptr(), x)[1],
     ],
 )
 def test_anything_else_runs_as_usual_and_is_reported(op):
@@ -126,22 +154,6 @@ def test_linear_ignores_the_number_of_rows(n, k, dtype, threads):
     assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
 
 
-@pytest.mark.parametrize("sizes", [{1, 4}, set(range(300))], ids=["some-sizes", "by-place"])
-def test_a_library_that_changes_its_order_is_not_trusted(sizes, monkeypatch):
-    def flawed(x, weight, bias):
-        out = (x[:, None] * weight).cumsum(-1)[..., -1]
-        if len(x) in sizes:
-            out[0] = (x[0] * weight).flip(-1).sum(-1)
-        return out
-
-    monkeypatch.setattr(_onednn, "_call", flawed)
-    x, weight = cancelling(20, 7, 33, torch.float32)
-    key = len(sizes), "flawed"
-    whole = _onednn.linear(x, weight, None, key)
-    for count in (1, 3, 4):
-        assert same_bits(_onednn.linear(x[-count:], weight, None, key), whole[-count:])
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_attention_depends_on_the_visible_keys_alone(dtype, threads):
     q = draw(2, 6, 150, 20, dtype=dtype)
@@ -151,12 +163,12 @@ def test_attention_depends_on_the_visible_keys_alone(dtype, threads):
     wide = q.double(), k.double(), v.double(), bias.double().where(visible[:, None], -torch.inf)
     exact = functional.scaled_dot_product_attention(*wide, enable_gqa=True)
     k[:, :, 7] = v[:, :, 7] = torch.nan
-    whole = dense_attention(q, k, v, visible, bias=bias)
+    whole = _routed.attention(q, k, v, visible[:, None], bias)
     assert (whole - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
     for at in (1, 77, 149):
         seen = visible[1, at]
         own = q[1:, :, at, None], k[1:, :, seen], v[1:, :, seen]
-        alone = dense_attention(*own, None, bias=bias[1:, :, at, None, seen])
+        alone = _routed.attention(*own, None, bias=bias[1:, :, at, None, seen])
         assert same_bits(alone, whole[1:, :, at, None])
 
 

@@ -8,8 +8,8 @@ from tiny_models import TEXTS, differing_checks, generated, random_ids, tiny_mod
 import samebits
 from samebits._base.bits import same_bits
 from samebits._hf.paths import no_cache
-from samebits._invariant.products import triton_kernels
 from samebits._models.checks import CHECKS
+from samebits_kernels._routed import triton_kernels
 
 # ruff: noqa: F811
 

@@ -254,11 +254,11 @@ def dense(
     k: Tensor,
     v: Tensor,
     mask: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     causal: bool = False,
     scale: float | None = None,
     softcap: float | None = None,
-    bias: Tensor | None = None,
 ) -> Tensor:
     """q[B, H, L, D] over k[B, Hkv, S, D] and v[B, Hkv, S, Dv], with the bits of `paged`.
 

@@ -1,4 +1,4 @@
-"""Running a transformers model on invariant kernels. docs/invariant.md describes the whole."""
+"""Running a model on invariant kernels. docs/invariant.md describes the whole."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -16,12 +16,12 @@ class Coverage:
         return f"Coverage(uncovered={self.uncovered!r})"
 
 
-def invariant(model: object) -> AbstractContextManager[Coverage]:
+def invariant(model: object, *, grad: bool = False) -> AbstractContextManager[Coverage]:
     """Within the block, a token's logits depend only on the tokens that it can see.
 
-    `model` is a transformers causal language model. Its logits have the same bits whatever the
-    batch, padding, cache, chunking or speculation. It runs without gradients, and is as it was
-    once the block ends.
+    `model` is any `torch.nn.Module`. Its logits have the same bits whatever the batch, padding,
+    cache, chunking or speculation. It runs without gradients unless `grad` is true, and is as it
+    was once the block ends.
 
     Whatever cannot be covered runs as usual and is named, in a RuntimeWarning and in `uncovered`:
 
@@ -31,7 +31,7 @@ def invariant(model: object) -> AbstractContextManager[Coverage]:
     """
     from samebits._invariant.block import covering
 
-    return covering(model, on_gap=_warn)
+    return covering(model, on_gap=_warn, grad=grad)
 
 
 def _warn(gap: str) -> None:

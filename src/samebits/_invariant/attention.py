@@ -1,18 +1,19 @@
 """Attention under any mask, for transformers' attention interface and for torch's own function."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from samebits._invariant.products import triton_kernels
-from samebits_kernels._dense import paged_from_mask
-from samebits_kernels._validate import check_floats, require
-from samebits_kernels.portable._ordered import dense_attention
+from samebits._invariant.gradients import with_gradient
+from samebits_kernels import _routed
+from samebits_kernels._validate import require
 
 # An additive mask hides a key with -inf, the dtype's lowest value, -1e9 or -1e4 (-9984 in bf16).
 _HIDDEN = -9000.0
-_TRITON_HEAD_DIM = 256
 
 
 def attend(
@@ -26,29 +27,50 @@ def attend(
 ) -> Tensor:
     """q[B, H, L, D] over k and v [B, Hkv, S, D]. As in torch, `causal` aligns at the top left."""
     require(q.ndim == k.ndim == v.ndim == 4, "attention needs [batch, heads, tokens, width]")
-    check_floats(q, k, v)
-    (size, _, length, dim), keys = q.shape, k.shape[2]
+    if not q.dtype == k.dtype == v.dtype:  # autocast would have settled this
+        q, k = q.to(v.dtype), k.to(v.dtype)
     visible = bias = None
     if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)][..., :keys]
+        require(type(mask) in (Tensor, torch.nn.Parameter), f"the mask is a {type(mask).__name__}")
+        mask = mask[(None,) * (4 - mask.ndim)][..., : k.shape[2]]
         if mask.shape[1] > 1 and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -torch.inf)
-        visible = mask if mask.dtype == torch.bool else mask > _HIDDEN
-        if mask.shape[1] > 1 or (mask is not visible and (mask.ne(0) & visible).any()):
-            bias = mask.masked_fill(~visible, -torch.inf).expand(size, -1, length, keys)
-        visible = (visible.any(1) if mask.shape[1] > 1 else visible[:, 0]).expand(-1, length, keys)
-    elif causal:
-        visible = torch.ones(1, length, keys, dtype=torch.bool, device=q.device).tril_()
+        # Not `>`: a NaN in the mask must reach the output, as it does in torch.
+        visible = mask if mask.dtype == torch.bool else ~(mask <= _HIDDEN)
+        learnt = mask.requires_grad and torch.is_grad_enabled()
+        if mask.shape[1] > 1 or learnt or (mask is not visible and (mask.ne(0) & visible).any()):
+            bias = mask.masked_fill(~visible, -torch.inf)
+        visible = visible.any(1, keepdim=True) if mask.shape[1] > 1 else visible
+    options = {"causal": causal and mask is None, "scale": scale, "softcap": softcap}
+    return with_gradient(_routed.attention, _stock, q, k, v, visible, bias, **options)
 
-    triton = triton_kernels(q)
-    if triton is None or bias is not None or v.shape != k.shape or dim > _TRITON_HEAD_DIM:
-        return dense_attention(q, k, v, visible, scale, softcap, bias)
-    if visible is None:
-        visible = torch.ones(1, length, keys, dtype=torch.bool, device=q.device)
-    *call, rows = paged_from_mask(q, k, v, visible[:, None])
-    out = q.new_zeros(size * length, q.shape[1], dim)
-    out[rows] = triton.attention(*call, scale=scale, softcap=softcap)
-    return out.view(size, length, -1, dim).transpose(1, 2)
+
+def _stock(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor | None,
+    bias: Tensor | None,
+    *,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+) -> Tensor:
+    """The same in torch, to be differentiated."""
+    q, k, v, mask = q.float(), k.float(), v.float(), visible if bias is None else bias.float()
+    if softcap:  # as a bias that turns each score into its capped self
+        keys = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+        scores = q @ keys.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+        capped = softcap * (scores / softcap).tanh() + (0 if bias is None else bias)
+        mask = capped if visible is None else capped.masked_fill(~visible, -torch.inf)
+        if causal:
+            mask = mask + torch.full_like(scores[0, 0], -torch.inf).triu_(1)
+        q, causal = torch.zeros_like(q), False
+    # On a GPU, the fused back ends add their gradients in an order that changes from run to run.
+    with nullcontext() if q.is_cpu else sdpa_kernel(SDPBackend.MATH):
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True
+        )
 
 
 def scaled_dot_product_attention(
@@ -84,8 +106,6 @@ def interface(
         is_causal = getattr(module, "is_causal", True)
     # transformers leaves out a plain causal mask for SDPA, but never for eager attention.
     causal = backend == "sdpa" and is_causal and query.shape[2] > 1
-    if not query.dtype == key.dtype == value.dtype:  # autocast would have settled this
-        query, key = query.to(value.dtype), key.to(value.dtype)
     out = attend(query, key, value, attention_mask, bool(causal), scaling, softcap)
     return out.transpose(1, 2).contiguous(), None
 

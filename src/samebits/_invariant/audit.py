@@ -1,6 +1,7 @@
 """Finding what no op gives away: code that is scheduled differently, or that runs out of sight."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,8 +24,8 @@ def address(names: Mapping[Module, str], module: Any) -> str:
     return f"{names[module]} ({kind})" if names[module] else kind
 
 
-def known_gaps(model: Any, names: Mapping[Module, str]) -> Iterator[str]:
-    if is_recurrent(model):
+def known_gaps(language_models: list[Any], names: Mapping[Module, str]) -> Iterator[str]:
+    for model in filter(is_recurrent, language_models):
         yield f"the recurrent state of {type(model).__name__}"
     for module in names:
         kinds = getattr(module, "rope_type", None)
@@ -51,14 +52,26 @@ def self_test(model: Any, reported: Callable[[], tuple[str, ...]]) -> tuple[str,
     state = model.dtype, model.device, model.config._attn_implementation, parts
     if model not in _tested or _tested[model][0] != state:
         try:
-            differs = not _agrees(model)
-            found = [_culprit(model)] if differs and not reported() else []
+            with torch.no_grad(), _without_checkpointing(model):
+                differs = not _agrees(model)
+                found = [_culprit(model)] if differs and not reported() else []
         except Warning:  # the caller has turned our warnings into errors
             raise
         except Exception as error:
             found = [f"{type(model).__name__}, whose self-test did not run ({describe(error)})"]
         _tested[model] = state, (*reported(), *found)
     return _tested[model][1]
+
+
+@contextmanager
+def _without_checkpointing(model: Any) -> Iterator[None]:
+    """With it, a model in training mode keeps no cache."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            if vars(module).get("gradient_checkpointing") is True:
+                module.gradient_checkpointing = False
+                undo.callback(setattr, module, "gradient_checkpointing", True)
+        yield
 
 
 def _agrees(model: Any) -> bool:

@@ -1,41 +1,34 @@
 """The `with` block: what is changed on entry, and put back on exit."""
 
 import inspect
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch.nn import Module, ModuleList
+from torch.nn import Module
+from torch.utils import checkpoint
 
 from samebits._base.errors import UsageError
-from samebits._invariant import FAMILIES, Coverage, audit
-from samebits._invariant.attention import fits_interface
-from samebits._invariant.mode import Mode, attention_interface
-from samebits._invariant.products import Transposed
+from samebits._invariant import FAMILIES, Coverage, audit, hf_patches
+from samebits._invariant.mode import Mode, running
+from samebits._invariant.shared import shared
 
-_BACKENDS = ("eager", "sdpa")
-
-
-class _Running(threading.local):
-    block: "_Block | None" = None  # whose model this thread is in
-
-
-_running = _Running()
-_blocks_of: dict[Module, list["_Block"]] = {}
+# By the identity of a module's table of children, which a shallow copy shares.
+_blocks_of: dict[int, list["_Block"]] = {}
 
 
 class _Block:
     def __init__(
-        self, model: Module, families: Collection[str], on_gap: Callable[[str], None]
+        self, model: Module, families: Collection[str], on_gap: Callable[[str], None], grad: bool
     ) -> None:
-        self.families, self.on_gap = families, on_gap
+        self.families, self.on_gap, self.grad = families, on_gap, grad
         self.names = {module: name for name, module in model.named_modules()}
         self.coverage = Coverage()
-        self.transposed: Transposed = {}
         self.reported: set[tuple[str, type | None]] = set()
+        self.warned = grad
         # A model that runs on either of these keeps no secrets in its eager attention.
         self.plain_attention = any(
             getattr(module, "_supports_sdpa", False)
@@ -61,71 +54,68 @@ class _Block:
             self.reported.add((what, kind))
             self.report(what if frame is None else f"{what} in {audit.address(self.names, owner)}")
 
+    def warn_of_training(self, module: Module) -> None:
+        if module.training and not self.warned:
+            self.warned = True
+            warnings.warn(
+                "samebits.invariant computes no gradients unless it is given grad=True, and this "
+                "model is in training mode. For inference, call model.eval().",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def install(self, undo: ExitStack) -> None:
+        undo.enter_context(shared("torch", _patch_torch))
+        hf_patches.patch(self.names, "attention" in self.families, undo)
+        for module in self.names:
+            undo.enter_context(shared(module, partial(_intercept, module)))
+            blocks = _blocks_of[id(module._modules)]
+            blocks.append(self)
+            undo.callback(blocks.remove, self)
+        kind = type(next(iter(self.names)))
+        undo.enter_context(shared(("forward", kind), partial(_intercept_forward, kind)))
+
+    def run(self, report: Callable[[str], None], call: Callable[[], Any]) -> Any:
+        mode = Mode(self.families, report, self.plain_attention, self.rerun)
+        with ExitStack() as stack:
+            stack.callback(setattr, running, "mode", running.mode)
+            running.mode = mode
+            if not self.grad:  # autograd's bookkeeping only slows each of thousands of small ops
+                stack.enter_context(torch.no_grad())
+                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
+            with mode:
+                return call()
+
+    def rerun(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpointed part of the model, in a backward pass that may come after the block."""
+        with ExitStack() as undo:
+            hf_patches.patch(self.names, "attention" in self.families, undo)
+            return self.run(self.report_op, partial(function, *args, **kwargs))
+
 
 @contextmanager
 def covering(
-    model: Any, families: Collection[str] = FAMILIES, on_gap: Callable[[str], None] = lambda _: None
+    model: Any,
+    families: Collection[str] = FAMILIES,
+    on_gap: Callable[[str], None] | None = None,
+    grad: bool = False,
 ) -> Iterator[Coverage]:
-    """`invariant`, for some op families only if asked. `on_gap` hears of each thing uncovered."""
-    language_model = _language_model(model)
-    block = _Block(model, families, on_gap)
+    """`invariant`, for some op families only if asked. Without `on_gap`, it gives no warning."""
+    if not isinstance(model, Module):
+        raise UsageError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    block = _Block(model, families, on_gap or (lambda _: None), grad)
+    block.warned |= on_gap is None
+    block.warn_of_training(model)
+    # The model itself, or the one inside a wrapper such as PEFT's or torch.compile's.
+    language_models = hf_patches.instances(block.names, "generation.utils", "GenerationMixin")
     with ExitStack() as undo:
-        undo.enter_context(_shared("patches", _patch_transformers))
-        if "attention" in families:
-            undo.enter_context(_shared(("backend", model), partial(_plain_backend, language_model)))
-        for module in dict.fromkeys(_entrances(model)):
-            undo.enter_context(_shared(module, partial(_intercept, module)))
-            _blocks_of[module].append(block)
-            undo.callback(_blocks_of[module].remove, block)
-        for gap in audit.known_gaps(language_model, block.names):
+        block.install(undo)
+        for gap in audit.known_gaps(language_models[:1], block.names):
             block.report(gap)
-        if set(families) == set(FAMILIES):
-            for gap in audit.self_test(language_model, lambda: block.coverage.uncovered):
+        if language_models and set(families) == set(FAMILIES):
+            for gap in audit.self_test(language_models[0], lambda: block.coverage.uncovered):
                 block.report(gap)
         yield block.coverage
-
-
-def _language_model(model: object) -> Any:
-    """The model itself, or the one inside a wrapper such as PEFT's or torch.compile's."""
-    from transformers import GenerationMixin
-
-    for module in model.modules() if isinstance(model, Module) else ():
-        if isinstance(module, GenerationMixin):
-            return module
-    raise UsageError(
-        f"expected a transformers causal language model, not a {type(model).__name__}. "
-        "Load one with AutoModelForCausalLM.from_pretrained"
-    )
-
-
-def _entrances(module: Module) -> Iterator[Module]:
-    """The modules down to the layers. Callers such as Medusa run the trunk and the head apart."""
-    yield module
-    for child in module.children():
-        yield from child if isinstance(child, ModuleList) else _entrances(child)
-
-
-_lock = threading.Lock()
-_changes: dict[Hashable, tuple[int, ExitStack]] = {}
-
-
-@contextmanager
-def _shared(key: Hashable, change: Callable[[ExitStack], None]) -> Iterator[None]:
-    """Make a change that lasts until the last block that needs it ends, in whatever order."""
-    with _lock:
-        users, undo = _changes.get(key, (0, ExitStack()))
-        if not users:
-            change(undo)
-        _changes[key] = users + 1, undo
-    try:
-        yield
-    finally:
-        with _lock:
-            users, undo = _changes.pop(key)
-            if users > 1:
-                _changes[key] = users - 1, undo
-            else:
-                undo.close()
 
 
 def _intercept(module: Module, undo: ExitStack) -> None:
@@ -135,73 +125,51 @@ def _intercept(module: Module, undo: ExitStack) -> None:
     if slot in attributes:
         undo.callback(attributes.__setitem__, slot, attributes[slot])
     undo.callback(attributes.pop, slot, None)
-    undo.callback(_blocks_of.pop, module)
-    _blocks_of[module] = []
-    attributes[slot] = partial(_call, module)
+    if (key := id(module._modules)) not in _blocks_of:
+        _blocks_of[key] = []
+        undo.callback(_blocks_of.pop, key)
+    attributes[slot] = partial(_call, module, module._call_impl)
 
 
-def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    if _running.block is not None or not (blocks := _blocks_of.get(module)):
-        return module._call_impl(*args, **kwargs)
-    block = blocks[-1]
+def _intercept_forward(kind: type[Module], undo: ExitStack) -> None:
+    """`model.forward(x)` goes round the slot, and so does a shallow copy of the model."""
+    if not inspect.isfunction(stock := inspect.getattr_static(kind, "forward")):
+        return
+
+    @wraps(stock)
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self, stock, self, *args, **kwargs)
+
+    if "forward" in vars(kind):
+        undo.callback(setattr, kind, "forward", stock)
+    else:
+        undo.callback(delattr, kind, "forward")
+    kind.forward = forward
+
+
+def _call(module: Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if running.mode is not None or not (blocks := _blocks_of.get(id(module._modules))):
+        return stock(*args, **kwargs)
 
     def report(what: str) -> None:
         for own in list(blocks):
             own.report_op(what)
 
-    try:
-        _running.block = block
-        # Without gradients, autograd's bookkeeping only slows each of thousands of small ops.
-        with (
-            torch.no_grad(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            Mode(block.families, block.transposed, report),
-        ):
-            return module._call_impl(*args, **kwargs)
-    finally:
-        _running.block = None
+    if torch.is_grad_enabled():
+        blocks[-1].warn_of_training(module)
+    return blocks[-1].run(report, partial(stock, *args, **kwargs))
 
 
-def _plain_backend(model: Any, undo: ExitStack) -> None:
-    """Flash and flex attention take masks of their own kind, so they make way for the block."""
-    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    for module in model.modules():
-        config, slot = getattr(module, "config", None), "_attn_implementation_internal"
-        if (backend := getattr(config, slot, None)) not in (None, *_BACKENDS):
-            undo.callback(setattr, config, slot, backend)
-            setattr(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager")
-
-
-def _patch_transformers(undo: ExitStack) -> None:
-    """Only the calls of a covered model get another answer from these registries."""
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
+def _patch_torch(undo: ExitStack) -> None:
     # generate compiles the model for a static cache, and a compiler would reorder sums.
     undo.enter_context(torch.compiler.set_stance("force_eager"))
-    for registry, choose in (
-        (ALL_ATTENTION_FUNCTIONS, _choose_attention),
-        (ALL_EXPERTS_FUNCTIONS, _choose_experts),
-    ):
-        if hasattr(registry, "get_interface"):
-            vars(registry)["get_interface"] = partial(choose, registry.get_interface)
-            undo.callback(vars(registry).pop, "get_interface")
+    # Checkpointing runs a function again during the backward pass, and must find the same ops.
+    name = "_checkpoint_without_reentrant_generator"
+    stock = getattr(checkpoint, name)
 
+    def checkpointed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        again = function if running.mode is None else partial(running.mode.rerun, function)
+        return stock(again, *args, **kwargs)
 
-def _choose_attention(choose: Callable[..., Any], backend: str, default: Any) -> Any:
-    stock = choose(backend, default)
-    if _running.block is None or not _running.block.plain_attention:
-        return stock
-
-    def attention(*args: Any, **kwargs: Any) -> Any:
-        if fits_interface(args, kwargs):
-            return attention_interface(backend, stock, *args, **kwargs)
-        return stock(*args, **kwargs)
-
-    return attention
-
-
-def _choose_experts(choose: Callable[..., Any], backend: str, default: Any) -> Any:
-    """The default runs one expert at a time, as plain products, and adds them in a fixed order."""
-    covered = _running.block is not None and "matmul" in _running.block.families
-    return default if covered else choose(backend, default)
+    undo.callback(setattr, checkpoint, name, stock)
+    setattr(checkpoint, name, checkpointed)

@@ -6,7 +6,7 @@ a silent difference.
 
 # These create, move, select or compare values, and round none.
 _MOVES = """
-    get set getitem setitem iter len repr format bool int float index deepcopy item tolist numpy
+    get set getitem setitem iter len repr format bool int float index deepcopy item tolist
     tensor as_tensor asarray scalar_tensor from_numpy arange eye empty empty_like zeros zeros_like
     ones ones_like full full_like new new_empty new_zeros new_ones new_full new_tensor zero fill
     to type type_as half bfloat16 double cpu cuda pin_memory clone copy detach contiguous
@@ -23,10 +23,10 @@ _MOVES = """
 # IEEE 754 fixes each result, so vector and scalar code agree.
 _ARITHMETIC = """
     truediv itruediv rtruediv rdiv div divide true_divide reciprocal square
-    sqrt outer floordiv floor_divide mod remainder fmod iadd radd isub rsub leaky_relu
+    outer floordiv floor_divide mod remainder fmod iadd radd isub rsub leaky_relu
 """
 
-# torch sends the tail of a tensor through the same vector code as its body.
-_ONE_CODE_PATH = "exp log log2 log10 sin cos tanh erf"
+# These keep autograd's books, or pick and add up a loss, which no logit depends on.
+_TRAINING = "backward register_hook retain_grad record_stream assert_async nll_loss"
 
-EXACT = frozenset((_MOVES + _ARITHMETIC + _ONE_CODE_PATH).split())
+EXACT = frozenset((_MOVES + _ARITHMETIC + _TRAINING).split())

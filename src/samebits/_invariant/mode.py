@@ -1,5 +1,6 @@
 """Sends each torch call of a model to an invariant kernel, lets it pass, or reports it."""
 
+import threading
 from collections.abc import Callable, Collection
 from functools import cache
 from typing import Any
@@ -7,13 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
-from samebits._invariant import attention, pointwise, products, rows
+from samebits._invariant import attention, gradients, pointwise, rows
 from samebits._invariant.exact import EXACT
+from samebits._invariant.gradients import Func, with_gradient
+from samebits_kernels import _routed
 from samebits_kernels._validate import require
 
-Func = Callable[..., Any]
 Rule = Callable[["Mode", Func, tuple[Any, ...], dict[str, Any]], Any]
+
+_PLAIN = (torch.nn.Parameter, Tensor)  # a quantised or sharded weight is of some other class
+
+
+class _Running(threading.local):
+    mode: "Mode | None" = None  # of the model that this thread is in
+
+
+running = _Running()
 
 
 class Mode(TorchFunctionMode):
@@ -22,10 +34,12 @@ class Mode(TorchFunctionMode):
     def __init__(
         self,
         families: Collection[str],
-        transposed: products.Transposed,
         report: Callable[[str], None],
+        plain_attention: bool = False,
+        rerun: Any = None,  # runs a function under this block again
     ) -> None:
-        self.families, self.products, self.report = families, products.Products(transposed), report
+        self.families, self.report = families, report
+        self.plain_attention, self.rerun = plain_attention, rerun
 
     def __torch_function__(
         self, func: Func, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -41,10 +55,24 @@ class Mode(TorchFunctionMode):
 
 def _unknown(mode: Mode, func: Func, args: Any, kwargs: Any, why: str = "") -> Any:
     result = func(*args, **kwargs)
-    results = result if isinstance(result, tuple | list) else [result]
-    if any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in results):
+    extension = getattr(func, "_qualified_op_name", getattr(func, "_name", "aten::"))
+    # What returns nothing has written to an argument, and an extension's op may do so as well.
+    opaque = result is None or not extension.startswith("aten::")
+    if _holds_floats(result) or (opaque and _holds_floats((args, kwargs))):
         mode.report(f"the op {getattr(func, '__name__', func)}{why}")
     return result
+
+
+def _holds_floats(values: object) -> bool:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor))
+    return any(x.is_floating_point() or x.is_complex() for x in tensors)
+
+
+def _escape(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
+    """How Triton, ctypes and NumPy reach a tensor."""
+    if _holds_floats(args[0]):
+        mode.report(f"code outside torch, which reads a tensor through {func.__name__}")
+    return func(*args, **kwargs)
 
 
 def _replaced(kernel: Func) -> Rule:
@@ -53,9 +81,28 @@ def _replaced(kernel: Func) -> Rule:
             return func(*args, **kwargs)
         if "axis" in kwargs or "keepdims" in kwargs:
             kwargs = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-        return kernel(*args, **kwargs)
+        if kernel in (rows.total, rows.mean) and args and args[0].requires_grad:
+            args = args[0].clone(), *args[1:]  # torch saves no input, so `x /= x.sum()` is legal
+        return with_gradient(kernel, func, *args, **kwargs)
 
     return rule
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if type(weight) not in _PLAIN:
+        raise ValueError(f"the weight is a {type(weight).__name__}")
+    if input.dtype != weight.dtype and torch.is_autocast_enabled(input.device.type):
+        input = input.to(weight.dtype)
+    return gradients.linear(input, weight, bias)
+
+
+def _by_matrix(x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    require(type(b) in _PLAIN, f"the weight is a {type(b).__name__}")
+    return _linear(x, b.T, bias)
+
+
+def _batched(a: Tensor, b: Tensor) -> Tensor:
+    return with_gradient(_routed.batched_product, torch.matmul, a, b)
 
 
 def _matmul(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
@@ -72,8 +119,8 @@ def _add_matmul(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
     if b.ndim == 2 and x.shape == b.shape[1:] and alpha == beta == 1:
         return kernel(a, b, x)
-    result = kernel(a, b).mul_(alpha)
-    return result if beta == 0 else result.add_(x * beta)
+    result = kernel(a, b) * alpha
+    return result if beta == 0 else result + x * beta
 
 
 def _product_kernel(mode: Mode, a: Tensor, b: Tensor) -> Func | None:
@@ -81,8 +128,8 @@ def _product_kernel(mode: Mode, a: Tensor, b: Tensor) -> Func | None:
         return None
     require(min(a.ndim, b.ndim) >= 2, "a product with a vector is not covered")
     if b.ndim == 2:
-        return mode.products.by_matrix if "matmul" in mode.families else None
-    return products.batched if "attention" in mode.families else None
+        return _by_matrix if "matmul" in mode.families else None
+    return _batched if "attention" in mode.families else None
 
 
 def _add(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
@@ -150,12 +197,12 @@ _NORMS = (
     "layer_norm",
     "rms_norm",
     "log_softmax",
-    "topk",
+    "cross_entropy",
 )
 
 # name: (the family that it belongs to, or None if the rule decides; the rule)
 _RULES: dict[str, tuple[str | None, Rule]] = {
-    "linear": ("matmul", lambda mode, func, args, kwargs: mode.products.linear(*args, **kwargs)),
+    "linear": ("matmul", lambda mode, func, args, kwargs: _linear(*args, **kwargs)),
     **dict.fromkeys(("matmul", "mm", "bmm"), (None, _matmul)),
     **dict.fromkeys(("addmm", "baddbmm"), (None, _add_matmul)),
     "attention_interface": (None, _attention_interface),
@@ -165,14 +212,16 @@ _RULES: dict[str, tuple[str | None, Rule]] = {
     ),
     "softmax": ("attention", _replaced(rows.softmax)),
     "logsumexp": ("attention", _replaced(rows.logsumexp)),
+    "topk": ("norm", lambda mode, func, args, kwargs: rows.topk(*args, **kwargs)),
     "sum": ("norm", _replaced(rows.total)),
     "linalg_vector_norm": ("norm", _replaced(rows.vector_norm)),
     **{name: ("norm", _replaced(getattr(rows, name))) for name in _NORMS},
     **dict.fromkeys(
-        pointwise.NAMES, ("activation", lambda mode, *call: pointwise.without_tails(*call))
+        pointwise.NAMES, ("activation", lambda mode, *call: pointwise.elementwise(*call))
     ),
     **dict.fromkeys(("add", "sub", "subtract"), ("activation", _add)),
     **dict.fromkeys(("mul", "multiply", "imul", "rmul"), ("activation", _multiply)),
+    **dict.fromkeys(("data_ptr", "numpy", "array", "dlpack"), (None, _escape)),
     "dropout": (None, _dropout),
     "cumsum": (None, _cumsum),
     "index_add": (None, _index_add),

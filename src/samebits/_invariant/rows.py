@@ -1,57 +1,38 @@
-"""Sums, norms and softmax, ordered by each row alone. Arguments are named as torch names them."""
+"""torch's sums, norms and softmax, with their arguments as torch names them, as calls on rows."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits_kernels import portable
-from samebits_kernels._validate import require
-from samebits_kernels.portable._exact import sum_fractions
+from samebits_kernels import _routed
+from samebits_kernels._validate import check_floats, require
 
 Axes = int | Sequence[int] | None
 
 
-def row_sum(x: Tensor) -> Tensor:
-    """x[..., n] to [..., 1], in at least fp32."""
-    if x.dtype.itemsize < 4:
-        x = x.float()
-    if x.is_cpu:
-        return x.cumsum(-1)[..., -1:]  # one thread adds a row from left to right, in fp64
-    return whole_number_sum(x)
-
-
-def whole_number_sum(x: Tensor) -> Tensor:
-    """A sum with no order: each term is cut to a multiple of 2^-40 of the row's largest."""
-    top = x.abs().amax(-1, keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
-    return sum_fractions(x / top).mul_(top)
-
-
-def _row_mean(x: Tensor) -> Tensor:
-    return row_sum(x) / x.shape[-1]
-
-
 def _reduce(formula: Callable[[Tensor], Tensor], x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
+    check_floats(x)
     if not x.numel():
         return x.sum(dim, keepdim)  # type: ignore[arg-type]
-    if dim == -1 and keepdim:
-        return formula(x).to(x.dtype)
-    chosen = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    if dim == -1 and keepdim and x.ndim:
+        return formula(x.float()).to(x.dtype)
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     axes = sorted(axis % max(1, x.ndim) for axis in chosen)
     others = [axis for axis in range(x.ndim) if axis not in axes]
-    result = formula(x.permute((*others, *axes)[: x.ndim]).flatten(len(others))).to(x.dtype)
+    rows = x.permute((*others, *axes)[: x.ndim]).flatten(len(others))
     sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    result = formula(rows.float()).to(x.dtype)
     return result.reshape(sizes if keepdim else [sizes[axis] for axis in others])
 
 
 def total(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _reduce(row_sum, x if dtype is None else x.to(dtype), dim, keepdim)
+    return _reduce(_routed.row_sum, x if dtype is None else x.to(dtype), dim, keepdim)
 
 
 def mean(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _reduce(_row_mean, x if dtype is None else x.to(dtype), dim, keepdim)
+    return _reduce(_routed.row_mean, x if dtype is None else x.to(dtype), dim, keepdim)
 
 
 def var(
@@ -62,31 +43,24 @@ def var(
     *,
     correction: int | None = None,
 ) -> Tensor:
-    def formula(rows: Tensor) -> Tensor:
-        lost = int(unbiased) if correction is None else correction
-        return row_sum((rows - _row_mean(rows)).square_()) / (rows.shape[-1] - lost)
-
     require(not isinstance(dim, bool), "no axis is named")
-    return _reduce(formula, x, dim, keepdim)
+    lost = int(unbiased) if correction is None else correction
+    return _reduce(lambda rows: _routed.row_variance(rows, lost), x, dim, keepdim)
 
 
 def std(*args: Any, **kwargs: Any) -> Tensor:
-    return var(*args, **kwargs).sqrt()
+    return _routed.root(var(*args, **kwargs))
 
 
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
-    def formula(rows: Tensor) -> Tensor:
-        top = _wide(rows).amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
-        return row_sum((rows - top).exp_()).log() + top
-
-    return _reduce(formula, x, dim, keepdim)
+    return _reduce(_routed.row_logsumexp, x, dim, keepdim)
 
 
 def vector_norm(x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
     require(ord in (1, 2), "only the 1-norm and the 2-norm are covered")
     if ord == 1:
         return total(x.abs(), dim, keepdim)
-    return _reduce(lambda rows: row_sum(_wide(rows).square()).sqrt(), x, dim, keepdim)
+    return _reduce(lambda rows: _routed.root(_routed.row_sum(rows * rows)), x, dim, keepdim)
 
 
 def norm(x: Tensor, p: Any = "fro", dim: Axes = None, keepdim: bool = False, **rest: Any) -> Tensor:
@@ -106,8 +80,10 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    rows = _wide(x).flatten(-len(normalized_shape))
-    return _scaled(rows - _row_mean(rows), x, weight, bias, eps)
+    check_floats(x)
+    rows = x.float().flatten(-len(normalized_shape))
+    result = rms_norm((rows - _routed.row_mean(rows)).view(x.shape), normalized_shape, weight, eps)
+    return (result if bias is None else result.add_(bias)).to(x.dtype)
 
 
 def rms_norm(
@@ -116,37 +92,31 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    rows = _wide(x).flatten(-len(normalized_shape))
-    return _scaled(rows, x, weight, None, torch.finfo(rows.dtype).eps if eps is None else eps)
+    check_floats(x)
+    rows = x.flatten(-len(normalized_shape))
+    gain = rows.new_ones(rows.shape[-1]) if weight is None else weight.flatten()
+    if gain.dtype != x.dtype:
+        rows, gain = rows.float(), gain.float()
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _routed.rmsnorm(rows, gain, eps).view(x.shape).to(x.dtype)
 
 
-def _scaled(
-    rows: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    result = (rows / _row_mean(rows * rows).add_(eps).sqrt_()).reshape(x.shape)
-    if weight is not None:
-        result *= weight
-    if bias is not None:
-        result += bias
-    return result.to(x.dtype)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.float() if x.dtype.itemsize < 4 else x
-
-
-def _along_an_axis(kernel: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+def _along_an_axis(logarithm: bool) -> Callable[..., Tensor]:
     def call(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
         rows = (x if dtype is None else x.to(dtype)).movedim(dim, -1)
-        flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
-        return kernel(flat).view(rows.shape).movedim(-1, dim)
+        return _routed.softmax(rows, logarithm).movedim(-1, dim)
 
     return call
 
 
-# Portable on a GPU too: its sum has no order, so masked entries may lie anywhere in the row.
-softmax = _along_an_axis(portable.softmax)
-log_softmax = _along_an_axis(portable.log_softmax)
+softmax, log_softmax = _along_an_axis(False), _along_an_axis(True)
+
+
+def cross_entropy(
+    x: Tensor, target: Tensor, *, label_smoothing: float = 0, **options: Any
+) -> Tensor:
+    require(not label_smoothing and not target.is_floating_point(), "soft labels are not covered")
+    return torch.nn.functional.nll_loss(log_softmax(x, min(1, x.ndim - 1)), target, **options)
 
 
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
