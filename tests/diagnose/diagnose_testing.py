@@ -11,6 +11,7 @@ from models.tiny_models import tiny_model
 from samebits._hf.loading import load_model, open_model
 from samebits._hf.paths import Text, greedy
 from samebits._hf.prompts import DEFAULT_PROMPTS
+from samebits._hf.session import Session
 
 PROMPTS = ["The tide", "A train left", "Dear Ms Okafor", "To repot a", "In chess", "The soup was"]
 STEPS = 24
@@ -21,12 +22,15 @@ def write(path, lines):
     return path
 
 
-def tiny_tokenizer(texts=DEFAULT_PROMPTS):
+def tiny_tokenizer(texts=DEFAULT_PROMPTS, all_bytes=False):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(vocab_size=211, show_progress=False)
-    tokenizer.train_from_iterator([t.encode("ascii", "ignore").decode() for t in texts], trainer)
+    alphabet = pre_tokenizers.ByteLevel.alphabet() if all_bytes else []
+    texts = texts if all_bytes else [text.encode("ascii", "ignore").decode() for text in texts]
+    size = 262 if all_bytes else 211
+    trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
     template = "{% for message in messages %}Q: {{ message.content }}{% endfor %} A:"
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
 
@@ -74,3 +78,16 @@ class Engine:
         return self.diagnose(write(path / "trace.jsonl", lines), "--json", *arguments).json[
             "traces"
         ][0]
+
+
+def generated(engine, choose):
+    """Free decoding, with `choose(step, logits, ids so far)` picking each token."""
+    texts, logits = [], []
+    for text in engine.texts:
+        session, ids, rows = Session(engine.model), list(text.prompt), []
+        for step in range(STEPS):
+            rows.append(session.feed([ids[-1:] if step else ids], [], 1)[0, 0])
+            ids.append(int(choose(step, rows[-1].float(), ids)))
+        texts.append(Text(text.prompt, ids[len(text.prompt) :]))
+        logits.append(torch.stack(rows))
+    return logits, texts

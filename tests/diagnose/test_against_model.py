@@ -3,13 +3,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from diagnose_testing import PROMPTS, STEPS, Engine, tiny_tokenizer, write
+from diagnose_testing import PROMPTS, STEPS, Engine, generated, tiny_tokenizer, write
+from engine_replies import text_maps
 
 from samebits._diagnose import faults
 from samebits._diagnose.reference import Reference
-from samebits._diagnose.resolve import Vocabulary
+from samebits._diagnose.vocabulary import Vocabulary
+from samebits._hf.loading import open_model
 from samebits._hf.paths import Text
-from samebits._hf.session import Session
 
 
 def test_honest_decoding_is_rounding_and_says_what_it_could_have_missed(bf16, tmp_path):
@@ -47,19 +48,6 @@ def test_two_traces_name_the_faulty_one(bf16, tmp_path):
     assert [trace["verdict"] for trace in found.json["traces"]] == ["rounding", "fault"]
     assert bf16.diagnose(good, good, "--json").json["verdict"] == "identical"
     assert bf16.diagnose(bad, bad, "--json").json["verdict"] == "fault"
-
-
-def generated(engine, choose):
-    """Free decoding, with `choose(step, logits, ids so far)` picking each token."""
-    texts, logits = [], []
-    for text in engine.texts:
-        session, ids, rows = Session(engine.model), list(text.prompt), []
-        for step in range(STEPS):
-            rows.append(session.feed([ids[-1:] if step else ids], [], 1)[0, 0])
-            ids.append(int(choose(step, rows[-1].float(), ids)))
-        texts.append(Text(text.prompt, ids[len(text.prompt) :]))
-        logits.append(torch.stack(rows))
-    return logits, texts
 
 
 def test_a_wrong_acceptance_is_a_fault_although_the_logprobs_are_clean(bf16, tmp_path):
@@ -149,6 +137,73 @@ def test_one_forward_pass_over_given_tokens(fp32, tmp_path):
     ids = torch.randint(211, (1, 150), generator=torch.Generator().manual_seed(0))
     torch.save({"input_ids": ids, "logits": fp32.model(ids).logits}, tmp_path / "pass.pt")
     assert fp32.diagnose(tmp_path / "pass.pt", "--json").json["verdict"] == "rounding"
+
+
+def test_prompt_logprobs_are_judged_too(fp32, tmp_path):
+    def scored(fault):
+        lines = []
+        for text in fp32.texts:
+            ids = [*text.prompt, *text.tokens]
+            rows = fault(fp32.model, Text(ids[:1], ids[1:])).log_softmax(1)
+            values = [{n: {"logprob": row[n].item()}} for n, row in zip(ids[1:], rows, strict=True)]
+            new = fp32.lines(*fp32.decode([ids], steps=2)[::-1])[0]
+            lines.append(new | {"prompt_logprobs": [None, *values]})
+        return fp32.judged(tmp_path, lines)
+
+    assert scored(faults.unbroken)["verdict"] == "rounding"
+    found = scored(faults.wrong_scale)
+    assert found["verdict"] == "fault" and "prompts' logprobs" in found["reason"]
+
+
+@pytest.mark.parametrize("value", [None, -9999.0, -float("inf")])
+def test_a_logprob_that_is_not_finite_is_never_rounding(fp32, tmp_path, value):
+    lines = fp32.lines()
+    lines[2]["top_logprobs"][5][lines[2]["token_ids"][5]] = value
+    path = write(tmp_path / "trace", lines)
+    for found in (fp32.diagnose(path), fp32.diagnose(path, path)):
+        assert found.status == 3 and "no finite logprob" in found.words
+
+
+SPELLINGS = {
+    "sglang": lambda piece: piece.decode("latin-1"),
+    "vllm": lambda piece: "\ufffd",
+    "openai": lambda piece: "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece),
+}
+
+
+@pytest.fixture(scope="module")
+def bytewise(tmp_path_factory):
+    """Half of its tokens are parts of characters."""
+    engine = Engine(tmp_path_factory.mktemp("bytes"), "llama", "fp32", vocab_size=262)
+    tiny_tokenizer(["é è à ü ñ ç"] * 9, all_bytes=True).save_pretrained(engine.folder)
+    return engine, Vocabulary(open_model(str(engine.folder))).texts
+
+
+@pytest.mark.parametrize("ids", [True, False], ids=["ids", "text"])
+@pytest.mark.parametrize("server", SPELLINGS)
+def test_parts_of_characters_are_no_fault(bytewise, tmp_path, server, ids):
+    engine, pieces = bytewise
+
+    def spell(token):
+        try:
+            return pieces[token].decode()
+        except UnicodeError:
+            return SPELLINGS[server](pieces[token])
+
+    def replies(lines):
+        for line in lines:
+            steps = zip(line["token_ids"], line.pop("top_logprobs"), strict=True)
+            maps = text_maps(spell, [(t, {t: -9.0} | top) for t, top in steps])
+            yield {"choices": [line | {"logprobs": maps} | ({} if ids else {"token_ids": None})]}
+
+    found = engine.diagnose(write(tmp_path / "trace", replies(engine.lines())))
+    assert found.status == 0 if ids else found.status != 1, found.out + found.err
+    assert "another tokenizer" not in found.err
+    if ids:
+        assert (
+            engine.judged(tmp_path, replies(engine.broken(faults.wrong_scale)))["verdict"]
+            == "fault"
+        )
 
 
 def chat_replies(engine, name):
@@ -268,4 +323,4 @@ def test_sentencepiece_text_becomes_ids():
     pieces = {"<0x41>": 0, "<0xE2>": 1, "A": 2, "▁the": 3, "the": 4, "</s>": 5}
     source = SimpleNamespace(tokenizer=SimpleNamespace(get_vocab=lambda: pieces))
     texts = b" the", "▁the".encode(), b"the", b"A", b"\xe2", b"</s>", "\ufffd".encode()
-    assert list(map(Vocabulary(source).id_of, texts)) == [3, 3, 4, 2, 1, 5, None]
+    assert list(map(Vocabulary(source).readings, texts)) == [[3], [3], [4], [2], [1], [5], []]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from samebits._diagnose.evidence import Rows, _student, quotient
+from samebits._diagnose.evidence import Quotient, Rows, quotient
 from samebits._diagnose.judge import judge
 from samebits._diagnose.scoring import score
 
@@ -36,7 +36,7 @@ def test_the_interval_covers_the_truth():
 
 def test_student_quantiles_match_the_table():
     for confidence, freedom, value in ((0.95, 7, 2.365), (0.999, 7, 5.408), (0.95, 100, 1.984)):
-        assert _student(confidence, freedom) == pytest.approx(value, rel=0.01)
+        assert Quotient(0, 1, freedom + 1).margin(confidence) == pytest.approx(value, rel=1e-3)
     assert quotient(np.ones(2), np.ones(2), np.arange(2)).estimate().low is None
 
 

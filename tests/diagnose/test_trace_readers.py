@@ -7,108 +7,18 @@ import numpy as np
 import pytest
 import torch
 from diagnose_testing import write
+from engine_replies import NATIVE, entries
 from safetensors.torch import save_file
 
 from command_line import samebits
 from samebits._base.errors import UsageError
 from samebits._traces.read import TEXT_LIMIT_MIB, read_trace
 
-TOKENS = [5, 7]
-TOP = [{5: -0.25, 6: -2.0}, {7: -0.5, 5: -1.5}]
-TEXT = {5: " a", 6: " b", 7: "c"}
-NATIVE = {"prompt_token_ids": [1, 2], "token_ids": TOKENS, "top_logprobs": TOP}
-
-
-def entries(name=lambda n: {"id": n, "token": TEXT[n]}, key="logprob", value=float):
-    return [
-        name(token)
-        | {key: value(top[token])}
-        | {f"top_{key}s": [name(n) | {key: value(v)} for n, v in reversed(top.items())]}
-        for token, top in zip(TOKENS, TOP, strict=True)
-    ]
-
-
-def text_maps(name):
-    return {
-        "tokens": [name(token) for token in TOKENS],
-        "token_logprobs": [top[token] for token, top in zip(TOKENS, TOP, strict=True)],
-        "top_logprobs": [{name(n): v for n, v in top.items()} for top in TOP],
-    }
-
-
-SGLANG = {
-    "meta_info": {
-        "prompt_tokens": 2,
-        "input_token_logprobs": [[None, 1, None], [-3.0, 2, None]],
-        "output_token_logprobs": [[-0.25, 5, None], [-0.5, 7, None]],
-        "output_top_logprobs": [[[v, n, None] for n, v in top.items()] for top in TOP],
-    }
-}
-VLLM = {"choices": [{"logprobs": text_maps("token_id:{}".format), "prompt_token_ids": [1, 2]}]}
-REPLIES = {
-    "native": NATIVE,
-    "sglang": SGLANG,
-    "vllm completion": VLLM,
-    "vllm chat": {
-        "prompt_token_ids": [1, 2],
-        "choices": [
-            {
-                "message": {},
-                "token_ids": TOKENS,
-                "logprobs": {"content": entries(lambda n: {"token": f"token_id:{n}"})},
-            }
-        ],
-    },
-    "llama.cpp": {"prompt": [1, 2], "tokens": [], "completion_probabilities": entries()},
-    "llama.cpp after sampling": {
-        "prompt": [1, 2],
-        "completion_probabilities": entries(key="prob", value=math.exp),
-    },
-    "batch job": {"custom_id": "x", "response": {"status_code": 200, "body": VLLM}},
-    "logged with its request": {
-        "request": {"prompt": [1, 2]},
-        "response": {"choices": [{"logprobs": {"content": entries()}}]},
-    },
-}
-
 
 def read(tmp_path, content):
     path = tmp_path / "trace"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return read_trace(path)
-
-
-@pytest.mark.parametrize("name", REPLIES)
-def test_every_engine_reads_as_the_same_trace(tmp_path, name):
-    (one,) = read(tmp_path, json.dumps(REPLIES[name])).generations
-    assert (one.prompt, one.tokens) == ([1, 2], TOKENS)
-    assert one.top == [pytest.approx(step) for step in TOP]
-
-
-def test_openai_tokens_stay_text_and_partial_characters_stay_bytes(tmp_path):
-    names = {5: " a", 6: "bytes:\\xe2\\x80", 7: "c"}
-    reply = {"choices": [{"logprobs": text_maps(names.get)}], "usage": {"prompt_tokens": 9}}
-    (one,) = read(tmp_path, json.dumps(reply)).generations
-    assert (one.tokens, one.prompt, one.prompt_length) == ([b" a", b"c"], None, 9)
-    assert one.top[0] == {b" a": -0.25, b"\xe2\x80": -2.0}
-
-
-def test_an_echoed_prompt_is_split_off(tmp_path):
-    logprobs = {"tokens": ["x", " y", " z"], "token_logprobs": [None, -1.0, -2.0]}
-    reply = {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens": 2}}
-    (one,) = read(tmp_path, json.dumps(reply)).generations
-    assert (one.prompt, one.tokens, one.top) == ("x y", [b" z"], [{b" z": -2.0}])
-
-
-def test_tokens_that_llamacpp_leaves_out_are_restored_or_end_the_sequence(tmp_path):
-    first, second = entries()
-    listed = [first, second | {"token": "é"}, first]
-    reply = {"completion_probabilities": listed, "tokens_predicted": 4}
-    (one,) = read(tmp_path, json.dumps(reply | {"tokens": [5, 99, 7, 5]})).generations
-    assert (one.tokens, one.top) == ([5, 99, 7, 5], [TOP[0], {}, {}, TOP[0]])
-    trace = read(tmp_path, json.dumps(reply))
-    assert trace.generations[0].tokens == [5]
-    assert "left out tokens" in trace.warnings[0]
 
 
 LINE = json.dumps(NATIVE)
@@ -189,8 +99,13 @@ def test_a_servers_own_clamp_is_found(tmp_path):
         ('{"token_ids": [1], "top_logprobs": [{"1": NaN}]}', "step 0 has a NaN"),
         ('{"choices": [{"text": "hi", "logprobs": null}]}', "Ask the server for logprobs"),
         ('{"error": {"message": "overloaded"}}', "overloaded"),
-        ('data: {"choices": []}', "streamed"),
-        ('{"choices": [{"delta": {}}]}', "streamed"),
+        ('data: {"choices": []}', "holds no tokens"),
+        ('{"choices": [{"delta": {}}]}', "Ask the server for logprobs"),
+        (", 1, 2", "cell 1 is empty"),
+        ("[;1;2]", "cell 1 is empty"),
+        ("||1|2|", "cell 1 is empty"),
+        ("1\t\t2", "cell 2 is empty"),
+        ('{"token_ids": [1], "temperature": NaN}', "temperature must be a finite number"),
         (b"\x93NUMPY\x01", "cannot read"),
         (b"PK\x03\x04 cut short", "cannot read"),
     ],
@@ -244,6 +159,38 @@ def test_ids_beside_the_logits(tmp_path):
     assert [(g.prompt, g.tokens, g.forced) for g in trace.generations] == [([4], [5, 6], True)]
     trace = saved(tmp_path, lambda file: np.save(file, np.array([[1, 2], [3, 4]])))
     assert [one.tokens for one in trace.generations] == [[1, 2], [3, 4]]
+
+
+def test_logits_that_no_token_follows_are_still_compared(tmp_path):
+    changed = FLOATS[0].copy()
+    changed[-1, 0] += 1
+    for name, logits in (("a", FLOATS[0]), ("b", changed)):
+        np.savez(tmp_path / name, logits=logits, input_ids=[4, 5, 6])
+    assert samebits("diagnose", tmp_path / "a.npz", tmp_path / "a.npz").status == 0
+    found = samebits("diagnose", tmp_path / "a.npz", tmp_path / "b.npz")
+    assert found.status == 3 and "logits after the last token" in found.words
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 30])
+def test_raw_float32_needs_its_width(tmp_path, scale):
+    path, logits = tmp_path / "logits.bin", FLOATS[0] * np.float32(scale)
+    logits.tofile(path)
+    (one,) = read_trace(path, 11).generations
+    assert np.array_equal(one.logits.read(0, 3), logits)
+    for width in (None, 7):
+        with pytest.raises(UsageError, match="--width"):
+            read_trace(path, width)
+
+
+def test_raw_float32_that_starts_with_masks_or_nan(tmp_path):
+    path, row = tmp_path / "logits.bin", np.arange(40, dtype="f4")
+    for start in (0, -np.inf, -3.4e38, 1e-6):
+        row[:20] = start
+        row.tofile(path)
+        assert read_trace(path, 40).generations[0].tokens == [39]
+    (row * np.nan).tofile(path)
+    with pytest.raises(UsageError, match="NaN"):
+        read_trace(path, 40)
 
 
 class Marker:

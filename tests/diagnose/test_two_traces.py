@@ -65,6 +65,65 @@ def test_drift_that_no_fp32_path_has_is_a_fault(tmp_path):
     assert diagnose(tmp_path, trace(0), trace(0.05), "--dtype", "bf16").status == 3
 
 
+def many(count=4, steps=9):
+    """Answers to different prompts, with logprobs that need all their digits."""
+    draw = np.random.default_rng(0)
+    return [
+        line(
+            [n] * steps,
+            [{n: -draw.uniform(0.3, 1), 9: -draw.uniform(2, 5)} for _ in range(steps)],
+            prompt=(n, 1),
+        )
+        for n in range(count)
+    ]
+
+
+def changed(lines, change):
+    return [
+        one | {"top_logprobs": [{t: change(v) for t, v in s.items()} for s in one["top_logprobs"]]}
+        for one in lines
+    ]
+
+
+@pytest.mark.parametrize("key", ["custom_id", "request_id", "prompt_token_ids"])
+def test_replies_in_another_order_are_paired(tmp_path, key):
+    a = [one | {"prompt_token_ids": None, key: one["prompt_token_ids"]} for one in many()]
+    found = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
+    assert found.status == 0 and "paired by" in found.err
+    assert (
+        diagnose(tmp_path, a, changed(a[::-1], lambda v: v - 0.05), "--dtype", "fp32").status == 1
+    )
+
+
+def test_ids_that_only_count_requests_do_not_overrule_prompts(tmp_path):
+    a, b = ([one | {"id": n} for n, one in enumerate(lines)] for lines in (many(), many()[::-1]))
+    assert diagnose(tmp_path, a, b).status == 0
+
+
+def test_another_order_with_nothing_to_pair_by_is_no_fault(tmp_path):
+    a = [one | {"prompt_token_ids": None} for one in many()]
+    found = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
+    assert found.status == 3 and "another order" in found.words
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"), [(".1f", "1 decimal"), (".2f", "2 decimals"), (".3g", "3 digits")]
+)
+def test_few_digits_are_no_fault_and_hide_none(tmp_path, spec, name):
+    printed = changed(many(), lambda v: float(format(v, spec)))
+    found = diagnose(tmp_path, many(), printed, "--dtype", "fp32")
+    assert found.status == 3 and f"printing them to {name} " in found.words
+    wrong = changed(many(), lambda v: float(format(v * 1.2, spec)))
+    assert diagnose(tmp_path, many(), wrong, "--dtype", "fp32").status == 1
+
+
+def test_other_stated_settings_are_no_fault(tmp_path):
+    a, b = many(), changed(many(), lambda v: v * 1.2)
+    for stated, status in ((1.0, 1), (1.2, 3)):
+        sides = ([one | {"repetition_penalty": x} for one in s] for s, x in ((a, 1), (b, stated)))
+        assert diagnose(tmp_path, *sides, "--dtype", "fp32").status == status
+
+
 def test_full_logits_against_logprobs(tmp_path):
     logits = np.array([[20.0, 19.0, 3.0], [17.0, 17.125, 2.0]], dtype=np.float32)
     np.save(tmp_path / "a.npy", logits)
@@ -79,7 +138,6 @@ def test_full_logits_against_logprobs(tmp_path):
     [
         ([A], "has 2 sequences and"),
         ([A, line([3], prompt=(1, 8))], "sequence 1 differ between"),
-        ([line([3], prompt=(7,)), A], "another order"),
         ([{"choices": [{"logprobs": {"tokens": ["a"]}}]}] * 2, "only their text"),
     ],
 )
@@ -93,9 +151,9 @@ def test_options_that_make_no_sense(tmp_path):
     assert "activations" in diagnose(tmp_path, [A], [B], "--dtype", "fp8").err
 
 
-def test_needs_neither_torch_nor_transformers(tmp_path):
+def test_needs_no_torch_transformers_or_scipy(tmp_path):
     program = (
-        "import sys; sys.modules.update(torch=None, transformers=None); "
+        "import sys; sys.modules.update(torch=None, transformers=None, scipy=None); "
         f"sys.path.insert(0, {str(Path(__file__).parents[2] / 'src')!r}); "
         "from samebits._cli import main; main()"
     )

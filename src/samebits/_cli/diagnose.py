@@ -18,8 +18,8 @@ def command(
     trace: Annotated[
         Path,
         Argument(
-            help="JSON Lines; OpenAI, vLLM, llama.cpp or SGLang replies; token ids; or logits as "
-            ".npy, .npz, .safetensors or .pt."
+            help="JSON Lines; replies or streams from OpenAI, vLLM, SGLang, llama.cpp, Ollama or "
+            "TGI; token ids; or logits as .npy, .npz, .safetensors, .pt or raw float32."
         ),
     ],
     other: Annotated[
@@ -37,28 +37,43 @@ def command(
     greedy: Annotated[
         bool, Option("--greedy", help="Decoding was greedy: never put a token down to sampling.")
     ] = False,
+    quantised: Annotated[
+        bool,
+        Option(
+            "--quantised",
+            "--quantized",
+            help="Both traces share lossy weights: judge one against the other.",
+        ),
+    ] = False,
+    width: Annotated[
+        int | None, Option(metavar="N", min=2, help="Logits in a row, for a raw float32 file.")
+    ] = None,
     device: model_options.Device = None,
     trust_remote_code: model_options.TrustRemoteCode = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""
     from samebits._cli.render import diagnosis, terminal
-    from samebits._diagnose.diagnosis import diagnose_without_model, with_prompts
+    from samebits._diagnose.diagnosis import diagnose_without_model
+    from samebits._diagnose.pairing import paired
     from samebits._hf.prompts import read_prompts
     from samebits._traces.read import read_trace
 
-    if dtype is not None and (dtype := dtype_name(dtype)) not in FLOATS:
+    if quantised and other is None:
+        raise UsageError("--quantised judges one trace against another, so give two")
+    dtype = dtype and dtype_name(dtype)
+    if dtype and dtype not in FLOATS and not (quantised and dtype == "fp8"):
         raise UsageError(
             f"there is no baseline {dtype} path to compare with. Give the dtype of the engine's "
-            f"activations ({', '.join(FLOATS)}); quantisation then shows as a fault"
+            f"activations ({', '.join(FLOATS)}), or two traces and --quantised"
         )
-    if model is not None and dtype is None:
+    if model is not None and not dtype:
         raise UsageError(f"--model needs --dtype, what the engine computed in: {', '.join(FLOATS)}")
-    traces = [read_trace(path) for path in (trace, other) if path is not None]
-    traces = with_prompts(traces, read_prompts(prompts) if prompts else None, prompts)
+    traces = [read_trace(path, width) for path in (trace, other) if path is not None]
+    traces = paired(traces, read_prompts(prompts) if prompts else None, prompts)
 
     if model is None or dtype is None:
-        found = diagnose_without_model(traces, dtype)
+        found = diagnose_without_model(traces, dtype, quantised)
     else:
         from samebits._diagnose.against_model import diagnose_with_model
         from samebits._hf.loading import open_model
@@ -67,7 +82,13 @@ def command(
             source = open_model(model, trust_remote_code)
             try:
                 found = diagnose_with_model(
-                    traces, source, dtype, greedy=greedy, device=device, report=report
+                    traces,
+                    source,
+                    dtype,
+                    greedy=greedy,
+                    quantised=quantised,
+                    device=device,
+                    report=report,
                 )
             except Unsupported as reason:
                 raise UsageError(str(reason)) from None

@@ -1,28 +1,33 @@
 """One or two traces, judged against the model that should have produced them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
-from samebits._base.errors import UsageError
-from samebits._diagnose.choices import judge_decoding
-from samebits._diagnose.diagnosis import Diagnosis, Finding
-from samebits._diagnose.evidence import Estimate, Floats, Rows, quotient
-from samebits._diagnose.judge import LIMITS
+from samebits._diagnose.diagnosis import (
+    IDENTICAL,
+    Diagnosis,
+    TraceFinding,
+    as_renormalised,
+    not_finite,
+)
+from samebits._diagnose.drift import last_tokens
+from samebits._diagnose.evidence import Estimate, quotient
+from samebits._diagnose.finding import finding_of
+from samebits._diagnose.judge import MIN_ROWS, doubted
 from samebits._diagnose.pair import compare
+from samebits._diagnose.pairing import in_order_of
+from samebits._diagnose.quantised import judge_against_each_other
 from samebits._diagnose.reference import Reference
-from samebits._diagnose.rescore import Evidence, rescore
-from samebits._diagnose.resolve import Vocabulary, resolve
-from samebits._diagnose.storage import MANTISSA_BITS, storage_of, usual_grid
+from samebits._diagnose.rescore import rescore
+from samebits._diagnose.resolve import resolve
+from samebits._diagnose.vocabulary import Vocabulary
 from samebits._hf.loading import Source, load_model
-from samebits._hf.paths import Text
-from samebits._records.wording import figure, plural
-from samebits._traces.trace import Trace
+from samebits._records.wording import figure
+from samebits._traces.trace import Generation, Trace
 
-_UNRELATED = 4.0  # nats below the oracle's best, in most steps
+_WORST_FIRST = ("fault", "inconclusive", "rounding")
 
 
 def diagnose_with_model(
@@ -31,166 +36,123 @@ def diagnose_with_model(
     dtype: str,
     *,
     greedy: bool = False,
+    quantised: bool = False,
     device: str | None = None,
     report: Callable[[str], None] = lambda text: None,
 ) -> Diagnosis:
     # Everything that can be refused is refused before the weights are read.
     vocabulary = Vocabulary(source)
     traces = [resolve(trace, vocabulary) for trace in traces]
-    comparison = compare(traces[0], traces[1], dtype) if len(traces) == 2 else None
+    pair = None
+    if len(traces) == 2:
+        traces[1] = in_order_of(*traces)  # prompts that were text on one side can pair now
+        pair = compare(traces[0], traces[1], dtype)
     report(f"loading {source.name}")
-    reference = Reference(source, load_model(source, dtype, device))
-    evidences = rescore(traces, reference, report)
-    findings = [
-        _finding(trace, evidence, reference, greedy)
-        for trace, evidence in zip(traces, evidences, strict=True)
-    ]
-    verdict, reason = _overall(traces, findings, bool(comparison and comparison.identical))
-    return Diagnosis(
-        verdict,
-        reason,
+    reference = Reference(source, load_model(source, "bf16" if dtype == "fp8" else dtype, device))
+    found = Diagnosis(
+        "inconclusive",
+        "the traces share no step",
         traces,
-        comparison,
-        findings,
-        source.name,
-        dtype,
-        reference.oracle_dtype,
-        _likelihood_gap(*findings) if comparison else None,
-        source.tokenizer and source.tokenizer.decode,
+        pair,
+        model=source.name,
+        dtype=dtype,
+        oracle_dtype=reference.oracle_dtype,
+        decode=source.tokenizer and source.tokenizer.decode,
     )
+    if quantised:
+        found = _against_each_other(found, reference, report)
+    else:
+        found = _against_oracle(found, reference, greedy, report)
+    if pair and pair.identical and found.verdict != "fault":
+        return replace(found, verdict="identical", reason=IDENTICAL)
+    cuts = [finding.renormalised_after for finding in found.findings]
+    if pair and cuts.count(None) == 1:
+        side = int(cuts[0] is None)
+        return as_renormalised(found, "AB"[side], cuts[side])
+    return as_renormalised(found, pair.renormalised if pair else None, None)
 
 
-def _overall(traces: list[Trace], findings: list[Finding], identical: bool) -> tuple[str, str]:
+def _against_oracle(
+    found: Diagnosis, reference: Reference, greedy: bool, report: Callable[[str], None]
+) -> Diagnosis:
+    traces = found.traces
+    parts = [part for trace in traces for part in (trace, trace.scored_prompts())]
+    judged = [
+        finding_of(evidence, greedy) if evidence.trace.token_count else None
+        for evidence in rescore(parts, reference, report)
+    ]
+    findings = [
+        _with_prompts(judged[2 * side], judged[2 * side + 1], [trace])
+        for side, trace in enumerate(traces)
+    ]
     verdicts = [finding.judgement.verdict for finding in findings]
-    worst = next(
-        verdict for verdict in ("fault", "inconclusive", "rounding") if verdict in verdicts
-    )
+    worst = min(verdicts, key=_WORST_FIRST.index)
     reason = findings[verdicts.index(worst)].judgement.reason
-    if len(traces) == 1:
-        return worst, reason
-    if identical and worst != "fault":
-        return "identical", "the two traces agree in everything that they record"
     if verdicts == ["rounding"] * 2:
         first, second = (figure(r.value) for f in findings if (r := f.judgement.ratio))
-        return worst, f"the traces' errors are {first}× and {second}× that of baseline paths"
-    name = traces[verdicts.index(worst)].name
-    both = "both traces have one; " if verdicts == ["fault"] * 2 else ""
-    return worst, f"{both}in {name}, {reason}"
+        reason = f"the traces' errors are {first}× and {second}× that of baseline paths"
+    elif len(traces) == 2:
+        both = "both traces have one; " if verdicts == ["fault"] * 2 else ""
+        reason = f"{both}in {traces[verdicts.index(worst)].name}, {reason}"
+    gap = _likelihood_gap(*findings) if len(traces) == 2 else None
+    return replace(found, verdict=worst, reason=reason, findings=findings, likelihood_gap=gap)
 
 
-def _finding(trace: Trace, evidence: Evidence, reference: Reference, greedy: bool) -> Finding:
-    rows, choices = evidence.total()
-    stated = [math.inf if one.forced else one.temperature for one in trace.generations]
-    temperature = (
-        None if None in stated and not any(stated) else max(max(t or 0, 0) for t in stated)
+def _against_each_other(
+    found: Diagnosis, reference: Reference, report: Callable[[str], None]
+) -> Diagnosis:
+    inputs = "fp8" if found.dtype == "fp8" else "int8"
+    a, b = found.traces
+    shared = [_shared_prompt(*pair) for pair in zip(a.generations, b.generations, strict=True)]
+    prompts = [replace(t, generations=[s[n] for s in shared]) for n, t in enumerate((a, b))]
+    outputs, scored = (
+        judge_against_each_other(x, y, reference, inputs, report) for x, y in ((a, b), prompts)
     )
-    temperature = 0.0 if greedy and temperature != math.inf else temperature
-    decoding = judge_decoding(
-        rows,
-        choices,
-        reference.dtype,
-        routed=reference.routed,
-        stated=temperature,
-        tempered=evidence.temperature != 1,
-    )
-    found, sampled_at = decoding.judgement, decoding.sampled_at
-    # Clean logprobs vouch for the prompts and the tokenizer, whatever was chosen.
-    if found.ratio is None or found.ratio.value > LIMITS[reference.dtype][1]:
-        _refuse_mismatch(trace, rows, reference, sampled=bool(sampled_at))
-    if sampled_at and found.verdict == "fault" and not choices.ranked.any():
-        reason = f"{found.reason}; but top-k or top-p would change a sampled token's logprob too"
-        found = replace(found, verdict="inconclusive", reason=reason, onset=None, kind=None)
-    firsts: list[int | None] = []
-    for number in range(len(trace.generations)):
-        parted = rows.step[
-            (rows.sequence == evidence.twins.get(number, number)) & (rows.logit_gap > 0)
-        ]
-        firsts.append(int(parted[0]) if len(parted) else None)
-    return Finding(
-        replace(found, gap=None) if sampled_at else found,
-        firsts,
-        int(rows.position.max()),
-        evidence.temperature,
-        None if sampled_at == math.inf else sampled_at,
-        not sampled_at,
-        _notes(trace, evidence, found.ratio, reference),
-        {
-            int(n): float(rows.logit_gap[rows.sequence == n].mean())
-            for n in np.unique(rows.sequence)
-        },
-    )
+    if outputs is None and scored is None:
+        return found
+    mutual = _with_prompts(outputs, scored, found.traces)
+    assert found.comparison is not None
+    if mutual.judgement.verdict == "fault" and found.comparison.shuffled:
+        mutual = replace(mutual, judgement=doubted(mutual.judgement, "their order seems to differ"))
+    verdict = mutual.judgement.verdict
+    if verdict == "fault" and found.comparison.renormalised:  # lone logprobs cannot be centred
+        verdict = verdict if "top-" in a.evidence and "top-" in b.evidence else "inconclusive"
+    reason = f"between the two traces, {mutual.judgement.reason}"
+    return replace(found, verdict=verdict, reason=reason, mutual=mutual)
 
 
-def _notes(
-    trace: Trace, evidence: Evidence, ratio: Estimate | None, reference: Reference
-) -> tuple[str, ...]:
-    dtype, stored, notes = reference.dtype, storage_of(trace).name, []
-    if evidence.raw and trace.evidence != "full logits":
-        notes.append("The values are raw logits, not logprobs; that is allowed for.")
-    if evidence.twins:
-        notes.append(f"Left out: {plural(len(evidence.twins), 'exact repeat')} of other sequences.")
-    if evidence.suppressed_ends:
-        notes.append(
-            f"End-of-text was passed over at {plural(evidence.suppressed_ends, 'step')}, as a "
-            "minimum length or ignore_eos would do; that is allowed for."
-        )
-    if ratio is None:
-        return tuple(notes)
-    narrower = MANTISSA_BITS.get(stored, 23) < MANTISSA_BITS[dtype]
-    if ratio.value > LIMITS[dtype][0] and (narrower or (dtype == "fp32" and usual_grid(trace))):
-        notes.append(
-            f"The values lie on a grid too coarse for {dtype}. If the engine computes in "
-            f"{stored if narrower else '16 bits'}, say so with --dtype."
-        )
-    elif ratio.value > LIMITS[dtype][0] and stored not in MANTISSA_BITS:
-        notes.append(f"The values were rounded to {stored}; that alone is never called a fault.")
-    if ratio.value < 0.2 and dtype != "fp32":
-        notes.append(
-            f"This is far more exact than {dtype}. If the engine computes in a wider dtype, "
-            "give that as --dtype: the test is then much stricter."
-        )
-    return tuple(notes)
+def _shared_prompt(one: Generation, other: Generation) -> list[Generation]:
+    scored = last_tokens(one.scored_prompt, other.scored_prompt) or [Generation([])] * 2
+    before = (one.prompt or [])[: -len(scored[0].tokens)]
+    return [replace(side, prompt=before) for side in scored]
 
 
-def _refuse_mismatch(trace: Trace, rows: Rows, reference: Reference, sampled: bool) -> None:
-    """A trace that was given the wrong tokenizer or prompts must not pass for a faulty engine."""
-    source = reference.source
-    if np.median(rows.logit_gap) > _UNRELATED and _prompts_are_gibberish(trace, reference):
-        assert source.tokenizer is not None
-        text = source.tokenizer.decode(trace.generations[0].prompt)
-        raise UsageError(
-            f"{trace.name} is unrelated to {source.name}, whose tokenizer reads its first prompt "
-            f"as {text[:60]!r}. The engine used another tokenizer or model"
-        )
+def _with_prompts(
+    outputs: TraceFinding | None, prompts: TraceFinding | None, traces: list[Trace]
+) -> TraceFinding:
+    """One finding from those on generated tokens and on prompts' logprobs."""
+    if prompts:
+        reason = f"in the prompts' logprobs, {prompts.judgement.reason}"
+        prompts = replace(prompts, judgement=replace(prompts.judgement, reason=reason))
+    parts = [part for part in (outputs, prompts) if part]
 
-    # With the wrong prompt the first step is far off, and the text then recovers on its own.
-    def starts_badly(miss: Floats, least: float) -> bool:
-        start, later = miss[rows.step == 0], miss[(rows.step >= 4) & np.isfinite(miss)]
-        return len(later) > 0 and bool(np.median(start) > max(least, 1.5 * later.mean()))
+    def rank(part: TraceFinding) -> int:
+        """A part that is only too short to clear an engine does not overrule the other."""
+        judged = part.judgement
+        if judged.verdict == "inconclusive" and judged.valued_rows < MIN_ROWS and not judged.strays:
+            return len(_WORST_FIRST)
+        return _WORST_FIRST.index(judged.verdict)
 
-    if any(one.borrowed for one in trace.generations) and (
-        starts_badly(rows.error, 1.0)
-        or starts_badly(rows.logit_gap, _UNRELATED if sampled else 2.0)
-    ):
-        raise UsageError(
-            f"the prompts given for {trace.name} do not match it: the model would not begin its "
-            "sequences so. Check their order, and whether the engine applied a chat template"
-        )
-
-
-def _prompts_are_gibberish(trace: Trace, reference: Reference) -> bool:
-    """Whether the model finds the prompts about as unlikely as random ids."""
-    losses = []
-    prompts = (list(g.prompt) for g in trace.generations if g.prompt and len(g.prompt) > 3)
-    for prompt in islice(prompts, 4):
-        text = Text(prompt[:1], prompt[1:33])  # type: ignore[arg-type]
-        logprobs = next(reference.oracle(text)).log_softmax(1)
-        losses += [-float(logprobs[row, token]) for row, token in enumerate(text.tokens)]
-    source = reference.source
-    return bool(source.tokenizer and losses and np.mean(losses) > 0.8 * math.log(source.vocabulary))
+    found, *rest = sorted(parts, key=rank)
+    notes = [f"Also: {part.judgement.reason} ({part.judgement.verdict})." for part in rest]
+    judged = found.judgement
+    if judged.verdict != "fault" and (broken := next(filter(None, map(not_finite, traces)), None)):
+        judged = doubted(judged, broken)
+    firsts = outputs.first_divergences if outputs else [None] * len(traces[0].generations)
+    return replace(found, judgement=judged, notes=(*found.notes, *notes), first_divergences=firsts)
 
 
-def _likelihood_gap(first: Finding, second: Finding) -> Estimate | None:
+def _likelihood_gap(first: TraceFinding, second: TraceFinding) -> Estimate | None:
     """By logit gaps: likelihoods would mostly say which side wandered into an easier text."""
     shared = [number for number in first.logit_gaps if number in second.logit_gaps]
     gaps = np.array([first.logit_gaps[number] - second.logit_gaps[number] for number in shared])

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from statistics import NormalDist
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +11,12 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
-_ENOUGH_SEQUENCES = 6
-_BLOCK = 8
+TINY = 1e-12  # keeps a quotient finite
+
+# Chosen by judgement, not fitted. With fewer sequences, the groups are runs of this many steps:
+_ENOUGH_SEQUENCES, _RUN = 6, 8
+_FEWEST_GROUPS = 3  # for an interval
+_LARGEST_EXPONENT = 300  # keeps a mean of ratios finite
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,11 @@ class Quotient:
     groups: int
 
     def margin(self, confidence: float = 0.95) -> float:
-        if self.groups < 3:
+        from scipy.special import stdtrit  # in the extra `models`, as is all that needs a margin
+
+        if self.groups < _FEWEST_GROUPS:
             return math.inf
-        return _student(confidence, self.groups - 1) * self.standard_error
+        return float(stdtrit(self.groups - 1, (1 + confidence) / 2)) * self.standard_error
 
     def estimate(self) -> Estimate:
         if math.isinf(margin := self.margin()):
@@ -96,7 +101,7 @@ def groups_of(rows: Rows) -> Integers:
     """Steps of one sequence share a cache and err together, so intervals count groups of them."""
     if len(np.unique(rows.sequence)) >= _ENOUGH_SEQUENCES:
         return rows.sequence
-    return rows.sequence * (rows.step.max(initial=0) + 1) + rows.step // _BLOCK
+    return rows.sequence * (rows.step.max(initial=0) + 1) + rows.step // _RUN
 
 
 def quotient(above: Floats, below: Floats, groups: Integers) -> Quotient:
@@ -111,7 +116,29 @@ def quotient(above: Floats, below: Floats, groups: Integers) -> Quotient:
     return Quotient(value, math.sqrt(scatter) / total, count)
 
 
-def _student(confidence: float, freedom: int) -> float:
-    """Student's two-sided quantile, by Wallace's approximation, which errs on the wide side."""
-    z = NormalDist().inv_cdf((1 + confidence) / 2) * (8 * freedom + 3) / (8 * freedom + 1)
-    return math.sqrt(freedom * math.expm1(z * z / freedom))
+@dataclass(frozen=True)
+class ImportanceRatio:
+    """One probability of each generated token over another, as RL weighs its samples."""
+
+    mean: float
+    lowest: float
+    highest: float
+    worst_sequence: float  # the product over a sequence that is furthest from 1
+    tokens: int
+
+    @staticmethod
+    def in_words(ratio: float) -> str:
+        """With two digits of its distance from 1."""
+        if not 0.1 < ratio < 10:
+            return f"{ratio:.2g}"
+        return f"{ratio:.{max(2, 1 - math.floor(math.log10(abs(ratio - 1) or 1)))}f}"
+
+
+def importance_ratio(log_ratios: Sequence[Sequence[float] | Floats]) -> ImportanceRatio | None:
+    """From each sequence's differences of logprobs, which are NaN where not known."""
+    logs = np.concatenate([np.asarray(sequence, float) for sequence in log_ratios])
+    if not len(logs := logs[np.isfinite(logs)]):
+        return None
+    worst = max((float(np.nansum(sequence)) for sequence in log_ratios), key=abs)
+    *each, whole = np.exp(np.minimum([*logs, worst], _LARGEST_EXPONENT)).tolist()
+    return ImportanceRatio(sum(each) / len(each), min(each), max(each), whole, len(each))

@@ -1,19 +1,26 @@
 """Two traces side by side, with no model: where they part, and how far apart they were before."""
 
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from samebits._base.errors import UsageError
-from samebits._diagnose.evidence import Floats
-from samebits._diagnose.storage import MANTISSA_BITS, grid_of, storage_of, ulp, usual_grid
-from samebits._records.wording import figure, plural
+from samebits._diagnose import drift
+from samebits._diagnose.drift import StepDrift
+from samebits._diagnose.evidence import Floats, ImportanceRatio, importance_ratio
+from samebits._diagnose.pairing import check_pairing, seem_shuffled
+from samebits._diagnose.storage import (
+    MANTISSA_BITS,
+    TYPICAL_LOGIT,
+    grid_of,
+    storage_of,
+    ulp,
+    usual_grid,
+)
 from samebits._traces.trace import Generation, Step, Token, Trace, shown
 
-_BLOCK = 64
-_TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size
-_FP32_DRIFT_ULPS = 1000  # the median; baseline fp32 paths reach about 50 in their worst step
+_ENOUGH_STEPS = 8  # for a median drift to be typical. Chosen by judgement
 
 
 @dataclass(frozen=True)
@@ -39,32 +46,37 @@ class TracePair:
     median_drift: float | None
     identical: bool
     ulp_basis: str | None
+    prompt_steps: int  # of the compared steps
+    differing_prompt_steps: int
+    max_prompt_drift: float | None
+    importance_ratio: ImportanceRatio | None  # B's probability of each shared token over A's
+    renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
+    unexplained_drift: float | None  # in a typical step, less that and less coarse storage
+    printed_to: str | None  # such as "2 decimals", if that explains all of the drift
+    unread_differences: list[str]
+    shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong
 
 
 def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
+    """The sequences must be in the same order."""
     check_pairing(a, b)
     a, b = _in_common_terms(a, b)
-    spacing = _Spacing.of(a, b, dtype)
-    sequences, drifts, identical = [], [], a.evidence == b.evidence
+    spacing, storages = _Spacing.of(a, b, dtype), [storage_of(a), storage_of(b)]
+    sequences, outputs, prompts = [], [], []
     for one, other in zip(a.generations, b.generations, strict=True):
-        lengths = len(one.tokens), len(other.tokens)
-        flip = next((n for n in range(min(lengths)) if one.tokens[n] != other.tokens[n]), None)
-        # The step of the flip is the last that both sides computed from the same tokens.
-        common, found = min(lengths) if flip is None else flip + 1, []
-        for mine, theirs in zip(_steps(one, common), _steps(other, common), strict=True):
-            x, y = _paired(mine, theirs)
-            identical = identical and len(mine) == len(theirs) == len(x) and np.array_equal(x, y)
-            if (drift := _drift(x, y)) is not None:
-                found.append(drift)
-        drifts += found
-        divergence = SequencePair(None, lengths, max_drift=max(found, default=None))
-        if flip is not None:
-            divergence = _at_flip(divergence, one, other, flip, spacing)
-        elif lengths[0] != lengths[1]:
-            tokens = [shown(g.tokens[common]) if g.tokens[common:] else None for g in (one, other)]
-            divergence = replace(divergence, first_divergence=common, tokens=(tokens[0], tokens[1]))
-        sequences.append(divergence)
+        outputs.append(drift.step_drifts(one, other, storages))
+        scored = drift.last_tokens(one.scored_prompt, other.scored_prompt)
+        prompts.append(drift.step_drifts(scored[0], scored[1], storages) if scored else [])
+        largest = max(_drifts([outputs[-1], prompts[-1]]), default=None)
+        sequences.append(replace(_parting(one, other, spacing), max_drift=largest))
     aligned = sum(one.first_divergence is None for one in sequences)
+    drifts, prompt_drifts = _drifts(outputs + prompts), _drifts(prompts)
+    stated = list({one.sampling for one in (*a.generations, *b.generations)})
+    renormalised = drift.renormalised_side(_valued(outputs), stated)
+    typical = [_unexplained(outputs, bool(renormalised)), _unexplained(prompts, False)]
+    unread = _unread_differences(a, b)
+    printed = [storage.name for storage in storages if storage.name not in MANTISSA_BITS]
+    within = all((step.drift or 0) <= step.grain for step in _valued(outputs + prompts))
     return TracePair(
         sequences,
         aligned,
@@ -72,133 +84,88 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
         len(drifts),
         max(drifts, default=None),
         float(np.median(drifts)) if drifts else None,
-        identical and aligned == len(sequences),
-        spacing.basis if any(one.ulp for one in sequences) else None,
+        identical=[one.tokens for one in a.parts()] == [one.tokens for one in b.parts()]
+        and all(step.same for steps in outputs + prompts for step in steps)
+        and a.evidence == b.evidence
+        and not (unread or a.nonfinite or b.nonfinite),
+        ulp_basis=spacing.basis if any(one.ulp for one in sequences) else None,
+        prompt_steps=len(prompt_drifts),
+        differing_prompt_steps=sum(not step.same for step in _valued(prompts)),
+        max_prompt_drift=max(prompt_drifts, default=None),
+        importance_ratio=importance_ratio([[s.log_ratio for s in steps] for steps in outputs]),
+        renormalised=renormalised,
+        unexplained_drift=max((one for one in typical if one is not None), default=None),
+        printed_to=printed[0] if printed and within else None,
+        unread_differences=unread,
+        shuffled=seem_shuffled(a, b),
     )
 
 
-def verdict_without_model(found: TracePair, evidence: str, dtype: str | None) -> tuple[str, str]:
-    if found.identical:
-        only = "; that is tokens alone, which never clear an engine" * (evidence == "tokens")
-        return "identical", f"the two traces agree in everything that they record{only}"
-    parted = len(found.sequences) - found.aligned
-    parting = f"{parted:,} of {plural(len(found.sequences), 'sequence')} diverge"
-    parting = f"{parting}{'s' * (parted == 1)}" if parted else "the tokens all agree"
-    if found.median_drift is None:
-        return "inconclusive", f"{parting}, and tokens alone cannot tell rounding from a fault"
-    drift = figure(found.median_drift)
-    limit = _FP32_DRIFT_ULPS * ulp(_TYPICAL_LOGIT, "fp32")
-    if dtype == "fp32" and found.compared_steps >= 8 and found.median_drift > limit:
-        return "fault", (
-            f"a typical step drifts by {drift}, far beyond rounding in fp32, so at least one side "
-            "has a fault, a lossy step or another temperature"
-        )
-    return "inconclusive", (
-        f"{parting} and the drift is up to {figure(found.max_drift)}, but without the model "
-        "there is no baseline error to measure that against"
-    )
+def _valued(sequences: list[list[StepDrift]]) -> list[StepDrift]:
+    return [step for steps in sequences for step in steps if step.drift is not None]
 
 
-def check_pairing(a: Trace, b: Trace) -> None:
-    if len(a.generations) != len(b.generations):
-        raise UsageError(
-            f"{a.name} has {plural(len(a.generations), 'sequence')} and {b.name} has "
-            f"{len(b.generations):,}. Both must answer the same prompts, in the same order"
-        )
-    for number, (one, other) in enumerate(zip(a.generations, b.generations, strict=True)):
-        if difference := _prompt_difference(one, other):
-            moved = one.prompt and any(one.prompt == each.prompt for each in b.generations)
-            raise UsageError(
-                f"the prompts of sequence {number} differ between {a.name} and {b.name}: "
-                f"{difference}. "
-                + (
-                    "The sequences seem to be in another order"
-                    if moved
-                    else "Check the order, the BOS token and the chat template"
-                )
-            )
-        if one.logits and other.logits and not same_width(one.logits.width, other.logits.width):
-            raise UsageError(
-                f"{a.name} has logits for a vocabulary of {one.logits.width:,} and {b.name} for "
-                f"{other.logits.width:,}, so they do not come from the same model"
-            )
+def _drifts(sequences: list[list[StepDrift]]) -> list[float]:
+    return [step.drift or 0.0 for step in _valued(sequences)]
 
 
-def same_width(a: int, b: int) -> bool:
-    """Engines pad the vocabulary, or cut the model's padding off."""
-    return abs(a - b) <= min(512, max(a, b) // 4)
+def _unexplained(sequences: list[list[StepDrift]], renormalised: bool) -> float | None:
+    steps = _valued(sequences)
+    left = [(step.residual if renormalised else step.drift or 0) - step.grain for step in steps]
+    return max(float(np.median(left)), 0.0) if len(steps) >= _ENOUGH_STEPS else None
 
 
-def _prompt_difference(one: Generation, other: Generation) -> str | None:
-    x, y = one.prompt, other.prompt
-    if x and y and type(x[0]) is type(y[0]) and x != y:
-        unit = {str: "character", int: "token"}.get(type(x[0]), "message")
-        pairs = enumerate(zip(x, y, strict=False))
-        return f"from {unit} {next((n for n, (p, q) in pairs if p != q), min(len(x), len(y)))} on"
-    m, n = (
-        len(g.prompt) if g.prompt and isinstance(g.prompt[0], int) else g.prompt_length
-        for g in (one, other)
-    )
-    return f"{m} tokens against {n}" if m and n and m != n else None
+def _unread_differences(a: Trace, b: Trace) -> list[str]:
+    names: set[str] = set()
+    for pair in zip(a.generations, b.generations, strict=True):
+        prompts = [one.scored_prompt or Generation([]) for one in pair]
+        for one, other in (pair, prompts):
+            names |= {name for name, _ in one.unread.items() ^ other.unread.items()}
+            if one.tokens == other.tokens and one.clamped != other.clamped:
+                names.add("clamped or null logprobs")
+        if prompts[0].tokens != prompts[1].tokens:
+            names.add("which prompt tokens have logprobs")
+    return sorted(names)
+
+
+def _parting(one: Generation, other: Generation, spacing: "_Spacing") -> SequencePair:
+    found = SequencePair(None, (len(one.tokens), len(other.tokens)))
+    common = drift.common_steps(one, other)
+    if one.tokens[:common] != other.tokens[:common]:
+        return _at_flip(found, one, other, common - 1, spacing)
+    if one.tokens == other.tokens:
+        return found
+    tokens = [shown(g.tokens[common]) if g.tokens[common:] else None for g in (one, other)]
+    return replace(found, first_divergence=common, tokens=(tokens[0], tokens[1]))
 
 
 def _in_common_terms(a: Trace, b: Trace) -> tuple[Trace, Trace]:
-    """Text becomes an id wherever either trace spells that id out."""
-    everything = [*a.generations, *b.generations]
+    """Both as text, if one has no ids; otherwise with ids for every text that only one id has."""
+    everything = [*a.parts(), *b.parts()]
     spellings = {n: text for one in everything for n, text in one.spellings.items()}
-    ids: dict[Token, Token] = {text: n for n, text in spellings.items()}
-    if not spellings and len({type(token) for one in everything for token in one.tokens}) > 1:
+    kinds = {type(token) for one in everything for token in one.tokens}
+    if not spellings and len(kinds) > 1:
         raise UsageError(
             "one trace has token ids and the other has only their text. "
             "Add --model and --dtype, so that the model's tokenizer can pair them"
         )
+    uses = Counter(spellings.values())
+    ids: dict[Token, Token] = {text: n for n, text in spellings.items() if uses[text] == 1}
+    if len(kinds) > 1:
+        ids |= {n: text for n, text in spellings.items() if uses[text] > 1}
 
     def converted(one: Generation) -> Generation:
-        top = one.top and [{ids.get(t, t): v for t, v in step.items()} for step in one.top]
-        return replace(one, tokens=[ids.get(token, token) for token in one.tokens], top=top)
+        top = one.top and [
+            {t if ids.get(t) in step else ids.get(t, t): v for t, v in step.items()}
+            for step in one.top
+        ]
+        scored = one.scored_prompt and converted(one.scored_prompt)
+        return replace(
+            one, tokens=[ids.get(t, t) for t in one.tokens], top=top, scored_prompt=scored
+        )
 
-    if not ids:
-        return a, b
     a, b = (replace(t, generations=[converted(one) for one in t.generations]) for t in (a, b))
     return a, b
-
-
-def _steps(one: Generation, stop: int, start: int = 0) -> Iterator[Step | Floats]:
-    if one.logits is None:
-        yield from one.top[start:stop] if one.top else ({} for _ in range(start, stop))
-        return
-    for first in range(start, stop, _BLOCK):
-        yield from one.logits.read(first, min(first + _BLOCK, stop)).astype(np.float64)
-
-
-def _value(step: Step | Floats, token: Token) -> float | None:
-    if isinstance(step, dict):
-        return step.get(token)
-    known = isinstance(token, int) and token < len(step) and np.isfinite(step[token])
-    return float(step[token]) if known else None  # type: ignore[index]
-
-
-def _paired(mine: Step | Floats, theirs: Step | Floats) -> tuple[Floats, Floats]:
-    """Both sides' values for the tokens that both list, whatever their rank."""
-    if not isinstance(mine, dict) and not isinstance(theirs, dict):
-        return mine[: len(theirs)], theirs[: len(mine)]
-    listed, full = (mine, theirs) if isinstance(mine, dict) else (theirs, mine)
-    shared = [token for token in listed if _value(full, token) is not None]
-    x, y = (np.array([_value(step, token) for token in shared]) for step in (mine, theirs))
-    if len(shared) == 1 and not isinstance(full, dict):  # a lone logprob needs a normalised row
-        shift = np.logaddexp.reduce(full)
-        return (x, y - shift) if full is theirs else (x - shift, y)
-    return x, y
-
-
-def _drift(x: Floats, y: Floats) -> float | None:
-    """The largest difference. A constant between two rows of raw logits is left out."""
-    known = np.isfinite(x) & np.isfinite(y)
-    if not known.any():
-        return None
-    x, y = x[known], y[known]
-    logprobs = max(x.max(), y.max()) <= 0 and min(x.max(), y.max()) > -_TYPICAL_LOGIT
-    return float(np.abs(x - y - (0 if logprobs or len(x) == 1 else (x - y).mean())).max())
 
 
 @dataclass(frozen=True)
@@ -211,6 +178,7 @@ class _Spacing:
 
     @staticmethod
     def of(a: Trace, b: Trace, dtype: str | None) -> "_Spacing":
+        dtype = dtype if dtype in MANTISSA_BITS else None
         raw = [t for t in (a, b) if t.evidence == "full logits"]
         if raw:
             stored = [name for t in raw if (name := storage_of(t).name) in MANTISSA_BITS]
@@ -225,7 +193,7 @@ class _Spacing:
         if tops := [float(step.max()) for step in steps if not isinstance(step, dict)]:
             return float(ulp(max(map(abs, tops)), self.dtype))
         if self.grid is None:
-            return float(ulp(_TYPICAL_LOGIT, self.dtype))
+            return float(ulp(TYPICAL_LOGIT, self.dtype))
         grids = [grid_of(np.array(list(s.values()))) for s in steps if isinstance(s, dict)]
         # A few gaps can all be even by chance, so a step is at most one binade above the usual.
         return min(min(filter(None, grids), default=self.grid), 2 * self.grid)
@@ -234,11 +202,11 @@ class _Spacing:
 def _at_flip(
     found: SequencePair, one: Generation, other: Generation, at: int, spacing: _Spacing
 ) -> SequencePair:
-    steps = [next(_steps(side, at + 1, at)) for side in (one, other)]
+    steps = [next(drift.steps_of(side, at + 1, at)) for side in (one, other)]
     x, y = one.tokens[at], other.tokens[at]
 
     def margin(step: Step | Floats, own: Token, rival: Token) -> float | None:
-        high, low = _value(step, own), _value(step, rival)
+        high, low = drift.value_at(step, own), drift.value_at(step, rival)
         return None if high is None or low is None else high - low
 
     margins = margin(steps[0], x, y), margin(steps[1], y, x)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from samebits._base.errors import Unsupported
@@ -22,6 +23,7 @@ from samebits._suites.dtypes import dtype_name
 BLOCK = 64  # rows of logits held at once
 # Bounds on memory and time. A longer text, or one with more steps, goes through a cache in chunks.
 _ONE_PASS, _ONE_PASS_STEPS = 2048, 512
+SUSPECT_ROWS = 384  # each suspected fault costs a pass, so they are tried on this many only
 _MEMORY_SHARE = 0.75  # for weights; the rest is for activations
 
 SUSPECTS: dict[str, faults.Fault] = {
@@ -65,6 +67,7 @@ class Reference:
             self.wide.set_experts_implementation("eager")  # grouped matmul has no fp64
         # In 16 bits, eager attention rounds its scores and SDPA does not. Both are legal.
         self.backends = tuple(dict.fromkeys((model.config._attn_implementation, "eager")))
+        self.baseline_mode: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def oracle(self, text: Text) -> Iterator[Tensor]:
         """Logits [at most BLOCK, V], for all of the text's tokens in turn."""
@@ -72,12 +75,20 @@ class Reference:
             yield block.to(self.model.device)
 
     def blocks(self, text: Text, with_suspects: bool = False) -> Iterator[Block]:
-        paths = [_pass(self.model, text, partial(attention, self.model, b)) for b in self.backends]
+        paths = [_pass(self.model, text, partial(self._baseline, b)) for b in self.backends]
         for number, (oracle, *baseline) in enumerate(zip(self.oracle(text), *paths, strict=True)):
             self._finite([oracle], self.oracle_dtype)
             baseline = self._finite(baseline, self.dtype)
-            suspects = self._suspects(text, oracle) if with_suspects and number == 0 else {}
+            suspects = (
+                self._suspects(text, oracle, baseline[0]) if with_suspects and not number else {}
+            )
             yield Block(text, number * BLOCK, oracle, baseline, suspects)
+
+    @contextmanager
+    def _baseline(self, backend: str) -> Iterator[None]:
+        products = _ProductsInFp32 if _slow_products(self.model) else nullcontext
+        with attention(self.model, backend), products(), self.baseline_mode():
+            yield
 
     def _finite(self, paths: list[Tensor], dtype: str) -> list[Tensor]:
         """A path that overflows would excuse any error, so a sound one stands in for it."""
@@ -91,13 +102,13 @@ class Reference:
             own if ok else paths[sound.index(True)] for own, ok in zip(paths, sound, strict=True)
         ]
 
-    def _suspects(self, text: Text, oracle: Tensor) -> dict[str, Tensor]:
+    def _suspects(self, text: Text, oracle: Tensor, baseline: Tensor) -> dict[str, Tensor]:
         text = Text(text.prompt, text.tokens[: len(oracle)])
         if len(text.fed) > _ONE_PASS or len(text.fed) == self.source.position_limit:
             return {}
         model = self.model if self.dtype == "fp32" else self.wide
         # Against the same model unbroken, so that its own rounding is no part of the change.
-        base = faults.unbroken(model, text) if self.dtype == "fp32" else oracle
+        base = baseline if self.dtype == "fp32" else oracle
         changes = {}
         for name, fault in SUSPECTS.items():
             try:
@@ -145,6 +156,23 @@ def has_plain_cache(model: Any) -> bool:
     except Unsupported:
         return False
     return True
+
+
+def _slow_products(model: Any) -> bool:
+    """Whether this is a CPU on which torch has no fast matmul in the model's dtype."""
+    if model.device.type != "cpu" or model.dtype == torch.float32:
+        return False
+    supported = f"_is_mkldnn_{dtype_name(model.dtype)}_supported"
+    return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, supported)())
+
+
+class _ProductsInFp32(TorchFunctionMode):
+    """The roundings of a 16-bit matmul: exact products, sums in fp32, and then one rounding."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (linear, torch.addmm, torch.matmul, Tensor.matmul) and not kwargs:
+            return func(*(x if x is None else x.float() for x in args)).to(args[1].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 class _AllFp64(TorchFunctionMode):

@@ -1,89 +1,66 @@
 """Turning a trace's prompts and tokens into one model's ids, and refusing what does not fit."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from samebits._base.errors import UsageError
-from samebits._diagnose.pair import same_width
+from samebits._diagnose.pairing import same_width
+from samebits._diagnose.vocabulary import Vocabulary, end_tokens
 from samebits._hf.loading import Source, check_length
 from samebits._hf.prompts import Prompt, encode_prompts
 from samebits._records.wording import plural
-from samebits._traces.trace import Generation, Token, Trace, shown
+from samebits._traces.engines.base import with_ids
+from samebits._traces.trace import UNDECODABLE, Generation, Step, Trace, shown
 
-_UNDECODABLE = "\ufffd".encode()
 _WRONG_TOKENIZER = "The engine used another tokenizer or model"
-
-
-class Vocabulary:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    @cached_property
-    def pieces(self) -> dict[str, int]:
-        if self.source.tokenizer is None:
-            raise UsageError(f"{self.source.name} has no tokenizer, so the trace must hold ids")
-        return self.source.tokenizer.get_vocab()
-
-    @cached_property
-    def byte_level(self) -> bool:
-        return any(piece.startswith("Ġ") for piece in self.pieces)
-
-    @cached_property
-    def texts(self) -> dict[int, bytes]:
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-        byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
-
-        def text(piece: str) -> bytes:
-            if self.byte_level and all(char in byte_of for char in piece):
-                return bytes(byte_of[char] for char in piece)
-            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-                return bytes.fromhex(fallback[1])
-            return piece.replace("▁", " ").encode()
-
-        return {number: text(piece) for piece, number in self.pieces.items()}
-
-    @cached_property
-    def ids(self) -> dict[bytes, int]:
-        """Where a byte and a piece have the same text, the piece wins, as in tokenising."""
-        ordered = sorted(self.pieces.items(), key=lambda item: not item[0].startswith("<0x"))
-        as_stored = {piece.encode(): number for piece, number in ordered}
-        return as_stored | {self.texts[number]: number for _, number in ordered}
-
-    def id_of(self, token: Token) -> int | None:
-        if isinstance(token, int):
-            return token
-        return None if _UNDECODABLE in token else self.ids.get(token)
-
-
-def end_tokens(source: Source) -> set[int]:
-    found: set[int] = set()
-    for holder in (source.text_config, source.tokenizer):
-        ids = getattr(holder, "eos_token_id", None)
-        found.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
-    return {token for token in found if 0 <= token < source.vocabulary}
+# Chosen by judgement, not fitted:
+_MISSPELT = 0.25  # of words; the right tokenizer leaves few, and another leaves nearly all
+_SOME_SPACE = 8  # words, among which one would have a leading space
 
 
 def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
     """The same trace with ids for all prompts, tokens and candidates."""
     source, warnings = vocabulary.source, list(trace.warnings)
     _check_spellings(trace, vocabulary)
+    spaced = _keeps_spaces(trace, vocabulary)
     generations = []
     for number, one in enumerate(trace.generations):
-        one = _with_ids(one, trace, number, vocabulary, warnings)
-        generations.append(replace(one, prompt=_prompt_ids(one, trace.place(number), source)))
+        place = trace.place(number)
+        resolved = _with_ids(one, place, vocabulary, spaced)
+        prompt = _prompt_ids(one, place, source)
+        if len(resolved.tokens) < len(one.tokens):
+            step = len(resolved.tokens)
+            warnings.append(f"sequence {number} is cut at step {step}, whose text gives no id")
+        if scored := one.scored_prompt:
+            start = len(prompt) - len(scored.tokens)
+            named = all(isinstance(token, int) for token in scored.tokens)
+            if start < 1 or (named and scored.tokens != prompt[start:]):
+                raise UsageError(f"{place}: its prompt's logprobs are not those of its prompt")
+            scored = replace(with_ids(scored, prompt[start:]), prompt=prompt[:start])
+            scored = _with_ids(scored, f"the prompt of {place}", vocabulary, spaced)
+        generations.append(replace(resolved, prompt=prompt, scored_prompt=scored))
     if all(_echoes(one) for one in generations):
         warnings.append("each sequence starts with its prompt, which is left out")
         generations = [replace(g, tokens=g.tokens[len(g.prompt or ()) :]) for g in generations]
-    generations = [_without_padding(one, source) for one in generations]
-    if not any(one.tokens for one in generations):
+    padded = replace(trace, generations=generations).token_count
+    trace = replace(trace, generations=[_without_padding(one, source) for one in generations])
+    if padding := padded - trace.token_count:
+        warnings.append(f"left out: {plural(padding, 'token')} of padding after end-of-text")
+    if not any(one.tokens for one in trace.parts()):
         raise UsageError(f"{trace.name} has no tokens left to judge. Record token ids")
-    longest = max(len(one.prompt or ()) + len(one.tokens) - 1 for one in generations)
+    longest = max(len(one.prompt or ()) + len(one.tokens) - 1 for one in trace.generations)
     check_length(source, longest, "its longest sequence", warnings.append)
-    return replace(trace, generations=generations, warnings=tuple(warnings))
+    return replace(trace, warnings=tuple(warnings))
+
+
+def _keeps_spaces(trace: Trace, vocabulary: Vocabulary) -> bool:
+    """SentencePiece drops the leading space of a token that is decoded on its own."""
+    return vocabulary.source.tokenizer is None or not any(
+        vocabulary.texts.get(number) == b" " + text
+        for one in trace.generations
+        for number, text in one.spellings.items()
+    )
 
 
 def _check_spellings(trace: Trace, vocabulary: Vocabulary) -> None:
@@ -92,7 +69,7 @@ def _check_spellings(trace: Trace, vocabulary: Vocabulary) -> None:
     spelt = {n: text for one in trace.generations for n, text in one.spellings.items()}
     words = {n: text.strip() for n, text in spelt.items() if text.strip().isalpha()}
     wrong = [n for n, word in words.items() if vocabulary.texts.get(n, b"").strip() != word]
-    if len(wrong) > len(words) / 4:
+    if len(wrong) > _MISSPELT * len(words):
         ours = vocabulary.texts.get(wrong[0])
         raise UsageError(
             f"{trace.name} spells token {wrong[0]} as {shown(spelt[wrong[0]])!r}, but the "
@@ -101,46 +78,52 @@ def _check_spellings(trace: Trace, vocabulary: Vocabulary) -> None:
         )
     texts = [t for one in trace.generations for t in one.tokens if isinstance(t, bytes)]
     marked = any(text.startswith((b" ", "▁".encode())) for text in texts)
-    if sum(map(bytes.isalpha, texts)) >= 8 and not marked and not vocabulary.byte_level:
+    if sum(map(bytes.isalpha, texts)) >= _SOME_SPACE and not marked and not vocabulary.byte_level:
         raise UsageError(
             f"{trace.name} has tokens as text without their leading spaces, which leaves their "
             "ids ambiguous. Record token ids"
         )
 
 
-def _with_ids(
-    one: Generation, trace: Trace, number: int, vocabulary: Vocabulary, warnings: list[str]
-) -> Generation:
+def _with_ids(one: Generation, place: str, vocabulary: Vocabulary, spaced: bool) -> Generation:
     source = vocabulary.source
     if one.logits and not same_width(one.logits.width, source.vocabulary):
         raise UsageError(
-            f"{trace.place(number)} has logits for a vocabulary of {one.logits.width:,}, but that "
+            f"{place} has logits for a vocabulary of {one.logits.width:,}, but that "
             f"of {source.name} is {source.vocabulary:,}. Is the vocabulary the last axis, and "
             "the model the right one?"
         )
+    steps = one.top or [{}] * len(one.tokens)
+    spelt = any(isinstance(t, bytes) for listed in (one.tokens, *steps) for t in listed)
+    latin1 = any(vocabulary.is_latin1(t) for listed in (one.tokens, *steps) for t in listed)
     tokens: list[int] = []
-    for step, token in enumerate(one.tokens):
-        if (known := vocabulary.id_of(token)) is not None:
-            tokens.append(known)
-        elif isinstance(token, bytes) and (not token or _UNDECODABLE in token):
-            warnings.append(f"sequence {number} is cut at step {step}, whose text gives no id")
+    top: list[Step] = []
+    unnamed = []
+    for at, (token, step) in enumerate(zip(one.tokens, steps, strict=True)):
+        inside = spelt and vocabulary.ends_inside(tokens)
+        if (known := vocabulary.chosen_id(one.tokens, at, inside, latin1)) is None:
+            assert isinstance(token, bytes)
+            if token and UNDECODABLE not in token and not vocabulary.readings(token):
+                raise UsageError(
+                    f"{place}, step {at}: {shown(token)!r:.60} is not a token of {source.name}. "
+                    f"{_WRONG_TOKENIZER}"
+                )
+            unnamed.append((one.tokens[at:], steps[at:]))
             break
-        else:
+        named: Step = {known: step[token]} if token in step else {}
+        for rival, value in step.items():
+            number = vocabulary.rival_id(rival, inside) if spaced or type(rival) is int else None
+            if rival != token and (number is None or named.setdefault(number, value) != value):
+                unnamed.append(([rival], [{rival: value}]))
+        if (largest := max([known, *named])) >= source.vocabulary:  # type: ignore[operator]
             raise UsageError(
-                f"{trace.place(number, step)}: {shown(token)!r:.60} is not a token of "
-                f"{source.name}. {_WRONG_TOKENIZER}"
-            )
-    top: Any = one.top and [
-        {n: value for token, value in step.items() if (n := vocabulary.id_of(token)) is not None}
-        for step in one.top[: len(tokens)]
-    ]
-    for step, token in enumerate(tokens):
-        if (largest := max([token, *(top[step] if top else ())])) >= source.vocabulary:
-            raise UsageError(
-                f"{trace.place(number, step)} has the token id {largest}, beyond the vocabulary "
+                f"{place}, step {at} has the token id {largest!r}, beyond the vocabulary "
                 f"of {source.name} ({source.vocabulary:,}). {_WRONG_TOKENIZER}"
             )
-    return replace(one, tokens=[*tokens], top=top)
+        tokens.append(known)
+        top.append(named)
+    unread = one.unread | ({"tokens whose text gives no id": repr(unnamed)} if unnamed else {})
+    return replace(one, tokens=[*tokens], top=top if any(top) else None, unread=unread)
 
 
 def _prompt_ids(one: Generation, place: str, source: Source) -> list[int]:
@@ -192,4 +175,6 @@ def _without_padding(one: Generation, source: Source) -> Generation:
     while length and one.tokens[length - 1] in filler:
         length -= 1
     stop = next((n + 1 for n in range(length, len(one.tokens)) if one.tokens[n] in ends), None)
-    return replace(one, tokens=one.tokens[:stop], top=one.top and one.top[:stop])
+    rest = one.top[stop:] if one.top and stop else []
+    unread = one.unread | ({"logprobs after end-of-text": repr(rest)} if any(rest) else {})
+    return replace(one, tokens=one.tokens[:stop], top=one.top and one.top[:stop], unread=unread)

@@ -24,12 +24,26 @@ class Recorded:
     raw: bool = False  # logits, not logprobs. It matters only in rows with a single value
     grain: Tensor | None = None  # [R, K] spacing of the stored numbers; zero where missing
     coarse: bool = False  # stored in less than the model's dtype, which no baseline path does
+    survivors: Tensor | None = None  # [R, V]: the tokens over which logprobs were renormalised
+
+    def best(self) -> tuple[Tensor, Tensor]:
+        """Each row's highest value, and its token, as [R, 1]."""
+        values, at = self.values.max(1, keepdim=True)
+        return values, at if self.ids is None else self.ids.gather(1, at)
+
+    def value_of(self, tokens: Tensor) -> Tensor:
+        """[R, 1] for tokens [R, 1]; -inf where one is not listed."""
+        if self.ids is None:
+            return self.values.gather(1, tokens)
+        return self.values.where(self.ids == tokens, -torch.inf).amax(1, keepdim=True)
 
     def picked(self, logits: Tensor) -> Tensor:
         """What the engine would have recorded given logits [R, V], less its temperature."""
         picked = logits if self.ids is None else logits.gather(1, self.ids)
         if self.linear:
             return picked
+        if self.survivors is not None:
+            logits = logits.where(self.survivors, -torch.inf)
         shift = (logits.double() / self.temperature).logsumexp(1, keepdim=True)
         return picked - shift * self.temperature
 

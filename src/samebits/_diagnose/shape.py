@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samebits._diagnose.evidence import Flags, Floats, Integers, Rows
+from samebits._diagnose.evidence import TINY, Flags, Floats, Integers, Rows
+
+# These place and name a fault, and never decide one. All were fitted to planted faults.
+_SPIKE = 3  # times the limit, in one step
+_LOWEST_LEVEL = 1.2  # of an error ratio that counts as raised
+_VOTES = -0.7, 1.0  # the most that one step's log ratio counts against an onset, and for it
+_POSITION_FACTOR, _POSITION_LEAD = 1.1, 2  # by which a position must outvote a step
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,9 @@ def describe_strays(rows: Rows, strays: Flags) -> tuple[Onset, str]:
 def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) -> tuple[Onset, str]:
     excess = error / ((baseline + baseline.mean()) / 2)
     numbers = np.unique(rows.sequence)
-    spikes = error > 3 * limit * np.maximum(rows.scale, np.maximum(baseline, baseline.mean()))
+    spikes = error > _SPIKE * limit * np.maximum(rows.scale, np.maximum(baseline, baseline.mean()))
     # Halfway, on a log scale, between baseline error and this engine's.
-    level = float(np.clip(np.sqrt(excess.mean()), 1.2, limit))
+    level = float(np.clip(np.sqrt(excess.mean()), _LOWEST_LEVEL, limit))
     raised = [n for n in numbers if excess[rows.sequence == n].mean() > level]
     affected = np.isin(rows.sequence, [*raised, *rows.sequence[spikes]])
     if not affected.any():
@@ -38,12 +44,12 @@ def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) ->
     sequences = _listed(rows.sequence[affected])
     rows, excess, spikes = rows.where(affected), excess[affected], spikes[affected]
 
-    votes = np.clip(np.log(np.maximum(excess, 1e-9) / level), -0.7, 1.0)
+    votes = np.clip(np.log(np.maximum(excess, TINY) / level), *_VOTES)
     step, by_step = _change(rows.step, votes)
     position, by_position = _change(rows.position, votes)
     if spikes.any() and (first := int(rows.step[spikes].min())) < step:
         step = first
-    if step > 1 and by_position > 1.1 * by_step + 2:
+    if step > 1 and by_position > _POSITION_FACTOR * by_step + _POSITION_LEAD:
         first = int(rows.step[rows.position >= position].min())
         kind = "a limit reached at one length: a sliding window, a page boundary or a table's end"
         return Onset(first, sequences, position), kind
@@ -55,16 +61,13 @@ def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) ->
         kind = "only some requests go wrong: padding, batching, a reused prefix or their prompts"
     elif step == 0:
         kind = (
-            "something that every step shares: quantised or other weights, a lower precision, "
-            "a norm, a scale, RoPE, or a prompt that was tokenised differently"
+            "the prefill is already wrong, which fits almost any cause, from other weights or "
+            "prompt tokens to positions under padding"
         )
     elif step == 1:
         kind = "the prefill is right and decoding is not: positions, the KV cache or its mask"
     else:
-        kind = (
-            "the KV cache or a mask goes wrong along the way, as when a rejected draft is kept "
-            "or seen"
-        )
+        kind = "the cache or a mask goes wrong along the way, as when a rejected draft is kept"
     return onset, kind
 
 

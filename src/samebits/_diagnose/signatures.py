@@ -10,8 +10,14 @@ import numpy as np
 
 from samebits._diagnose.evidence import Floats, Rows, groups_of, quotient
 
-# The planted fault's squared size, summed over rows in units of the noise, that a test needs.
+# Derived: summed over rows in units of the noise, this squared size is two standard errors.
 _AUDIBLE = 4
+_SURELY = 0.999  # the confidence of an accusation, by convention
+# Shares of the planted fault, fitted by trial:
+_PRESENT = 1 / 3  # surely there: a fault
+_HINTED, _HINTED_LIKELY = 1 / 6, 0.5  # surely, or likely, there: too much to clear an engine
+_ABSENT = 0.75  # the most that may be there when it is ruled out
+_TOUCHED = 1e-4  # of its mean squared size, in a step that it changes at all
 
 
 @dataclass(frozen=True)
@@ -45,14 +51,14 @@ def _match(name: str, rows: Rows, noise: Floats, baseline: Floats) -> Match:
         for bias in (0, *baseline_along)
     ]
     fit = min(fits, key=lambda fit: abs(fit.value))
-    surely = max(abs(fit.value) - fit.margin(0.999), 0)
+    surely = max(abs(fit.value) - fit.margin(_SURELY), 0)
     surplus = float((weight * (rows.error**2 - baseline**2)).sum())
     accounted = fit.value**2 * signal
     return Match(
         name,
-        strength=3 * surely,
-        hinted=surely > 1 / 6 or abs(fit.value) > max(0.5, fit.margin()),
+        strength=surely / _PRESENT,
+        hinted=surely > _HINTED or abs(fit.value) > max(_HINTED_LIKELY, fit.margin()),
         explained=accounted / max(surplus, accounted) if surely else 0.0,
-        excluded=max(abs(fit.value) + fit.margin() for fit in fits) < 0.75,
-        first_step=int(rows.step[size > 1e-4 * size.mean()].min()),
+        excluded=max(abs(fit.value) + fit.margin() for fit in fits) < _ABSENT,
+        first_step=int(rows.step[size > _TOUCHED * size.mean()].min()),
     )

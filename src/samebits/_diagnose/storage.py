@@ -6,11 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from samebits._diagnose.evidence import Floats
+from samebits._records.wording import plural
 from samebits._traces.trace import Trace
 
 MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
 
-_SAMPLE = 4096
+TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size; SmolLM2's best are about this
+
+_SAMPLE, _SAMPLE_STEPS = 4096, 256  # bounds on time
+# Derived: of a grid's unit, what parsing in fp64 can move a value; and, within a bound that few
+# values meet by chance, what fp32 can.
+_ON_GRID, _ON_GRID_AT_MOST = 1e-6, 0.01
+_SAME_GAP = 1e-5  # derived: a few fp32 ULPs of a logprob near -16
+_REAL_GAP = 10 * _SAME_GAP
+_NEARLY_ALL = 0.8  # of steps. Chosen by judgement
 
 
 def ulp(values: Floats | float, dtype: str) -> Floats:
@@ -30,7 +39,7 @@ def storage_of(trace: Trace) -> Storage:
     values = _sample(trace)
 
     def decimals(count: int) -> Storage:
-        return Storage(f"{count} decimals", lambda x: np.full_like(x, 10.0**-count))
+        return Storage(plural(count, "decimal"), lambda x: np.full_like(x, 10.0**-count))
 
     def digits(count: int) -> Storage:
         return Storage(
@@ -39,8 +48,10 @@ def storage_of(trace: Trace) -> Storage:
         )
 
     def fits(storage: Storage) -> bool:
-        units = values / storage.spacing(values)
-        return bool((np.abs(units - units.round()) < 1e-6).all())
+        unit = storage.spacing(values)
+        play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, _ON_GRID_AT_MOST)
+        play = _ON_GRID if storage.name in MANTISSA_BITS else play
+        return bool((np.abs(values / unit - (values / unit).round()) <= play).all())
 
     bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]
     printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
@@ -55,22 +66,22 @@ def grid_of(values: Floats) -> float | None:
     """
     gaps = np.unique(values.max() - values)[1:] if len(values) else values
     for power in range(1, -10, -1):
-        if len(gaps) and np.abs(gaps - np.round(gaps / 2.0**power) * 2.0**power).max() < 1e-5:
-            return 2.0**power if gaps.max() > 1e-4 else None
+        if len(gaps) and np.abs(gaps - np.round(gaps / 2.0**power) * 2.0**power).max() < _SAME_GAP:
+            return 2.0**power if gaps.max() > _REAL_GAP else None
     return None
 
 
 def usual_grid(trace: Trace) -> float | None:
     """The median of `grid_of`, if nearly every step has one."""
-    steps = [step for one in trace.generations for step in one.top or () if len(step) > 1][:256]
+    steps = [step for step in trace.steps() if len(step) > 1][:_SAMPLE_STEPS]
     grids = [grid_of(np.array(list(step.values()))) for step in steps]
     found = sorted(grid for grid in grids if grid)
-    return found[len(found) // 2] if found and len(found) >= 0.8 * len(grids) else None
+    return found[len(found) // 2] if found and len(found) >= _NEARLY_ALL * len(grids) else None
 
 
 def _sample(trace: Trace) -> Floats:
     values: list[float] = []
-    for one in trace.generations:
+    for one in trace.parts():
         if one.logits and one.tokens:
             values += one.logits.read(0, 1)[0, :_SAMPLE].tolist()
         values += [value for step in one.top or () for value in step.values()]

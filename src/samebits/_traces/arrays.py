@@ -1,9 +1,11 @@
-"""Full logits, or token ids, as .npy, .npz, .safetensors or .pt. Nothing in a file is executed."""
+"""Full logits, or token ids, as .npy, .npz, .safetensors, .pt or raw float32. Nothing is run."""
 
+import hashlib
 import pickle
 import re
 import zipfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebits._base.errors import UsageError, describe
-from samebits._traces.trace import ABSURD, Generation, Logits, Token
+from samebits._traces.trace import ABSURD, NOT_KNOWN, Generation, Logits, Token
 
 MAPPED_LIMIT_GIB = 16
 LOADED_LIMIT_GIB = 2  # for files that cannot be memory-mapped
 
+HEAD_BYTES = 4096  # enough to tell the formats apart
+
+_GARBLED = 0.1  # of random bytes, about half are no text
 _BLOCK = 64
 _TOKEN_KEYS = ("token_ids", "tokens", "output_ids")
 _PROMPT_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")
@@ -32,13 +37,18 @@ def array_format(head: bytes) -> str | None:
         return "zip"
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
-    return "pickle" if re.match(rb"\x80[\x02-\x05]", head) else None
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return "pickle"
+    # Text in the wrong encoding is still mostly printable. Floats are not.
+    text = head.replace(b"\0", b"").lstrip(b"\xfe\xff").decode(errors="replace")
+    garbled = len(re.findall("[\x01-\x08\x0e-\x1f\ufffd]", text))
+    return "raw float32" if garbled > _GARBLED * len(text) else None
 
 
-def read_arrays(path: Path, kind: str) -> tuple[str, list[Generation]]:
+def read_arrays(path: Path, kind: str, width: int | None) -> tuple[str, list[Generation]]:
     # numpy, torch, zipfile and safetensors raise many unrelated types for a damaged file.
     try:
-        name, opener = _opener(path, kind)
+        name, opener = _opener(path, kind, width)
         return f"{name} file", _generations(opener)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
@@ -51,8 +61,19 @@ def read_arrays(path: Path, kind: str) -> tuple[str, list[Generation]]:
         raise UsageError(f"cannot read {path}. {describe(error)}") from None
 
 
-def _opener(path: Path, kind: str) -> tuple[str, _Opener]:
+def _opener(path: Path, kind: str, width: int | None) -> tuple[str, _Opener]:
     _within(path.stat().st_size, LOADED_LIMIT_GIB if kind == "pickle" else MAPPED_LIMIT_GIB)
+    if kind == "raw float32":
+        count, spare = divmod(path.stat().st_size, 4)
+        if spare:
+            raise UsageError("this binary file is in no known format. If it is packed, unpack it")
+        if not width or count % width:
+            rows = f", which is no whole number of rows of {width:,}" if width else ""
+            raise UsageError(
+                f"this binary file may hold {count:,} raw float32 logits{rows}. If so, give the "
+                "vocabulary's size as --width N, or convert the file to .npy"
+            )
+        return kind, lambda: {"logits": np.memmap(path, "<f4", "r").reshape(-1, width)}
     if kind == "npy":
         return kind, lambda: {"logits": np.load(path, mmap_mode="r", allow_pickle=False)}
     if kind == "safetensors":
@@ -113,10 +134,17 @@ def _generations(opener: _Opener) -> list[Generation]:
     floats = [key for key, array in arrays.items() if _is_float(array)]
     named: list[str] = [key for key in ("logits", "logprobs") if key in floats]
     keys = named[:1] or sorted(floats, key=_natural)
+    if tokens and len(keys) == 1 and _is_like(arrays[keys[0]], _first(arrays, _TOKEN_KEYS)):
+        return _with_own_logprobs(arrays[keys[0]], _first(arrays, _TOKEN_KEYS), prompts)
     if not keys:
         tokens = tokens or _id_lists(arrays, tuple(arrays) if len(arrays) == 1 else ())
         if tokens is None:
             raise UsageError(f'expected "logits" or "token_ids", but it holds {list(arrays)[:8]}')
+    unread = {
+        key: _digest(array)
+        for key, array in arrays.items()
+        if re.search("log_?p|logit", key) and key not in keys and hasattr(array, "shape")
+    }
     sources = [source for key in keys for source in _sequences(opener, key, arrays[key])]
     count = len(sources) if keys else len(tokens or ())
     for name, lists in (("token ids", tokens), ("prompts", prompts)):
@@ -128,10 +156,37 @@ def _generations(opener: _Opener) -> list[Generation]:
     for number in range(count):
         ids, prompt = (lists[number] if lists else None for lists in (tokens, prompts))
         if keys:
-            forcible = "input_ids" in arrays
-            found.append(_with_logits(number, *sources[number], ids, prompt, forcible))
+            one = _with_logits(number, *sources[number], ids, prompt, "input_ids" in arrays)
+            padded = getattr(_first(arrays, _TOKEN_KEYS), "shape", [0])[-1]
+            found.append(_noting_spare_rows(one, max(len(one.tokens), padded), sources[number][1]))
         else:
             found.append(Generation(list(ids or ()), prompt=prompt))
+    return [replace(one, unread=one.unread | unread) for one in found]
+
+
+def _first(arrays: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((arrays[key] for key in keys if key in arrays), None)
+
+
+def _is_like(array: Any, ids: Any) -> bool:
+    return hasattr(ids, "shape") and tuple(getattr(array, "shape", ())) == tuple(ids.shape)
+
+
+def _digest(array: Any) -> str:
+    values = _numpy(array)
+    return "nan" if np.isnan(values).any() else hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def _with_own_logprobs(values: Any, ids: Any, prompts: list[list[int]] | None) -> list[Generation]:
+    """One logprob for each token, as RL keeps them."""
+    rows = np.atleast_2d(_listed(ids)).tolist(), np.atleast_2d(_numpy(values)).tolist()
+    if prompts and len(prompts) != len(rows[0]):
+        raise UsageError(f"it holds {len(rows[0]):,} sequences, but prompts for {len(prompts):,}")
+    found = []
+    for number, row in enumerate(zip(*rows, strict=True)):
+        top = [{token: value} for token, value in zip(*row, strict=True) if token >= 0]
+        tokens = [token for step in top for token in step]
+        found.append(Generation(tokens, top, prompt=prompts[number] if prompts else None))
     return found
 
 
@@ -168,8 +223,14 @@ def _with_logits(
     prompt: list[int] | None,
     forcible: bool,
 ) -> Generation:
+    # One forward pass over given tokens: each row predicts the next of them.
+    forced = bool(ids is None and forcible and prompt and len(prompt) == rows)
+    if forced and prompt:
+        ids, prompt = prompt[1:], prompt[:1]
+    if ids is not None and len(ids) > rows:
+        raise UsageError(f"sequence {number} has {len(ids):,} tokens but {rows:,} rows of logits")
     best: list[Token] = []
-    used = rows if ids is None else min(rows, len(ids))
+    used, masked = rows if ids is None or forced else len(ids), 0
     for start in range(0, used, _BLOCK):
         block = logits.read(start, min(start + _BLOCK, used))
         broken = ~(np.abs(block.max(1)) < ABSURD)  # -inf masks a token, but cannot mask them all
@@ -179,12 +240,16 @@ def _with_logits(
                 "logits. That is no rounding: look for an overflow or a row with all keys masked"
             )
         best += block.argmax(1).tolist()
-    if ids is None and forcible and prompt and len(prompt) == rows:
-        # One forward pass over given tokens: each row predicts the next of them.
-        return Generation(list(prompt[1:]), logits=logits, prompt=prompt[:1], forced=True)
-    if ids is not None and len(ids) > rows:
-        raise UsageError(f"sequence {number} has {len(ids):,} tokens but {rows:,} rows of logits")
-    return Generation(best if ids is None else list(ids), logits=logits, prompt=prompt)
+        own = zip(block, (ids or ())[start:], strict=False)
+        masked += sum(token < len(row) and row[token] <= NOT_KNOWN for row, token in own)
+    tokens = best if ids is None else list(ids)
+    return Generation(tokens, logits=logits, prompt=prompt, forced=forced, nonfinite=int(masked))
+
+
+def _noting_spare_rows(one: Generation, used: int, rows: int) -> Generation:
+    assert one.logits is not None
+    spare = [_digest(one.logits.read(at, at + _BLOCK)) for at in range(used, rows, _BLOCK)]
+    return replace(one, unread={"logits after the last token": " ".join(spare)}) if spare else one
 
 
 def _id_lists(arrays: dict[str, Any], keys: tuple[str, ...]) -> list[list[int]] | None:

@@ -8,21 +8,21 @@ from typing import Any
 from msgspec import ValidationError
 
 from samebits._base.errors import UsageError
-from samebits._traces.replies import read_object
+from samebits._traces.replies import exchanges
 from samebits._traces.trace import Generation
 
 
 def read_reply(request: dict[str, Any], reply: dict[str, Any]) -> list[Generation]:
     """A sequence for each choice, with its logprobs as the server sent them."""
     try:
-        return read_object({"request": request, "response": reply})[1]
+        return next(exchanges({"request": request, "response": reply})).generations()
     except ValidationError as error:
         raise UsageError(f"the reply is not in a known shape: {error}") from None
 
 
-def save_trace(path: Path, exchanges: Iterable[tuple[str, dict[str, Any], dict[str, Any]]]) -> None:
-    """Each exchange is a name, a request and a reply. Two traces are paired by those names."""
-    lines = ({"custom_id": name, "request": ask, "response": got} for name, ask, got in exchanges)
+def save_trace(path: Path, named: Iterable[tuple[str, dict[str, Any], dict[str, Any]]]) -> None:
+    """Each item is a name, a request and a reply. Two traces are paired by those names."""
+    lines = ({"custom_id": name, "request": ask, "response": got} for name, ask, got in named)
     try:
         path.write_text("".join(f"{json.dumps(line)}\n" for line in lines), encoding="utf-8")
     except OSError as error:

@@ -3,6 +3,8 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,30 +13,35 @@ from msgspec import ValidationError
 from samebits._base.errors import UsageError
 from samebits._base.files import json_values, read_text
 from samebits._records.wording import listing, plural
-from samebits._traces.arrays import array_format, read_arrays
-from samebits._traces.replies import read_object
-from samebits._traces.trace import ABSURD, Generation, Step, Trace
+from samebits._traces.arrays import HEAD_BYTES, array_format, read_arrays
+from samebits._traces.bare import read_bare
+from samebits._traces.replies import Exchange, exchanges
+from samebits._traces.trace import ABSURD, NOT_KNOWN, Generation, Step, Trace
 
 TEXT_LIMIT_MIB = 128
 
-_NOT_KNOWN = -9999.0  # OpenAI's and vLLM's floor; llama.cpp's is the lowest float
 _BARE = "token ids"
+# A lowest value is a server's own clamp if it is this frequent and this low. Chosen, not fitted.
+_CLAMP_COUNT, _CLAMP_SHARE, _HIGHEST_CLAMP = 5, 0.01, -10
+# Server-sent events, less the JSON that they carry.
+_FRAMING = re.compile(r"^(data: ?\[DONE\].*|data:|(event|id|retry)?:.*)", re.MULTILINE)
 
 
-def read_trace(path: Path) -> Trace:
+def read_trace(path: Path, width: int | None = None) -> Trace:
+    """`width` is that of a row, in a file of raw float32 logits."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file. Save the trace in one, and name that")
     try:
         with path.open("rb") as file:
-            kind = array_format(file.read(16))
+            kind = array_format(file.read(HEAD_BYTES))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    name, generations = read_arrays(path, kind) if kind else _read_text(path)
+    name, generations = read_arrays(path, kind, width) if kind else _read_text(path)
     trace = Trace(str(path), name, generations)
     if name == _BARE and len(generations) > 1 and all(len(g.tokens) == 1 for g in generations):
         column = Generation([one.tokens[0] for one in generations])
         return Trace(trace.name, name, [column], ("its one id a line is read as one sequence",))
-    if not any(one.tokens for one in generations):
+    if not any(one.tokens for one in trace.parts()):
         cut = "; llama.cpp left out the first" if any(one.cut for one in generations) else ""
         raise UsageError(f"{path} holds no tokens{cut}")
     return _without_placeholders(trace)
@@ -42,86 +49,88 @@ def read_trace(path: Path) -> Trace:
 
 def _read_text(path: Path) -> tuple[str, list[Generation]]:
     text = read_text(path, TEXT_LIMIT_MIB)
-    opening = text.lstrip()[:5]
-    if opening in ("data:", "event"):
-        raise UsageError(f'{path} is a streamed reply. Record it with "stream": false')
-    if not opening.startswith(("{", "[")):
-        return _BARE, _bare(text, path)
+    if streamed := bool(re.search(r"^data: ?\{", text, re.MULTILINE)):
+        text = _FRAMING.sub("", text)
+    if not text.lstrip().startswith(("{", "[")):
+        return _BARE, read_bare(text, path)
     try:
         values = list(json_values(text, path))
     except UsageError:
         if "{" in text:
             raise
-        return _BARE, _bare(text, path)  # as numpy prints an array
-    names: list[str] = []
-    generations: list[Generation] = []
+        return _BARE, read_bare(text, path)  # as numpy prints an array
+    found: list[tuple[int, Exchange]] = []
+    latest: dict[str | None, Exchange] = {}  # by id, since concurrent streams interleave
     for line, value in values:
-        try:
-            if isinstance(value, dict):
-                name, found = read_object(value)
-            elif isinstance(value, list):
-                name, found = _BARE, read_object({"token_ids": value})[1]
-            else:
+        with _placed(f"{path}, line {line}"):
+            if not isinstance(value, dict | list):
                 raise UsageError(f"expected an object or a list of token ids, not {value!r:.40}")
-        except (UsageError, ValidationError, RecursionError) as error:
-            raise UsageError(
-                f"{path}, line {line} (sequence {len(generations)}): {error}"
-            ) from None
-        names.append(name)
-        generations += found
-    return listing(names or [_BARE]), generations
+            for one in exchanges(value if isinstance(value, dict) else {"token_ids": value}):
+                earlier = latest.get(one.name)
+                if not (earlier and _same_stream(earlier, one, streamed) and earlier.extend(one)):
+                    latest[one.name] = one
+                    found.append((line, one))
+    generations: list[Generation] = []
+    for line, one in found:
+        with _placed(f"{path}, line {line} (sequence {len(generations)})"):
+            generations += one.generations()
+    if not any(isinstance(value, dict) for _, value in values):
+        return _BARE, generations
+    return listing(one.reply.FORMAT for _, one in found), generations
 
 
-def _bare(text: str, path: Path) -> list[Generation]:
-    # A printed array may run over several lines.
-    text = re.sub(r"\[[^\[\]]*\]", lambda row: row[0].replace("\n", " "), text)
-    generations = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.startswith(("# ", "```")):
-            continue
-        line = re.sub(r'"([0-9]+)"', r"\1", line).replace("tensor(", "(")
-        words = re.findall(r"[^\s,;|\[\]()]+", line)
-        for word in words:
-            if not re.fullmatch(r"[0-9]{1,9}", word):
-                raise UsageError(
-                    f"{path}, line {number}: {word[:40]!r} is not a token id. A trace is JSON, "
-                    "an array file, or one sequence of ids a line"
-                )
-        # An empty cell, or a space as a thousands mark, would shift every later token.
-        cells = re.split(r"[,;|]", line.strip(" \t,;|[]()"))
-        if len(cells) > 1 and len(cells) != len(words):
-            raise UsageError(f"{path}, line {number}: expected one token id between separators")
-        if words:
-            generations.append(Generation([int(word) for word in words]))
-    return generations
+def _same_stream(earlier: Exchange, piece: Exchange, streamed: bool) -> bool:
+    """A whole reply may have a null finish_reason too, so those with no id are not joined."""
+    if piece.request and piece.request != earlier.request:
+        return False
+    streamed = streamed or piece.said.get("object") == "chat.completion.chunk"
+    return streamed or piece.name is not None or not piece.reply.STREAMS_HAVE_IDS
+
+
+@contextmanager
+def _placed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, ValidationError, RecursionError) as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
 def _without_placeholders(trace: Trace) -> Trace:
-    floor = _floor(trace)
-    placeholders = clamped = 0
-    generations = []
-    for number, one in enumerate(trace.generations):
+    floor, counts = _floor(trace), Counter[str]()
+
+    def cleaned(one: Generation, place: str) -> Generation:
         top: list[Step] = []
-        for at, step in enumerate(one.top or ()):
+        nonfinite, clamped = one.nonfinite, []
+        # After top-p, a sampler may well be left with one token, whose logprob is 0.
+        zero_is_real = one.sampling.sampled and not one.placeholders
+        for at, (token, step) in enumerate(zip(one.tokens, one.top or (), strict=False)):
             if any(math.isnan(value) or value > ABSURD for value in step.values()):
                 raise UsageError(
-                    f"{trace.place(number, at)} has a NaN or overflowing logprob. That is no "
+                    f"{place}, step {at} has a NaN or overflowing logprob. That is no "
                     "rounding: look for an overflow or a row with all keys masked"
                 )
-            known = {token: value for token, value in step.items() if value > floor}
-            if list(known.values()) == [0.0]:
-                known, placeholders = {}, placeholders + 1
+            nonfinite += step.get(token, max(step.values(), default=0)) <= NOT_KNOWN
+            clamped += sorted((at, max(v, NOT_KNOWN)) for v in step.values() if v <= floor)
+            known = {rival: value for rival, value in step.items() if value > floor}
+            if list(known.values()) == [0.0] and not zero_is_real:
+                known = {}
+                counts["placeholders"] += 1
             else:
-                clamped += len(step) - len(known)
+                counts["clamped"] += len(step) - len(known)
             top.append(known)
-        generations.append(replace(one, top=top if any(top) else None))
+        nonfinite += any(re.search(r"\b(nan|(?<!-)inf)\b(?!')", v) for v in one.unread.values())
+        scored = one.scored_prompt and cleaned(one.scored_prompt, f"the prompt of {place}")
+        one = replace(one, top=top if any(top) else None, scored_prompt=scored)
+        return replace(one, clamped=tuple(clamped), nonfinite=nonfinite)
+
+    generations = [cleaned(one, trace.place(n)) for n, one in enumerate(trace.generations)]
     warnings = []
-    if placeholders:
+    if placeholders := counts["placeholders"]:
         warnings.append(
             f"treated as missing: {plural(placeholders, 'step')} with a placeholder logprob of 0.0 "
             "and no alternatives"
         )
-    if clamped:
+    if clamped := counts["clamped"]:
         warnings.append(f"treated as missing: {plural(clamped, 'clamped or null logprob')}")
     if cut := sum(one.cut for one in generations):
         warnings.append(
@@ -133,7 +142,8 @@ def _without_placeholders(trace: Trace) -> Trace:
 
 def _floor(trace: Trace) -> float:
     """Values at or below this are not known. A server's own clamp shows as a repeated minimum."""
-    steps = {tuple(step.values()) for one in trace.generations for step in one.top or ()}
-    counts = Counter(value for step in steps for value in step if value > _NOT_KNOWN)
+    steps = {tuple(step.values()) for step in trace.steps()}
+    counts = Counter(value for step in steps for value in step if value > NOT_KNOWN)
     lowest = min(counts, default=0.0)
-    return lowest if lowest < 0 and counts[lowest] >= max(5, counts.total() / 100) else _NOT_KNOWN
+    frequent = counts[lowest] >= max(_CLAMP_COUNT, _CLAMP_SHARE * counts.total())
+    return lowest if frequent and lowest <= _HIGHEST_CLAMP else NOT_KNOWN

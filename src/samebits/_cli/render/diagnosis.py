@@ -1,12 +1,13 @@
 """A diagnosis in words, and as JSON."""
 
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
 from samebits._cli.render import terminal
-from samebits._diagnose.diagnosis import Diagnosis, Finding
-from samebits._diagnose.evidence import Estimate
-from samebits._diagnose.judge import LIMITS, MIN_ROWS, Judgement
+from samebits._cli.render.diagnosis_advice import could_have_missed, next_steps, roughly
+from samebits._diagnose.diagnosis import Diagnosis, TraceFinding, not_finite
+from samebits._diagnose.evidence import Estimate, ImportanceRatio
+from samebits._diagnose.judge import LIMITS, Judgement
 from samebits._diagnose.pair import SequencePair, TracePair
 from samebits._records.wording import figure, listing, plural
 from samebits._traces.trace import Trace
@@ -21,9 +22,17 @@ _COLOURS = {"fault": "red", "inconclusive": "yellow"}
 
 
 def summary(found: Diagnosis) -> str:
-    sampled = any(finding.sampled_at for finding in found.findings)
+    if found.renormalised:
+        return f"Renormalised: {found.reason}."
+    sampled = any(map(_looks_sampled, found.traces, found.findings))
     aside = ". The tokens look sampled, not greedy, so they were not judged" * sampled
+    if cut := next(filter(None, (one.renormalised_after for one in found.findings)), None):
+        aside += f". The logprobs were renormalised after {cut}, which is allowed for"
     return f"{found.verdict.capitalize()}: {found.reason}{aside}."
+
+
+def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
+    return bool(finding.sampled_at) and not any(one.sampling.sampled for one in trace.generations)
 
 
 def tell(found: Diagnosis) -> None:
@@ -32,9 +41,10 @@ def tell(found: Diagnosis) -> None:
         if found.findings or number == 0:
             terminal.say()
         terminal.say(f"{'AB'[number] + ': ' if found.comparison else ''}{_contents(trace)}")
-        if found.findings:
-            for line in _evidence(found, found.findings[number], len(trace.generations)):
-                terminal.say(line, indent=2)
+        for line in _evidence(found, found.findings[number], trace) if found.findings else ():
+            terminal.say(line, indent=2)
+    for line in _evidence(found, found.mutual, found.traces[0]) if found.mutual else ():
+        terminal.say(line, indent=2)
     if found.comparison:
         terminal.say()
         _tell_comparison(found, found.comparison)
@@ -52,7 +62,7 @@ def as_json(found: Diagnosis) -> dict[str, Any]:
         sequences = [{"first_divergence": at} for at in found.findings[0].first_divergences]
     else:
         sequences = [{"first_divergence": None} for _ in found.traces[0].generations]
-    findings: list[Finding | None] = [*found.findings] or [None] * len(found.traces)
+    findings: list[TraceFinding | None] = [*found.findings] or [None] * len(found.traces)
     return {
         "verdict": found.verdict,
         "summary": summary(found),
@@ -60,6 +70,8 @@ def as_json(found: Diagnosis) -> dict[str, Any]:
         "dtype": found.dtype,
         "sequences": sequences,
         "comparison": comparison,
+        "renormalised": found.renormalised,
+        "quantised": found.mutual and _finding_json(found.mutual),
         "likelihood_gap": found.likelihood_gap and asdict(found.likelihood_gap),
         "traces": [_trace_json(*pair) for pair in zip(found.traces, findings, strict=True)],
         "could_have_missed": could_have_missed(found),
@@ -69,64 +81,87 @@ def as_json(found: Diagnosis) -> dict[str, Any]:
 
 
 def warnings(found: Diagnosis) -> list[str]:
-    return [f"{trace.name}: {text}" for trace in found.traces for text in trace.warnings]
+    lines = []
+    for trace in found.traces:
+        unread = [f"not judged: {listing(trace.unread):.400}"] if trace.unread else []
+        lines += [f"{trace.name}: {text}" for text in (*trace.warnings, *unread)]
+        lines += filter(None, [not_finite(trace)])
+    return list(dict.fromkeys(lines))
 
 
-def _trace_json(trace: Trace, finding: Finding | None) -> dict[str, Any]:
+def _trace_json(trace: Trace, finding: TraceFinding | None) -> dict[str, Any]:
     described = {"name": trace.name, "format": trace.format, "evidence": trace.evidence}
-    if finding is None:
-        return described
-    kept = ("logprob_temperature", "sampled_at", "notes")
-    judged = {_JSON_KEYS.get(key, key): value for key, value in asdict(finding.judgement).items()}
-    return described | judged | {key: getattr(finding, key) for key in kept}
+    return described | (_finding_json(finding) if finding else {})
+
+
+def _finding_json(finding: TraceFinding) -> dict[str, Any]:
+    whole = asdict(finding)
+    judged = {_JSON_KEYS.get(key, key): value for key, value in whole["judgement"].items()}
+    kept = ("logprob_temperature", "sampled_at", "notes", "importance_ratio", "renormalised_after")
+    return judged | {key: whole[key] for key in kept}
 
 
 def _contents(trace: Trace) -> str:
-    tokens = sum(len(one.tokens) for one in trace.generations)
+    counts = [plural(len(trace.generations), "sequence")]
+    counts += [plural(trace.token_count, "token")] * bool(trace.token_count)
+    if forced := trace.scored_prompts().token_count:
+        counts.append(f"{plural(forced, 'token')} of prompts (forced)")
     values = "no logprobs" if trace.evidence == "tokens" else trace.evidence
-    counts = f"{plural(len(trace.generations), 'sequence')}, {plural(tokens, 'token')}"
-    return f"{trace.name} ({trace.format}): {counts}, {values}"
+    return f"{trace.name} ({trace.format}): {', '.join(counts)}, {values}"
 
 
-def _evidence(found: Diagnosis, finding: Finding, sequences: int) -> list[str]:
-    judged, lines = finding.judgement, []
-    if found.comparison:
+def _evidence(found: Diagnosis, finding: TraceFinding, trace: Trace) -> list[str]:
+    judged, lines, mutual = finding.judgement, [], finding is found.mutual
+    if found.comparison and not mutual:
         lines.append(f"{judged.verdict.capitalize()}: {judged.reason}.")
-    if finding.logprob_temperature != 1:
-        lines.append(
-            f"A temperature of {finding.logprob_temperature:.3g} explains the logprobs; what "
-            "remains is judged. If you set none, the logits are wrongly scaled."
-        )
     if judged.ratio:
-        clear, limit = LIMITS[found.dtype or ""]
+        clear, limit = LIMITS[found.yardstick]
+        error = "B against A" if mutual else f"Error against the {found.oracle_dtype} oracle"
         lines += [
-            f"Error against the {found.oracle_dtype} oracle: {figure(judged.error)} nats a step, "
-            f"where baseline {found.dtype} paths have {figure(judged.baseline_error)}.",
+            f"{error}: {figure(judged.error)} nats a step, where {'two ' * mutual}baseline "
+            f"{found.yardstick} paths have {figure(judged.baseline_error)}.",
             f"Ratio: {figure(judged.ratio.value)} ({_interval(judged.ratio)}). Up to {clear:g} is "
             f"rounding, over {limit:g} a fault.",
         ]
-    if finding.sampled_at:
+    if _looks_sampled(trace, finding):
         lines.append(
-            f"The tokens look sampled, at a temperature near {_roughly(finding.sampled_at)}. If "
-            "decoding was meant to be greedy, that is a fault."
+            f"The tokens look sampled, at a temperature near {roughly(finding.sampled_at or 0)}. "
+            "If decoding was meant to be greedy, that is a fault."
         )
+    elif finding.sampled_at:
+        lines.append("The trace says that its tokens were sampled, so only logprobs are judged.")
     elif finding.greedy:
         strays = f"; {judged.strays:,} of {judged.rows:,} are beyond that" * bool(judged.strays)
+        best = "either side's" if mutual else "the oracle's"
         lines.append(
-            f"Chosen tokens: at most {figure(judged.worst_logit_gap)} nats below the oracle's "
-            f"best; rounding allows {figure(judged.allowed_logit_gap)}{strays}."
+            f"Chosen tokens: at most {figure(judged.worst_logit_gap)} nats below {best} best; "
+            f"rounding allows {figure(judged.allowed_logit_gap)}{strays}."
         )
+    if finding.importance_ratio and not found.comparison and _is_rollout(trace, finding):
+        lines.append(_importance("the oracle's over the engine's", finding.importance_ratio))
     if judged.gap:
         lines.append(f"Log-likelihood against the baseline: {_gap(judged.gap)}.")
     if judged.onset:
-        lines += [_onset(judged, sequences), f"Likely kind: {judged.kind}."]
+        by_signature = judged.kind in (*judged.unseen, *judged.ruled_out)
+        lead = "Its signature is that of" if by_signature else "A lead, from that alone:"
+        lines += [_onset(judged, len(trace.generations)), f"{lead} {judged.kind}."]
     elif judged.ruled_out:
         lines.append(f"Ruled out by signature: {listing(judged.ruled_out)}.")
     return [*lines, *finding.notes]
 
 
-def _roughly(value: float) -> str:
-    return figure(float(f"{value:.1g}"))
+def _is_rollout(trace: Trace, finding: TraceFinding | None = None) -> bool:
+    drawn = any(one.sampling.sampled or one.forced for one in trace.generations)
+    lone = trace.evidence == "chosen tokens' logprobs" and not trace.scored_prompts().token_count
+    return drawn or lone or bool(finding and finding.sampled_at)
+
+
+def _importance(whose: str, ratio: ImportanceRatio) -> str:
+    mean, lowest, highest, worst = map(ratio.in_words, astuple(ratio)[:4])
+    return (
+        f"Importance ratio, {whose}: mean {mean} in {plural(ratio.tokens, 'token')}, from {lowest} "
+        f"to {highest}; {worst} for the worst whole sequence."
+    )
 
 
 def _interval(estimate: Estimate) -> str:
@@ -161,6 +196,16 @@ def _tell_comparison(found: Diagnosis, pair: TracePair) -> None:
             f"Drift over the {plural(pair.compared_steps, 'step')} with a common prefix: median "
             f"{figure(pair.median_drift)}, at most {figure(pair.max_drift)}."
         )
+    if pair.prompt_steps:
+        terminal.say(
+            f"Prompt logprobs: {pair.differing_prompt_steps:,} of {pair.prompt_steps:,} differ"
+            + f", by up to {figure(pair.max_prompt_drift)}" * bool(pair.differing_prompt_steps)
+            + "."
+        )
+    if pair.importance_ratio and (found.renormalised or any(map(_is_rollout, found.traces))):
+        terminal.say(_importance("B's probability over A's", pair.importance_ratio))
+    if pair.unread_differences:
+        terminal.say(f"They also differ in: {listing(pair.unread_differences):.400}.")
     if found.likelihood_gap and pair.aligned < len(pair.sequences):
         terminal.say(f"Log-likelihood of B's choices against A's: {_gap(found.likelihood_gap)}.")
     parted = [(n, one) for n, one in enumerate(pair.sequences) if one.first_divergence is not None]
@@ -195,84 +240,3 @@ def _row(found: Diagnosis, number: int, one: SequencePair) -> list[str]:
     margins = map(margin, one.margins, one.margins_ulp)
     cells = str(number), str(one.first_divergence), *map(token, one.tokens), *margins
     return [*cells, figure(one.max_drift)]
-
-
-def could_have_missed(found: Diagnosis) -> list[str]:
-    if not found.findings:
-        if found.verdict == "identical" and found.traces[0].evidence == "tokens":
-            return ["any fault that changed no token here", "a fault that both sides share"]
-        return ["a fault that both sides share"] if found.comparison else []
-    if all(finding.judgement.verdict == "fault" for finding in found.findings):
-        return ["a second, smaller fault behind this one"]
-    missed = []
-    for finding in found.findings:
-        judged = finding.judgement
-        if judged.verdict == "fault":
-            continue
-        if judged.baseline_error is None:
-            missed.append("any fault that changed no token by much")
-        else:
-            floor = judged.baseline_error * (LIMITS[found.dtype or ""][0] ** 2 - 1) ** 0.5
-            such = f", such as {' or '.join(judged.unseen)}" if judged.unseen else ""
-            missed.append(f"an error under about {_roughly(floor)} nats a step{such}")
-            if blind := judged.rows - judged.valued_rows:
-                missed.append(f"errors in the {plural(blind, 'step')} without logprobs")
-        if finding.greedy:
-            missed.append(
-                f"a wrong token within {_roughly(judged.allowed_logit_gap)} nats of the best"
-            )
-        else:
-            missed.append("any wrong acceptance")
-    longest = max(finding.longest for finding in found.findings)
-    missed.append(
-        f"whatever starts past position {longest:,} or on a path that this run never took"
-    )
-    return list(dict.fromkeys(missed))
-
-
-_RECORD_LOGPROBS = "record the top 5 logprobs of each step, with token ids."
-
-
-def next_steps(found: Diagnosis) -> list[str]:
-    steps = []
-    if any(trace.evidence in ("tokens", "chosen tokens' logprobs") for trace in found.traces):
-        steps.append(_RECORD_LOGPROBS)
-    if not found.findings:
-        lacking = any(not one.prompt for trace in found.traces for one in trace.generations)
-        prompts = ", and the prompts, which are not in the trace, with --prompts FILE" * lacking
-        steps.append(
-            f"add --model MODEL and --dtype DTYPE to rescore with a wider oracle{prompts}."
-        )
-    for finding in found.findings:
-        if finding.judgement.verdict == found.verdict or found.verdict == "identical":
-            steps += _after(finding, found.dtype)
-    first, *rest = dict.fromkeys(steps or [_RECORD_LOGPROBS])
-    return [first, *(step[0].upper() + step[1:] for step in rest)]
-
-
-def _after(finding: Finding, dtype: str | None) -> list[str]:
-    judged, steps = finding.judgement, []
-    wider = "record the same prompts with the engine in fp32, where even a small fault stands out."
-    if finding.sampled_at or (judged.strays and judged.verdict == "inconclusive"):
-        steps.append(
-            "record at temperature 0 without penalties; if that is what you did, add --greedy."
-        )
-    if judged.verdict == "fault":
-        if judged.onset and judged.onset.step == 0 and judged.valued_rows:
-            return [
-                *steps,
-                "check that weights, config, dtype and prompt ids match the model's, then compare "
-                "hidden states layer by layer on one prompt.",
-            ]
-        return [
-            *steps,
-            "record the same prompts one at a time, with speculation and prefix reuse off, and "
-            "switch them on again until the fault returns.",
-        ]
-    if judged.verdict == "inconclusive" and 0 < judged.valued_rows < 8 * MIN_ROWS:
-        steps.append("record logprobs for 8 or more prompts of 48 tokens each.")
-    if dtype != "fp32" and judged.valued_rows:
-        steps.append(wider if judged.verdict == "inconclusive" else f"for a stricter test, {wider}")
-    elif judged.valued_rows:
-        steps.append("to cover more, record long prompts, larger batches and speculation.")
-    return steps

@@ -10,8 +10,7 @@ from samebits._base.errors import Unsupported
 from samebits._diagnose.calibrate.engines import ENGINES, MockEngine
 from samebits._diagnose.evidence import Rows, join
 from samebits._diagnose.judge import LIMITS, judge
-from samebits._diagnose.reference import Block, Reference
-from samebits._diagnose.rescore import SUSPECT_ROWS
+from samebits._diagnose.reference import SUSPECT_ROWS, Block, Reference
 from samebits._diagnose.scoring import Recorded, score
 from samebits._diagnose.storage import ulp
 from samebits._hf.paths import BATCH, Text, greedy

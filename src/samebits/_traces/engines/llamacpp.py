@@ -1,0 +1,37 @@
+"""llama.cpp's /completion. Its other endpoints are read as OpenAI's."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from samebits._base.errors import UsageError
+from samebits._traces.engines.base import ChatLogprob, Reply, absorb, from_entries
+from samebits._traces.request import Id, Stated
+from samebits._traces.trace import Generation
+
+
+class LlamaCppReply(Reply):
+    FORMAT: ClassVar[str] = "llama.cpp reply"
+
+    tokens: list[Id] | None = None
+    completion_probabilities: list[ChatLogprob] | None = None
+    tokens_evaluated: int | None = None
+    tokens_predicted: int | None = None
+    stop: Any = True
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return "completion_probabilities" in value or "tokens_predicted" in value
+
+    def extend(self, piece: Self) -> bool:
+        if streaming := self.stop is False:
+            absorb(self, piece)
+        return streaming
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        if self.completion_probabilities:
+            one = from_entries(self.completion_probabilities, self.tokens, self.tokens_predicted)
+        elif self.tokens:
+            one = Generation(list(self.tokens))
+        else:
+            raise UsageError('the reply has no tokens. Ask for "n_probs": 5, "return_tokens": true')
+        return [replace(one, prompt_length=self.tokens_evaluated)]

@@ -1,0 +1,43 @@
+"""Ollama's /api/generate and /api/chat."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from samebits._base.errors import UsageError
+from samebits._traces.engines.base import ChatLogprob, Reply, absorb, from_entries
+from samebits._traces.request import REPEAT_LAST_N, Id, Stated
+from samebits._traces.trace import Generation
+
+
+class OllamaReply(Reply):
+    FORMAT: ClassVar[str] = "Ollama reply"
+
+    done: bool
+    logprobs: list[ChatLogprob] | None = None
+    context: list[Id] | None = None
+    prompt_eval_count: int | None = None
+    eval_count: int | None = None
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return "done" in value and ("response" in value or "message" in value)
+
+    def extend(self, piece: Self) -> bool:
+        if streaming := not self.done:
+            absorb(self, piece)
+        return streaming
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        if not self.logprobs:
+            raise UsageError('the reply has no tokens. Ask for "logprobs": true, "top_logprobs": 5')
+        one, length = from_entries(self.logprobs, None, self.eval_count), self.prompt_eval_count
+        # The context is the whole text tokenised anew, so it need not hold the sampled ids.
+        if self.context and length and len(self.context) == length + len(one.tokens):
+            spellings: Any = dict(zip(self.context[length:], one.tokens, strict=True))
+            one = replace(one, prompt=self.context[:length], spellings=spellings)
+        elif self.context:
+            one = replace(one, unread=one.unread | {"context": repr(self.context)})
+        sampling = stated.sampling
+        if sampling.repeat_last_n is None:
+            sampling = replace(sampling, repeat_last_n=REPEAT_LAST_N)
+        return [replace(one, prompt_length=length, chat=True, sampling=sampling)]

@@ -1,0 +1,185 @@
+"""Every engine's replies read as the same trace, and nothing in them is lost."""
+
+import json
+import math
+
+import pytest
+from diagnose_testing import write
+from engine_replies import (
+    ECHO,
+    NATIVE,
+    PROMPT,
+    PROMPT_LOGPROB,
+    TEXT,
+    TOKENS,
+    TOP,
+    WITH_IDS,
+    WITH_TEXT,
+    asked,
+    chunks,
+    entries,
+    offline,
+    spelt_id,
+    text_maps,
+)
+
+from samebits._base.errors import UsageError
+from samebits._diagnose.diagnosis import diagnose_without_model
+from samebits._diagnose.pairing import paired
+from samebits._traces.read import read_trace
+from samebits._traces.trace import Sampling
+
+REPLIES = WITH_IDS | WITH_TEXT
+LOGPROBS = [PROMPT_LOGPROB, *(value for top in TOP for value in top.values())]
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda lines: read_trace(write(tmp_path / "trace", lines))
+
+
+@pytest.fixture
+def compared(read):
+    return lambda a, b: diagnose_without_model(paired([read(a), read(b)], None, None), None, False)
+
+
+@pytest.mark.parametrize("name", WITH_IDS)
+def test_every_engine_reads_as_the_same_trace(read, name):
+    trace = read(WITH_IDS[name] * 2)
+    assert len(trace.generations) == 2 and not trace.unread and not trace.warnings
+    for one in trace.generations:
+        assert (one.prompt, one.tokens) == (PROMPT, TOKENS)
+        assert one.top == [pytest.approx(step) for step in TOP]
+        if str(PROMPT_LOGPROB) in json.dumps(WITH_IDS[name]):
+            assert (one.scored_prompt.tokens, one.scored_prompt.top) == ([2], [{2: PROMPT_LOGPROB}])
+
+
+@pytest.mark.parametrize("name", WITH_TEXT)
+def test_replies_without_ids_read_as_text(read, name):
+    trace = read(WITH_TEXT[name] * 2)
+    top = [{TEXT[n].encode(): value for n, value in step.items()} for step in TOP]
+    assert [(one.tokens, one.top) for one in trace.generations] == [([b" a", b"c"], top)] * 2
+    assert not trace.unread
+
+
+@pytest.mark.parametrize("name", [name for name in REPLIES if "stream" in name])
+def test_server_sent_events(tmp_path, read, name):
+    events = "".join(f"event: x\r\ndata: {json.dumps(line)}\r\n\r\n" for line in REPLIES[name])
+    (tmp_path / "events").write_text(f": ping\n\n{events}data: [DONE]\n\n" * 2)
+    assert read_trace(tmp_path / "events").generations == read(REPLIES[name] * 2).generations
+
+
+def test_concurrent_streams_are_told_apart_by_id(read):
+    pieces = WITH_IDS["vllm completion stream"]
+    trace = read([piece | {"id": name} for piece in pieces for name in "ab"])
+    assert [one.tokens for one in trace.generations] == [TOKENS] * 2
+
+
+def test_an_output_that_has_ended_is_not_doubled_by_later_pieces(read):
+    trace = read([offline(0, 2) | {"finished": False}, offline(0, 2)])
+    assert [one.tokens for one in trace.generations] == [TOKENS]
+
+
+def test_a_stream_that_broke_off_is_pointed_out(read):
+    whole = WITH_TEXT["ollama chat stream"]
+    broken = [*whole[:2], *whole[:2], *whole]
+    assert read(broken).unread == ["tokens that are listed but not counted"]
+
+
+@pytest.mark.parametrize("name", [name for name in REPLIES if "after sampling" not in name])
+def test_identical_covers_every_logprob_and_none_that_is_not_finite(compared, name):
+    text = json.dumps(REPLIES[name])
+    assert compared(REPLIES[name], REPLIES[name]).verdict == "identical"
+    for value in (value for value in LOGPROBS if str(value) in text):
+        found = compared(REPLIES[name], json.loads(text.replace(str(value), str(value - 2**-10))))
+        assert (found.verdict, found.comparison.max_drift) == ("inconclusive", 2**-10)
+        for word in ("NaN", "Infinity"):
+            with pytest.raises(UsageError, match="NaN or overflowing"):
+                compared(*[json.loads(text.replace(str(value), word))] * 2)
+    for word in ("null", "-Infinity", "-9999.0"):
+        broken = json.loads(text.replace(str(TOP[1][7]), word))
+        assert "no finite logprob" in compared(broken, broken).reason
+
+
+@pytest.mark.parametrize("key", ["logprobs", "prompt_logprobs"])
+def test_logprobs_that_are_all_null_are_no_agreement(compared, key):
+    lines = [{"prompt_token_ids": PROMPT, "token_ids": TOKENS, key: [None, None]}]
+    assert "no finite logprob" in compared(lines, lines).reason
+
+
+@pytest.mark.parametrize(
+    ("more", "name"),
+    [
+        (lambda x: {"ref_log_probs": [x, x]}, "ref_log_probs"),
+        (lambda x: {"extra": {"draft_logprobs": [[x]]}}, "extra.draft_logprobs"),
+        (lambda x: {"cumulative_logprob": x}, "cumulative_logprob"),
+        (lambda x: {"prompt_logprobs": [x, -1.0]}, "the logprob of the prompt's first token"),
+    ],
+)
+def test_what_is_not_judged_is_named_and_still_compared(read, compared, more, name):
+    a, b, broken = ([NATIVE | more(x)] for x in (-4.0, -5.0, math.nan))
+    assert read(a).unread == [name]
+    assert compared(a, a).verdict == "identical"
+    assert compared(a, b).comparison.unread_differences == [name]
+    assert compared(broken, broken).verdict == "inconclusive"
+
+
+def test_different_clamps_are_not_identical(compared):
+    def clamped(floor):
+        return [
+            {"token_ids": [1] * 6, "top_logprobs": [{1: -n / 7, 2: floor} for n in range(1, 7)]}
+        ]
+
+    assert compared(clamped(-12.0), clamped(-12.0)).verdict == "identical"
+    assert "clamped" in compared(clamped(-12.0), clamped(-15.0)).reason
+
+
+def test_openai_tokens_stay_text_and_partial_characters_stay_bytes(read):
+    names = {5: " a", 6: "bytes:\\xe2\\x80", 7: "c"}
+    reply = {"choices": [{"logprobs": text_maps(names.get)}], "usage": {"prompt_tokens": 9}}
+    (one,) = read([reply]).generations
+    assert (one.tokens, one.prompt, one.prompt_length) == ([b" a", b"c"], None, 9)
+    assert one.top[0] == {b" a": -0.25, b"\xe2\x80": -2.0}
+
+
+def test_an_echoed_prompt_is_split_off(read):
+    reply = {"choices": [{"logprobs": text_maps(TEXT.get, ECHO)}], "usage": {"prompt_tokens": 2}}
+    (one,) = read([reply]).generations
+    assert (one.prompt, one.tokens) == ("x y", [b" a", b"c"])
+    assert one.scored_prompt.top == [{b" y": PROMPT_LOGPROB}]
+
+
+def test_an_echo_with_no_new_tokens_is_a_forced_prompt(read):
+    choice = {"logprobs": text_maps(spelt_id, ECHO), "prompt_token_ids": PROMPT + TOKENS}
+    (one,) = read([{"choices": [choice | {"token_ids": [30]}]}]).generations
+    assert (one.tokens, one.scored_prompt.tokens, one.unread) == (
+        [],
+        [2, *TOKENS],
+        {"token_ids": "[30]"},
+    )
+
+
+def test_several_prompts_with_several_choices_each(read):
+    choices = [{"index": n, "token_ids": [n]} for n in (3, 1, 0, 2)]
+    trace = read(asked({"choices": choices}, prompt=["one", "two"], n=2))
+    found = [(one.prompt, *one.tokens) for one in trace.generations]
+    assert found == [("one", 0), ("one", 1), ("two", 2), ("two", 3)]
+
+
+def test_tokens_that_llamacpp_leaves_out_are_restored_or_end_the_sequence(read):
+    first, second = entries()
+    listed = [first, second | {"token": "é"}, first]
+    reply = {"completion_probabilities": listed, "tokens_predicted": 4}
+    (one,) = read([reply | {"tokens": [5, 99, 7, 5]}]).generations
+    assert (one.tokens, one.top) == ([5, 99, 7, 5], [TOP[0], {}, {}, TOP[0]])
+    trace = read([reply])
+    assert trace.generations[0].tokens == [5]
+    assert "left out tokens" in trace.warnings[0]
+
+
+@pytest.mark.parametrize("holder", ["sampling_params", "parameters", "options"])
+def test_the_request_gives_the_sampling_and_the_system_message(read, holder):
+    request = {"prompt": "Hi", "system": "Be brief", holder: {"temperature": 0.7, "top_p": 0.9}}
+    (one,) = read(asked(*chunks({"token_ids": TOKENS}), **request)).generations
+    assert one.sampling == Sampling(temperature=0.7, top_p=0.9)
+    assert [message["content"] for message in one.prompt] == ["Be brief", "Hi"]
