@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 def probe_url(url, *options, out="results.jsonl", small=True):
-    """Small is 2 prompts and 4 requests at once, for 16, 6 and 8 trials. Later options win."""
+    """Small is 2 prompts and 4 requests at once, for 17, 6 and 8 trials. Later options win."""
     Path("two.txt").write_text("Once upon a time\nTwice\n")
     size = ["--prompts", "two.txt", "--concurrency", 4] if small else []
     ran = samebits("probe", url, "--tokens", 4, "--out", out, *size, *options)

@@ -20,6 +20,7 @@ class Call:
     headers: Any
     body: dict | None
     crowded: bool = False  # another request ran beside it
+    joined: bool = False  # it arrived while another ran
     cached: int = 0
 
     @property
@@ -57,6 +58,7 @@ class StandIn:
     obeys_cache_switch: bool = True
     serial: bool = False
     seconds: float = 0.0  # of work on a request
+    reply_id: Callable = lambda call: f"cmpl-{call.number}"
     intercept: Callable = lambda call: None  # may give (status, content[, headers]) instead
     edit: Callable = lambda call, choice: None
     calls: list[Call] = field(default_factory=list)
@@ -95,13 +97,13 @@ class StandIn:
         body = call.body
         key = call.prompt, self.obeys_cache_switch and body.get("cache_salt")
         with self.lock:
+            call.joined = bool(self.running)
             self.running.append(call)
             for one in self.running:
                 one.crowded |= len(self.running) > 1
-            if key in self.cache and (
-                body.get("cache_prompt", True) or not self.obeys_cache_switch
-            ):
-                call.cached = len(call.prompt) - 1
+            if body.get("cache_prompt", True) or not self.obeys_cache_switch:
+                held = [prompt.rstrip('"}]') for prompt, salt in self.cache if salt == key[1]]
+                call.cached = max(map(len, filter(call.prompt.startswith, held)), default=0)
             self.cache = [key, *(other for other in self.cache if other != key)][: self.capacity]
         time.sleep(self.seconds)
         with self.lock:
@@ -131,7 +133,7 @@ class StandIn:
         usage = {"prompt_tokens": len(call.prompt), "completion_tokens": length}
         if self.reports_cache:
             usage["prompt_tokens_details"] = {"cached_tokens": call.cached}
-        return {"id": f"cmpl-{call.number}", "choices": [choice], "usage": usage}
+        return {"id": self.reply_id(call), "choices": [choice], "usage": usage}
 
 
 class _Listener(ThreadingHTTPServer):

@@ -60,7 +60,7 @@ def test_chat_is_preferred_where_only_it_has_logprobs():
     [("vllm", "repetition_penalty"), ("llamacpp", "repeat_penalty"), ("x", "repetition_penalty")],
 )
 def test_every_request_states_its_sampling_and_the_count_is_kept(owner, penalty):
-    found = probe(owner=owner, flaws=(lambda call: 1e-3 * (call.number == 48),))
+    found = probe(owner=owner, flaws=(lambda call: 1e-3 * (call.number == 50),))
     neutral = {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, penalty: 1}
     neutral |= {"frequency_penalty": 0, "presence_penalty": 0}
     assert all(call.body.items() >= neutral.items() for call in found.server.calls if call.body)
@@ -173,7 +173,7 @@ def test_a_trial_that_a_retry_took_out_of_its_batch_is_no_agreement():
     def intercept(call):
         """Every request of a wave is turned away once."""
         key = call.body and call.body.get("cache_salt")
-        if call.number > 45 and key not in salts:
+        if call.number > 47 and key not in salts:
             salts.add(key)
             return BUSY
 
@@ -193,11 +193,11 @@ def test_a_flaw_is_still_found_among_retries_and_errors():
 
 
 def test_a_server_that_stops_answering_keeps_what_was_measured():
-    found = probe(intercept=lambda call: call.number > 30 and BUSY)
+    found = probe(intercept=lambda call: call.number > 32 and BUSY)
     assert (found.ran.status, found.verdicts) == (3, ("same", "skipped", "same"))
     assert "The probe stopped early" in found.ran.words
-    assert len(found.server.calls) == 31 + 6
-    assert [result.trials for result in found.record.checks.values()] == [16, 6, 8]
+    assert len(found.server.calls) == 33 + 6
+    assert [result.trials for result in found.record.checks.values()] == [17, 6, 8]
 
 
 def _everything(found):

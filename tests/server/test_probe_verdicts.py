@@ -6,6 +6,8 @@ import pytest
 from probing import WORK, probe
 from stand_in import by_batch, by_prefix, by_rerun
 
+from command_line import samebits
+
 SAME = ("same", "same", "same")
 
 
@@ -13,8 +15,8 @@ def test_a_sound_server_is_deterministic():
     found = probe("--require", "rerun,batch", "--require", "prefix", seconds=WORK, small=False)
     assert (found.ran.status, found.verdicts) == (0, SAME)
     assert found.record.max_logit_drift == 0
-    assert [result.trials for result in found.record.checks.values()] == [16, 24, 8]
-    assert found.record.checks["rerun"].compared == 16 * 4 * 3
+    assert [result.trials for result in found.record.checks.values()] == [17, 24, 8]
+    assert found.record.checks["rerun"].compared == 17 * 4 * 3
     crowded = [call for call in found.server.calls if call.crowded]
     assert len({len(call.prompt) for call in crowded}) > 8
     assert len({call.body["max_tokens"] for call in crowded}) > 2
@@ -69,11 +71,62 @@ def test_an_effect_far_above_the_noise_of_reruns_is_still_found():
 
 def test_a_rare_flaw_that_the_first_reruns_miss_is_not_blamed_on_batch():
     def every_fourth(call):
-        return 1e-3 * (call.number % 4 == 2)  # which falls on each prompt's warm-up
+        return 1e-3 * (call.number % 4 == 0)  # which falls on each prompt's warm-up
 
     found = probe(flaws=(every_fourth,), small=False)
-    assert found.record.checks["rerun"].trials > 16
+    assert found.record.checks["rerun"].trials > 17
     assert found.verdicts == ("differs", "skipped", "skipped")
+
+
+def test_a_server_that_changes_during_the_probe_is_not_blamed_on_batch():
+    changed = []
+
+    def from_the_first_batch_on(call):
+        changed.append(call.crowded)
+        return 1e-3 * any(changed)
+
+    found = probe(flaws=(from_the_first_batch_on,), seconds=WORK)
+    assert found.verdicts == ("differs", "skipped", "same")
+    assert "the server changed" in found.record.checks["rerun"].reason
+    traces = found.trace("first"), found.trace("again")
+    assert samebits("diagnose", *traces, "--json").json["verdict"] != "identical"
+
+
+def test_a_flaw_in_a_request_that_others_join_is_seen():
+    def joined_by_others(call):
+        return 1e-3 * (call.crowded and not call.joined)
+
+    found = probe("--concurrency", 2, flaws=(joined_by_others,), seconds=2 * WORK)
+    assert found.verdicts == ("same", "differs", "same")
+
+
+@pytest.mark.parametrize("endpoint", ["/completions", "/chat/completions"])
+def test_a_flaw_in_a_partly_cached_prompt_is_seen(endpoint):
+    def partly(call):
+        return 1e-2 * (0 < call.cached < len(call.prompt) - 4)
+
+    found = probe(flaws=(partly,), owner="vllm", endpoints=(endpoint,))
+    assert found.verdicts == ("same", "same", "differs")
+    assert found.record.server.differing["prefix"] == 4
+
+
+@pytest.mark.parametrize(
+    ("reply_id", "verdict"), [(lambda call: call.prompt, "skipped"), (lambda call: "1", "same")]
+)
+def test_replies_from_a_gateways_cache_are_no_agreement(reply_id, verdict):
+    found = probe(reply_id=reply_id, seconds=WORK)
+    assert found.verdicts == (verdict,) * 3
+    assert ("a cache of whole replies" in found.ran.words) == (verdict == "skipped")
+
+
+def test_other_alternatives_with_the_same_logprobs_differ():
+    def edit(call, choice):
+        step = choice["logprobs"]["top_logprobs"][0]
+        step[" other" if call.cached else " one"] = step.pop(list(step)[1])
+
+    found = probe(edit=edit)
+    assert found.verdicts == ("same", "same", "differs")
+    assert "the list of alternatives" in found.record.checks["prefix"].witness.text
 
 
 def test_a_change_in_the_last_bit_of_one_alternative_is_seen():
@@ -153,7 +206,7 @@ def _setting(value, when=lambda call: True, steps=slice(1, 2)):
 def test_nan_on_both_sides_is_no_agreement(value):
     found = probe(**_setting(lambda _: value))
     assert (found.ran.status, found.verdicts) == (3, ("skipped",) * 3)
-    assert found.record.checks["rerun"].nonfinite == 16
+    assert found.record.checks["rerun"].nonfinite == 17
 
 
 @pytest.mark.parametrize("value", [math.nan, None])
@@ -167,7 +220,7 @@ def test_nan_or_null_on_one_side_differs(value):
 def test_nulls_and_placeholders_are_counted_as_missing(value):
     found = probe(**_setting(lambda _: value))
     assert found.verdicts == SAME
-    assert "missing for 16 of 64 tokens" in found.record.checks["rerun"].reason
+    assert "missing for 17 of 68 tokens" in found.record.checks["rerun"].reason
 
 
 def test_logprobs_that_go_missing_on_one_side_weaken_that_check():

@@ -13,6 +13,7 @@ from samebits._records.server import SERVER_CHECKS
 
 _TOKENS = 32
 _CONCURRENCY = 8
+_TIMEOUT = 60
 
 
 def command(
@@ -41,7 +42,7 @@ def command(
     ] = None,
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The longest wait for one reply.")
-    ] = 60,
+    ] = _TIMEOUT,
 ) -> None:
     """Find out whether a running server is deterministic."""
     from samebits._cli.render import server, terminal
@@ -59,10 +60,8 @@ def command(
     address = parse_address(url)
     workload = Workload(read_prompts(prompts) if prompts else list(PASSAGES), tokens, concurrency)
     run = new_run_id()
-    if out:
-        start_results(
-            out, run, terminal.warn
-        )  # a bad file is refused before the probe, not after it
+    if out:  # a bad file is refused before the probe, not after it
+        start_results(out, run, terminal.warn)
 
     with terminal.progress() as show:
         probed = probe(address, model, workload, timeout, show, server.announce)
@@ -70,6 +69,7 @@ def command(
     traces = (out if out and out.is_file() else results_path(run)).parent / "traces" / run
     changed = {"model": model, "prompts": prompts, "tokens": tokens != _TOKENS and tokens}
     changed["concurrency"] = concurrency != _CONCURRENCY and concurrency
+    changed["timeout"] = timeout != _TIMEOUT and f"{timeout:g}"
     options = [word for key, value in changed.items() if value for word in (f"--{key}", str(value))]
     record = record_of(probed, run, [n for n in SERVER_CHECKS if n in named], options, traces)
     server.tell_probe(record)

@@ -49,6 +49,7 @@ class _SlotTimings(Struct):
 
 class _Envelope(Struct):
     choices: list[_TextChoice]
+    id: Any = None
     usage: _TokenCounts | None = None
     timings: _SlotTimings | None = None
     system_fingerprint: str | None = None
@@ -59,6 +60,7 @@ class Answer:
     request: dict[str, Any]
     reply: dict[str, Any]
     delivery: Delivery
+    id: str
     text: str
     tokens: list[Token]  # none if the reply has only text
     top: list[Step]  # one for each token
@@ -95,6 +97,7 @@ def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answ
         request=request,
         reply={key: reply[key] for key in ("choices", "usage", "prompt_token_ids") if key in reply},
         delivery=delivery,
+        id=str(envelope.id),
         text="".join(str(part) for part in parts if part),
         tokens=one.tokens,
         top=one.top or [{} for _ in one.tokens],
@@ -125,6 +128,10 @@ class Contrast:
     def differs(self) -> bool:
         return self.first is not None
 
+    @property
+    def size(self) -> tuple[bool, bool, float]:
+        return self.differs, self.forked, self.drift
+
 
 def contrast(a: Answer, b: Answer) -> Contrast:
     found = Contrast()
@@ -147,6 +154,9 @@ def contrast(a: Answer, b: Answer) -> Contrast:
             found.forked = True
             found.first = found.first or (step, "the token", repr(shown(left)), repr(shown(right)))
             return found
+        if _outranks(a.top[step], b.top[step]) or _outranks(b.top[step], a.top[step]):
+            listed = [repr([shown(token) for token in one.top[step]]) for one in (a, b)]
+            found.first = found.first or (step, "the list of alternatives", listed[0], listed[1])
     if a.tokens and b.tokens and a.length != b.length:
         found.forked = True
         found.first = found.first or (found.steps, "the length", str(a.length), str(b.length))
@@ -167,6 +177,12 @@ def _paired(a: Step, b: Step) -> list[tuple[float, float]]:
     rest = [[value for token, value in x.items() if token not in y] for x, y in ((a, b), (b, a))]
     ranked = zip(*map(sorted, rest), strict=True) if len(a) == len(b) else ()
     return [*((value, b[token]) for token, value in a.items() if token in b), *ranked]
+
+
+def _outranks(a: Step, b: Step) -> bool:
+    """Whether `a` lists a token that `b` leaves out in favour of a less likely one."""
+    last = min(filter(_finite, b.values()), default=math.inf)
+    return any(value > last for token, value in a.items() if token not in b)
 
 
 def _told(step: Step) -> Step:

@@ -53,6 +53,7 @@ class Connection:
         self.address, self.timeout, self.limit_mib = address, timeout, limit_mib
         self.requests = self.retries = 0
         headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
+        headers["Cache-Control"] = "no-cache, no-store"  # a gateway may keep whole replies
         if address.authorization:
             headers["Authorization"] = address.authorization
         tls = address.origin.scheme == "https"

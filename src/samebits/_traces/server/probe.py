@@ -25,7 +25,7 @@ from samebits._traces.server.verdicts import Sifted, result_of, sift
 from samebits._traces.server.workload import Workload
 
 # The traces that hold each check's two sides.
-TRACES = {"rerun": ("alone", "rerun"), "batch": ("alone", "batch"), "prefix": ("cold", "cached")}
+TRACES = {"rerun": ("first", "again"), "batch": ("alone", "batch"), "prefix": ("cold", "cached")}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def save_traces(probed: Probed, folder: Path) -> None:
     files = {"alone": probed.references}
     for check, (base, other) in TRACES.items():
         counted = probed.sifted[check].counted or probed.seen.completed(check)
-        ranked = sorted(counted, key=lambda t: (t.found.differs, t.found.forked, t.found.drift))
+        ranked = sorted(counted, key=lambda t: (*t.found.size, not t.spanning))
         files[other] = {trial.prompt: trial.other for trial in ranked}
         files.setdefault(base, {trial.prompt: trial.base for trial in ranked})
     try:

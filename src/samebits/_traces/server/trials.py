@@ -12,7 +12,14 @@ from samebits._records.server import SERVER_CHECKS
 from samebits._traces.server.answer import Answer, Contrast, contrast
 from samebits._traces.server.connection import Connection, Declined, StillBusy, Unreachable
 from samebits._traces.server.dialect import Dialect, ask
-from samebits._traces.server.workload import MORE_PROMPTS, MORE_RERUNS, Wave, Workload, unseen
+from samebits._traces.server.workload import (
+    MORE_PROMPTS,
+    MORE_RERUNS,
+    Wave,
+    Workload,
+    beginning,
+    unseen,
+)
 
 PAUSE = 0.01  # seconds before a lone request: an engine may run one step more after it has replied
 _JITTER = 0.01  # seconds of a reply's time that may be the client's own
@@ -25,6 +32,7 @@ class ServerTrial:
     other: Answer
     in_flight: int = 1  # the most requests at once, as the client saw it
     overlapped: bool = False  # the server was plainly at work on another at the same time
+    spanning: bool = False  # a rerun with the whole probe between its two sides
 
     @cached_property
     def found(self) -> Contrast:
@@ -67,8 +75,11 @@ class Prober:
         """Batches come last, since what they leave in a cache could move a lone request."""
         workload = self.workload
         self.on_progress("prefix: cold prompts, then the same again")
-        for number in workload.cold_prompts:
-            await self._prefix(number)
+        # It joins no batch. If it changes, the server did, and that must not be blamed on batches.
+        control = unseen(workload.prompts[0])
+        before = await self._warm(control)
+        for trial, number in enumerate(workload.cold_prompts):
+            await self._prefix(number, partly=trial % 2 == 1)
         self.on_progress("rerun: each prompt alone")
         for number in range(len(workload.prompts)):
             await self._rerun(number, workload.reruns)
@@ -79,13 +90,15 @@ class Prober:
             self.on_progress("rerun: more, since few trials differed")
             for number in suspects:
                 await self._rerun(number, math.ceil(MORE_RERUNS / len(suspects)))
+        self.seen.trials["rerun"].append(_trial(0, before, await self._warm(control), True))
         return self.seen
 
-    async def _prefix(self, number: int) -> None:
+    async def _prefix(self, number: int, partly: bool) -> None:
+        """`partly` caches only the prompt's beginning, as a shared system prompt would."""
         prompt = unseen(self.workload.prompts[number])
         cold = await self._alone(prompt)
         if self.dialect.cache_switch:  # which may have kept it out of the cache
-            await self._alone(prompt, tokens=1, use_cache=True)
+            await self._alone(beginning(prompt) if partly else prompt, tokens=1, use_cache=True)
         cached = await self._alone(prompt, use_cache=True)
         self.seen.trials["prefix"].append(_trial(number, cold, cached))
 
@@ -112,7 +125,8 @@ class Prober:
             for number in numbers:  # other prompts may have evicted it since
                 await self._alone(workload.prompts[number], tokens=1)
         others = [None] * (wave.size - len(numbers))
-        places = [n for pair in zip_longest(others, numbers, fillvalue=-1) for n in pair if n != -1]
+        turns = (numbers, others) if wave.staggered else (others, numbers)
+        places = [n for pair in zip_longest(*turns, fillvalue=-1) for n in pair if n != -1]
         requests = [
             next(self.neighbours) if number is None else (workload.prompts[number], workload.tokens)
             for number in places
@@ -150,6 +164,10 @@ class Prober:
                 numbers += differing if 2 * len(differing) <= len(trials) else []
         return [] if self.seen.stopped else list(dict.fromkeys(numbers))
 
+    async def _warm(self, prompt: Prompt) -> Answer | str:
+        warming = await self._alone(prompt, tokens=1)
+        return warming if isinstance(warming, str) else await self._alone(prompt)
+
     async def _alone(
         self, prompt: Prompt, tokens: int = 0, use_cache: bool = False
     ) -> Answer | str:
@@ -176,10 +194,12 @@ def _answers(results: Iterable[Answer | str]) -> list[Answer]:
     return [result for result in results if isinstance(result, Answer)]
 
 
-def _trial(number: int, base: Answer | str, other: Answer | str) -> ServerTrial | str:
+def _trial(
+    number: int, base: Answer | str, other: Answer | str, spanning: bool = False
+) -> ServerTrial | str:
     if isinstance(base, str):
         return base
-    return other if isinstance(other, str) else ServerTrial(number, base, other)
+    return other if isinstance(other, str) else ServerTrial(number, base, other, spanning=spanning)
 
 
 def _in_flight(answer: Answer, wave: list[Answer]) -> int:

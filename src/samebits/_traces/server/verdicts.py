@@ -72,6 +72,8 @@ def _doubt(seen: Observed, check: str, trial: ServerTrial, cache_matters: bool) 
         return "logprobs were NaN or overflowed"
     if not trial.base.text and not trial.found.logprobs:
         return "the reply was empty"
+    if trial.base.id == trial.other.id and _ids_vary(seen):
+        return "the reply had an earlier one's id, so it came from a cache of whole replies"
     if check == "batch" and trial.other.delivery.retries:
         return "spoiled by a retry, which took the request out of its batch"
     if check == "batch" and trial.in_flight == 1:
@@ -91,6 +93,11 @@ def _cache_moved(seen: Observed, check: str, trial: ServerTrial) -> str | None:
     if check == "batch" and not contrast(seen.first[trial.prompt], trial.other).differs:
         return "it matched the cold reply, so the cache had probably lost the prompt"
     return None
+
+
+def _ids_vary(seen: Observed) -> bool:
+    """Some servers give every reply the same id."""
+    return len({trial.base.id for trial in seen.completed("prefix")}) > 1
 
 
 def _all_retried(seen: Observed) -> bool:
@@ -114,6 +121,10 @@ def result_of(
         verdict = "skipped" if doubt else "differs"
         if doubt:
             notes.append(doubt)
+        elif all(trial.spanning for trial in own.differing):
+            notes.append(
+                "only the first request and the last differ, so the server changed between"
+            )
         elif check != "rerun" and len(own.differing) <= 2 < len(found):
             notes.append(
                 "so few trials differ that a rare change between reruns could be the cause"
@@ -191,7 +202,7 @@ def _cover(check: str, trials: list[ServerTrial]) -> str:
 
 
 def _witness(check: str, own: Sifted, command: str) -> Witness:
-    trial = max(own.differing, key=lambda trial: (trial.found.forked, trial.found.drift))
+    trial = max(own.differing, key=lambda trial: trial.found.size)
     assert trial.found.first is not None
     step, what, left, right = trial.found.first
     before, after = _SIDES[check]

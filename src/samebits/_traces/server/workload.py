@@ -6,7 +6,7 @@ from secrets import choice, randbelow
 from typing import Any
 
 from samebits._base.errors import UsageError
-from samebits._base.files import is_token_ids
+from samebits._base.files import is_chat, is_token_ids
 from samebits._hf.prompts import Prompt
 
 MAX_PROMPTS = 256
@@ -93,7 +93,8 @@ class Workload:
         ]
 
     def most_requests(self, cache_switch: bool) -> int:
-        alone = len(self.prompts) * (self.reruns + 2) + 2 * len(self.cold_prompts)
+        control = 4  # warmed and asked, at the start and at the end
+        alone = len(self.prompts) * (self.reruns + 2) + 2 * len(self.cold_prompts) + control
         warming = (
             len(self.cold_prompts) if cache_switch else sum(len(w.prompts) for w in self.waves)
         )
@@ -107,6 +108,17 @@ class Workload:
         whole = pool[number % len(pool)]
         kept = math.ceil(len(whole) / (1, 8, 2)[number % 3])
         return unseen(whole[:kept]), math.ceil(self.tokens * (1, 0.5, 0.75, 0.25)[number % 4])
+
+
+def beginning(prompt: Any) -> Prompt:
+    """Two thirds of the prompt, or of its last message."""
+    if not is_chat(prompt):
+        return prompt[: math.ceil(len(prompt) * 2 / 3)]
+    *earlier, last = prompt
+    content = last.get("content")
+    return (
+        [*earlier, last | {"content": beginning(content)}] if isinstance(content, str) else prompt
+    )
 
 
 def unseen(prompt: Any) -> Prompt:
