@@ -223,6 +223,28 @@ def test_nulls_and_placeholders_are_counted_as_missing(value):
     assert "missing for 17 of 68 tokens" in found.record.checks["rerun"].reason
 
 
+@pytest.mark.parametrize(("llama_cpp", "verdict"), [(False, "differs"), (True, "same")])
+def test_a_zero_on_one_side_differs_unless_it_is_a_placeholder(llama_cpp, verdict):
+    def edit(call, choice):
+        entries = choice["logprobs"]["content"]
+        entries[1].update(logprob=0.0 if call.cached else -1e-7, top_logprobs=[])
+        for number, entry in enumerate(entries if llama_cpp else ()):
+            entry["id"] = number
+
+    assert probe(edit=edit, url="{}/v1/chat/completions").verdicts == ("same", "same", verdict)
+
+
+def test_logprobs_after_a_character_that_llama_cpp_leaves_unlisted_are_compared():
+    def edit(call, choice):
+        entries = choice["logprobs"]["content"]
+        entries[:] = [{"id": n, "token": "é", "logprob": -1.0} for n in range(3)]  # of 4
+        entries[-1]["logprob"] -= 0.5 * bool(call.cached)
+
+    found = probe(edit=edit, url="{}/v1/chat/completions")
+    assert found.verdicts == ("same", "same", "differs")
+    assert found.record.checks["prefix"].max_abs == 0.5
+
+
 def test_logprobs_that_go_missing_on_one_side_weaken_that_check():
     found = probe(edit=lambda call, choice: call.cached or choice.update(logprobs=None))
     assert found.record.checks["rerun"].reason is None

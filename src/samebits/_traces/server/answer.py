@@ -9,10 +9,9 @@ from msgspec import Meta, Struct, ValidationError, convert
 from samebits._base.errors import UsageError
 from samebits._traces.exchange import read_reply
 from samebits._traces.server.connection import Declined, Delivery
-from samebits._traces.trace import ABSURD, Generation, Step, Token, shown
+from samebits._traces.trace import ABSURD, NOT_KNOWN, Generation, Step, Token, shown
 
 _Count = Annotated[int, Meta(ge=-1, le=2**31)]
-_FLOOR = -9999.0  # what OpenAI and vLLM send for minus infinity
 _UNFINISHED = ("abort", "error", "content_filter")
 
 
@@ -64,6 +63,7 @@ class Answer:
     text: str
     tokens: list[Token]  # none if the reply has only text
     top: list[Step]  # one for each token
+    placeholders: bool  # the engine writes 0.0 where it has no logprob
     unread: str | None  # why its logprobs could not be read
     length: int  # in tokens, or 0 if unknown
     prompt_length: int | None
@@ -73,7 +73,8 @@ class Answer:
 
     @property
     def logprobs(self) -> list[float]:
-        return [value for step in self.top for value in _told(step).values() if _finite(value)]
+        told = (step for step in self.top if not _lone_zero(step))
+        return [value for step in told for value in step.values() if _finite(value)]
 
 
 def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answer:
@@ -88,6 +89,8 @@ def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answ
         raise Declined(f"the reply ended with {choice.finish_reason!r}")
     try:
         one, unread = read_reply(request, reply)[0], None
+        if one.cut:  # at a token that is counted but not listed. The later ones still compare
+            one = read_reply(request, reply | {"usage": None})[0]
     except UsageError as error:
         one, unread = Generation([]), str(error) if choice.logprobs else None
     message, timings = choice.message or _ChatMessage(), envelope.timings or _SlotTimings()
@@ -101,6 +104,7 @@ def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answ
         text="".join(str(part) for part in parts if part),
         tokens=one.tokens,
         top=one.top or [{} for _ in one.tokens],
+        placeholders=one.placeholders,
         unread=unread,
         length=max(usage.completion_tokens or 0, len(one.tokens)),
         prompt_length=usage.prompt_tokens,
@@ -137,7 +141,9 @@ def contrast(a: Answer, b: Answer) -> Contrast:
     found = Contrast()
     for step, (left, right) in enumerate(zip(a.tokens, b.tokens, strict=False)):
         before = found.logprobs
-        for x, y in _paired(_told(a.top[step]), _told(b.top[step])):
+        # As for llama.cpp's accepted drafts. Elsewhere, a 0.0 on one side only may well be real.
+        placeholder = (any if a.placeholders else all)(_lone_zero(x.top[step]) for x in (a, b))
+        for x, y in () if placeholder else _paired(a.top[step], b.top[step]):
             if _finite(x) or _finite(y):
                 found.logprobs += 1
                 if repr(x) != repr(y):
@@ -185,11 +191,9 @@ def _outranks(a: Step, b: Step) -> bool:
     return any(value > last for token, value in a.items() if token not in b)
 
 
-def _told(step: Step) -> Step:
-    """A lone 0.0 is a placeholder, as for llama.cpp's accepted drafts."""
-    lone = [value for value in step.values() if math.isnan(value) or value > _FLOOR] == [0.0]
-    return {} if lone else step
+def _lone_zero(step: Step) -> bool:
+    return [value for value in step.values() if math.isnan(value) or value > NOT_KNOWN] == [0.0]
 
 
 def _finite(value: float) -> bool:
-    return _FLOOR < value < ABSURD
+    return NOT_KNOWN < value < ABSURD
