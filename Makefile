@@ -38,6 +38,8 @@ $(RUN): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+# litgpt stands apart, since its pin of huggingface-hub would pull transformers back.
 $(VENV): $(RUN)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/litgpt litgpt==0.5.13
 	touch $@

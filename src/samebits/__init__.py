@@ -10,14 +10,17 @@ from samebits._kernels.emulation import emulate
 from samebits._records.record import CheckResult, Record, Timing, Witness
 
 if TYPE_CHECKING:
+    from samebits._models.locate.location import Location
+    from samebits._models.locate.search import locate
     from samebits._models.sampling import sample
 
 # These import torch, which reading records must not.
-_ON_FIRST_USE = {"sample": "sampling"}
+_ON_FIRST_USE = {"Location": "locate.location", "locate": "locate.search", "sample": "sampling"}
 
 __all__ = [
     "CheckResult",
     "Coverage",
+    "Location",
     "Record",
     "Timing",
     "Witness",
@@ -26,6 +29,7 @@ __all__ = [
     "declare",
     "emulate",
     "invariant",
+    "locate",
     "sample",
 ]
 

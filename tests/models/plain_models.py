@@ -3,20 +3,19 @@
 Both are called as `model(ids)` for one pass, and as `model(ids, input_pos)` with the cache.
 """
 
-import subprocess
+import os
 import sys
-import tempfile
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD_DIM, HIDDEN, CONTEXT = 211, 72, 4, 2, 18, 109, 48
-LITGPT = "litgpt==0.5.13"
 
 
 class StaticCache(nn.Module):
@@ -119,7 +118,7 @@ def gpt_fast(dtype=torch.float32, layers=2):
 
 
 def litgpt(dtype=torch.float32, layers=2, **changes):
-    """The real litgpt's GPT. It may have to be downloaded, so tests of it are `slow`."""
+    """The real litgpt's GPT."""
     source = _litgpt_model()
     settings = {
         "block_size": CONTEXT,
@@ -141,11 +140,9 @@ def litgpt(dtype=torch.float32, layers=2, **changes):
 @cache
 def _litgpt_model():
     """litgpt.model alone. The rest of the package needs Lightning, and an older huggingface-hub."""
+    sys.path.append(f"{sys.prefix}/litgpt")  # where the Makefile installs it
     if find_spec("litgpt") is None:
-        _litgpt_model.folder = tempfile.TemporaryDirectory()
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
-        subprocess.run([*pip, "--target", _litgpt_model.folder.name, LITGPT], check=True)
-        sys.path.append(_litgpt_model.folder.name)
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("`make test` installs litgpt")
     sys.modules["litgpt"] = module_from_spec(find_spec("litgpt"))  # without running __init__
     # Used only to load old checkpoints.
     sys.modules["litgpt.scripts.convert_hf_checkpoint"] = SimpleNamespace(qkv_reassemble=None)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from model_commands import commands, diagnoses  # noqa: F401
 from tiny_models import TEXTS, VOCABULARY, generated, random_ids, tiny_model
 from transformers.models.llama import modeling_llama
@@ -10,7 +11,7 @@ from samebits._base.bits import same_bits
 from samebits._hf import paths
 from samebits._models import library_paths
 from samebits._models.checks import CHECKS
-from samebits._models.measure import _timing
+from samebits._models.results import timing
 from samebits._models.tally import Departure, Tally
 
 # ruff: noqa: F811
@@ -26,8 +27,13 @@ def test_stock_differs_by_rounding_and_invariant_does_not(commands):
     assert diagnoses(stock)["backend"] == "rounding"
     assert "by rounding alone" in text
     # The prefill that `chain` shares with plain decoding is not counted.
-    assert [stock.checks[name].decoding.rows for name in ("cache", "chain")] == [16, 14]
-    assert stock.checks["cache"].compared == 16 * VOCABULARY
+    cache, chain = (stock.checks[name].decoding for name in ("cache", "chain"))
+    assert [own.rows for own in chain.schedules] == [14, 8, 8, 8, 8, 8]
+    grid = [(size, padding) for size in (1, 2, 5) for padding in (0, 5)]
+    assert [(own.batch, own.padding) for own in cache.schedules] == grid
+    assert (cache.rows, stock.checks["cache"].compared) == (56, 56 * VOCABULARY)
+    assert f"{stock.env.cpu_capability}; samebits" in text
+    assert f"transformers {transformers.__version__}" in text
 
     status, text, record = commands.model(path, "--dtype", "bf16", "--invariant")
     assert (status, record.claims, record.accurate) == (0, tuple(CHECKS), True)
@@ -96,6 +102,14 @@ def test_a_fault_is_pinned_on_its_check(commands, monkeypatch, change, flags):
     assert text.startswith("Fault in chain")
 
 
+def test_quick_skips_the_long_runs_and_says_so(commands, monkeypatch):
+    plant(monkeypatch, when_verifying(1, beyond=200))
+    path = commands.save("llama")
+    status, text, record = commands.model(path, "--check", "chain", "--quick", tokens=16)
+    assert (status, record.sweep) == (0, {"quick": True})
+    assert "--quick left out faint faults and long contexts" in text
+
+
 def test_a_fault_in_plain_decoding_shows_against_one_pass(commands, monkeypatch):
     plant(monkeypatch, lambda positions, _: positions + (positions.shape[1] == 1))
     status, _, record = commands.model(commands.save("llama"), "--check", "cache")
@@ -143,9 +157,9 @@ def test_the_figures_of_a_flip_and_a_tie():
 
 
 def test_a_timing_is_a_median_and_an_interquartile_range():
-    timing = _timing("decode", [Tally(seconds=[1.0, 2.0, 4.0, 5.0, 100.0])], tokens=8)
-    assert (timing.seconds, timing.spread, timing.throughput) == (4, 0.75, 0.25)
-    assert _timing("decode", [Tally(seconds=[2.0])], tokens=8).spread == 0
+    found = timing("decode", [Tally(seconds=[1.0, 2.0, 4.0, 5.0, 100.0])], tokens=8)
+    assert (found.seconds, found.spread, found.throughput) == (4, 0.75, 0.25)
+    assert timing("decode", [Tally(seconds=[2.0])], tokens=8).spread == 0
 
 
 def test_held_to_its_own_text_generate_is_unchanged():

@@ -1,12 +1,16 @@
 """Bad models and prompt files: one message, exit 2, and nothing written."""
 
 import json
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import transformers
 from model_commands import commands  # noqa: F401
+from tiny_models import tiny_model
 
+from samebits import invariant
 from samebits._base.errors import UsageError
 from samebits._hf.prompts import read_prompts
 
@@ -86,6 +90,20 @@ def test_a_checkpoint_without_a_head_is_refused(commands):
 def test_a_missing_extra_is_named(commands, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert '".[models]"' in refused(commands, "model", "anything")
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "5.12.1"])
+def test_an_old_transformers_is_refused(commands, monkeypatch, version):
+    model = tiny_model("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ValueError, match=f"{version} is installed"), invariant(model):
+        pass
+    bound = re.search(
+        r'"transformers>=.*?"', (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    )
+    assert f"{version} is installed. Run pip install --upgrade {bound[0]}" in refused(
+        commands, "model", "anything"
+    )
 
 
 def test_remote_code_runs_only_when_asked(commands, monkeypatch):

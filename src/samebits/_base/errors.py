@@ -1,7 +1,10 @@
 """The ways a measurement can stop short."""
 
+import traceback
 from collections.abc import Collection
 from difflib import get_close_matches
+
+_FRAMES, _LINE = 30, 400  # of a traceback, and characters of each of its lines
 
 
 class UsageError(ValueError):
@@ -33,3 +36,9 @@ def describe(error: BaseException) -> str:
     if isinstance(error, KernelError | UsageError | Unsupported):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def traceback_of(error: BaseException) -> str:
+    """The innermost frames, short enough for a record."""
+    lines = "".join(traceback.format_exception(error, limit=-_FRAMES)).splitlines()[-4 * _FRAMES :]
+    return "\n".join(line[:_LINE] for line in lines).encode(errors="backslashreplace").decode()

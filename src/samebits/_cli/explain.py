@@ -37,6 +37,7 @@ def command(
     from samebits._base.files import write_files
     from samebits._base.gpus import gpu_name
     from samebits._cli.render import explanation, terminal
+    from samebits._cli.render.output import check_page_name
     from samebits._measure.explain.driver import explain
     from samebits._suites.dtypes import dtype_name
     from samebits._suites.ops import OPS
@@ -47,8 +48,7 @@ def command(
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
     if not time_limit > 0:
         raise UsageError("--time-limit must be more than 0 seconds")
-    if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        raise UsageError(f"--out takes the name of an .html file, not {out}")
+    check_page_name(out)
     gpu = None if emulate is None else gpu_name(emulate)
     if gpu and device and device.lower() != "cpu":
         raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")

@@ -1,5 +1,6 @@
 """samebits locate"""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,45 +9,77 @@ from typer import Option
 from samebits._base.errors import UsageError, describe, known
 from samebits._cli import model_options
 from samebits._hf.prompts import read_prompts
-from samebits._models.checks import CHECKS
+from samebits._models.checks import BATCH_SIZES, CHECKS
 
 _PROMPTS = 2
 _MAX_PROMPTS = 4
+_MAX_BATCH = _MAX_PADDING = 256
 
 
 def command(
     model: model_options.Model,
     dtype: model_options.Dtype = None,
     check: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(CHECKS)}.")] = "cache",
+    batch: Annotated[
+        int | None, Option(metavar="N", min=1, max=_MAX_BATCH, help="The check's batch size.")
+    ] = None,
+    padding: Annotated[
+        int | None, Option(metavar="N", min=0, max=_MAX_PADDING, help="Tokens of left padding.")
+    ] = None,
     prompts: model_options.Prompts = None,
     tokens: model_options.Tokens = 16,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also draw a layer × token heatmap.")
+    ] = None,
     device: model_options.Device = None,
     trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:
     """Find the first module in which a check leaves plain decoding, and the ops to blame."""
-    from samebits._cli.render.terminal import progress, say, warn
+    import msgspec
+
+    from samebits._base.files import write_files
+    from samebits._cli.render.output import check_page_name, write_output
+    from samebits._cli.render.terminal import printable, progress, runnable, say, warn
 
     known("check", check, CHECKS)
+    check_page_name(out)
+    if (batch or 1) > 1 and BATCH_SIZES.get(check) == (1,):
+        raise UsageError(f"transformers runs the check {check} at batch size 1 only")
     own_prompts = read_prompts(prompts) if prompts else None
     if own_prompts and len(own_prompts) > _MAX_PROMPTS:
         warn(f"only the first {_MAX_PROMPTS} of {len(own_prompts):,} prompts are traced")
         del own_prompts[_MAX_PROMPTS:]
 
-    from samebits._cli.render.models import tell_location
     from samebits._hf import loading
-    from samebits._models.attribution import locate
+    from samebits._hf.batching import Batching
+    from samebits._models.locate.search import locate_check
+    from samebits._models.locate.text import location_text
     from samebits._records.environment import pick_device
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
-    ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn)
+    ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn, padding or 0)
     precision = loading.choose_dtype(source, dtype)
+    batching = None if batch is None and padding is None else Batching(batch or 1, padding or 0)
     try:
         with progress() as show:
             show(f"loading {source.name} in {precision}")
-            found = locate(loading.load_model(source, precision, place), ids, tokens, check, show)
+            loaded = loading.load_model(source, precision, place)
+            found = locate_check(source, loaded, check, batching, ids, tokens, show)
     except UsageError:
         raise
     except Exception as error:
-        say(f"{source.name} failed in {precision}: {describe(error)}", "bold red")
+        warn(f"{source.name} failed in {precision}: {describe(error)}")
         raise typer.Exit(1) from None
-    tell_location(source, precision, check, found)
+    if as_json:
+        write_output(f"{msgspec.json.encode(found).decode()}\n")
+    else:
+        print(printable(location_text(found, runnable)))
+    if out:
+        from samebits._cli.render.heatmap import page
+
+        write_files([(out, page(found).encode(errors="backslashreplace"))])
+        if not as_json:
+            say(f"Drawn in {out}")
+    failed = found.error or found.verdict == "nonfinite"
+    raise typer.Exit(1 if failed else 3 if found.verdict == "inconclusive" else 0)

@@ -24,6 +24,9 @@ def command(
     invariant: Annotated[
         bool, Option("--invariant", help="Run the model inside samebits.invariant.")
     ] = False,
+    quick: Annotated[
+        bool, Option("--quick", help="Skip the re-run in fp32 and the long contexts.")
+    ] = False,
     prompts: model_options.Prompts = None,
     tokens: model_options.Tokens = _TOKENS,
     out: Annotated[
@@ -35,7 +38,7 @@ def command(
     """Compare a real model's cached, batched and speculative decoding with plain decoding."""
     checks, own_prompts = choose_checks(check), read_prompts(prompts) if prompts else None
 
-    from samebits._cli.render.models import diagnosed, tell_record
+    from samebits._cli.render.models import diagnosed, schedule_to_locate, tell_record
     from samebits._cli.render.terminal import progress, say, say_command, warn
     from samebits._hf import loading
     from samebits._models.measure import Request, measure
@@ -49,7 +52,7 @@ def command(
     if out:
         open_results(out, warn)  # a bad file is refused before the run, not after it
     with progress() as show:
-        request = Request(source, precision, place, ids, tokens, checks, invariant)
+        request = Request(source, precision, place, ids, tokens, checks, invariant, quick)
         record = measure(request, show)
     try:
         path = start_results(out, record.run, warn)
@@ -62,10 +65,13 @@ def command(
     same |= {"device": device, "trust_remote_code": trust_remote_code}
     if suspects := diagnosed(record, "fault") or with_verdict(record, "differs"):
         say("To find where it starts:")
-        say_command(model_options.command_line("locate", model, check=suspects[0], **same))
+        where = {"check": suspects[0], **schedule_to_locate(record.checks[suspects[0]])}
+        say_command(model_options.command_line("locate", model, **where, **same))
         if not invariant:
             say("To take rounding away:")
-            say_command(model_options.command_line("model", model, invariant=True, **same))
+            say_command(
+                model_options.command_line("model", model, invariant=True, quick=quick, **same)
+            )
     unchecked = len(with_verdict(record, "skipped")) == len(checks)
     raise typer.Exit(
         1 if failed(record) else 3 if unchecked or diagnosed(record, "inconclusive") else 0

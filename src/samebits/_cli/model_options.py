@@ -34,6 +34,7 @@ def prompt_ids(
     default_count: int,
     tokens: int,
     warn: Callable[[str], None],
+    padding: int = 0,
 ) -> list[list[int]]:
     """The user's prompts or the defaults, checked against the model's positions."""
     from samebits._hf.loading import check_length
@@ -41,7 +42,8 @@ def prompt_ids(
     ids = encode_prompts(source, prompts) if prompts else default_prompt_ids(source, default_count)
     length, number = max((len(own), -number) for number, own in enumerate(ids, start=1))
     what = f"prompt {-number}, with {length:,} tokens and {tokens:,} new ones,"
-    check_length(source, length + tokens - 1, what, warn)  # the last new token is never fed
+    what += f" behind {padding:,} of padding," if padding else ""
+    check_length(source, padding + length + tokens - 1, what, warn)  # the last is never fed
     return ids
 
 

@@ -14,6 +14,7 @@ from samebits._records.environment import pick_device
 from samebits._suites.dtypes import FLOATS, dtype_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_OLDEST = (5, 13)  # as in pyproject.toml. Before it, prompt lookup crashes without a stop token
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
 
@@ -53,6 +54,17 @@ class Source:
         return str(self.tokenizer.decode(ids))
 
 
+def refuse_old_transformers() -> None:
+    from transformers import __version__
+
+    if tuple(map(int, __version__.split(".")[:2])) < _OLDEST:
+        oldest = ".".join(map(str, _OLDEST))
+        raise UsageError(
+            f"this needs transformers {oldest} or later, but {__version__} is installed. "
+            f'Run pip install --upgrade "transformers>={oldest},<6"'
+        )
+
+
 def open_model(name: str, trust_remote_code: bool = False) -> Source:
     """Read the configuration and tokenizer of a hub name or a folder."""
     if find_spec("transformers") is None:
@@ -62,6 +74,7 @@ def open_model(name: str, trust_remote_code: bool = False) -> Source:
         )
     import transformers
 
+    refuse_old_transformers()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()

@@ -1,8 +1,8 @@
-"""Honest ways to compute the same logits. Each is fed the same tokens, so every position counts.
+"""Ways to compute the same logits. Each is fed the same tokens, so every position counts.
 
 A path is `path(model, texts, watch=None)`. It yields one `Row` for each token of each text, a
 text's rows in order, and holds only a few at a time. It raises `Unsupported` where the model
-cannot take it.
+cannot take it. All but `batch` also take `batching`, which puts each text in a padded batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from samebits._base.errors import Unsupported
 from samebits._base.trees import ancestors, draft_tree, visibility
-from samebits._hf.session import Session, Watch, attention_windows, has_attention
+from samebits._hf.batching import ALONE, Batching, padding_mask, session_for
+from samebits._hf.session import Session, Watch, attention_windows
 
 BATCH = 4
 CHUNK = 11
@@ -55,37 +56,44 @@ def greedy(model: Any, prompt: Sequence[int], count: int) -> Iterator[tuple[int,
         yield ids[0], logits
 
 
-def decode(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
+def decode(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
     """The prompt in one call, then a token a call: the calls that `greedy` makes."""
     for number, text in enumerate(texts):
         ends = range(len(text.prompt), len(text.fed) + 1)
-        yield from _in_pieces(Session(model, watch), number, text, ends)
+        yield from _in_pieces(session_for(model, watch, batching), number, text, ends)
 
 
-def no_cache(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
+def no_cache(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
     """One pass over the whole text. A long text takes one for each 256 rows, to bound memory."""
     for number, text in enumerate(texts):
         for first in range(0, len(text.tokens), _ROWS_AT_ONCE):
             count = min(_ROWS_AT_ONCE, len(text.tokens) - first)
             ids = text.fed[: len(text.prompt) + first + count - 1]
             places = [(number, at) for at in range(len(ids))]
-            rows = Session(model, watch).feed([ids], [places], count, cached=False)[0]
+            rows = session_for(model, watch, batching).feed([ids], [places], count, cached=False)[0]
             yield from (Row(number, first + at, row) for at, row in enumerate(rows))
 
 
 def chunk(
-    model: Any, texts: Sequence[Text], watch: Watch | None = None, size: int | None = None
+    model: Any,
+    texts: Sequence[Text],
+    watch: Watch | None = None,
+    batching: Batching = ALONE,
+    size: int | None = None,
 ) -> Iterator[Row]:
     """The whole text as a chunked prefill: by default of 11 tokens, or more if it is long."""
     for number, text in enumerate(texts):
         step = size or max(CHUNK, min(len(text.fed) // 12 + 1, _ROWS_AT_ONCE))
         ends = [*range(step, len(text.fed), step), len(text.fed)]
-        yield from _in_pieces(Session(model, watch), number, text, ends)
+        yield from _in_pieces(session_for(model, watch, batching), number, text, ends)
 
 
 def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
     """Decoding in left-padded batches of four. A text left alone gets a longer neighbour."""
-    attends = has_attention(model)
     for first in range(0, len(texts), BATCH):
         group = list(texts[first : first + BATCH])
         real = len(group)
@@ -109,29 +117,31 @@ def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iter
                         for slot, at in zip(slots, nearest, strict=True)
                     ]
                 )
-            # A purely recurrent model has no earlier slots to hide.
-            covered = torch.arange(0 if attends else slots.start, slots.stop)
-            mask = (covered >= torch.tensor(padding)[:, None]).long()
-            rows = session.feed(ids, places, 1, positions=positions, mask=mask.to(model.device))
+            mask = padding_mask(model, padding, slots)
+            rows = session.feed(ids, places, 1, positions=positions, mask=mask)
             for member, text in enumerate(group[:real]):
                 if step < len(text.tokens):
                     yield Row(first + member, step, rows[member, 0])
 
 
-def chain(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
+def chain(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
     """Four drafts verified at once. In every other call two are wrong, and are rolled back."""
     parents = range(-1, DRAFTS)
     for number, text in enumerate(texts):
-        session = Session(model, watch, editable=True)
+        session = session_for(model, watch, batching, editable=True)
         yield from _verified(session, number, text, parents, (DRAFTS - 2, DRAFTS), None)
 
 
-def tree(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
+def tree(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
     """A Medusa-style tree under a 4D mask. The text runs down one branch, which is then kept."""
     parents = draft_tree(TREE_NODES)
     for number, text in enumerate(texts):
-        session = Session(model, watch, editable=True)
-        masks = _tree_masks(session, len(text.fed) + TREE_NODES)
+        session = session_for(model, watch, batching, editable=True)
+        masks = _tree_masks(session, batching.padding + len(text.fed) + TREE_NODES)
         last = TREE_NODES - 1
         yield from _verified(session, number, text, parents, (last, last - 1, last), masks)
 
@@ -148,12 +158,13 @@ PATHS: dict[str, Path] = {
 
 def _in_pieces(session: Session, number: int, text: Text, ends: Sequence[int]) -> Iterator[Row]:
     fed, start, prompt = text.fed, 0, len(text.prompt)
+    alone = type(session) is Session
     for end in ends:
         wanted = range(max(start, prompt - 1), end)
         places = [(number, at) for at in range(start, end)]
         rows = session.feed([fed[start:end]], [places], max(1, len(wanted)))[0]
         for at, row in zip(wanted, rows, strict=False):
-            yield Row(number, at - prompt + 1, row, shared=(start, end) == (0, prompt))
+            yield Row(number, at - prompt + 1, row, shared=alone and (start, end) == (0, prompt))
         start = end
 
 

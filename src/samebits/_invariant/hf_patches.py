@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from samebits._hf.loading import refuse_old_transformers
 from samebits._invariant.attention import fits_interface
 from samebits._invariant.gradients import with_gradient
 from samebits._invariant.mode import attention_interface, running
@@ -30,6 +31,7 @@ def patch(modules: Iterable[Module], attention: bool, undo: ExitStack) -> None:
     models = instances(modules, "modeling_utils", "PreTrainedModel")
     if not models:
         return
+    refuse_old_transformers()
     undo.enter_context(shared("registries", _patch_registries))
     for model in models if attention else ():
         undo.enter_context(shared(("backend", model), partial(_plain_backend, model)))

@@ -3,7 +3,6 @@
 import gc
 import math
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import msgspec
 import torch
 
-from samebits._base.errors import KernelError, Unsupported, describe
+from samebits._base.errors import KernelError, Unsupported, describe, traceback_of
 from samebits._base.flags import with_flags
 from samebits._base.gpus import emulated_gpu, interpreting_triton
 from samebits._kernels.emulation import caveat, forget_caveats
@@ -32,7 +31,6 @@ from samebits._records.record import Record
 from samebits._suites.case import Case, Sweep
 
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
-_FRAMES, _LINE = 30, 400  # of a traceback, and characters of each of its lines
 
 
 @dataclass(frozen=True)
@@ -123,9 +121,7 @@ def _crash(error: Exception) -> dict[str, Any]:
         root = root.__cause__
     if isinstance(root, KernelError):  # a broken contract: nothing was raised in the kernel
         return {"status": "error", "reason": _printable(reason)}
-    lines = "".join(traceback.format_exception(root, limit=-_FRAMES)).splitlines()[-4 * _FRAMES :]
-    text = "\n".join(line[:_LINE] for line in lines)
-    return {"status": "error", "reason": _printable(reason), "traceback": _printable(text)}
+    return {"status": "error", "reason": _printable(reason), "traceback": traceback_of(root)}
 
 
 def _printable(text: str) -> str:

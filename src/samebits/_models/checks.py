@@ -16,6 +16,9 @@ CHECKS = {
     "backend": "the other attention backend",
 }
 NGRAMS = (1, 3)
+# Under None, those of every other check. transformers speculates for one sequence only.
+BATCH_SIZES = {None: (1, 2, 5), "batch": (1, 2, 5, 8), "ngram": (1,), "draft": (1,)}
+PADDING = 5
 
 
 def choose_checks(values: Iterable[str] | None) -> list[str]:

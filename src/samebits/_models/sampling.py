@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -82,7 +83,7 @@ def _shifted(bits: Tensor, count: int) -> Tensor:
 
 
 def _integers(name: str, given: Integers, logits: Tensor) -> list[int]:
-    values = given.tolist() if hasattr(given, "tolist") else given
+    values: Any = given.tolist() if hasattr(given, "tolist") else given
     values = list(values) if isinstance(values, Sequence) else [values] * len(logits)
     values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
     if len(values) != len(logits):

@@ -10,9 +10,8 @@ from torch import Tensor
 from samebits._base.bits import Difference, as_integers, difference
 from samebits._base.drafts import draft_mismatch
 from samebits._diagnose.evidence import Rows
+from samebits._hf.batching import ALONE, Batching
 from samebits._records.record import Drafting, Flip
-
-MAX_FLIPS = 64  # listed in a record; all are counted
 
 
 @dataclass(frozen=True, order=True)
@@ -26,8 +25,10 @@ class Departure:
 
 @dataclass
 class Tally:
-    """All that is kept of one path. It grows by a few numbers a row."""
+    """All that is kept of one path in one schedule. It grows by a few numbers a row."""
 
+    path: Any = None
+    batching: Batching | None = ALONE  # None if the path batches the texts with one another
     skipped: str | None = None
     seconds: list[float] = field(default_factory=list)  # per token, for each group of texts
     total_seconds: float = 0.0
@@ -35,10 +36,11 @@ class Tally:
     difference: Difference = field(default_factory=Difference)
     rows: int = 0
     identical_rows: int = 0
+    nonfinite_rows: int = 0
     total_kl: float = 0.0
     max_kl: float = 0.0
     flips: list[Flip] = field(default_factory=list)
-    departures: dict[int, Departure] = field(default_factory=dict)
+    departures: dict[int, Departure | None] = field(default_factory=dict)  # None: not finite
     drift_by_text: dict[int, float] = field(default_factory=dict)
     evidence: list[Rows] = field(default_factory=list)
     sha: Any = field(default_factory=hashlib.sha256)
@@ -46,6 +48,11 @@ class Tally:
     accepted: int = 0
     max_ratio_error: float = 0.0
     total_lost: float = 0.0
+
+    @property
+    def further(self) -> bool:
+        """Whether this is one of a check's further schedules, which take one text only."""
+        return self.batching not in (ALONE, None)
 
     def digest(self, row: Tensor) -> None:
         self.sha.update(as_integers(row).contiguous().numpy().data)
@@ -55,10 +62,14 @@ class Tally:
         found = difference(plain, row)
         self.difference += found
         self.rows += 1
+        self.drift_by_text[text] = max(found.max_abs, self.drift_by_text.get(text, 0.0))
+        if found.nonfinite and not finite_alike(plain, row):
+            self.nonfinite_rows += 1
+            self.departures.setdefault(text, None)
+            return False
         if not found.differing:
             self.identical_rows += 1
             return True
-        self.drift_by_text[text] = max(found.max_abs, self.drift_by_text.get(text, 0.0))
         ours, theirs = _log_probabilities(plain), _log_probabilities(row)
         kl = max(0.0, float((ours.exp() * (ours - theirs)).sum()))
         self.total_kl, self.max_kl = self.total_kl + kl, max(self.max_kl, kl)
@@ -70,6 +81,9 @@ class Tally:
 
     def verify(self, draft: Tensor, target: Tensor) -> None:
         """Count one drafted token: the draft's best."""
+        if not finite_alike(target, draft):
+            self.nonfinite_rows += finite_alike(target, target)  # or it is counted already
+            return
         q, p = _log_probabilities(draft), _log_probabilities(target)
         ratio_error, lost = draft_mismatch(p, q, draft.argmax())
         self.drafted += 1
@@ -88,6 +102,12 @@ class Tally:
         )
 
 
+def finite_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether two rows are finite, but for tokens that both rule out with -inf."""
+    tops = a.max().isfinite() and b.max().isfinite()
+    return bool(tops) and torch.equal(a.isfinite(), b.isfinite())
+
+
 def _log_probabilities(logits: Tensor) -> Tensor:
-    """In fp64, since fp32 paths differ by a KL of 1e-10. Records hold only finite numbers."""
-    return torch.log_softmax(logits.double().nan_to_num_(-1e4, 1e4, -1e4), -1)
+    """In fp64, since fp32 paths differ by a KL of 1e-10. A logit of -inf would give 0 × inf."""
+    return torch.log_softmax(logits.double().nan_to_num(neginf=-1e300), -1)

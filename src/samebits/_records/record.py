@@ -54,6 +54,17 @@ class Lookup(Struct, frozen=True, kw_only=True):
     disagreeing_sequences: int  # in which the lengths leave plain decoding at different tokens
 
 
+class Batched(Struct, frozen=True, kw_only=True):
+    """One schedule of a real model's check. Both sizes are None if texts share their batches."""
+
+    batch: int | None
+    padding: int | None
+    rows: int
+    identical_rows: int
+    max_abs: float
+    fault: bool = False
+
+
 class Decoding(Struct, frozen=True, kw_only=True):
     """One path through a real model against plain decoding. docs/models.md has the fields."""
 
@@ -70,6 +81,8 @@ class Decoding(Struct, frozen=True, kw_only=True):
     tokens_per_second: float
     drafting: Drafting | None = None
     lookup: Lookup | None = None
+    nonfinite_rows: int = 0
+    schedules: tuple[Batched, ...] = ()
 
 
 class CheckResult(Struct, frozen=True, kw_only=True):

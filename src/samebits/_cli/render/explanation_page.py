@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 from itertools import cycle
-from pathlib import Path
-
-import jinja2
 
 from samebits._cli.render.explanation import entries, headline, remarks, stretches
+from samebits._cli.render.output import rendered
 from samebits._measure.explain.findings import Explanation, Tree, runs, subtree_sizes
 
 WIDTH, _TREE_HEIGHT = 1000, 200
@@ -45,9 +43,8 @@ def page(found: Explanation) -> str:
         trees = [(each.sentence if len(summations) > 1 else "", draw(each.tree)) for each in new]
         rows.append((entry, colour, bars(stretches(sizes, tried)), trees, above))
     left_out = [size for each in found.left_out for size in each.sizes]
-    source = Path(__file__).with_name("explanation.html").read_text(encoding="utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    return template.render(
+    return rendered(
+        "explanation.html",
         brief=found.brief,
         headline=headline(found),
         remarks=remarks(found),

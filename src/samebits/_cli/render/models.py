@@ -1,50 +1,61 @@
-"""What `samebits model` and `samebits locate` print."""
+"""What `samebits model` prints."""
 
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from samebits._cli.render.terminal import say, table
-from samebits._models.checks import CHECKS
+from samebits._cli.render.terminal import say, say_verbatim, table
+from samebits._models.versions import versions_line
 from samebits._records.record import CheckResult, Decoding, Record, with_verdict
 from samebits._records.wording import figure, listing, plural
 
-if TYPE_CHECKING:
-    from samebits._hf.loading import Source
-    from samebits._hf.tracing import Culprit
-    from samebits._models.attribution import LayerDrift, Location
-    from samebits._models.tally import Tally
-
 _MARGINS_SHOWN = 8
-_LAYERS_SHOWN = 12
+_TRACEBACK_SHOWN = 8  # lines. The record has the rest
 
 
 def diagnosed(record: Record, diagnosis: str) -> list[str]:
     return [name for name, result in record.checks.items() if result.diagnosis == diagnosis]
 
 
+def schedule_to_locate(result: CheckResult) -> dict[str, int | None]:
+    """The options of `locate` for the first schedule that is at fault, or else that differs."""
+    schedules = result.decoding.schedules if result.decoding else ()
+    worst = max(schedules, key=lambda own: (own.fault, own.identical_rows < own.rows))
+    return {} if worst is schedules[0] else {"batch": worst.batch, "padding": worst.padding}
+
+
 def tell_record(record: Record) -> None:
     kernels = "invariant" if record.kernel == "invariant" else "stock"
     subject = f"{record.model} in {record.dtype} on {kernels} kernels"
-    if record.status != "ok":
+    if not record.timings:
         say(f"{subject} failed: {record.reason}", "bold red")
+        say(versions_line(record.env))
         return
     say(_finding(record), "bold")
     speed = next(timing.throughput for timing in record.timings if timing.label == "decode")
     say(
-        f"{subject}, {record.env.device_name}. {plural(record.shape['prompts'], 'prompt')} × "
+        f"{subject}. {plural(record.shape['prompts'], 'prompt')} × "
         f"{plural(record.shape['tokens'], 'token')}; plain decoding gives {figure(speed)} tokens/s."
     )
+    say(versions_line(record.env))
     measured = {name: own.decoding for name, own in record.checks.items() if own.decoding}
     if measured:
         say()
-        headers = [">same rows", ">max drift", ">mean KL", ">flips", ">ties", ">aligned"]
+        headers = [
+            ">schedules",
+            ">same rows",
+            ">max drift",
+            ">mean KL",
+            ">flips",
+            ">ties",
+            ">aligned",
+        ]
         rows = (_row(name, record.checks[name], own) for name, own in measured.items())
         table(["check", *headers, ">tokens/s", "diagnosis"], rows)
-    _section(
-        "Skipped", [f"{n}: {record.checks[n].reason}" for n in with_verdict(record, "skipped")]
-    )
+    _section("Crashed", (record.reason or "").splitlines())
+    if record.traceback:
+        say_verbatim("\n".join(record.traceback.splitlines()[-_TRACEBACK_SHOWN:]))
+    _section("Skipped", _skipped(record))
     _section("Not covered, so the same bits are not promised", record.uncovered)
     _section("First divergence", [_divergence(*pair) for pair in measured.items() if pair[1].flips])
     _section("Speculation", [line for own in measured.values() for line in _speculation(own)])
@@ -52,6 +63,27 @@ def tell_record(record: Record) -> None:
 
 
 def _finding(record: Record) -> str:
+    """The verdict, and beside it whatever was left out."""
+    if record.status == "error":
+        crashed = listing(line.split()[0] for line in (record.reason or "").splitlines())
+        faults = diagnosed(record, "fault")
+        return f"Crash in {crashed}" + (f", and a fault in {listing(faults)}." if faults else ".")
+    skipped = with_verdict(record, "skipped")
+    partly = [name for name, own in record.checks.items() if own.declined]
+    caveats = [
+        f"Skipped {listing(skipped)}." if skipped else "",
+        f"Skipped some schedules of {listing(partly)}." if partly else "",
+        "--quick left out faint faults and long contexts." if record.sweep.get("quick") else "",
+    ]
+    return " ".join(filter(None, [_verdict(record), *caveats]))
+
+
+def _verdict(record: Record) -> str:
+    checks = record.checks.items()
+    if broken := [name for name, own in checks if own.decoding and own.decoding.nonfinite_rows]:
+        others = [name for name in diagnosed(record, "fault") if name not in broken]
+        also = f" Fault in {listing(others)} too." if others else ""
+        return f"Fault in {listing(broken)}: NaN or infinite logits.{also}"
     differing, same = with_verdict(record, "differs"), with_verdict(record, "same")
     if faults := diagnosed(record, "fault"):
         return f"Fault in {listing(faults)}: more error than rounding explains."
@@ -75,17 +107,29 @@ def _finding(record: Record) -> str:
 
 
 def _row(name: str, result: CheckResult, found: Decoding) -> list[str]:
+    drift = [figure(result.max_abs), figure(found.mean_kl)]
     return [
         name,
+        str(len(found.schedules)),
         f"{found.identical_rows:,}/{found.rows:,}",
-        figure(result.max_abs),
-        figure(found.mean_kl),
+        *(["not finite", "-"] if found.nonfinite_rows else drift),
         f"{found.flip_count:,}",
         f"{found.tied_flips:,}",
         f"{found.aligned_sequences:,}/{found.sequences:,}",
         figure(found.tokens_per_second),
         result.diagnosis or "",
     ]
+
+
+def _skipped(record: Record) -> list[str]:
+    lines = []
+    for name, own in record.checks.items():
+        if own.reason:
+            part = f", {own.declined} of {own.trials} schedules" if own.declined else ""
+            lines.append(f"{name}{part}: {own.reason}")
+        if own.decoding and own.nonfinite and not own.decoding.nonfinite_rows:
+            lines.append(f"{name}: {own.nonfinite:,} logits that are -inf in the oracle too")
+    return lines
 
 
 def _section(title: str, lines: Sequence[str]) -> None:
@@ -142,83 +186,11 @@ def _evidence(record: Record) -> list[str]:
     if cleared := diagnosed(record, "rounding"):
         worst = max(cleared, key=lambda name: record.checks[name].max_abs or 0)
         lines.append(f"{worst}, of the largest drift: {record.checks[worst].evidence}")
+        if rerouted := [n for n in cleared if "rerouted" in (record.checks[n].evidence or "")]:
+            lines.append(f"Rounding rerouted tokens to other experts in {listing(rerouted)}.")
         lines.append(
             "A fault that every path shares, or that only other inputs reach, is not seen."
         )
     if record.accuracy and (record.kernel == "invariant" or not record.accurate):
         lines.append(record.accuracy.worst)
     return lines
-
-
-def tell_location(source: "Source", dtype: str, check: str, found: "Location") -> None:
-    subject = f"{check} ({CHECKS[check]})"
-    if not found.alone:
-        say(f"Nothing to locate: {subject} gives the same bits as plain decoding.", "bold")
-        say(f"{source.name} in {dtype}, {plural(found.stock.rows, 'row')} of logits. More --tokens "
-            "or other --prompts may show a difference.")  # fmt: skip
-        return
-    where = _culprit(source, found, found.culprit)
-    say(f"{subject} first leaves plain decoding {where}", "bold")
-    say(f"{source.name} in {dtype}, {plural(len(found.texts), 'prompt')}.")
-    if found.layers:
-        say()
-        headers = ["after layer", ">tokens that differ", ">max drift", ">relative drift"]
-        table(headers, map(_layer_row, _some(found.layers)))
-    say()
-    tallies = {"all": found.stock, **found.alone, "none": found.invariant}
-    headers = ["stock kernels for", ">same rows", ">max logit drift", ">mean KL"]
-    table(headers, (_family_row(name, own, name in found.alone) for name, own in tallies.items()))
-    _section("Not covered by invariant kernels", found.uncovered)
-    say()
-    if found.invariant.difference.differing:
-        where = _culprit(source, found, found.remaining)
-        say(f"With every op family invariant, the paths still part {where}")
-        return
-    causes = {name: own.total_kl for name, own in found.alone.items() if own.difference.differing}
-    if causes:
-        largest = max(causes, key=lambda name: causes[name])
-        others = [name for name in causes if name != largest]
-        also = f", but {listing(others)} would still move them" if others else ""
-        say(f"Alone, {largest} moves the logits most{also}.")
-    say("With every family invariant the bits are the same: use samebits.invariant(model).")
-
-
-def _culprit(source: "Source", found: "Location", culprit: "Culprit | None") -> str:
-    if culprit is None:
-        return "somewhere that has no module boundary of its own."
-    number, position = culprit.place
-    token = _quoted(source.spell([found.texts[number].fed[position]]))
-    layer = "outside the layers" if culprit.layer is None else f"in layer {culprit.layer}"
-    bounds = [
-        f"{word} {name.removeprefix(f'{culprit.module}.')}"
-        for word, name in (("after", culprit.after), ("before", culprit.before))
-        if name
-    ]
-    own_code = f", in its own code {' and '.join(bounds)}" if bounds else ""
-    return (
-        f"{layer}, in {culprit.module or 'the model'} ({culprit.kind}){own_code}, at position "
-        f"{position} ({token}) of prompt {number + 1}. Its inputs were the same, and its output "
-        f"differs for {culprit.differing:,} of {plural(culprit.compared, 'token')}."
-    )
-
-
-def _some(layers: Sequence["LayerDrift"]) -> list["LayerDrift"]:
-    """The layers around the first that differs, an even spread of the rest, and the last."""
-    first = next((at for at, layer in enumerate(layers) if layer.differing), 0)
-    spread = range(0, len(layers), -(-len(layers) // _LAYERS_SHOWN))
-    shown = {first - 1, first, first + 1, *spread, len(layers) - 1}
-    return [layer for at, layer in enumerate(layers) if at in shown]
-
-
-def _layer_row(drift: "LayerDrift") -> list[str]:
-    count = f"{drift.differing:,}/{drift.tokens:,}"
-    return [str(drift.layer), count, figure(drift.max_abs), figure(drift.relative)]
-
-
-def _family_row(name: str, tally: "Tally", alone: bool) -> list[str]:
-    return [
-        f"{name} alone" if alone else name,
-        f"{tally.identical_rows:,}/{tally.rows:,}",
-        figure(tally.difference.max_abs),
-        figure(tally.total_kl / max(1, tally.rows)),
-    ]

@@ -1,9 +1,23 @@
-"""Writing a whole document to standard output, or failing with a message."""
+"""Whole documents: pages made from templates, and writing to standard output."""
 
 import os
 import sys
+from pathlib import Path
 
 from samebits._base.errors import UsageError
+
+
+def check_page_name(out: Path | None) -> None:
+    if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
+        raise UsageError(f"--out takes the name of an .html file, not {out}")
+
+
+def rendered(template: str, **values: object) -> str:
+    import jinja2
+
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return pages.get_template(template).render(values)
 
 
 def write_output(text: str) -> None:
