@@ -11,6 +11,7 @@ from torch import Tensor
 from samebits_kernels import cpu, portable
 from samebits_kernels._dense import paged_from_mask
 from samebits_kernels._validate import check_floats, require
+from samebits_kernels.cpu import _compiled
 from samebits_kernels.portable._exact import sum_fractions
 
 _TRITON_HEAD_DIM = 256
@@ -28,12 +29,6 @@ def _triton_on(device: torch.device) -> Any:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return None
     return import_module("samebits_kernels.triton")
-
-
-@cache
-def _compiled(name: str) -> Any:
-    """A part of `cpu`. Importing one imports Numba, which a GPU may never need."""
-    return import_module(f"samebits_kernels.cpu.{name}")
 
 
 def _kernels(x: Tensor) -> Any:

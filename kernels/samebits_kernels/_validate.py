@@ -47,7 +47,7 @@ def check_matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> None:
 
 
 def check_rows(x: Tensor, weight: Tensor | None = None) -> None:
-    check_floats(x, *(() if weight is None else (weight,)))
+    check_floats(x, x if weight is None else weight)
     if x.ndim != 2 or x.shape[1] == 0:
         raise ValueError(f"expected x[M, W] with W > 0, not {x.shape}")
     if weight is not None and weight.shape != (x.shape[1],):
@@ -62,27 +62,33 @@ def check_summable_rows(x: Tensor, weight: Tensor | None = None) -> None:
 def check_attention(
     q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, window: int | None, softcap: float | None
 ) -> None:
+    """In plain conditions, since a small call spends much of its time here."""
     check_floats(q, k, v)
-    if q.ndim != 3 or k.ndim != 4 or k.shape != v.shape or q.shape[2] != k.shape[3]:
+    queries, cache, device = q.shape, k.shape, q.device
+    if len(queries) != 3 or len(cache) != 4 or cache != v.shape or queries[2] != cache[3]:
         raise ValueError(
             "expected q[T, H, D] and two caches [pages, page_size, Hkv, D], "
             f"not {q.shape}, {k.shape} and {v.shape}"
         )
-    require(k.shape[1:].numel() > 0, "a page needs a slot, a head and a channel")
-    require(q.shape[1] % k.shape[2] == 0, "query heads must be a multiple of key heads")
-    require(window is None or window > 0, "window counts the query itself, so it is at least 1")
-    require(softcap is None or softcap > 0, "softcap must be positive")
-    tables = [batch.block_table, batch.query_start, batch.kv_len]
-    if batch.parents is not None:
-        require(batch.parents.shape == (q.shape[0],), "parents must hold one entry for each query")
-        tables.append(batch.parents)
-    require(
-        all(table.dtype == torch.int32 and table.device == q.device for table in tables),
-        "the batch's tensors must be int32 and on the queries' device",
+    if not (cache[1] and cache[2] and cache[3]):
+        raise ValueError("a page needs a slot, a head and a channel")
+    if queries[1] % cache[2]:
+        raise ValueError("query heads must be a multiple of key heads")
+    if window is not None and window < 1:
+        raise ValueError("window counts the query itself, so it is at least 1")
+    if softcap is not None and not softcap > 0:
+        raise ValueError("softcap must be positive")
+    table, starts, lengths, parents = (
+        batch.block_table,
+        batch.query_start,
+        batch.kv_len,
+        batch.parents,
     )
-    require(
-        batch.block_table.ndim == 2
-        and batch.kv_len.shape == (batch.block_table.shape[0],)
-        and batch.query_start.shape == (batch.block_table.shape[0] + 1,),
-        "expected block_table[B, pages], kv_len[B] and query_start[B + 1]",
-    )
+    if parents is not None and parents.shape != (queries[0],):
+        raise ValueError("parents must hold one entry for each query")
+    for x in (table, starts, lengths, parents):
+        if x is not None and (x.dtype != torch.int32 or x.device != device):
+            raise ValueError("the batch's tensors must be int32 and on the queries' device")
+    size = table.shape
+    if len(size) != 2 or lengths.shape != (size[0],) or starts.shape != (size[0] + 1,):
+        raise ValueError("expected block_table[B, pages], kv_len[B] and query_start[B + 1]")

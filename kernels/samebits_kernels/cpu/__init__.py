@@ -5,6 +5,10 @@ memory layout, the thread count, the instruction set, a BLAS or torch's version.
 threads, return new dense tensors, have no backward pass, and refuse bad input with ValueError.
 """
 
+from functools import cache
+from importlib import import_module
+from typing import Any
+
 from torch import Tensor
 
 from samebits_kernels import _validate
@@ -14,6 +18,12 @@ from samebits_kernels.cpu import _threads  # noqa: F401 (it must hear of a fork 
 __all__ = ["attention", "log_softmax", "matmul", "rmsnorm", "softmax"]
 
 
+@cache
+def _compiled(name: str) -> Any:
+    """A part of this package. Importing one imports Numba."""
+    return import_module(f"{__name__}.{name}")
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a[M, K] @ b[K, N], for any strides. No copy of `b` is kept.
 
@@ -21,10 +31,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     fp32 fused multiply-adds. The parts are added as ((0+1)+(2+3))+((4+5)+(6+7)), and the sum is
     rounded once to the dtype.
     """
-    from samebits_kernels.cpu import _matmul
-
     _validate.check_matmul(a, b)
-    return _matmul.linear(a, b.T)
+    return _compiled("_matmul").matmul(a, b)
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -33,18 +41,14 @@ def softmax(x: Tensor) -> Tensor:
     e = exp(x − max) in fp32, by our own polynomial. Each e is rounded to a multiple of 2^-40 and
     these are added exactly. The result is e × fp32(1 / sum), rounded once more to the dtype.
     """
-    from samebits_kernels.cpu import _rows
-
     _validate.check_summable_rows(x)
-    return _rows.softmax(x, False)
+    return _compiled("_rows").softmax(x, False)
 
 
 def log_softmax(x: Tensor) -> Tensor:
     """(x − max) − fp32(log(sum)) in fp32 for each row of x[M, W], with the sum of `softmax`."""
-    from samebits_kernels.cpu import _rows
-
     _validate.check_summable_rows(x)
-    return _rows.softmax(x, True)
+    return _compiled("_rows").softmax(x, True)
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -54,10 +58,8 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     half of the lanes is added to the lower until one is left. r = 1 / sqrt(sum / W + eps) is taken
     in fp64 and rounded to fp32. The result is (x × r) × weight in fp32, rounded to the dtype.
     """
-    from samebits_kernels.cpu import _rows
-
     _validate.check_rows(x, weight)
-    return _rows.rmsnorm(x, weight, float(eps))
+    return _compiled("_rows").rmsnorm(x, weight, float(eps))
 
 
 def attention(
@@ -79,7 +81,5 @@ def attention(
     and their sum are those of `softmax`. Each output is one chain of fused multiply-adds over the
     visible keys in order, divided by the sum and rounded to the dtype. A weight of 0 is left out.
     """
-    from samebits_kernels.cpu import _attention
-
     _validate.check_attention(q, k_cache, v_cache, batch, window, softcap)
-    return _attention.paged(q, k_cache, v_cache, batch, scale, window, softcap)
+    return _compiled("_attention").paged(q, k_cache, v_cache, batch, scale, window, softcap)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samebits_kernels._validate import check_floats, require
@@ -64,8 +65,8 @@ def activation(x: Tensor, name: str) -> Tensor:
     check_floats(x)
     require(name in FORMULAS, f"there is no activation {name!r}")
     x = x.contiguous()
-    out, count = x.new_empty(x.shape), x.numel()
+    out, count = torch.empty_like(x), x.numel()
     operands = view(x)[0], 1, out.data_ptr(), 1, count
-    if _launcher(name)((x.dtype, x.dtype), threads_for(8 * count), *operands)[1]:
+    if _launcher(name)((x.dtype, x.dtype), threads_for(8 * count), operands)[1]:
         raise ValueError("an angle is larger than 2^27")
     return out

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
-from samebits_kernels._validate import MAX_TERMS, check_floats, require
+from samebits_kernels._validate import FLOAT_DTYPES, MAX_TERMS, check_floats, require
 from samebits_kernels.cpu._functions import tanh
 from samebits_kernels.cpu._keys import (
     PROBLEMS,
@@ -30,10 +30,20 @@ from samebits_kernels.cpu._launch import (
     compiled,
     view,
 )
-from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release
-from samebits_kernels.cpu._rows import STEP, exponentiate
+from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
+from samebits_kernels.cpu._rows import STEP, exponentiate, highest, in_units
 from samebits_kernels.cpu._threads import threads_for
-from samebits_kernels.cpu._tiles import PANEL, ceil_div, multiply, widen_rows, widen_transposed
+from samebits_kernels.cpu._tiles import (
+    FEW_ROWS,
+    PANEL,
+    ceil_div,
+    clear,
+    multiply,
+    multiply_in_place,
+    widen_rows,
+    widen_transposed,
+)
+from samebits_kernels.cpu._vector import full, if_above, load, store
 
 _UNLIMITED = 2**40  # as a window
 # None of these changes the bits.
@@ -50,19 +60,18 @@ def _score(
     panel = carve(scratch, PANEL)
     for start in range(low, high, PANEL):
         count, done = min(PANEL, high - start), 0
+        clear(panel, dim if count < PANEL else 0)
         while done < count:
             run, left = locate(cache, table, request, start + done, page_size)
             taken = min(left, count - done)
-            widen_transposed(
-                run, panel[:, done:], taken, dim, PANEL - done if done + taken == count else 0
-            )
+            widen_transposed(run, panel[:, done:], taken, dim)
             done += taken
         multiply(q, panel, scores[:, start - low :], rows, dim, False, 0, 0)
 
 
 @compiled
 def _weigh(
-    scores: Any, offsets: Any, bias: Any, biased: bool, count: int, scale: float, cap: float
+    scores: Any, seen: Any, bias: Any, biased: bool, count: int, scale: float, cap: float
 ) -> float:
     """Turns one row of q·k into weights, and returns their sum. A hidden key's weight is 0."""
     row, factor = scores[0], np.float32(scale)
@@ -74,11 +83,11 @@ def _weigh(
         for j in range(count):
             put(row, j, row[j] * factor + bias[j] if bias[j] != -np.inf else bias[j])
         factor = np.float32(1)
-    for j in range(count):
-        put(row, j, row[j] * factor if offsets[j] == 0 else offsets[j])
-    for j in range(count, ceil_div(count, STEP) * STEP):
-        put(row, j, -np.inf)
-    return exponentiate(scores, count)[1]
+    like = full(0, 1, STEP)
+    for j in range(0, count, STEP):
+        scaled = load(scores[:, j:], like) * factor
+        store(scores[:, j:], if_above(load(seen[:, j:], like), 0, scaled, -np.inf))
+    return in_units(exponentiate(scores, highest(scores, count), scores, count, True))
 
 
 @compiled
@@ -97,6 +106,14 @@ def _mix(
     cache, table, request, page_size = values
     width = ceil_div(dim, PANEL) * PANEL
     wide = carve(scratch, width)
+    if rows <= FEW_ROWS and dim == width and stride(cache[0, 0]) == 1 and low < high and not skip:
+        start = low
+        while start < high:
+            run, left = locate(cache, table, request, start, page_size)
+            count, own = min(left, high - start, _VALUES), weights[:, start - low :]
+            multiply_in_place(own, run, sums, rows, dim, (count, start > low, 0, 0))
+            start += count
+        return
     for start in range(low, max(high, low + 1), _VALUES):
         count, done, own = min(_VALUES, high - start), 0, weights[:, start - low :]
         while done < count:
@@ -135,9 +152,12 @@ def _attention(
     window: int,
     scale: float,
     cap: float,
+    threads: int,
 ) -> int:
     """A task is a block of one request's queries, for the heads that share one head of keys."""
     step = max(1, min(most_queries, min(_ROWS, _SCORES // most_keys) // group))
+    if step == most_queries >= 2 * threads and requests * kv_heads < 2 * threads:
+        step = ceil_div(step, threads)  # or a thread would stand idle
     blocks, most_rows = ceil_div(most_queries, step), step * group
     width, reach = ceil_div(value_dim, PANEL) * PANEL, ceil_div(most_keys, STEP) * STEP + 16
     copies = max(dim * PANEL, _VALUES * width)
@@ -146,7 +166,7 @@ def _attention(
         return OUT_OF_MEMORY
     scratch = carve(memory, 0)[0]
     scores = carve(scratch[copies:], reach)
-    offsets, sums = scores[most_rows], carve(scores[most_rows + 1], width)
+    seen, sums = scores[most_rows:], carve(scores[most_rows + 1], width)
     wide = carve(sums[most_rows], dim)
     masses = wide[most_rows]
     while True:
@@ -181,16 +201,18 @@ def _attention(
             wide, (k[:, :, head], table, request, page_size), scores, scratch, rows, dim, low, high
         )
         for i in range(count):
+            for j in range(0, high - low, STEP):
+                store(seen[:, j:], full(0, 1, STEP))
             if exists(mask):
-                mark_masked(offsets, mask[request, first + i, low:], high - low)
+                mark_masked(seen[0], mask[request, first + i, low:], high - low)
             else:
-                mark_path(offsets, low, high, prefix, first + i, tree, window)
+                mark_path(seen[0], low, high, prefix, first + i, tree, window)
             for g in range(group):
                 row, added = i * group + g, bias[request, head * group + g, first + i, low:]
                 put(
                     masses,
                     row,
-                    _weigh(scores[row:], offsets, added, exists(bias), high - low, scale, cap),
+                    _weigh(scores[row:], seen, added, exists(bias), high - low, scale, cap),
                 )
         values = v[:, :, head], table, request, page_size
         _mix(scores, values, sums, scratch, rows, value_dim, low, high, False)
@@ -214,7 +236,8 @@ def _finish(sums: Any, mass: float, out: Any, dim: int) -> bool:
 
 
 _TABLES = (torch.int32,) * 4
-_MASKS = (*_TABLES, torch.bool, torch.float32)
+_DTYPES = {own: (own,) * 4 + _TABLES + (torch.bool, torch.float32) for own in FLOAT_DTYPES}
+_NO_MASKS = ABSENT[3] + ABSENT[4]
 
 
 def paged(
@@ -229,23 +252,24 @@ def paged(
     (tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
     (requests, columns), window = batch.block_table.shape, min(window or _UNLIMITED, _UNLIMITED)
     parents = ABSENT[1] if batch.parents is None else view(batch.parents)
-    tables = *view(batch.block_table), *view(batch.query_start), *view(batch.kv_len), *parents
+    tables = view(batch.block_table) + view(batch.query_start) + view(batch.kv_len) + parents
     sizes = requests, tokens, columns, pages, page_size, window
     bounds = min(batch.max_query_len, _UNLIMITED), min(batch.max_kv_len, _UNLIMITED)
-    _, problem, queries, keys, scores = check_batch(_TABLES, 1, *tables, *sizes, *bounds)[:5]
+    _, problem, queries, keys, scores = check_batch(_TABLES, 1, tables + sizes + bounds)[:5]
     if problem:
         raise ValueError(PROBLEMS[problem])
-    require(keys <= MAX_TERMS, "more than 2^22 keys would overflow the integer sum")
-    (start, *strides), out = view(q), q.new_empty(tokens, heads, dim)
+    if keys > MAX_TERMS:
+        raise ValueError("more than 2^22 keys would overflow the integer sum")
+    (start, token, head, channel), out = view(q), q.new_empty(tokens, heads, dim)
     if tokens and heads:
-        _attention(
-            (q.dtype,) * 4 + _MASKS,
-            threads_for(scores * (heads + 4 * kv_heads) * dim // 6),
-            *(start, 0, *strides, *view(k), *view(v), out.data_ptr(), 0, heads * dim, dim, 1),
-            *(*tables, *ABSENT[3], *ABSENT[4], requests, queries, keys, page_size),
-            *(kv_heads, heads // kv_heads, dim, dim, 0, window),
-            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
+        threads = threads_for(scores * (heads + 4 * kv_heads) * dim // 6)
+        arguments = (
+            *(start, 0, token, head, channel, *view(k), *view(v)),
+            *(out.data_ptr(), 0, heads * dim, dim, 1, *tables, *_NO_MASKS),
+            *(requests, queries, keys, page_size, kv_heads, heads // kv_heads, dim, dim, 0, window),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0, threads),
         )
+        _attention(_DTYPES[q.dtype], threads, arguments)
     return out
 
 
@@ -279,17 +303,17 @@ def dense(
         raise ValueError(f"the mask does not fit: {error}") from None
     out = q.new_empty(size, length, heads, value_dim)
     if out.numel():
-        _attention(
-            (q.dtype,) * 4 + _MASKS,
-            threads_for(size * length * keys * (heads + 4 * kv_heads) * dim // 6),
+        threads = threads_for(size * length * keys * (heads + 4 * kv_heads) * dim // 6)
+        arguments = (
             *(*_tokens_first(q), *_tokens_first(k), *_tokens_first(v), *view(out)),
             *(*ABSENT[2], *ABSENT[1] * 3),
             *(ABSENT[3] if mask is None else view(mask)),
             *(ABSENT[4] if bias is None else view(bias)),
             *(size, length, keys, keys, kv_heads, heads // kv_heads, dim, value_dim),
             *(0 if causal else keys, _UNLIMITED),
-            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0, threads),
         )
+        _attention(_DTYPES[q.dtype], threads, arguments)
     return out.transpose(1, 2)
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from samebits_kernels.cpu._launch import Launcher, Matrix, Vector, compiled, inlined
 from samebits_kernels.cpu._memory import exists, put
 
@@ -93,23 +91,21 @@ def masked_range(mask: Any, queries: int, keys: int) -> tuple[int, int]:
 
 
 @compiled
-def mark_masked(offsets: Any, mask: Any, count: int) -> None:
+def mark_masked(seen: Any, mask: Any, count: int) -> None:
     for j in range(count):
-        put(offsets, j, 0 if mask[j] else -np.inf)
+        put(seen, j, 1 if mask[j] else 0)
 
 
 @compiled
 def mark_path(
-    offsets: Any, low: int, high: int, prefix: int, query: int, parents: Any, window: int
+    seen: Any, low: int, high: int, prefix: int, query: int, parents: Any, window: int
 ) -> None:
-    """offsets[key − low] is 0 for the last `window` keys on the query's path, and else −inf."""
-    for j in range(high - low):
-        put(offsets, j, -np.inf)
+    """Sets seen[key − low] to 1 for the last `window` keys on the query's path."""
     end = min(high, prefix + query + 1)
     if exists(parents):
         end = prefix
         while query >= 0 and window > 0:
-            put(offsets, prefix + query - low, 0)
+            put(seen, prefix + query - low, 1)
             query, window = parents[query], window - 1
     for key in range(max(low, end - window), end):
-        put(offsets, key - low, 0)
+        put(seen, key - low, 1)

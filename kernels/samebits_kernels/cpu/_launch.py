@@ -54,12 +54,12 @@ def inlined(function: Callable[..., Any]) -> Any:
 def view(x: Tensor) -> tuple[int, ...]:
     """The tensor as a kernel's argument."""
     try:
-        start, strides = x.data_ptr(), x.stride()
+        start = x.data_ptr()
+        if x.is_cpu and not x.is_neg() and (start or not x.numel()):
+            return (start,) + x.stride()  # noqa: RUF005 (unpacking takes twice as long)
     except RuntimeError:  # sparse or nested
-        start, strides = 0, ()
-    if not x.is_cpu or x.is_neg() or (not start and x.numel()):
-        raise ValueError(f"expected a dense tensor in CPU memory, not {x.layout} on {x.device}")
-    return start, *strides
+        pass
+    raise ValueError(f"expected a dense tensor in CPU memory, not {x.layout} on {x.device}")
 
 
 class Launcher:
@@ -76,12 +76,13 @@ class Launcher:
         layout = "".join(codes.get(kind) or f"{1 + kind.__metadata__[0]}q" for kind in self.kinds)
         self.pack = struct.Struct(f"{8 * _BOARD}x{layout}").pack
 
-    def __call__(self, dtypes: tuple[torch.dtype, ...], threads: int, *arguments: float) -> Any:
-        """`dtypes` are those of the tensors, each of which is given as `*view(x)`."""
-        if dtypes not in self.entries:
-            self.entries[dtypes] = self._compile(dtypes)
+    def __call__(
+        self, dtypes: tuple[torch.dtype, ...], threads: int, arguments: tuple[Any, ...]
+    ) -> Any:
+        """`dtypes` are those of the tensors, each of which is given as its `view`."""
+        entry = self.entries.get(dtypes) or self.entries.setdefault(dtypes, self._compile(dtypes))
         board = array("q", self.pack(*arguments))
-        run_on(threads, self.entries[dtypes][0], board.buffer_info()[0])
+        run_on(threads, entry[0], board.buffer_info()[0])
         if board[1] == OUT_OF_MEMORY:
             raise MemoryError("a kernel could not allocate its scratch memory")
         return board

@@ -29,9 +29,12 @@ from samebits_kernels.cpu._memory import (
 )
 from samebits_kernels.cpu._threads import threads_for
 from samebits_kernels.cpu._tiles import (
+    FEW_ROWS,
     PANEL,
     ceil_div,
+    clear,
     multiply,
+    multiply_in_place,
     multiply_thin,
     widen_rows,
     widen_transposed,
@@ -45,8 +48,11 @@ _LEVELS = 4  # partial sums that a tree over PARTS holds at once
 _ROWS = 132  # of a, widened at a time
 _THIN_ROWS = 8
 _DEPTH = 256  # of a panel, which then fits the first cache
-_SPAN = 64  # columns at a time, or for a few rows and a weight that is stored as [K, N]:
-_WIDE_SPAN = 512
+_STREAMS = 8  # rows of a [K, N] weight that are read side by side
+_SPAN = (
+    64  # columns at a time. A weight that is stored as [K, N] takes more, and most for few rows:
+)
+_WIDE_SPAN = 2048
 _SHORT_ROW = 64  # cache lines; the CPU prefetches longer rows by itself
 
 
@@ -90,7 +96,8 @@ def _span(a: Any, b: Any, sums: Any, scratch: Any, height: int, sizes: Any) -> N
     rows, columns, k, parts = sizes
     by_rows = stride(b) == 1  # as nn.Linear keeps its weight
     panels = carve(scratch, PANEL if by_rows else ceil_div(columns, PANEL) * PANEL + PANEL)
-    step = _DEPTH if by_rows else _DEPTH // 4
+    in_place = rows <= FEW_ROWS and stride(b[0]) == 1 and columns % PANEL == 0
+    step = _STREAMS if in_place else _DEPTH if by_rows else _DEPTH // 4
     for part in range(parts):
         first, end = part * k // parts, (part + 1) * k // parts
         level, last_merges = _tree_place(part)
@@ -98,12 +105,17 @@ def _span(a: Any, b: Any, sums: Any, scratch: Any, height: int, sizes: Any) -> N
             depth = min(step, end - start)
             merges = last_merges if start + depth == end else 0
             left = a[part * height :, start - first :]
+            if in_place:
+                target, rest = sums[level * height :], (depth, start > first, merges, height)
+                multiply_in_place(left, b[start:], target, rows, columns, rest)
+                continue
             if not by_rows:
                 widen_rows(b[start:], panels, depth, columns, stride(panels))
             for j in range(0, columns, PANEL):
                 if by_rows:
+                    clear(panels, depth if j + PANEL > columns else 0)
                     widen_transposed(
-                        transposed(b[start:, j:]), panels, min(PANEL, columns - j), depth, PANEL
+                        transposed(b[start:, j:]), panels, min(PANEL, columns - j), depth
                     )
                     ahead = b[start:, j + PANEL :] if j + PANEL < columns else b[start + depth :]
                     for column in range(PANEL):
@@ -134,7 +146,7 @@ def _matmul(
     height = (m | 1 if m <= 5 else 8) if thin else block_rows
     shares = ceil_div(threads * (1 if m <= _THIN_ROWS else 8), batch * blocks) if threads > 1 else 1
     share = ceil_div(n, shares * PANEL) * PANEL
-    span = min(share, _SPAN if by_rows or m > 32 else _WIDE_SPAN)
+    span = min(share, _SPAN if by_rows else _WIDE_SPAN if m <= FEW_ROWS else 4 * _SPAN)
     depth, panels = ceil_div(k, parts), max(_DEPTH * PANEL, _DEPTH // 4 * (span + PANEL))
     memory = allocate(_LEVELS * height * span + panels + parts * height * depth)
     if not exists(memory):
@@ -179,8 +191,22 @@ def _finish(sums: Any, bias: Any, biased: bool, out: Any, rows: int, columns: in
                 target[j] = result[j]
 
 
-def _threads(rows: int, weights: int) -> int:
-    return threads_for((rows + 5) * weights // 16)
+def _run(
+    own: torch.dtype, operands: tuple[int, ...], out: Tensor, sizes: tuple[int, ...]
+) -> Tensor:
+    batch, m, n, k, _ = sizes
+    if batch and m and n:
+        threads = threads_for((m + 5) * batch * n * k // 16)
+        target = out.data_ptr(), m * n, n, 1
+        _matmul((own, own, own, out.dtype), threads, (*operands, *target, *sizes, threads))
+    return out
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    (m, k), n = a.shape, b.shape[1]
+    (left, a_row, a_step), (right, b_row, b_step) = view(a), view(b)
+    operands = left, 0, a_row, a_step, right, 0, b_row, b_step, 0, 0
+    return _run(a.dtype, operands, a.new_empty(m, n), (1, m, n, k, PARTS))
 
 
 def linear(
@@ -195,44 +221,32 @@ def linear(
 
     `parts` is 1, 2, 4 or 8: with fewer, and an fp32 `dtype`, this is one rank's subtree.
     """
-    *outer, depth = x.shape
-    own = x.dtype
+    *outer, k = x.shape
+    own, size = x.dtype, weight.shape
     if own not in FLOAT_DTYPES or weight.dtype != own:
         check_floats(x, weight)
-    if weight.shape[1:] != (depth,) or not depth:
-        raise ValueError(f"cannot multiply {x.shape} by a weight of {weight.shape}")
-    width = weight.shape[0]
-    if bias is not None and (bias.dtype != own or bias.shape != (width,)):
-        raise ValueError(f"expected a bias[{width}] in {own}, not {bias.shape} in {bias.dtype}")
+    if len(size) != 2 or size[1] != k or not k:
+        raise ValueError(f"cannot multiply {x.shape} by a weight of {size}")
+    n = size[0]
+    if bias is not None and (bias.dtype != own or bias.shape != (n,)):
+        raise ValueError(f"expected a bias[{n}] in {own}, not {bias.shape} in {bias.dtype}")
     if len(outer) == 1:
-        start, row, step = view(x)
+        left, a_row, a_step = view(x)
     else:
         x = x.contiguous()
-        start, row, step = view(x)[0], depth, 1
-    weights, weight_row, weight_step = view(weight)
-    out, rows = x.new_empty((*outer, width), dtype=dtype), x.numel() // depth
-    if rows and width:
-        threads = _threads(rows, width * depth)
-        _matmul(
-            (own, own, own, dtype or own),
-            threads,
-            *(start, 0, row, step, weights, 0, weight_step, weight_row),
-            *(ABSENT[1] if bias is None else view(bias)),
-            *(out.data_ptr(), 0, width, 1, 1, rows, width, depth, parts, threads),
-        )
-    return out
+        left, a_row, a_step = view(x)[0], k, 1
+    right, b_step, b_row = view(weight)
+    added = ABSENT[1] if bias is None else view(bias)
+    operands = left, 0, a_row, a_step, right, 0, b_row, b_step, *added
+    out = x.new_empty(*outer, n) if dtype is None else x.new_empty(*outer, n, dtype=dtype)
+    return _run(own, operands, out, (1, x.numel() // k, n, k, parts))
 
 
 def sequential_product(a: Tensor, b: Tensor) -> Tensor:
     """a[B, M, K] @ b[B, K, N] as one chain of FMAs, in which a zero term may stand anywhere."""
     check_floats(a, b)
-    require(
-        a.ndim == b.ndim == 3 and (len(a), a.shape[2]) == b.shape[:2], "the shapes do not match"
-    )
-    (batch, rows, depth), width = a.shape, b.shape[2]
-    out = a.new_empty(batch, rows, width)
-    if out.numel():
-        threads = _threads(rows, b.numel())
-        operands = *view(a), *view(b), *ABSENT[1], *view(out)
-        _matmul((a.dtype,) * 4, threads, *operands, batch, rows, width, depth, 1, threads)
-    return out
+    fitting = a.ndim == b.ndim == 3 and (len(a), a.shape[2]) == b.shape[:2]
+    require(fitting, "the shapes do not match")
+    (batch, m, k), n = a.shape, b.shape[2]
+    operands = view(a) + view(b) + ABSENT[1]
+    return _run(a.dtype, operands, a.new_empty(batch, m, n), (batch, m, n, k, 1))

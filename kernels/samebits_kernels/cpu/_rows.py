@@ -16,10 +16,12 @@ from samebits_kernels.cpu._launch import (
     inlined,
     view,
 )
-from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release
+from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
 from samebits_kernels.cpu._threads import threads_for
 from samebits_kernels.cpu._tiles import ceil_div
 from samebits_kernels.cpu._vector import (
+    LANES,
+    add_bits,
     as_exponent,
     fma,
     full,
@@ -28,12 +30,15 @@ from samebits_kernels.cpu._vector import (
     load,
     store,
     total,
-    units,
+    total_bits,
 )
 
 STEP = 32  # lanes. A row in scratch is filled up to a multiple of this.
 _TASK = 8192  # elements
 _LOWEST = float(np.finfo(np.float32).min)
+_PIECE = 1024  # terms whose sums, as below, fit 32 bits
+_HIGH, _LOW = 8.0, 1.5 * 2**-17  # adding these leaves whole numbers of 2^-20 and 2^-40 in the bits
+_SPOILT = -(2**62)
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves a biased exponent in the low bits
 # Of r² to r⁶ in e^r, fitted by least squares on |r| ≤ ln 2 / 2.
 _C2, _C3, _C4, _C5, _C6 = 0.49999988, 0.16666518, 0.041669544, 0.008368993, 0.0013751151
@@ -52,22 +57,43 @@ def _exp(x: Any) -> Any:
 
 
 @compiled
-def exponentiate(row: Any, count: int) -> tuple[float, float]:
-    """Replaces row[1, count] by e^(x − max). Returns the maximum, and the sum in fp64.
-
-    Each term is rounded to a multiple of 2^-40 and added as an integer, so the sum has no order.
-    """
+def highest(x: Any, count: int) -> float:
+    """Of x[1, count], or the lowest finite number if all are -inf."""
     top = full(_LOWEST, 1, STEP)
     for j in range(0, count, STEP):
-        x = load(row[:, j:], top)
-        top = if_above(x, top, x, top)
-    highest, whole, spoilt = largest(top), 0, full(0, 1, STEP)
-    for j in range(0, count, STEP):
-        terms = _exp(load(row[:, j:], top) - highest)
-        store(row[:, j:], terms)
-        whole += units(terms)
-        spoilt = spoilt + terms  # an integer cannot hold a NaN
-    return highest, np.nan if math.isnan(total(spoilt)) else whole * 2.0**-40
+        part = load(x[:, j:], top)
+        top = if_above(part, top, part, top)
+    return largest(top)
+
+
+@compiled
+def exponentiate(x: Any, top: float, terms: Any, count: int, keep: bool) -> int:
+    """The sum of e^(x − top) over x[1, count] in units of 2^-40, or below 0 if there is a NaN.
+
+    Each term is rounded to a whole number of units, so the sum has no order. With `keep`, the terms
+    are left in `terms`.
+    """
+    whole, like = 0, full(0, 1, STEP)
+    for start in range(0, count, _PIECE):
+        size, own = min(_PIECE, count - start), terms[:, start if keep else 0 :]
+        for j in range(0, size, STEP):
+            store(own[:, j:], _exp(load(x[:, start + j :], like) - top))
+        high, low, spoilt = full(0, 1, LANES), full(0, 1, LANES), like
+        for j in range(0, size, STEP):
+            term = load(own[:, j:], like)
+            coarse = term + _HIGH
+            high, low = add_bits(high, coarse), add_bits(low, term - (coarse - _HIGH) + _LOW)
+            spoilt = spoilt + term
+        added = ceil_div(size, STEP) * STEP
+        whole += (total_bits(high, _HIGH, added) << 20) + total_bits(low, _LOW, added)
+        if math.isnan(total(spoilt)):
+            return _SPOILT
+    return whole
+
+
+@inlined
+def in_units(whole: int) -> float:
+    return np.nan if whole < 0 else whole * 2.0**-40
 
 
 @inlined
@@ -83,20 +109,23 @@ def _softmax(board: Any, x: Matrix, out: Matrix, rows: int, width: int, logarith
     memory, step = allocate(width + STEP), ceil_div(_TASK, width)
     if not exists(memory):
         return OUT_OF_MEMORY
+    body = width // STEP * STEP if stride(x[0]) == 1 else 0  # read where it lies
     scratch = carve(memory, 0)
-    terms = scratch[0]
+    terms, tail = scratch[0], scratch[:, body:]
     while True:
         first = claim(board) * step
         if first >= rows:
             break
         for i in range(first, min(rows, first + step)):
             source, target = x[i], out[i]
-            _fetch(source, terms, width, -np.inf)
-            highest, mass = exponentiate(scratch, width)
+            _fetch(source[body:], tail[0], width - body, -np.inf)
+            top = max(highest(x[i:], body), highest(tail, width - body))
+            whole = exponentiate(x[i:], top, scratch, body, not logarithm)
+            mass = in_units(whole + exponentiate(tail, top, tail, width - body, True))
             if logarithm:
                 offset = np.float32(log(mass))
                 for j in range(width):
-                    target[j] = source[j] - highest - offset
+                    target[j] = source[j] - top - offset
             else:
                 factor = np.float32(1 / mass)
                 for j in range(width):
@@ -134,12 +163,12 @@ def _rmsnorm(
 def softmax(x: Tensor, logarithm: bool) -> Tensor:
     (rows, width), source = x.shape, view(x)
     out, threads = x.new_empty(rows, width), min(rows, threads_for(2 * rows * width))
-    _softmax((x.dtype,) * 2, threads, *source, out.data_ptr(), width, 1, rows, width, logarithm)
+    _softmax((x.dtype,) * 2, threads, (*source, out.data_ptr(), width, 1, rows, width, logarithm))
     return out
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    (rows, width), operands = x.shape, (*view(x), *view(weight))
+    (rows, width), operands = x.shape, view(x) + view(weight)
     out, threads = x.new_empty(rows, width), min(rows, threads_for(rows * width))
-    _rmsnorm((x.dtype,) * 3, threads, *operands, out.data_ptr(), width, 1, rows, width, eps)
+    _rmsnorm((x.dtype,) * 3, threads, (*operands, out.data_ptr(), width, 1, rows, width, eps))
     return out

@@ -7,6 +7,7 @@ from samebits_kernels.cpu._memory import prefetch, put, stride
 from samebits_kernels.cpu._vector import LANES, dot, full, load, load_transposed, store
 
 PANEL = 2 * LANES  # columns at a time. With 6 rows, the sums fill 12 of AVX2's 16 registers.
+FEW_ROWS = 4
 
 
 @inlined
@@ -17,20 +18,20 @@ def ceil_div(a: int, b: int) -> int:
 @compiled
 def widen_rows(source: Any, target: Any, rows: int, columns: int, width: int) -> None:
     """Each row is filled up to `width` with zeros."""
+    whole = columns // 16 * 16 if stride(source[0]) == 1 else 0
     for i in range(rows):
         row, wide = source[i], target[i]
-        for j in range(columns):
+        for j in range(0, whole, 16):
+            store(target[i:, j:], load(source[i:, j:], full(0, 1, 16)))
+        for j in range(whole, columns):
             put(wide, j, row[j])
         for j in range(columns, width):
             put(wide, j, 0)
 
 
 @compiled
-def widen_transposed(source: Any, target: Any, rows: int, columns: int, width: int) -> None:
-    """target[j, i] = source[i, j]. Each row of `target` is filled up to `width` with zeros."""
-    for j in range(columns if rows < width else 0):
-        for i in range(rows, width):
-            put(target[j], i, 0)
+def widen_transposed(source: Any, target: Any, rows: int, columns: int) -> None:
+    """target[j, i] = source[i, j]"""
     whole = columns // 8 * 8 if stride(source[0]) == 1 else 0
     for i in range(0, rows - 7, 8):
         for j in range(0, whole, 8):
@@ -39,6 +40,13 @@ def widen_transposed(source: Any, target: Any, rows: int, columns: int, width: i
         for i in range(rows):
             for j in range(whole if i < rows // 8 * 8 else 0, columns):
                 put(target[j], i, source[i, j])
+
+
+@inlined
+def clear(panel: Any, depth: int) -> None:
+    """Before a panel is partly filled. Subnormals left in it would slow some CPUs down."""
+    for k in range(depth):
+        store(panel[k:], full(0, 1, PANEL))
 
 
 @compiled
@@ -84,6 +92,24 @@ def _tile(tile: Any, operands: Any, rest: Any) -> None:
         sums = sums[-gap:]
         tile = load(sums, tile) + tile
     store(sums, tile)
+
+
+@compiled
+def multiply_in_place(a: Any, b: Any, sums: Any, rows: int, columns: int, rest: Any) -> None:
+    """As `multiply`, but for few rows, and from b[depth, columns] as it is stored.
+
+    PANEL divides `columns`, and `rest` holds `multiply`'s last four arguments.
+    """
+    for j in range(0, columns, PANEL):
+        own = a, b[:, j:], sums[:, j:]
+        if rows == 1:
+            _tile(full(0, 1, PANEL), own, rest)
+        elif rows == 2:
+            _tile(full(0, 2, PANEL), own, rest)
+        elif rows == 3:
+            _tile(full(0, 3, PANEL), own, rest)
+        else:
+            _tile(full(0, 4, PANEL), own, rest)
 
 
 @inlined

@@ -5,6 +5,7 @@ changes the speed, and never the bits. Arithmetic takes a number in place of any
 """
 
 import operator
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -12,10 +13,9 @@ from numba import types
 from numba.extending import models, register_model
 
 from samebits_kernels.cpu._floats import widened
-from samebits_kernels.cpu._memory import address
+from samebits_kernels.cpu._memory import STORED, address
 from samebits_kernels.cpu._words import (
     F32,
-    F64,
     FEATURES,
     I16,
     I32,
@@ -96,9 +96,10 @@ def full(b: Any, number: float, rows: Any, lanes: Any) -> Any:
 
 @word(lambda _, tile: tile)
 def load(b: Any, view: Any, tile: Any) -> Any:
-    """A tile like `tile`, from fp32 rows whose elements are adjacent."""
-    rows = range(tile.kind.rows)
-    return _tile(b, [b.load(_row(b, view, row, tile.type.element), align=1) for row in rows])
+    """A tile like `tile`, from rows whose elements are adjacent."""
+    element, rows = view.kind.element, range(tile.kind.rows)
+    stored = ir.VectorType(STORED[element], tile.kind.lanes)
+    return _tile(b, [widened(b, b.load(_row(b, view, i, stored), align=1), element) for i in rows])
 
 
 @word(lambda *_: types.void)
@@ -185,10 +186,20 @@ def largest(b: Any, row: Any) -> Any:
     return _folded(b, row, lambda x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
-@word(lambda _: types.int64)
-def units(b: Any, row: Any) -> Any:
-    """The sum of lanes in [0, 1], each first rounded to a whole number of 2^-40."""
-    x = b.fpext(b.extract_value(row, 0), ir.VectorType(F64, row.kind.lanes))
-    offset = filled(x, 2.0**12)  # doubles of this size are 2^-40 apart
-    whole = b.sub(*(b.bitcast(y, like(x, I64)) for y in (b.fadd(x, offset), offset)))
-    return call(b, f"llvm.vector.reduce.add.v{row.kind.lanes}i64", I64, whole)
+@word(_first)
+def add_bits(b: Any, sums: Any, x: Any) -> Any:
+    """Adds the bits of x's lanes to `sums` as 32-bit integers. x may have more lanes."""
+    whole, wide, lanes = b.extract_value(sums, 0), b.extract_value(x, 0), sums.kind.lanes
+    parts = [_pick(b, wide, wide, [*range(j, j + lanes)]) for j in range(0, x.kind.lanes, lanes)]
+    added = reduce(b.add, (b.bitcast(part, like(whole, I32)) for part in (*parts, whole)))
+    return _tile(b, [b.bitcast(added, whole.type)])
+
+
+@word(lambda *_: types.int64)
+def total_bits(b: Any, sums: Any, offset: float, count: int) -> Any:
+    """The sum of what `add_bits` added, less `count` times the bits of `offset`."""
+    row = b.extract_value(sums, 0)
+    whole = call(
+        b, f"llvm.vector.reduce.add.v{row.type.count}i32", I32, b.bitcast(row, like(row, I32))
+    )
+    return b.sext(b.sub(whole, b.mul(b.bitcast(offset, I32), b.trunc(count, I32))), I64)
