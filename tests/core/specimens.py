@@ -103,7 +103,7 @@ attention_by_process = reordered_when("attention", _in_another_process)
 
 
 @samebits.declare(serving=True)
-def paged_attention(q, k, v, batch, *, scale, window, softcap, by_page=False):
+def paged_attention(q, k, v, batch, *, scale, window, softcap, by_page=False, attend=attention):
     """Takes neither windows nor soft-capping. `by_page` reads pages in the order of memory."""
     assert (scale, window, softcap) == (q.shape[-1] ** -0.5, None, None)
     results = []
@@ -122,7 +122,7 @@ def paged_attention(q, k, v, batch, *, scale, window, softcap, by_page=False):
             entries = pages.argsort(stable=True)
         slots = pages[entries], entries % k.shape[1]
         dense = (x.transpose(0, 1)[None] for x in (q[own], k[slots], v[slots]))
-        results.append(attention(*dense, mask[None, None, :, entries])[0].transpose(0, 1))
+        results.append(attend(*dense, mask[None, None, :, entries])[0].transpose(0, 1))
     return torch.cat(results)
 
 

@@ -63,7 +63,7 @@ def test_a_run_is_summarised_saved_and_shown(samebits):
     status, out, err = samebits("run tiny.toml")
     assert status == 0
     assert "[4/4] rmsnorm/portable/bf16/width=32" in err
-    assert "portable gave the same bits in every check of 2 cases" in out
+    assert "portable gave the same bits in 2 checks, over 2 cases" in out
     assert max(len(line) for line in out.splitlines() if "samebits " not in line) <= 100
     (path,) = Path("samebits-results").iterdir()
     lines = [json.loads(line) for line in path.read_text().splitlines()]

@@ -39,7 +39,9 @@ class Kernel:
 
     def unavailable(self, device: torch.device, dtype: str | None = None) -> str | None:
         if device.type not in self.devices and not (self.emulable and emulated_gpu()):
-            return "needs a CUDA GPU" if "cuda" in self.devices else "runs on the CPU"
+            if "cuda" in self.devices:
+                return "needs a CUDA GPU"
+            return f"runs only on a CPU, not on {device.type}; measure it with --device cpu"
         if dtype is not None and dtype not in self.dtypes:
             return f"takes only {', '.join(self.dtypes)}"
         reasons = (part.unavailable(device, dtype) for part in self.parts.values())

@@ -1,6 +1,5 @@
 """Comparing the two schedules of a witness again."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from samebits._measure.witness import Mismatch, locate
 from samebits._ops import make_op
 from samebits._ops.base import Op
 from samebits._records.environment import memory_limit, pick_device
-from samebits._suites.case import Case, Sweep
+from samebits._suites.case import Case, Sweep, split_case
 from samebits._suites.dtypes import dtype_name
 from samebits._suites.ops import OPS, checks_of
 from samebits._suites.schedule import Inputs, Schedule
@@ -39,14 +38,15 @@ class Replayed:
 def replay(
     text: str, check: str, base: Schedule, other: Schedule, wanted: str | None, inputs: Inputs
 ) -> Replayed:
-    # A kernel named by its file holds slashes of its own.
-    parts = re.fullmatch(r"([^/]+)/(.+)/([^/]+)/([^/]+)", text)
+    parts = split_case(text)
     if parts is None:
         raise UsageError(f"a case is op/kernel/dtype/shape, not {text!r}")
-    op, dtype = known("op", parts[1], OPS), dtype_name(parts[3])
+    op, dtype = known("op", parts["op"], OPS), dtype_name(parts["dtype"])
     known(f"{op} check", check, checks_of(op))
-    kernel, device = find_kernel(op, parts[2], dtype), pick_device(wanted)
-    case = Case(op, parts[2], dtype, resolve_shape(op, parts[4]), (check,), _sweep(base, other))
+    kernel, device = find_kernel(op, parts["kernel"], dtype), pick_device(wanted)
+    case = Case(
+        op, parts["kernel"], dtype, resolve_shape(op, parts["shape"]), (check,), _sweep(base, other)
+    )
     reason = why_refused(case, kernel, device) or why_skipped(check, kernel, device)
     made = make_op(op, case.shape, dtype, device)
     if reason or (reason := _why_impossible(made, base, other)):

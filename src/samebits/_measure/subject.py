@@ -42,6 +42,9 @@ class Subject:
             self.baselines.put((inputs, schedule), outputs, outputs.values.nbytes)
         return outputs
 
+    def has_baseline(self, inputs: Inputs, schedule: Schedule) -> bool:
+        return self.baselines.get((inputs, schedule)) is not None
+
     def outputs(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         try:
             if schedule.first_batch:

@@ -71,13 +71,17 @@ class Target:
             return [each for each in series if each.round in kept]
         return series
 
+    @property
+    def first_schedule(self) -> Schedule:
+        sequence = isinstance(self.subject.op, SequenceOp)
+        return Schedule(tokens=8) if sequence else Schedule(count=2, batch=2)
+
     @cached_property
     def refusal(self) -> str | None:
         """A kernel that was written for other shapes may raise at this one, or just be wrong."""
         if not self.added:
             return None
-        sequence = isinstance(self.subject.op, SequenceOp)
-        schedule = Schedule(tokens=8) if sequence else Schedule(count=2, batch=2)
+        schedule = self.first_schedule
         with suppress(NotImplementedError):
             try:
                 self.wide_judge.judge(schedule, self.subject.outputs("realistic", schedule))

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import median_low
+from typing import Literal
 
 from msgspec import structs
 
@@ -15,7 +16,7 @@ from samebits._checks.series import Series, Trial
 from samebits._measure.subject import OutOfTime, shared_rows
 from samebits._measure.targets import Target
 from samebits._measure.witness import Mismatch, locate, shrink, witness_of
-from samebits._records.cover import cover_of
+from samebits._records.cover import cover_of, reach_of
 from samebits._records.record import CheckResult, Witness
 from samebits._records.wording import listing, plural
 from samebits._suites.schedule import Inputs
@@ -37,12 +38,12 @@ class Tally:
         self.check, self.total = check, Difference()
         self.trials = self.wide = self.wide_lost = 0
         self.refusals: list[str] = []
-        self.cuts: list[str] = []
+        self.cuts: defaultdict[str, list[str]] = defaultdict(list)
         self.witness: Witness | None = None
         self._first: tuple[Step, Mismatch] | None = None
         self._sizes: set[int] = set()
         self._counted: defaultdict[str, set[int]] = defaultdict(set)
-        self._others: dict[str, None] = {}
+        self._others: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._digests: list[str] = []
 
     def attempt(self, step: Step, trial: Trial, inputs: Inputs) -> bool:
@@ -70,17 +71,25 @@ class Tally:
             self._cover(step, trial)
         return bool(found.differing)
 
-    def lose(self, step: Step, *, declined: str | None = None, cut: str | None = None) -> None:
-        wide, where = bool(step.series.round), f", in {step.target.name}" * bool(step.target.name)
+    def decline(self, step: Step, why: str) -> None:
+        self.refusals.append(why + self._lose(step))
+
+    def cut(self, step: Step, trial: Trial, lack: Literal["time", "memory"]) -> None:
+        self.cuts[lack].append(trial.change + self._lose(step))
+
+    def _lose(self, step: Step) -> str:
+        """Counts a trial that did not run, and says where it was."""
+        wide = bool(step.series.round)
         self.trials += 1
         self.wide, self.wide_lost = self.wide + wide, self.wide_lost + wide
-        self.refusals += [f"{declined}{where}"] if declined else []
-        self.cuts += [f"{cut}{where}"] if cut else []
+        return f", in {step.target.name}" if step.target.name else ""
 
     def _cover(self, step: Step, trial: Trial) -> None:
         op, other = step.target.subject.op, trial.other
         if name := step.target.name:
-            self._others[name] = None
+            reach = self._others[name]
+            for what, size in op.extents(other).items():
+                reach[what] = max(size, reach.get(what, 0))
             return
         self._sizes.add(step.size)
         extents = op.extents(other)
@@ -108,21 +117,23 @@ class Tally:
             self.witness = witness_of(subject, check, found, step.target.name)
 
     def result(self) -> CheckResult:
-        total, declined, cut = self.total, len(self.refusals), len(self.cuts)
+        total, declined = self.total, len(self.refusals)
         notes = []
         if declined:
             notes.append(
                 f"the kernel declined {declined} of {self.trials} trials: {self.refusals[0]}"
             )
-        if cut:
-            notes.append(f"{cut} of {plural(self.trials, 'trial')} cut, the first {self.cuts[0]}")
+        for lack, cuts in self.cuts.items():
+            share = f"{len(cuts)} of {plural(self.trials, 'trial')}"
+            notes.append(f"{share} cut for {lack}, the first {cuts[0]}")
         counts = CheckResult(
             verdict="skipped",
             compared=total.compared,
             nonfinite=total.nonfinite,
             trials=self.trials,
             declined=declined,
-            cut=cut,
+            cut=sum(map(len, self.cuts.values())),
+            cut_for_memory=len(self.cuts.get("memory", ())),
             wide=self.wide,
             wide_lost=self.wide_lost,
         )
@@ -136,7 +147,8 @@ class Tally:
             )
             return structs.replace(counts, reason=next(filter(None, reasons)))
         counted = {what: tuple(sorted(sizes)) for what, sizes in self._counted.items()}
-        covers = [cover_of(counted), self._others and f"for {listing(self._others)}"]
+        others = [f"{name} ({reach_of(reach)})" for name, reach in sorted(self._others.items())]
+        covers = [cover_of(counted), others and listing(others)]
         return structs.replace(
             counts,
             verdict="differs" if total.differing else "same",
@@ -146,7 +158,7 @@ class Tally:
             max_ulp=total.max_ulp,
             sizes=tuple(sorted(self._sizes)),
             counted=counted,
-            cover=", and ".join(text for text in covers if text) or None,
+            cover=", and for ".join(text for text in covers if text) or None,
             digest=digest(self._digests),
             witness=self.witness,
         )
@@ -176,8 +188,8 @@ def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
                 if tally.attempt(step, trial.sharpened(sharp), inputs):
                     differed.add(planned)
             except NotImplementedError as refusal:
-                tally.lose(step, declined=describe(refusal))
+                tally.decline(step, describe(refusal))
             except OutOfTime:
-                tally.lose(step, cut=f"for time {trial.change}")
+                tally.cut(step, trial, "time")
             yield
     subject.deadline = math.inf

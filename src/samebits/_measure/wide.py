@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
+from operator import itemgetter
 
 import psutil
 import torch
@@ -21,6 +23,8 @@ from samebits._records.environment import memory_limit
 
 _SECONDS, _SEQUENCE_SECONDS = 60, 100
 _JUDGED = ("batch", "cache")  # whose largest calls are also set against fp64
+# The checks in which engines' kernels most often switch. The rest get an eighth of their work.
+_SWITCHING, _MINOR_SHARE = ("batch", "cache", "chunk", "chain", "tree", "page"), 8
 
 
 def allowance(target: Target) -> float:
@@ -30,16 +34,8 @@ def allowance(target: Target) -> float:
 
 
 def run_wide(tallies: Sequence[Tally], targets: Sequence[Target], seconds: float) -> Iterator[str]:
-    """Round by round, and cheapest first. A check that differs needs no more. Yields progress."""
-    steps = [
-        (tally, Step(target, series, size), series.trial(size).sharpened(target.subject.op.sharp))
-        for target in targets
-        for tally in tallies
-        for series in target.series(tally.check, wide=True)
-        for size in series.sizes
-    ]
-    steps = [each for each in steps if _possible(each[1].target.subject, each[2])]
-    steps.sort(key=lambda each: (each[1].series.round, _demands(each[1].target.subject, each[2])))
+    """Yields progress. A check that differs needs no more."""
+    steps = _in_order(tallies, targets)
     deadline, pace = time.monotonic() + seconds, _Pace()
     with _memory_capped(targets[0].subject.op.device) as room:
         for number, (tally, step, trial) in enumerate(steps, start=1):
@@ -47,11 +43,11 @@ def run_wide(tallies: Sequence[Tally], targets: Sequence[Target], seconds: float
                 continue
             yield f"wide sweep {number}/{len(steps)}"
             subject, start = step.target.subject, time.monotonic()
-            work, held = _demands(subject, trial)
+            work, held = _demands(subject, trial, subject.has_baseline("sensitive", trial.base))
             if held > room:
-                tally.lose(step, cut=f"for memory {trial.change}")
+                tally.cut(step, trial, "memory")
             elif start + pace.seconds(step, work) >= deadline:
-                tally.lose(step, cut=f"for time {trial.change}")
+                tally.cut(step, trial, "time")
             else:
                 subject.deadline = deadline
                 if _attempt(tally, step, trial):
@@ -60,18 +56,33 @@ def run_wide(tallies: Sequence[Tally], targets: Sequence[Target], seconds: float
                 subject.deadline = math.inf
 
 
-def _possible(subject: Subject, trial: Trial) -> bool:
-    return not trial.other.first_batch or trial.other.process or subject.unused is not None
+def _in_order(
+    tallies: Sequence[Tally], targets: Sequence[Target]
+) -> list[tuple[Tally, Step, Trial]]:
+    """The series climb side by side, each by the work that it has had.
+
+    A slow kernel then loses the top of every series, and not the whole of the last few.
+    """
+    queue = []
+    for target, tally in product(targets, tallies):
+        subject = target.subject
+        for series in target.series(tally.check, wide=True):
+            minor = (tally.check not in _SWITCHING) + (series.round == Round.REPEATS)
+            spent, base = 0, None
+            for size in series.sizes:
+                trial = series.trial(size).sharpened(subject.op.sharp)
+                if trial.other.process or not trial.other.first_batch or subject.unused:
+                    spent += _demands(subject, trial, trial.base == base)[0] * _MINOR_SHARE**minor
+                    queue.append((spent, (tally, Step(target, series, size), trial)))
+                    base = trial.base
+    return [each for _, each in sorted(queue, key=itemgetter(0))]
 
 
-def _demands(subject: Subject, trial: Trial) -> tuple[int, int]:
-    work, held = subject.op.demands(trial.other)
-    before = [] if subject.baselines.get(("sensitive", trial.base)) else [trial.base]
+def _demands(subject: Subject, trial: Trial, has_base: bool) -> tuple[int, int]:
+    before = [] if has_base else [trial.base]
     before += [trial.other.first_call] if trial.other.first_batch else []
-    others = [subject.op.demands(schedule) for schedule in before]
-    if trial.base.step == 1 and trial.base.tokens > 64:  # a long decode that a series shares
-        others = []
-    return work * trial.times + sum(w for w, _ in others), max([held, *(h for _, h in others)])
+    each = [subject.op.demands(schedule) for schedule in (*[trial.other] * trial.times, *before)]
+    return sum(work for work, _ in each), max(held for _, held in each)
 
 
 def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
@@ -79,7 +90,7 @@ def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
     target, series = step.target, step.series
     try:
         if target.refusal:
-            tally.lose(step, declined=target.refusal)
+            tally.decline(step, target.refusal)
             return False
         differed = tally.attempt(step, trial, "sensitive")
         largest = series.round == Round.EDGES and step.size == series.sizes[-1]
@@ -87,15 +98,15 @@ def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
             tally.attempt(step, trial.sharpened(False), "realistic")
         return True
     except OutOfTime:
-        tally.lose(step, cut=f"for time {trial.change}")
+        tally.cut(step, trial, "time")
     except (NotImplementedError, KernelError) as error:
         if ALTERED in str(error) or (target.subject.op.device.type == "cuda" and cuda.is_broken()):
             raise
-        tally.lose(step, declined=describe(error))
+        tally.decline(step, describe(error))
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "alloc" not in str(error):
             raise
-        tally.lose(step, cut=f"for memory {trial.change}")
+        tally.cut(step, trial, "memory")
     return False
 
 
@@ -103,19 +114,28 @@ class _Pace:
     """Foretells a trial's time, since a call cannot be stopped once it has begun."""
 
     def __init__(self) -> None:
+        # Seconds for each unit of work.
         self._of_series: dict[int, float] = {}
-        self._of_target: dict[Target, tuple[int, float]] = {}
+        self._of_target: dict[Target, tuple[int, float]] = {}  # in its largest trial
+        self._of_small_calls: dict[str, float] = {}  # by op
 
     def seconds(self, step: Step, work: int) -> float:
-        _, overall = self._of_target.get(step.target, (0, 0.0))
+        target, op = step.target, step.target.subject.op
+        if target.added and target not in self._of_target:
+            return op.demands(target.first_schedule)[0] * self._of_small_calls.get(op.name, 0.0)
+        _, overall = self._of_target.get(target, (0, 0.0))
         return work * self._of_series.get(id(step.series), overall)
 
     def note(self, step: Step, work: int, seconds: float) -> None:
+        target, name, pace = step.target, step.target.subject.op.name, seconds / work
         # A first trial also draws inputs or compiles, which larger ones will not do again.
         known = id(step.series) in self._of_series
-        self._of_series[id(step.series)] = seconds / work if known or step.size > 256 else 0.0
-        if known and work > self._of_target.get(step.target, (0, 0.0))[0]:
-            self._of_target[step.target] = work, seconds / work
+        self._of_series[id(step.series)] = pace if known or step.size > 256 else 0.0
+        largest, _ = self._of_target.setdefault(target, (0, 0.0))
+        if known and work > largest:
+            self._of_target[target] = work, pace
+        if step.size <= 16 and not target.added:
+            self._of_small_calls[name] = min(pace, self._of_small_calls.get(name, pace))
 
 
 @contextmanager

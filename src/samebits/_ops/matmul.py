@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits._base import draws
+from samebits._base.pulse import beat
 from samebits._ops.layouts import arrange
 from samebits._ops.precision import as_operand
 from samebits._ops.rows import RowOp
@@ -24,6 +25,7 @@ def draw_weight(
     weight = like.new_empty(n, k)
     for index, block in enumerate(weight.split(max(1, _BLOCK // k))):
         block.copy_(draw(f"{seed} {index}", len(block)).to(like.dtype))
+        beat()
     return weight
 
 
@@ -34,6 +36,7 @@ def plain_matmul(a: Tensor, weight: Tensor, precision: str) -> Tensor:
 
 
 def _plain_block(a: Tensor, weight: Tensor, precision: str) -> Tensor:
+    beat()
     if precision == "fp64":
         return a.double() @ weight.double().T
     if precision in ("tf32", "fp8"):
@@ -56,7 +59,13 @@ class Matmul(RowOp):
     name = "matmul"
     unit = "TFLOP/s"
     operands = ("a", "b")
-    added_shapes = (("k=4096,n=1024", 1025), ("k=28672,n=128", 257), ("k=384,n=151936", 65))
+    least_distinct = 1  # nearly every output shows a change of order
+    added_shapes = (
+        ("k=4096,n=1024", 1025),
+        ("k=14336,n=128", 513),
+        ("k=53248,n=128", 65),
+        ("k=512,n=151936", 65),
+    )
 
     @property
     def sharp(self) -> bool:

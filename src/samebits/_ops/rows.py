@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from samebits._base.pulse import beat
 from samebits._kernels.caller import Caller
 from samebits._ops.base import (
     DRAFTS,
@@ -33,6 +34,7 @@ _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how ma
 class RowOp(Op):
     # How often the wide sweep fills each size with other rows, where one row may not show a flaw.
     passes: ClassVar[int] = 1
+    least_distinct: ClassVar[int] = 30  # rows in a call whose rows repeat
 
     @abstractmethod
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor: ...
@@ -64,6 +66,7 @@ class RowOp(Op):
         if starts:
             for start in starts:
                 blocks.append(self.place(self.draw(inputs, f"{inputs} {start}", _BLOCK)))
+                beat()
             self._drawn[inputs] = torch.cat(blocks)
         return self._drawn[inputs]
 
@@ -100,7 +103,7 @@ class RowOp(Op):
 
     def repeating(self, rows: int) -> Schedule:
         """Calls of `rows`, all compared, though only a few need be drawn and computed alone."""
-        distinct = max(self.compared(1), 30) | 1
+        distinct = max(self.compared(1), self.least_distinct) | 1
         return Schedule(count=max(rows, distinct), batch=rows, distinct=distinct)
 
     def wide_phases(self, sweep: Sweep) -> list[Phase]:

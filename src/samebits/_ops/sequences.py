@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from samebits._base.pulse import beat
 from samebits._base.trees import ancestors, draft_tree, visibility
 from samebits._kernels.stock_attention import eager
 from samebits._ops.base import DRAFTS, NEIGHBOUR_GAINS, Op, Phase, Workload, batches, rows_of
@@ -155,6 +156,7 @@ def plain_attention(
         nodes = visibility(span.tree, span.kv_len, span.parents, window, q.device)
     results = []
     for start in range(0, len(q), step):
+        beat()
         part = numbers[start : start + step]
         keys = max(part) + 1
         rows = torch.tensor(part, device=q.device)

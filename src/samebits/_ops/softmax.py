@@ -15,7 +15,7 @@ class Softmax(RowOp):
     name = "softmax"
     unit = "GB/s"
     operands = ("x",)
-    passes = 4
+    passes = 3
     added_shapes = (("width=50257", 257), ("width=262144", 65))
 
     @staticmethod

@@ -24,6 +24,10 @@ def cover_of(counted: Mapping[str, Collection[int]]) -> str:
     return ", ".join(parts)
 
 
+def reach_of(largest: Mapping[str, int]) -> str:
+    return ", ".join(f"{what} ≤ {largest[what]:,}" for what in _BROAD if what in largest)
+
+
 def record_cover(record: Record) -> str | None:
     return cover_of(agreed_sizes(record)) or None
 

@@ -98,7 +98,8 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     witness: Witness | None = None
     trials: int = 0  # that were planned; 0 in a record that does not say
     declined: int = 0  # of those, by the kernel or the server
-    cut: int = 0  # of those, for lack of time
+    cut: int = 0  # of those, for lack of time or memory
+    cut_for_memory: int = 0
     wide: int = 0  # of those, in the wide sweep, which a kernel need not be able to take
     wide_lost: int = 0  # of the wide ones, declined or cut
     counted: dict[str, tuple[int, ...]] = {}  # the sizes that ran, by what they count

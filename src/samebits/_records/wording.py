@@ -79,12 +79,15 @@ def accuracy_problem(record: Record) -> str:
 
 def left_out(results: Iterable[CheckResult]) -> str | None:
     """What one check's verdict, or several's, does not cover: "144 of 146 trials declined"."""
+    results = list(results)
     counts = [trial_counts(result) for result in results]
     planned, declined, cut = (sum(count[i] for count in counts) for i in range(3))
-    if declined and cut:
-        return f"{declined:,} of {planned:,} trials declined and {cut:,} cut for time"
-    if declined or cut:
-        return f"{declined + cut:,} of {planned:,} trials {'cut for time' if cut else 'declined'}"
+    memory = sum(result.cut_for_memory for result in results)
+    lost = {"declined": declined, "cut for time": cut - memory, "cut for memory": memory}
+    if causes := [(count, cause) for cause, count in lost.items() if count]:
+        (count, cause), *rest = causes
+        first = f"{count:,} of {planned:,} trials {cause}"
+        return listing([first, *(f"{count:,} {cause}" for count, cause in rest)])
     return None
 
 

@@ -1,5 +1,6 @@
 """What to measure: one op, kernel, dtype and shape, and the sizes to sweep."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -92,3 +93,9 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.op}/{self.kernel}/{self.dtype}/{shape_text(self.op, self.shape)}"
+
+
+def split_case(text: str) -> dict[str, str] | None:
+    """The parts of a case's id. A kernel named by its file holds slashes of its own."""
+    parts = re.fullmatch(r"(?P<op>[^/]+)/(?P<kernel>.+)/(?P<dtype>[^/]+)/(?P<shape>[^/]+)", text)
+    return parts.groupdict() if parts else None

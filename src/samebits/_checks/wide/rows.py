@@ -24,7 +24,7 @@ def batch(op: RowOp, sweep: Sweep) -> list[Series]:
     series += [growing([*bands(top), *between], op.repeating, "M", turn=Round.BANDS)]
     # A flaw may touch only a call's last row, and a tie shows it in only some rows.
     return series + [
-        growing([*bands(top), *edges], partial(rotated, shift), "M", turn=Round.REPEATS)
+        growing([*bands(top), top], partial(rotated, shift), "M", turn=Round.REPEATS)
         for shift in range(1, op.passes)
     ]
 

@@ -21,6 +21,8 @@ from samebits._records.wording import (
     shape_of,
     speculation_sentence,
 )
+from samebits._suites.case import split_case
+from samebits._suites.ops import DECODER_PARTS
 
 _BITS_WIDTH = 38
 _FULL_DETAIL = 3  # up to this many cases, every witness is shown
@@ -153,6 +155,19 @@ def show_witness(record: Record, check: str, label: str) -> None:
         say(f"{label}: {witness.text}", indent=2)
         if witness.command:
             say_command(witness.command)
+            if check == "batch" and (command := _explain_command(witness.command)):
+                say_command(command)
+
+
+def _explain_command(replay: str) -> str | None:
+    """For the case that the witness is in, which may be an added shape or a part of a set."""
+    words = shlex.split(replay)
+    parts = split_case(words[2]) if words[1:2] == ["replay"] and len(words) > 2 else None
+    if not parts or parts["op"] not in (*DECODER_PARTS, "verify"):
+        return None
+    options = [word for key, value in parts.items() for word in (f"--{key}", value)]
+    place = [word for word in words[6:] if word != "--realistic"]
+    return shlex.join(["samebits", "explain", *options, *place])
 
 
 def _witnesses(records: Sequence[Record], every: bool) -> None:
