@@ -59,6 +59,36 @@ def test_a_declared_precision_sets_the_bound():
     assert (record.accurate, record.accuracy.precision) == (True, "tf32")
 
 
+@pytest.mark.parametrize(("gain", "accurate"), [(1, True), (1.15, False), (0.9, False)])
+def test_the_noise_of_fp8_hides_no_wrong_scale(gain, accurate):
+    def kernel(a, b):
+        weight, scale = portable.quantize_fp8(b.T)
+        return portable.matmul_fp8(a, weight.T, scale * gain)
+
+    assert measured("matmul", kernel, ["rerun"], dtype="fp8").accurate is accurate
+
+
+@pytest.mark.parametrize("declared", ["fp8", None])
+def test_a_declared_precision_applies_to_attention(declared):
+    def kernel(q, k, v, mask):
+        k, v = (x.to(torch.float8_e4m3fn).to(x.dtype) for x in (k, v))
+        return specimens.attention(q, k, v, mask)
+
+    kernel = samebits.declare(precision=declared)(kernel)
+    assert measured("attention", kernel, ["rerun"], dtype="fp16").accurate is bool(declared)
+
+
+@pytest.mark.parametrize("part", ["softmax", "log_softmax"])
+def test_verify_checks_the_sampler_that_it_is_given(part):
+    def found(kernel):
+        record = measured("verify", {part: kernel}, ["batch"])
+        return record.checks["batch"].verdict, record.accurate
+
+    assert found(specimens.CLEAN[part]) == ("same", True)
+    assert found(torch.rand_like) == ("differs", False)
+    assert found(specimens.reordered_when(part, specimens.from_size(3))) == ("differs", True)
+
+
 def test_nan_is_counted_and_never_written():
     record = measured("softmax", lambda x: x * torch.nan, ["batch"])
     assert (record.accurate, record.error, record.max_logit_drift) == (False, None, None)

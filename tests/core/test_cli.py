@@ -31,6 +31,10 @@ import os, time, samebits, specimens
 varying = specimens.reordered_when("matmul", specimens.from_size(4))
 boastful = samebits.declare(claims="all")(lambda a, b: varying(a, b))
 def crashing(a, b): raise RuntimeError("[bold]no[/bold] \\x1b[2J")
+def nan(a, b): return specimens.matmul(a, b) * float("nan")
+def fussy(a, b):
+    if len(a) > 2: raise NotImplementedError("at most 2 rows")
+    return specimens.matmul(a, b)
 def stuck(a, b):
     if os.environ.get("STUCK"): open("stuck", "w").close(); time.sleep(600)
     return specimens.matmul(a, b)
@@ -75,11 +79,30 @@ def test_a_run_is_summarised_saved_and_shown(samebits):
     assert "rmsnorm" not in out
 
 
+def test_a_table_says_how_far_a_same_goes_and_what_it_left_out(samebits):
+    _, out, _ = samebits("run tiny.toml --op matmul --kernel portable,mine:fussy,mine:nan")
+    assert "same for M ≤ 8 (2 sizes)" in out
+    assert "same for M = 2" in out
+    assert "2 of 4 trials declined" in out
+    assert "The bits of mine:nan are unchecked: no output was finite." in out
+    assert "glance" not in out
+    _, out, _ = samebits(f"{printed(out, 'show')} --case fussy")
+    assert "batch: same for M = 2; the kernel declined 2 of 4 trials" in out
+
+
+def test_quick_calls_itself_a_glance(samebits):
+    chosen = "--op rmsnorm --kernel portable --dtype bf16 --shape width=32 --check batch"
+    status, out, _ = samebits(f"run {chosen}")
+    assert (status, printed(out, "run")) == (0, f"run full {chosen}")
+    assert "quick is a glance" in out
+
+
 @pytest.mark.parametrize("kernel", ["mine:varying", "./mine.py:varying"])
 def test_the_printed_command_replays_the_witness(samebits, kernel):
     status, out, _ = samebits(f"run tiny.toml --op matmul --kernel {kernel} --out out.jsonl")
     assert status == 0  # it claims nothing
     assert "row 0 changes when M goes from 3 to 4" in out
+    assert printed(out, "explain").endswith(":varying --dtype bf16 --shape k=32,n=4 --device cpu")
     command = printed(out, "replay")
     status, out, _ = samebits(command)
     assert (status, out.split(":")[0]) == (0, "differs")

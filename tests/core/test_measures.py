@@ -91,7 +91,7 @@ def test_timing_alternates_with_torch(monkeypatch):
         order.append("own")
         return a @ b
 
-    def clock(run, _):
+    def clock(run, _, eager):
         before = len(order)
         run()
         if len(order) == before:

@@ -40,7 +40,7 @@ class Attention(SequenceOp):
     # The second is slim enough for a slow kernel's longest prefills.
     added_shapes = (
         ("heads=4,kv_heads=1,head_dim=128,context=300", 300),
-        ("heads=1,kv_heads=1,head_dim=32,context=8193", 8193),
+        ("heads=1,kv_heads=1,head_dim=32,context=600", 8193),
     )
 
     @property

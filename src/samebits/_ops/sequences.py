@@ -242,7 +242,8 @@ class SequenceOp(Op):
         odd = schedule.batch // 2
         context = schedule.prefix + schedule.tokens
         if schedule.neighbour_prefix is not None:
-            context = max(context, schedule.neighbour_prefix + other)
+            fed = schedule.neighbour_tokens or schedule.tokens
+            context = max(context, schedule.neighbour_prefix + fed)
         tokens = (schedule.batch - odd) * own + odd * other
         return {"B": schedule.batch, "context": context, "tokens": tokens}
 

@@ -146,7 +146,10 @@ def _verdict(kernel: str, records: Sequence[Record]) -> str:
         text += f", but with {lost}" if (lost := left_out(results)) else ""
         text += f", at {speed:.2f}× torch's speed." if speed and kernel != "torch" else "."
     else:
-        text = f"No chosen check applies to {kernel} here, so its bits are unchecked."
+        results = [result for record in records for result in record.checks.values()]
+        tried = [result for result in results if result.trials]
+        why = tried[0].reason if tried else "no chosen check applies here"
+        text = f"The bits of {kernel} are unchecked: {why}."
     return text + (f" Its answer is wrong in {plural(wrong, 'case')}." if wrong else "")
 
 
