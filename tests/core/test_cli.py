@@ -31,7 +31,7 @@ import os, time, samebits, specimens
 varying = specimens.reordered_when("matmul", specimens.from_size(4))
 boastful = samebits.declare(claims="all")(lambda a, b: varying(a, b))
 def crashing(a, b): raise RuntimeError("[bold]no[/bold] \\x1b[2J")
-def nan(a, b): return specimens.matmul(a, b) * float("nan")
+def nan(a, b): return a.new_full((len(a), 4), float("nan"))
 def fussy(a, b):
     if len(a) > 2: raise NotImplementedError("at most 2 rows")
     return specimens.matmul(a, b)
@@ -67,7 +67,7 @@ def test_a_run_is_summarised_saved_and_shown(samebits):
     status, out, err = samebits("run tiny.toml")
     assert status == 0
     assert "[4/4] rmsnorm/portable/bf16/width=32" in err
-    assert "portable gave the same bits in 2 checks, over 2 cases" in out
+    assert "portable gave the same bits in batch, over 2 cases" in out
     assert max(len(line) for line in out.splitlines() if "samebits " not in line) <= 100
     (path,) = Path("samebits-results").iterdir()
     lines = [json.loads(line) for line in path.read_text().splitlines()]

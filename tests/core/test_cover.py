@@ -13,13 +13,13 @@ from small import HEADS, measured
 import samebits
 from samebits._base import pulse
 from samebits._kernels.registry import find_kernel
-from samebits._measure import subject, wide
+from samebits._measure import checking, subject, verdicts, wide
 from samebits._ops import new_op
 from samebits._suites.shapes import resolve_shape
 
 TINY = {"shape": "k=32,n=4", "device": "cpu", "checks": ["batch"]}
 # A few sizes, and then the wide sweep.
-WIDE = {"batch": [1, 2, 3], "wide": True, "wide_seconds": 1e6, "timed_seconds": 0}
+WIDE = {"batch": [1, 2, 3], "sizes": [1, 3], "wide": True, "wide_seconds": 1e6, "timed_seconds": 0}
 
 
 def up_to(rows, error):
@@ -81,9 +81,8 @@ class Slow:
     def __init__(self, monkeypatch, cost, kernel=specimens.matmul):
         now = [0.0]
         self.monotonic = lambda: now[0]
-        for module in (wide, subject):
+        for module in (checking, subject, verdicts, wide):
             monkeypatch.setattr(module, "time", self)
-        monkeypatch.setattr("samebits._measure.witness.time", self)
 
         def slowly(a, b):
             now[0] += cost(a, b)
@@ -152,7 +151,7 @@ def test_sizes_past_the_shape_and_past_64_requests_are_run():
     record = measured(
         "attention", "portable", ["batch"], batch=(1, 2, 70), shape=f"{HEADS},context=8"
     )
-    assert record.checks["batch"].counted["B"] == (2, 64, 70)
+    assert record.checks["batch"].counted["B"] == (2, 3, 64, 70)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from samebits._suites.schedule import Schedule
 
 
 class Round(IntEnum):
-    """When a series runs. All but the first are the wide sweep, which may run out of time."""
+    """The kinds of series. All but the first are the wide sweep, which may run out of time."""
 
     BASIC = 0
     EDGES = 1  # a few sizes that lie past every threshold

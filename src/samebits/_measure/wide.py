@@ -13,7 +13,7 @@ import torch
 
 from samebits._base import cuda
 from samebits._base.errors import KernelError, describe
-from samebits._checks.series import Round, Trial
+from samebits._checks.series import Round, Series, Trial
 from samebits._kernels.caller import ALTERED
 from samebits._measure.subject import OutOfTime, Subject
 from samebits._measure.targets import Target
@@ -63,19 +63,35 @@ def _in_order(
 
     A slow kernel then loses the top of every series, and not the whole of the last few.
     """
-    queue = []
-    for target, tally in product(targets, tallies):
-        subject = target.subject
-        for series in target.series(tally.check, wide=True):
-            minor = (tally.check not in _SWITCHING) + (series.round == Round.REPEATS)
-            spent, base = 0, None
-            for size in series.sizes:
-                trial = series.trial(size).sharpened(subject.op.sharp)
-                if trial.other.process or not trial.other.first_batch or subject.unused:
-                    spent += _demands(subject, trial, trial.base == base)[0] * _MINOR_SHARE**minor
-                    queue.append((spent, (tally, Step(target, series, size), trial)))
-                    base = trial.base
+    queue = [
+        (spent, (tally, step, trial))
+        for target, tally in product(targets, tallies)
+        for series in target.series(tally.check, wide=True)
+        for sharp in _kinds(target, series, tally.check)
+        for spent, step, trial in _climb(target, series, sharp, tally.check)
+    ]
     return [each for _, each in sorted(queue, key=itemgetter(0))]
+
+
+def _kinds(target: Target, series: Series, check: str) -> tuple[bool, ...]:
+    """Where few tokens are compared, each set of inputs misses flaws that the other shows."""
+    if not target.subject.op.sharp:
+        return (False,)
+    return (True, False) if series.round <= Round.BANDS and check != "process" else (True,)
+
+
+def _climb(
+    target: Target, series: Series, sharp: bool, check: str
+) -> Iterator[tuple[int, Step, Trial]]:
+    """Each step with the work up to it, which counts for more in a series that matters less."""
+    subject, spent, base = target.subject, 0, None
+    weight = _MINOR_SHARE ** ((check not in _SWITCHING) + (series.round == Round.REPEATS))
+    for size in series.sizes:
+        trial = series.trial(size).sharpened(sharp)
+        if trial.other.first_batch and not (trial.other.process or subject.unused):
+            return  # the kernel cannot start afresh
+        spent, base = spent + weight * _demands(subject, trial, trial.base == base)[0], trial.base
+        yield spent, Step(target, series, size), trial
 
 
 def _demands(subject: Subject, trial: Trial, has_base: bool) -> tuple[int, int]:
@@ -94,7 +110,8 @@ def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
             return False
         differed = tally.attempt(step, trial, "sensitive")
         largest = series.round == Round.EDGES and step.size == series.sizes[-1]
-        if not target.added and (differed or (largest and tally.check in _JUDGED)):
+        judged = largest and tally.check in _JUDGED and trial.base.sharp == target.subject.op.sharp
+        if not target.added and (differed or judged):
             tally.attempt(step, trial.sharpened(False), "realistic")
         return True
     except OutOfTime:

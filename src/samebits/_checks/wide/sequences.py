@@ -19,6 +19,7 @@ from samebits._suites.schedule import Schedule
 threads, graph = shared.threads, shared.graph
 
 _PAGE_SIZES = (1, 2, 4, 8, 32, 64, 128, 256)  # against the kernel's own, which is 16 by default
+_DECODED = 24  # tokens, since only some show a change in the order of the softmax's sum
 
 
 def listed(check: str, op: SequenceOp, sweep: Sweep) -> list[Series]:
@@ -84,13 +85,16 @@ def _beside(op: SequenceOp, lengths: Iterable[int]) -> Series:
 
 
 def _cached(lengths: Iterable[int]) -> list[Series]:
+    def decoded(length: int) -> Schedule:
+        return ending_at(length, min(length, _DECODED), step=1)
+
     def trial(tokens: int, length: int) -> Trial:
         change = f"when decoded instead of in a chunk of {tokens} (context {length})"
-        return Trial(change, ending_at(length, tokens), ending_at(length, 4, step=1))
+        return Trial(change, ending_at(length, tokens), decoded(length))
 
     def whole(share: int, length: int) -> Trial:
         change = f"when decoded with a cache instead of in one pass of {length} tokens"
-        return Trial(change, ending_at(length, length), ending_at(length // share, 4, step=1))
+        return Trial(change, ending_at(length, length), decoded(length // share))
 
     return [
         # Both sides share the prefix, so no kernel has to prefill it.
