@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from samebits._base.errors import UsageError
-from samebits._records.cover import drift_note, gaps, tried_lines
+from samebits._records.cover import drift_note, not_finite, tried_lines
 from samebits._records.files import latest_run, read_records
 from samebits._records.record import CheckResult, Record, Timing, with_verdict
 from samebits._records.wording import (
@@ -68,7 +68,7 @@ def _show(record: Record) -> None:
     for check in with_verdict(record, "differs"):
         show_witness(record, check, check)
         result = record.checks[check]
-        for note in filter(None, (result.reason, gaps([result]) if result.nonfinite else None)):
+        for note in filter(None, (result.reason, not_finite([result]))):
             say(note, indent=4)
     if record.timings:
         headers = ["  timing", ">median", ">spread", ">by graph", ">throughput", ">vs torch"]

@@ -118,8 +118,9 @@ def _parts(subject: Subject, sweep: Sweep) -> Iterator[Target]:
     }
     for name, part in kernel.parts.items():
         sampler = OPS[name].decoder == "sampler"
-        given = part.name == kernel.name or f"+{name}=" in f"+{kernel.name}"
-        if given and (sampler or sweep.is_wide):
+        given = f"+{name}=" in f"+{kernel.name}"
+        # The parts of a built-in set have cases of their own, which a narrow sweep leaves them to.
+        if (given and sampler) or (sweep.is_wide and (given or part.name == kernel.name)):
             shape = resolve_shape(name, shapes.get(name, {"width": sizes["vocab"]}))
             alone = new_op(name, shape, "fp32" if sampler else op.dtype_name, op.device)
             yield Target(Subject(alone, part, subject.child), sweep, sampler, decoder=op)

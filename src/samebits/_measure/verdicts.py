@@ -173,11 +173,10 @@ def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
         kinds.insert(0, ("sensitive", True))
     differed: set[Trial] = set()
     subject.deadline = deadline
-    for turn, (inputs, sharp) in enumerate(kinds):
+    for inputs, sharp in kinds:
         for step in (Step(target, each, size) for each in all_series for size in each.sizes):
             trial = planned = step.series.trial(step.size)
-            again = inputs == "realistic" and planned in differed
-            if turn and sweep.realistic == "fewer" and not again:
+            if inputs == "realistic" and sweep.realistic == "fewer" and planned not in differed:
                 if step.size != median_low(step.series.sizes):
                     continue
                 count = min(trial.base.count, trial.other.count)

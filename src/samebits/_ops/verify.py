@@ -70,14 +70,17 @@ class Verify(SequenceOp):
         return self.place(pattern.view(self._filler.shape))
 
     @cached_property
-    def _cancelling(self) -> dict[int, Tensor]:
-        """By a weight's K: a row that is huge in the twin columns, with opposite signs, else 0."""
-        rows = {k: torch.zeros(k) for _, k in self.dims.matrices.values()}
-        for k, row in rows.items():
+    def _cancelling(self) -> dict[int, tuple[Tensor, Tensor]]:
+        """By a weight's K: the twin columns, and huge values of opposite signs to put there."""
+        found = {}
+        for _, k in self.dims.matrices.values():
             left, right = decoder.twin_columns(k)
-            row[left] = _HUGE * draws.spread("twin sizes", 1, len(left))
-            row[right] = -row[left]
-        return {k: self.place(row) for k, row in rows.items()}
+            huge = _HUGE * draws.spread("twin sizes", 1, len(left))
+            found[k] = (
+                torch.cat([left, right]).to(self.device),
+                self.place(torch.cat([huge, -huge])),
+            )
+        return found
 
     @cached_property
     def _plain_states(self) -> dict[tuple[Token, str], Tensor]:
@@ -175,8 +178,8 @@ class Verify(SequenceOp):
 
         def matmul(x: Tensor, name: str) -> Tensor:
             if inputs == "sensitive":
-                huge = self._cancelling[x.shape[1]]
-                x = torch.where(huge == 0, x, huge)
+                columns, huge = self._cancelling[x.shape[1]]
+                x = x.index_copy(1, columns, huge.expand(len(x), -1))
             return caller.site("matmul", name)(x, self.weights[name].T)
 
         kernels = decoder.Kernels(

@@ -46,10 +46,10 @@ def agreed_sizes(record: Record) -> dict[str, set[int]]:
 def gaps(results: Iterable[CheckResult]) -> str | None:
     """What did not count as agreement: lost trials, and outputs that were not finite."""
     results = list(results)
-    return "; ".join(filter(None, (left_out(results), _not_finite(results)))) or None
+    return "; ".join(filter(None, (left_out(results), not_finite(results)))) or None
 
 
-def _not_finite(results: Iterable[CheckResult]) -> str | None:
+def not_finite(results: Iterable[CheckResult]) -> str | None:
     count = sum(result.nonfinite for result in results)
     return f"{plural(count, 'output')} not finite" if count else None
 
@@ -60,7 +60,7 @@ def tried_lines(record: Record) -> list[str]:
     for name, result in record.checks.items():
         if result.verdict == "same":
             cover = f"same for {result.cover}" if result.cover else "same"
-            notes = [cover, result.reason or left_out([result]), _not_finite([result])]
+            notes = [cover, result.reason or left_out([result]), not_finite([result])]
             lines["; ".join(filter(None, notes))].append(name)
         elif result.verdict == "skipped":
             lines[f"skipped: {result.reason}"].append(name)

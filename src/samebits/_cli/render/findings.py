@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from samebits._cli.render.terminal import Cell, printable, say, say_command, table
-from samebits._records.cover import drift_note, gaps, record_cover
+from samebits._records.cover import drift_note, not_finite, record_cover
 from samebits._records.record import Record, barely_tried, broken_claims, failed, with_verdict
 from samebits._records.wording import (
     accuracy_problem,
@@ -88,7 +88,9 @@ def _table(records: Sequence[Record]) -> None:
                     f"{speed:.2f}×" if speed else "-",
                 ]
             )
-            if lost := gaps(record.checks.values()):
+            # Where `poison` differs, its NaNs are the finding and not a gap.
+            agreed = (result for result in record.checks.values() if result.verdict != "differs")
+            for lost in filter(None, (left_out(record.checks.values()), not_finite(agreed))):
                 rows.append(["", "", Text(lost, "yellow"), *[""] * 4])
     if rows:
         table(["kernel", "dtype", "bits", ">error", ">drift", ">peak", ">speed"], rows)
