@@ -69,7 +69,8 @@ def test_sizes_whose_rows_differ_are_told_together():
     ran = explain("last_rows_differ")
     assert "M 1–3: 8 lanes" in ran.words and "M 4, 8, 12," in ran.words
     assert re.search(
-        r"sets of sizes, each with bits of its own.* rows 0–3: left to right", ran.words
+        r"sets of sizes, each with bits of its own.* rows 0–3 as at M = 4; row 4 as at M = 1",
+        ran.words,
     )
 
 

@@ -47,6 +47,8 @@ def _entry(found: Explanation, regimes: list[Regime]) -> Entry:
     parts = [first.note]
     if len(regimes) > 1 and first.kind != "random":
         parts.insert(0, f"{plural(len(regimes), 'set')} of sizes, each with bits of its own")
+    if order and first.kind == "positional":
+        order = _by_reference(order, found)
     if order and (first.kind == "positional" or len(regimes) > 1):
         order = f"at {letter} = {first.sizes[-1]}, {order}"
     parts.append(order or (reason and f"order unknown: {reason}"))
@@ -54,6 +56,20 @@ def _entry(found: Explanation, regimes: list[Regime]) -> Entry:
     sizes = stretches([size for regime in regimes for size in regime.sizes], found.tried)
     text = "; ".join(filter(None, parts)) or lone
     return Entry(regimes, f"{letter} {spans_text(sizes, 12)}", text)
+
+
+def _by_reference(order: str, found: Explanation) -> str:
+    """Rows that are added as another range's are need not have it spelt out again."""
+    named = {
+        regime.recovered.order: f"{found.brief.letter} = {regime.sizes[0]}"
+        for regime in reversed(found.regimes)
+        if regime.kind == "fixed"
+    }
+    cells = (cell.partition(": ") for cell in order.split(". "))
+    return ". ".join(
+        f"{where} as at {named[how]}" if how in named else f"{where}{colon}{how}"
+        for where, colon, how in cells
+    ).replace(". row", "; row")
 
 
 def headline(found: Explanation) -> str:

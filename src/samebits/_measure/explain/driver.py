@@ -11,6 +11,7 @@ from samebits._measure.explain.findings import (
     OUT_OF_TIME,
     Brief,
     Explanation,
+    LeftOut,
     Recovered,
     Regime,
     Sighting,
@@ -63,7 +64,8 @@ def explain(
     with closing(_Session(start, seconds)) as session:
         brief: Brief = session.call("brief")
         scan, stopped = _scan(session, brief, seconds * _SCAN_SHARE, on_progress)
-        for group in (*scan.regimes, *scan.left_out.values()):
+        groups: list[Regime | LeftOut] = [*scan.regimes, *scan.left_out.values()]
+        for group in groups:
             group.sizes.sort()
         regimes = sorted(scan.regimes, key=lambda regime: regime.sizes[0])
         deadline = time.monotonic() + seconds * (1 - _SCAN_SHARE)
