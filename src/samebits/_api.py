@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from samebits._base.errors import UsageError, known
@@ -132,9 +133,11 @@ def _measure(
         shape, wanted = shape or (table.shape[0] if op in table.op else None), wanted or "emulated"
     sweep = _sweep(op, wanted, shape)
 
+    from samebits._base.ranks import in_a_group
     from samebits._kernels.registry import find_kernel
     from samebits._measure.case import Run, measure, why_refused
     from samebits._measure.child import Child
+    from samebits._measure.ranks.joined import measure_together
     from samebits._ops import forget_inputs
     from samebits._records.environment import pick_device
 
@@ -147,7 +150,10 @@ def _measure(
     # A child of its own: one kept from an earlier call could hold an older version of the kernel.
     try:
         with Child() as child, _progress(case.id) as on_stage:
-            return measure(case, found, Run(place, child, on_stage=on_stage))
+            alone = partial(measure, case, found, Run(place, child, on_stage=on_stage))
+            if op == "tp_matmul" and in_a_group():
+                return measure_together(alone, child.team, found, place)
+            return alone()
     finally:
         forget_inputs()
 

@@ -6,7 +6,7 @@ import torch
 from small import measured, verdicts
 from specimens import CLEAN, from_size, reordered_when, with_flaw
 
-from samebits._suites.ops import OPS
+from samebits._suites.ops import DECODER_OPS, OPS
 
 
 def queries(low, high):
@@ -87,8 +87,8 @@ def test_a_flaw_is_caught(op, check, kernel):
 
 
 def test_every_check_of_every_op_has_a_flaw():
-    # `graph` needs a GPU; its flaw is in test_harness_gpu.py.
-    wanted = {(op, check) for op in OPS for check in OPS[op].checks if check != "graph"}
+    # `graph` needs a GPU; its flaw is in test_harness_gpu.py. tp_matmul's are in parallel/.
+    wanted = {(op, check) for op in DECODER_OPS for check in OPS[op].checks if check != "graph"}
     assert {(op, check) for op, check, *_ in FLAWS} == wanted
 
 
@@ -111,7 +111,7 @@ def test_a_clean_kernel_passes(op, kernel, skipped):
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", DECODER_OPS)
 def test_portable_keeps_its_claims(op, dtype):
     record = measured(op, "portable", dtype=dtype, realistic="fewer", reruns=1)
     assert set(record.claims) == set(record.checks)

@@ -9,7 +9,7 @@ from samebits._base.errors import UsageError
 from samebits._base.files import write_files
 from samebits._kernels.registry import kernel_names, registered
 from samebits._records.files import latest_run, open_results, read_records
-from samebits._suites.ops import OPS
+from samebits._suites.ops import DECODER_OPS
 from samebits._suites.presets import _DEFAULTS
 from samebits._suites.shapes import resolve_shape
 from samebits._suites.suite import Selection, list_cases, load_suite
@@ -32,7 +32,7 @@ def cases(suite, gpu=False, **chosen):
 def test_quick():
     found = {(case.op, case.kernel, case.dtype) for case in cases("quick")}
     assert found == {
-        (o, k, d) for o in OPS for k in ("torch", "portable") for d in ("fp32", "bf16")
+        (o, k, d) for o in DECODER_OPS for k in ("torch", "portable") for d in ("fp32", "bf16")
     }
     assert {case.kernel for case in cases("quick", gpu=True)} == {"torch", "portable", "triton"}
     assert {case.shape.model.name for case in cases("quick")} == {"smollm2-135m"}

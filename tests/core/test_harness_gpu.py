@@ -11,7 +11,7 @@ from small import measured, verdicts
 
 from samebits._base.flags import current_flags
 from samebits._records.files import read_records
-from samebits._suites.ops import OPS
+from samebits._suites.ops import DECODER_OPS
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,7 @@ def on_gpu(op, kernel, checks=None, **options):
 
 
 @pytest.mark.parametrize("kernel", ["triton", "portable"])
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", DECODER_OPS)
 def test_our_kernels_keep_their_claims(op, kernel):
     record = on_gpu(op, kernel, batch=(1, 2, 17, 65, 257), realistic="fewer")
     assert {name for name, verdict in verdicts(record).items() if verdict != "same"} == {"threads"}
@@ -56,7 +56,7 @@ def test_a_kernel_that_synchronises_skips_the_graph_check():
     assert "cannot be captured" in record.checks["graph"].reason
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", DECODER_OPS)
 def test_timing_by_events_and_by_graph(op):
     record = on_gpu(op, "torch", ["rerun"], timed_seconds=0.001)
     assert record.accurate

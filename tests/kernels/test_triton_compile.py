@@ -13,7 +13,7 @@ from triton_testing import forget_tuning_tables
 
 from samebits_kernels import PagedBatch
 from samebits_kernels import triton as kernels
-from samebits_kernels.triton import _table, controls
+from samebits_kernels.triton import _parts, _table, controls
 
 pytestmark = pytest.mark.slow
 FP32, FP16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -213,3 +213,14 @@ def test_two_decoding_programs_fit_one_hopper_processor():
     kernel = build(90, kernels.attention, *attention_call(1, 1, LLAMA, BF16))[0]
     reserved = 1024  # by CUDA, for each program
     assert 2 * (kernel.metadata.shared + reserved) <= offline.SHARED_MEMORY[90] + reserved
+
+
+@every_gpu
+@pytest.mark.parametrize("depth", [14336, 11008])  # the second's parts take a narrower step
+def test_tp_matmul_multiplies_one_way_for_every_number_of_ranks(capability, depth):
+    def compiled(rows, ranks):
+        a, weight = (empty(size, depth // ranks, dtype=BF16) for size in (rows, 256))
+        return named("_matmul_kernel", build(capability, _parts.subtree, a, weight.T, 8 // ranks))
+
+    variants = [compiled(rows, ranks) for rows in (1, 300) for ranks in (1, 8)]
+    assert_one_way_to_multiply(variants, capability, BF16)

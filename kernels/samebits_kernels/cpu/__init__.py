@@ -9,13 +9,14 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from samebits_kernels import _validate
+from samebits_kernels import _tensor_parallel, _validate
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels.cpu import _threads  # noqa: F401 (it must hear of a fork from now on)
 
-__all__ = ["attention", "log_softmax", "matmul", "rmsnorm", "softmax"]
+__all__ = ["attention", "log_softmax", "matmul", "rmsnorm", "softmax", "tp_matmul"]
 
 
 @cache
@@ -33,6 +34,20 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """
     _validate.check_matmul(a, b)
     return _compiled("_matmul").matmul(a, b)
+
+
+def tp_matmul(
+    a: Tensor, b: Tensor, group: "torch.distributed.ProcessGroup | None" = None
+) -> Tensor:
+    """The whole [M, N] on every rank, from equal shards a[M, K/R] and b[K/R, N] in rank order.
+
+    R is 1, 2, 4 or 8. Each rank computes its subtree of `matmul`'s sum, and the ranks' fp32 sums
+    are added by the rest of that tree. So the result has the bits of `matmul` on the whole of K.
+    """
+    _validate.check_matmul(a, b)
+    parts = _tensor_parallel.parts_of_rank(group)
+    own = _compiled("_matmul").linear(a, b.T, parts=parts, dtype=torch.float32)
+    return _tensor_parallel.add_ranks(own, group, a.dtype)
 
 
 def softmax(x: Tensor) -> Tensor:

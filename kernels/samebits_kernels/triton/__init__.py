@@ -5,13 +5,23 @@ Every function returns new dense tensors, never waits for the device, and has no
 What it cannot keep invariant it refuses with ValueError.
 """
 
+import torch
 from torch import Tensor
 
-from samebits_kernels import _validate
+from samebits_kernels import _tensor_parallel, _validate
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels.triton import _ops
 
-__all__ = ["attention", "log_softmax", "matmul", "matmul_fp8", "quantize_fp8", "rmsnorm", "softmax"]
+__all__ = [
+    "attention",
+    "log_softmax",
+    "matmul",
+    "matmul_fp8",
+    "quantize_fp8",
+    "rmsnorm",
+    "softmax",
+    "tp_matmul",
+]
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -21,6 +31,21 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """
     _validate.check_matmul(a, b)
     return _ops.matmul(a, b)
+
+
+def tp_matmul(
+    a: Tensor, b: Tensor, group: "torch.distributed.ProcessGroup | None" = None
+) -> Tensor:
+    """The whole [M, N] on every rank, from equal shards a[M, K/R] and b[K/R, N] in rank order.
+
+    R is 1, 2, 4 or 8, and does not change the bits. K is cut into 8 parts, part p starting at
+    ⌊pK/8⌋. Each is accumulated from 0 in fp32, the parts are added as ((0+1)+(2+3))+((4+5)+(6+7)),
+    and the sum is rounded once. That is not the order of `matmul`, so call this for R = 1 too.
+    Unless 128 divides K, each call copies `b`.
+    """
+    _validate.check_matmul(a, b)
+    own = _ops.subtree(a, b, _tensor_parallel.parts_of_rank(group))
+    return _tensor_parallel.add_ranks(own, group, a.dtype)
 
 
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:

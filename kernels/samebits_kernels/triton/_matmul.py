@@ -154,13 +154,30 @@ def multiply_into(
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> None:
     """Fills a dense out[M, N] with a[M, K] @ b[K, N], times the row and column `scales` if any."""
+    (m, k), n = a.shape, b.shape[1]
+    splits = cdiv(k, config.split)
+    if not config.split_k or splits == 1:
+        launch_tiles(out, a, b, config, scales)
+        return
+    partials = out.new_empty(splits, m, n, dtype=torch.float32)
+    launch_tiles(partials, a, b, config)
+    grid = (m * cdiv(n, _FOLD_BLOCK),)
+    launch(_fold_kernel, grid, partials, out, *scales, m, n, splits, BLOCK=_FOLD_BLOCK)
+
+
+def launch_tiles(
+    target: Tensor,
+    a: Tensor,
+    b: Tensor,
+    config: MatmulConfig,
+    scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+) -> None:
+    """Fills target[M, N] with the product, or target[splits, M, N] with each split's sum."""
     # Unaligned, every element would take its own load and its own pointer, and registers run out.
     a, a_stride = aligned_rows(a)
     b_transposed, b_stride = aligned_rows(b.T)
     (m, k), n = a.shape, b.shape[1]
-    splits = cdiv(k, config.split)
-    split_k = config.split_k and splits > 1
-    target = out.new_empty(splits, m, n, dtype=torch.float32) if split_k else out
+    splits, split_k = cdiv(k, config.split), target.ndim == 3
     sources = (a, b_transposed)
     tma = config.tma and min(a_stride, b_stride) >= k  # not for rows that overlap
     if tma:
@@ -171,8 +188,7 @@ def multiply_into(
     launch(
         _matmul_kernel,
         (cdiv(m, config.block_m) * cdiv(n, config.block_n), splits if split_k else 1),
-        *(*sources, target),
-        *((None, None) if split_k else scales),
+        *(*sources, target, *scales),
         *(m, n, k, a_stride, b_stride, config.split // config.block_k),
         FOLD=splits > 1 and not split_k,
         SPLIT_K=split_k,
@@ -185,9 +201,6 @@ def multiply_into(
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    if split_k:
-        grid = (m * cdiv(n, _FOLD_BLOCK),)
-        launch(_fold_kernel, grid, target, out, *scales, m, n, splits, BLOCK=_FOLD_BLOCK)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels._validate import FP8
-from samebits_kernels.triton import _attention, _fp8, _matmul, _rmsnorm, _softmax
+from samebits_kernels.triton import _attention, _fp8, _matmul, _parts, _rmsnorm, _softmax
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -36,6 +36,10 @@ def register(launcher: Callable[_P, _R], fake: Callable[..., _R]) -> Callable[_P
 
 def fake_product(a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return a.new_empty((a.shape[0], b.shape[1]))
+
+
+def _fake_subtree(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return fake_product(a, b).float()
 
 
 def _fake_like(x: Tensor, *_: Any) -> Tensor:
@@ -73,6 +77,7 @@ def _paged_attention(
 
 
 matmul = register(_matmul.matmul, fake_product)
+subtree = register(_parts.subtree, _fake_subtree)
 quantize_fp8 = register(_fp8.quantize_fp8, _fake_quantized)
 matmul_fp8 = register(_fp8.matmul_fp8, fake_product)
 softmax = register(_softmax.softmax, _fake_like)

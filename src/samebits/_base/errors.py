@@ -15,6 +15,10 @@ class KernelError(Exception):
     """The kernel under test raised, or broke its op's contract."""
 
 
+class RankLost(KernelError):
+    """A rank died or hung. At whatever size, that ends the case."""
+
+
 class Unsupported(NotImplementedError):
     """samebits itself knows that a kernel cannot serve a call."""
 
@@ -36,6 +40,13 @@ def describe(error: BaseException) -> str:
     if isinstance(error, KernelError | UsageError | Unsupported):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def root_traceback(error: BaseException) -> str | None:
+    """Of the kernel's own exception, at the root of a KernelError. A broken contract has none."""
+    while isinstance(error, KernelError) and error.__cause__:
+        error = error.__cause__
+    return None if isinstance(error, KernelError) else traceback_of(error)
 
 
 def traceback_of(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """samebits run"""
 
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ def _names(metavar: str, text: str) -> object:
 
 
 def command(
+    context: typer.Context,
     suite: Annotated[
         str | None, Argument(help="quick (the default), full, nightly, or a TOML file.")
     ] = None,
@@ -65,7 +67,7 @@ def command(
     from samebits._measure.runner import TimeBox, run_cases
     from samebits._suites import shards
     from samebits._suites.kernel_specs import split_outside_paths
-    from samebits._suites.suite import Selection, load_suite
+    from samebits._suites.suite import Selection, load_suite, with_ops
 
     for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
         if seconds is not None and not seconds > 0:
@@ -81,7 +83,14 @@ def command(
     loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
     kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
     chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
+    loaded = loaded if suite is not None else with_ops(loaded, chosen.op)
     part = shards.parse_shard(shard)
+    ops = chosen.op or [name for group in loaded.groups for name in group.op]
+    if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:
+        from samebits._measure.ranks.torchrun import leading
+
+        if not context.with_resource(leading()):
+            return
     if resume and not out:
         newest_file(run_id)  # there being none is said at once
 

@@ -28,6 +28,12 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, eps)
 
 
+def tp_matmul(a: Tensor, b: Tensor, group: "torch.distributed.ProcessGroup") -> Tensor:
+    out = a @ b
+    torch.distributed.all_reduce(out, group=group)
+    return out
+
+
 def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
     values, scale = portable.quantize_fp8(x.reshape(1, -1))
     return values.view(x.shape), scale[0]
@@ -76,6 +82,7 @@ def _reduction(name: str, reduced: bool) -> Kernel:
 
 
 KERNELS = [
+    Kernel("tp_matmul", "torch", tp_matmul),
     Kernel(
         "matmul",
         "torch-tf32",

@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 import torch
 
-from samebits._base.errors import KernelError, Unsupported, describe, traceback_of
+from samebits._base.errors import KernelError, Unsupported, describe, root_traceback
 from samebits._base.flags import with_flags
 from samebits._base.gpus import emulated_gpu, interpreting_triton
+from samebits._base.ranks import why_no_ranks
 from samebits._kernels.emulation import caveat, forget_caveats
 from samebits._kernels.kernel import Kernel
 from samebits._measure.checking import run_checks
@@ -22,6 +23,7 @@ from samebits._measure.speculation import speculate
 from samebits._measure.subject import Subject
 from samebits._measure.timing import ceilings, time_workloads
 from samebits._ops import forget_inputs, make_op
+from samebits._ops.tp_matmul import TPMatmul
 from samebits._ops.verify import Verify
 from samebits._records.build import new_record
 from samebits._records.cover import drift_note
@@ -49,6 +51,8 @@ def why_refused(case: Case, kernel: Kernel, device: torch.device) -> str | None:
     if reason := kernel.unavailable(device, case.dtype):
         return reason
     op = make_op(case.op, case.shape, case.dtype, device)
+    if isinstance(op, TPMatmul) and (reason := why_no_ranks(device.type)):
+        return reason
     decoder = decoder_for(op, case.sweep)
     needed = op.memory(case.sweep) + (decoder.memory(case.sweep) if decoder else 0)
     limit = memory_limit(device)
@@ -112,16 +116,10 @@ def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **resu
 
 
 def _crash(error: Exception) -> dict[str, Any]:
-    """The kernel's own exception is at the root of a KernelError. Any other is the harness's."""
     reason = describe(error)
     if not isinstance(error, KernelError):
         reason = f"samebits itself failed, outside the kernel: {reason}"
-    root: BaseException = error
-    while isinstance(root, KernelError) and root.__cause__:
-        root = root.__cause__
-    if isinstance(root, KernelError):  # a broken contract: nothing was raised in the kernel
-        return {"status": "error", "reason": _printable(reason)}
-    return {"status": "error", "reason": _printable(reason), "traceback": traceback_of(root)}
+    return {"status": "error", "reason": _printable(reason), "traceback": root_traceback(error)}
 
 
 def _printable(text: str) -> str:

@@ -13,6 +13,7 @@ from samebits._measure.verdicts import Tally, run_basic
 from samebits._measure.wide import allowance, run_wide
 from samebits._ops.base import Op
 from samebits._ops.sequences import SequenceOp, ending_at
+from samebits._ops.tp_matmul import TPMatmul
 from samebits._records.record import CheckResult
 from samebits._suites.case import Case
 from samebits._suites.schedule import INPUTS, Schedule
@@ -31,7 +32,9 @@ def run_checks(
         "output_digest": _output_digest(subject, own.judge),
     }
     skipped = {check: why_skipped(check, subject.kernel, op.device) for check in case.checks}
-    tallies = {check: Tally(check) for check in case.checks if not skipped[check]}
+    tallies = {
+        check: Tally(check, op.untried(check)) for check in case.checks if not skipped[check]
+    }
     for number, (check, tally) in enumerate(tallies.items()):
         on_stage(check)
         # Under a limit, each check gets an equal share of what is left, and so does the rest.
@@ -95,4 +98,5 @@ def signature(op: Op) -> list[Schedule]:
     if isinstance(op, SequenceOp):
         context = op.shape["context"]
         return [ending_at(context, 1), ending_at(context, 5), ending_at(8, 8)]
-    return [Schedule(count=2), Schedule(count=16, batch=16)]
+    # One rank goes first, so that it alone compiles what a cache then gives to the others.
+    return [Schedule(count=2, ranks=int(isinstance(op, TPMatmul))), Schedule(count=16, batch=16)]

@@ -14,6 +14,7 @@ from samebits._base.flags import current_flags, with_flags
 from samebits._base.gpus import emulated_gpu
 from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import find_kernel
+from samebits._measure.ranks.team import Team
 from samebits._measure.supervisor import Worker, WorkerLost
 from samebits._ops import make_op
 from samebits._ops.base import Op, Outputs
@@ -28,6 +29,7 @@ class Child:
     def __init__(self, hang_limit: float = inf) -> None:
         self._hang_limit, self._cwd = hang_limit, os.getcwd()
         self._worker: Worker | None = None
+        self.team = Team(hang_limit, self._cwd)  # the ranks of tp_matmul
 
     def __enter__(self) -> Self:
         return self
@@ -41,6 +43,7 @@ class Child:
         return other
 
     def stop(self) -> None:
+        self.team.stop()
         if self._worker is not None:
             self._worker.stop()
             self._worker = None

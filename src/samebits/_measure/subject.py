@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits._base import cuda
-from samebits._base.errors import KernelError, Unsupported
+from samebits._base.errors import KernelError, RankLost, Unsupported
 from samebits._base.flags import with_flags
 from samebits._base.recent import Recent
 from samebits._kernels.caller import Caller
@@ -16,6 +16,7 @@ from samebits._kernels.kernel import Kernel
 from samebits._kernels.unused import with_own_state
 from samebits._measure.child import Child
 from samebits._ops.base import Op, Outputs, rows_of
+from samebits._ops.tp_matmul import TPMatmul
 from samebits._suites.schedule import Inputs, Schedule
 
 
@@ -28,7 +29,9 @@ class Subject:
         self, op: Op, kernel: Kernel, child: Child | None = None, unused: Kernel | None = None
     ) -> None:
         self.op, self.kernel, self.child = op, kernel, child
-        self.unused = unused or with_own_state(kernel)  # as it was before its first call
+        self.team = child.team if child and isinstance(op, TPMatmul) else None
+        # As it was before its first call.
+        self.unused = None if self.team else unused or with_own_state(kernel)
         self.caller = Caller(kernel)
         self.bare_caller = Caller(kernel, guarded=False)
         self.deadline = math.inf
@@ -52,9 +55,14 @@ class Subject:
             if schedule.process:
                 assert self.child is not None
                 return self.child.outputs(self.op, self.kernel, inputs, schedule.but(process=False))
-            return self._outputs_here(inputs, schedule)
+            if self.team and isinstance(self.op, TPMatmul):
+                if time.monotonic() > self.deadline:
+                    raise OutOfTime
+                return self.team.outputs(self.op, self.kernel, inputs, schedule)
+            return self.outputs_here(inputs, schedule)
         except KernelError as error:
-            raise KernelError(f"{error} [schedule {schedule.text()}]") from error
+            kind = RankLost if isinstance(error, RankLost) else KernelError
+            raise kind(f"{error} [schedule {self.op.explicit(schedule).text()}]") from error
 
     def _afresh(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         kernel = self.kernel if schedule.process else self.unused and with_own_state(self.unused)
@@ -66,7 +74,7 @@ class Subject:
             fresh.outputs(inputs, schedule.first_call.but(process=schedule.process))
             return fresh.outputs(inputs, schedule.but(first_batch=0, first_tokens=1))
 
-    def _outputs_here(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+    def outputs_here(self, inputs: Inputs, schedule: Schedule) -> Outputs:
         threads = schedule.threads or torch.get_num_threads()
         caller = self.bare_caller if schedule.graph else self.caller
         trusted = "graph" in self.kernel.claims

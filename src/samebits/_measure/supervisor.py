@@ -133,7 +133,7 @@ class Worker:
                 case "failed", cause:
                     raise self._lost(f"was ended by {cause}")
                 case "ended", status:
-                    raise self._lost(_ending(status))
+                    raise self._lost(ending(status))
 
     def _next_message(self, hang_limit: float, deadline: float) -> tuple[str, Any]:
         # Counted in ticks, so that time spent suspended is not held against the kernel.
@@ -192,7 +192,7 @@ class Worker:
                     sys.stderr.write(line)
 
 
-def _ending(status: int | None) -> str:
+def ending(status: int | None) -> str:
     if status is None:
         return "died"
     if status >= 0:

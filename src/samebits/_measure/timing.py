@@ -17,9 +17,11 @@ from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import find_kernel
 from samebits._measure.subject import Subject
 from samebits._ops.base import Op, Workload
+from samebits._ops.tp_matmul import TPMatmul
 from samebits._records.build import timing_of
 from samebits._records.record import Timing
 from samebits._suites.case import Sweep
+from samebits._suites.ops import OPS
 from samebits_kernels._gpu_timer import gpu_seconds
 
 _MIN_SAMPLES = 5
@@ -84,6 +86,8 @@ def timed_call(op: Op, caller: Caller, workload: Workload) -> Callable[[], Tenso
 @torch.no_grad()
 def time_workloads(subject: Subject, sweep: Sweep) -> tuple[Timing, ...]:
     op, kernel = subject.op, subject.kernel
+    if subject.team and isinstance(op, TPMatmul):
+        return subject.team.timings(op, kernel, sweep)
     baseline = Caller(find_kernel(op.name, "torch", op.dtype_name), guarded=False)
     timings = []
     for workload in op.workloads(sweep, kernel.serving):
@@ -114,11 +118,12 @@ def _time(
         return statistics.median(t / own for t, own in zip(samples[-1], samples[0], strict=True))
 
     waits, start = _cpu_waits(), time.perf_counter()
-    samples = _alternate(contenders, op.device, budget)
+    samples = _alternate(contenders, op, budget)
     waited = _share_waited(waits, time.perf_counter() - start)
     median = statistics.median(samples[0])
-    graphs = _as_graphs(contenders) if op.device.type == "cuda" and median < _GRAPH_BELOW else []
-    replays = _alternate(graphs, op.device, budget) if graphs else []
+    capturable = op.device.type == "cuda" and "graph" in OPS[op.name].checks
+    graphs = _as_graphs(contenders) if capturable and median < _GRAPH_BELOW else []
+    replays = _alternate(graphs, op, budget) if graphs else []
     graph_seconds = statistics.median(replays[0]) if replays else None
     fastest, peak = min(median, graph_seconds or median), ceilings(op.device, op.dtype)
     work = {"TFLOP/s": workload.flops / 1e12, "GB/s": workload.bytes / 1e9}
@@ -164,19 +169,17 @@ def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
     return graphs
 
 
-def _alternate(
-    contenders: list[_Contender], device: torch.device, budget: float
-) -> list[list[float]]:
+def _alternate(contenders: list[_Contender], op: Op, budget: float) -> list[list[float]]:
     samples: list[list[float]] = [[] for _ in contenders]
     deadline = time.perf_counter() + budget
-    warm_up = 3 if device.type == "cuda" else 0
+    warm_up = 3 if op.device.type == "cuda" else 0
     for turn in range(-warm_up, _MAX_SAMPLES):
-        if turn >= _MIN_SAMPLES and time.perf_counter() > deadline:
+        if op.on_any_rank(turn >= _MIN_SAMPLES and time.perf_counter() > deadline):
             break
         order = list(zip(contenders, samples, strict=True))
         for contender, own in order if turn % 2 else reversed(order):  # neither always goes first
             with contender.kernel.configured():
-                taken = seconds(contender.run, device, eager=contender.eager)
+                taken = seconds(contender.run, op.device, eager=contender.eager)
             if turn >= 0:
                 own.append(taken)
     return samples

@@ -34,8 +34,8 @@ class Step:
 class Tally:
     """One check's findings so far."""
 
-    def __init__(self, check: str) -> None:
-        self.check, self.total = check, Difference()
+    def __init__(self, check: str, untried: str | None = None) -> None:
+        self.check, self.untried, self.total = check, untried, Difference()
         self.trials = self.wide = self.wide_lost = 0
         self.refusals: list[str] = []
         self.cuts: defaultdict[str, list[str]] = defaultdict(list)
@@ -118,7 +118,7 @@ class Tally:
 
     def result(self) -> CheckResult:
         total, declined = self.total, len(self.refusals)
-        notes = []
+        notes = [self.untried] if self.untried else []
         if declined:
             notes.append(
                 f"the kernel declined {declined} of {self.trials} trials: {self.refusals[0]}"

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from samebits._base import cuda
-from samebits._base.errors import KernelError, describe
+from samebits._base.errors import KernelError, RankLost, describe
 from samebits._checks.series import Round, Series, Trial
 from samebits._kernels.caller import ALTERED
 from samebits._measure.subject import OutOfTime, Subject
@@ -116,6 +116,8 @@ def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
         return True
     except OutOfTime:
         tally.cut(step, trial, "time")
+    except RankLost:
+        raise
     except (NotImplementedError, KernelError) as error:
         if ALTERED in str(error) or (target.subject.op.device.type == "cuda" and cuda.is_broken()):
             raise

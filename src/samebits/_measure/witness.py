@@ -8,7 +8,7 @@ import msgspec
 from torch import Tensor
 
 from samebits._base.bits import first_difference, same_bits
-from samebits._base.errors import KernelError
+from samebits._base.errors import KernelError, RankLost
 from samebits._base.gpus import emulated_gpu
 from samebits._checks.series import Series, Trial
 from samebits._measure.subject import OutOfTime, Subject, shared_rows
@@ -53,8 +53,8 @@ def shrink(subject: Subject, size: int, series: Series, found: Mismatch) -> Mism
                     return locate(trial, found.inputs, keys, a, b)
         except (NotImplementedError, OutOfTime):
             pass
-        except KernelError:
-            if not series.round:
+        except KernelError as error:
+            if not series.round or isinstance(error, RankLost):
                 raise
         return None
 
@@ -74,14 +74,15 @@ def witness_of(subject: Subject, check: str, found: Mismatch, where: str | None)
     """`where` names the subject, if it is not the case's own."""
     op, spec, trial = subject.op, subject.kernel.spec, found.trial
     case = f"{op.name}/{spec}/{op.dtype_name}/{shape_text(op.name, op.shape, replayable=True)}"
-    words = ["samebits", "replay", case, check, trial.base.text(), trial.other.text()]
+    base, other = op.explicit(trial.base), op.explicit(trial.other)
+    words = ["samebits", "replay", case, check, base.text(), other.text()]
     words += ["--device", op.device.type, *(["--realistic"] * (found.inputs == "realistic"))]
     words += ["--emulate", gpu] if (gpu := emulated_gpu()) else []
     return Witness(
         text=f"{found.place} changes {trial.change}" + (f", in {where}" if where else ""),
         inputs=found.inputs,
-        base=msgspec.to_builtins(trial.base),
-        other=msgspec.to_builtins(trial.other),
+        base=msgspec.to_builtins(base),
+        other=msgspec.to_builtins(other),
         column=found.column,
         values=found.values,
         command=shlex.join(words) if spec else None,

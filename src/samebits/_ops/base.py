@@ -126,6 +126,18 @@ class Op(ABC):
     def place(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).to(self.device)
 
+    def explicit(self, schedule: Schedule) -> Schedule:
+        """With what it leaves to this machine filled in, so that it means the same on another."""
+        return schedule
+
+    def untried(self, check: str) -> str | None:
+        """What the check has to leave out here, and why."""
+        return None
+
+    def on_any_rank(self, flag: bool) -> bool:
+        """Ranks that are timed together must decide together. This also brings them into step."""
+        return flag
+
     @abstractmethod
     def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
         """The schedule's kernel calls. Each must be run before the next is asked for."""

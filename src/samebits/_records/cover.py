@@ -37,8 +37,8 @@ def agreed_sizes(record: Record) -> dict[str, set[int]]:
     counted: defaultdict[str, set[int]] = defaultdict(set)
     same = {name: record.checks[name].counted for name in with_verdict(record, "same")}
     for name, sizes in same.items():
-        for what in sizes.keys() & _BROAD:
-            if what == "context" or name == "batch" or "batch" not in same:
+        for what in sizes.keys() & {*_BROAD, "ranks"}:
+            if what in ("context", "ranks") or name == "batch" or "batch" not in same:
                 counted[what].update(sizes[what])
     return counted
 

@@ -23,6 +23,7 @@ CHECKS = {
         CheckSpec("batch", "how many rows or requests share the call", "batching"),
         CheckSpec("position", "where in the batch a row sits", "batching"),
         CheckSpec("neighbours", "the other rows' values, magnitudes and lengths", "batching"),
+        CheckSpec("ranks", "how many tensor-parallel ranks share the sum", "parallel"),
         CheckSpec("padding", "masked entries before or after", "masking"),
         CheckSpec("cache", "decoding with a KV cache against one pass", "caching"),
         CheckSpec("chunk", "the size of prefill chunks; a reused prefix", "caching"),

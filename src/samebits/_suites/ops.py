@@ -98,6 +98,17 @@ _TABLE = (
         ours=_OURS,
         decoder="layer",
     ),
+    OpSpec(
+        name="tp_matmul",
+        signature="fn(a[M,K/R], b[K/R,N], group)",
+        source="samebits._ops.tp_matmul:TPMatmul",
+        checks=("rerun", "batch", "position", "neighbours", "ranks"),
+        keys=("k", "n"),
+        default_shape="smollm2-135m,layer=down",
+        of_model=_weight_sizes,
+        output_shape=_product_shape,
+        ours=("cpu", "triton"),
+    ),
     *(
         OpSpec(
             name=name,
@@ -153,6 +164,7 @@ _TABLE = (
     ),
 )
 OPS = {op.name: op for op in _TABLE}
+DECODER_OPS = tuple(op.name for op in _TABLE if op.decoder)
 DECODER_PARTS = tuple(op.name for op in _TABLE if op.decoder in ("layer", "sampler"))
 
 

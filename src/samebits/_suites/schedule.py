@@ -43,6 +43,8 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     rejected: _Count = 0
 
     threads: Annotated[int, Meta(ge=1, le=256)] | None = None
+    ranks: Annotated[int, Meta(ge=0, le=256)] = 0  # that share K; 0 for the op's usual number
+    rank: _Count = 0  # whose result is read
     process: bool = False
     graph: bool = False
     # The kernel starts afresh, and its first call has this many rows or requests, and tokens.

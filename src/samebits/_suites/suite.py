@@ -17,7 +17,7 @@ from samebits._base.files import read_text
 from samebits._suites.case import Case, Sweep, parse_sweep
 from samebits._suites.checks import CHECKS
 from samebits._suites.dtypes import FLOATS, dtype_name
-from samebits._suites.ops import OPS, checks_of
+from samebits._suites.ops import DECODER_OPS, OPS, checks_of
 from samebits._suites.shapes import Shape, fits, parse_spec, resolve_shape
 
 # (op, dtype, what the user wrote) to the names of the kernels meant
@@ -106,6 +106,17 @@ def load_suite(name: str) -> Suite:
     return Suite(path.stem, top.get("description", ""), top.get("device"), path.parent, groups)
 
 
+def with_ops(suite: Suite, ops: Sequence[str]) -> Suite:
+    """A default suite, to which each op that it leaves out is added as its first table's are."""
+    first, added = suite.groups[0], []
+    for op in (OPS[known("op", name, OPS)] for name in ops):
+        if not any(op.name in group.op for group in suite.groups):
+            kernels = ["cpu" if name == "portable" else name for name in first.kernel]
+            shapes = [spec for spec in first.shape if fits(op.name, spec)]
+            added.append(replace(first, op=[op.name], kernel=kernels, shape=shapes))
+    return replace(suite, groups=suite.groups + added)
+
+
 def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
     for key in table:
         known("key in a [[case]]", key, [*_LISTS, "sweep"])
@@ -126,7 +137,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
         raise UsageError("sweep must be a table")
     sweep = parse_sweep(sweeps[0] | sweeps[1])
     return Group(
-        op=[known("op", op, OPS) for op in listed("op", [op for op in OPS if OPS[op].decoder])],
+        op=[known("op", op, OPS) for op in listed("op", DECODER_OPS)],
         kernel=listed("kernel", ["torch", "portable"]),
         gpu_kernel=listed("gpu_kernel"),
         dtype=[dtype_name(dtype) for dtype in listed("dtype", FLOATS)],

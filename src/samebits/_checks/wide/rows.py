@@ -2,10 +2,12 @@
 
 from functools import partial
 
+from samebits._checks.parallel import more_ranks
 from samebits._checks.series import Round, Series
 from samebits._checks.wide import shared
 from samebits._checks.wide.shared import after, bands, crowded, growing, moved
 from samebits._ops.rows import RowOp
+from samebits._ops.tp_matmul import TPMatmul
 from samebits._suites.case import Sweep, ladder
 from samebits._suites.schedule import Schedule
 
@@ -35,6 +37,15 @@ def position(op: RowOp, sweep: Sweep) -> list[Series]:
 
 def neighbours(op: RowOp, sweep: Sweep) -> list[Series]:
     return [crowded((sweep.wide_batch // 4 + 1, sweep.wide_batch), op.repeating, "M = {}")]
+
+
+def ranks(op: TPMatmul, sweep: Sweep) -> list[Series]:
+    """An all-reduce changes its algorithm with the size of the message."""
+    return [
+        more_ranks(op, op.repeating(size), rank, Round.EDGES)
+        for size in ladder(min(1024, sweep.wide_batch), sweep.wide_batch)
+        for rank in (0, 1)
+    ]
 
 
 def rerun(op: RowOp, sweep: Sweep) -> list[Series]:

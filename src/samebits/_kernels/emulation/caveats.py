@@ -11,24 +11,24 @@ _STOCK_INTERPRETER = (
 )
 _NO_LAUNCH = "no Triton kernel ran, so these are the CPU's own bits"
 
-_noted: set[str] = set()
+noted: set[str] = set()
 launched: set[str] = set()  # the names of the kernels that have run
 
 
 def note(text: str) -> None:
-    if text not in _noted:
+    if text not in noted:
         warnings.warn(text, stacklevel=1)
-        _noted.add(text)
+        noted.add(text)
 
 
 def forget_caveats() -> None:
-    _noted.clear()
+    noted.clear()
     launched.clear()
 
 
 def caveat(suspect: bool) -> str | None:
     """For all that ran since `forget_caveats`. `suspect` says that it differed or was wrong."""
     if emulated_gpu():
-        return "; ".join(sorted(_noted)) or (None if launched else _NO_LAUNCH)
+        return "; ".join(sorted(noted)) or (None if launched else _NO_LAUNCH)
     interpreted = interpreting_triton() and "triton.runtime.interpreter" in sys.modules
     return _STOCK_INTERPRETER if suspect and interpreted else None

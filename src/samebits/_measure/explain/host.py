@@ -9,6 +9,7 @@ from samebits._checks.batching import _uses
 from samebits._kernels.emulation import caveat
 from samebits._kernels.registry import find_kernel
 from samebits._measure.case import why_refused
+from samebits._measure.child import Child
 from samebits._measure.explain.findings import Brief, Recovered, Sighting
 from samebits._measure.explain.orders import OrderFinder, row_prints
 from samebits._measure.subject import Subject
@@ -31,7 +32,7 @@ class ExplainHost:
         self._case = Case(op, found.name, dtype, shape, ("batch",), _up_to(1))
         if reason := why_refused(self._case, found, place):
             raise UsageError(f"cannot explain {self._case.id}: {reason}")
-        self._subject = Subject(make_op(op, shape, dtype, place), found)
+        self._subject = Subject(make_op(op, shape, dtype, place), found, Child())
         self._uses = _uses(self._subject.op, Sweep(), [1])
         self._finder = OrderFinder(self._subject) if op == "matmul" else None
 
