@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from samebits._base.errors import UsageError
+from samebits._base.errors import KernelError, UsageError
 from samebits._measure.case import Run, measure, why_refused
 from samebits._measure.child import Child
+from samebits._measure.function.subjects import make_subject
 from samebits._measure.plan import plan
-from samebits._ops import make_op
 from samebits._records.environment import describe_env, machine_name, pick_device
 from samebits._suites.suite import Selection, load_suite
 
@@ -37,8 +37,12 @@ def pytest_generate_tests(metafunc):
             skip = pytest.mark.skip(reason=reason)
             parameters.append(pytest.param(case.id, None, id=case.id, marks=skip))
             continue
-        op = make_op(case.op, case.shape, case.dtype, device)
-        for workload in op.workloads(case.sweep, kernel.serving):
+        try:
+            workloads = make_subject(case, kernel, device).op.workloads(case.sweep, kernel.serving)
+        except (KernelError, UsageError, NotImplementedError):  # a function's record will say why
+            parameters.append(pytest.param(case.id, None, id=case.id))
+            continue
+        for workload in workloads:
             name = f"{case.id}/{workload.label.replace(' ', '-')}"  # -k cannot match a space
             parameters.append(pytest.param(case.id, workload.label, id=name))
     # Plain ids, since pytest-benchmark saves the parameters as JSON.

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from samebits._kernels.caller import Caller
+from samebits._measure.function.subjects import make_subject
 from samebits._measure.timing import timed_call
-from samebits._ops import make_op
 from samebits._records.environment import interpreting_triton
 from samebits._records.record import broken_claims
 from samebits._records.wording import accuracy_problem, shape_of, witness_lines
@@ -38,10 +37,11 @@ def test_case(benchmark, measured, device, case_id, label):
 
     if interpreting_triton():
         pytest.skip("times mean nothing while Triton's interpreter is on")
-    op = make_op(case.op, case.shape, case.dtype, device)
+    subject = make_subject(case, kernel, device)
+    op = subject.op
     workload = next(own for own in op.workloads(case.sweep, kernel.serving) if own.label == label)
     try:
-        call = timed_call(op, Caller(kernel, guarded=False), workload)
+        call = timed_call(op, subject.bare_caller, workload)
     except NotImplementedError as refusal:
         pytest.skip(f"the kernel declines this workload: {refusal}")
 

@@ -76,9 +76,9 @@ class Accuracy(_Measured):
     unit = "relative error"
 
     def track_fp64_error(self, records, case):
-        if self.record.error is None:
+        if self.record.accurate is False and self.record.error is None:
             raise RuntimeError("some outputs are not finite")
-        return self.record.error
+        return _or_skipped(self.record.error)  # a function need have no reference
 
 
 class Time(_Measured):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from samebits._api import assert_same_bits, check
+from samebits._api import assert_invariant, assert_same_bits, check, check_function
 from samebits._invariant import Coverage, invariant
 from samebits._kernels.declare import declare
 from samebits._kernels.emulation import emulate
@@ -24,8 +24,10 @@ __all__ = [
     "Record",
     "Timing",
     "Witness",
+    "assert_invariant",
     "assert_same_bits",
     "check",
+    "check_function",
     "declare",
     "emulate",
     "invariant",

@@ -67,8 +67,12 @@ def _block_difference(a: Tensor, b: Tensor) -> Difference:
         differing,
         nonfinite,
         float((a.double() - b.double()).abs_().max()),
-        int((_rank(a) - _rank(b)).abs_().max()),
+        ulps_apart(a, b),
     )
+
+
+def ulps_apart(a: Tensor, b: Tensor) -> int:
+    return int((_rank(a) - _rank(b)).abs_().max())
 
 
 def _rank(x: Tensor) -> Tensor:

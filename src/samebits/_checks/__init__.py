@@ -28,4 +28,6 @@ def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
             return "applies to CUDA GPUs"
         case "paged" if not kernel.serving:
             return "applies to kernels that take a paged cache"
+        case "variants" if not (kernel.example and kernel.example.variants):
+            return "applies to a function that is given variants"
     return None

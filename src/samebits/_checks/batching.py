@@ -53,7 +53,8 @@ def _uses(op: Op, sweep: Sweep, sizes: Sequence[int]) -> list[_Use]:
 
 def batch(op: Op, sweep: Sweep) -> list[Series]:
     def trial(use: _Use, start: int, size: int) -> Trial:
-        base = use.at(op, start).but(count=op.compared(max(use.sizes) if start == 1 else size))
+        most = max(use.sizes) if start == op.smallest else size
+        base = use.at(op, start).but(count=op.compared(most))
         change = f"when {use.letter} goes from {start} to {size}"
         return Trial(f"{change} ({use.context})" if use.context else change, base, use.at(op, size))
 
@@ -62,7 +63,7 @@ def batch(op: Op, sweep: Sweep) -> list[Series]:
         return Trial(step.change, step.base.but(count=step.other.count), step.other)
 
     return [
-        Series(use.sizes, partial(trial, use, 1), 2, partial(adjacent, use))
+        Series(use.sizes, partial(trial, use, op.smallest), op.smallest + 1, partial(adjacent, use))
         for use in _uses(op, sweep, sweep.batch)
     ]
 

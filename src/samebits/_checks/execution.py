@@ -50,16 +50,16 @@ def graph(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Serie
 
 
 def layout(op: Op, sweep: Sweep) -> list[Series]:
-    def applies(operand: str, name: str) -> bool:
-        if operand == "weight":  # a vector
+    def applies(axes: int, name: str) -> bool:
+        if axes == 1:
             return name in ("offset", "strided")
         return name != "interleaved" or op.name == "attention"
 
     return [
         series
-        for operand in op.operands
+        for operand, axes in op.layouts().items()
         for name, text in LAYOUTS.items()
-        if applies(operand, name)
+        if applies(axes, name)
         for series in _in_each_phase(
             op.phases(sweep), f"when {operand} {text}", layout=f"{operand}:{name}"
         )

@@ -40,9 +40,11 @@ def command(
     from samebits._cli.render.output import check_page_name
     from samebits._measure.explain.driver import explain
     from samebits._suites.dtypes import dtype_name
-    from samebits._suites.ops import OPS
+    from samebits._suites.ops import FUNCTION, OPS
     from samebits._suites.shapes import resolve_shape
 
+    if op == FUNCTION:
+        raise UsageError("explain takes a built-in op; for a function, see its batch witness")
     spec, precision = OPS[known("op", op, OPS)], dtype_name(dtype)
     known(f"{op} dtype", precision, spec.dtypes)
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)

@@ -67,6 +67,7 @@ def command(
     from samebits._measure.runner import TimeBox, run_cases
     from samebits._suites import shards
     from samebits._suites.kernel_specs import split_outside_paths
+    from samebits._suites.ops import FUNCTION
     from samebits._suites.suite import Selection, load_suite, with_ops
 
     for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
@@ -83,7 +84,8 @@ def command(
     loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
     kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
     chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
-    loaded = loaded if suite is not None else with_ops(loaded, chosen.op)
+    # No shipped suite can list a user's function, but each has a sweep for it.
+    loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
     part = shards.parse_shard(shard)
     ops = chosen.op or [name for group in loaded.groups for name in group.op]
     if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:

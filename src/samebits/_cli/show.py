@@ -55,6 +55,8 @@ def _show(record: Record) -> None:
         say(f"error against fp64: {figure(record.error)}, within the bound of {bound}", indent=2)
     elif record.accuracy:
         say(accuracy_problem(record), "bold red", indent=2)
+    elif record.op == "function":
+        say("accuracy: not judged, since it has no reference", indent=2)
     if record.max_logit_drift is not None:
         say(f"max logit drift: {figure(record.max_logit_drift)}", indent=2)
     if note := drift_note(record):

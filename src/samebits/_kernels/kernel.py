@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from samebits._base.gpus import emulated_gpu
 from samebits._base.pulse import beat
 from samebits._suites.dtypes import FLOATS
+
+if TYPE_CHECKING:
+    from samebits._kernels.example import Example
 
 Function = Callable[..., Tensor]
 
@@ -36,6 +39,8 @@ class Kernel:
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
     spec: str | None = None  # how another process can find it
+    # For the op `function`. Until it has one, `function` is the builder that gives it one.
+    example: "Example | None" = None
 
     def unavailable(self, device: torch.device, dtype: str | None = None) -> str | None:
         if device.type not in self.devices and not (self.emulable and emulated_gpu()):

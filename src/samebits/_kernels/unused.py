@@ -5,12 +5,14 @@ functions and objects of the kernel's own module, which is where an autotuner ke
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
+
+from torch import Tensor, nn
 
 from samebits._kernels.kernel import Kernel
 
@@ -22,20 +24,42 @@ def with_own_state(kernel: Kernel) -> Kernel | None:
     function = kernel.function
     if function is None or (kernel.name == kernel.spec and ":" not in kernel.name):
         return None
-    inner = function.func if isinstance(function, partial) else function
     try:
-        twin = _Copier(getattr(inner, "__module__", None)).copied(function)
+        twin = _Copier(function).copied(function)
     except Exception:  # an object may refuse to be copied, in any way
         return None
     return None if twin is function else replace(kernel, function=twin)
 
 
+def with_tensors(convert: Callable[[Tensor], Tensor], thing: Any) -> Any:
+    """A copy of an argument or a function, with each tensor that it holds converted."""
+    return convert(thing) if isinstance(thing, Tensor) else _Copier(thing, convert).copied(thing)
+
+
+def tensors_in(thing: Any) -> list[Tensor]:
+    """Those that `with_tensors` reaches."""
+    found: list[Tensor] = []
+
+    def note(x: Tensor) -> Tensor:
+        found.append(x)
+        return x
+
+    try:
+        with_tensors(note, thing)
+    except Exception:
+        return []
+    return found
+
+
 class _Copier:
-    def __init__(self, module: str | None) -> None:
-        self.module = module
+    def __init__(self, root: Any, convert: Callable[[Tensor], Tensor] | None = None) -> None:
+        inner = root.func if isinstance(root, partial) else root
+        self.module, self.convert = getattr(inner, "__module__", None), convert
         self.twins: dict[int, Any] = {}
 
     def copied(self, thing: Any) -> Any:
+        if self.convert and isinstance(thing, Tensor):
+            return self.convert(thing)
         if id(thing) in self.twins:
             return self.twins[id(thing)]
         if type(thing) is FunctionType:
@@ -46,7 +70,10 @@ class _Copier:
             return partial(*self.copied((thing.func, *thing.args)), **self.copied(thing.keywords))
         if type(thing) is tuple:
             return tuple(map(self.copied, thing))
+        if isinstance(thing, tuple) and hasattr(thing, "_make"):
+            return thing._make(map(self.copied, thing))
         own = type(thing) is SimpleNamespace or type(thing).__module__ == self.module
+        own |= bool(self.convert) and (isinstance(thing, nn.Module) or is_dataclass(thing))
         container = isinstance(thing, dict | list | set) and len(thing) <= _MOST
         # An object that frees something when it dies must not have a twin that frees it again.
         if not (own or container) or isinstance(thing, type) or hasattr(thing, "__del__"):
@@ -58,6 +85,9 @@ class _Copier:
             twin.update({key: self.copied(value) for key, value in thing.items()})
         elif twin is not thing and hasattr(thing, "__dict__"):
             vars(twin).update({key: self.copied(value) for key, value in vars(thing).items()})
+        elif twin is not thing and is_dataclass(thing):  # with slots, and maybe frozen
+            for name in (field.name for field in fields(thing)):
+                object.__setattr__(twin, name, self.copied(getattr(thing, name)))
         return twin
 
     def _function(self, function: FunctionType) -> FunctionType:

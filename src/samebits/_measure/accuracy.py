@@ -87,7 +87,7 @@ class AccuracyJudge:
             values = rows_of(outputs.values, block)
             exact, plain_error = self._reference([keys[row] for row in block])
             self.torch_error = max(self.torch_error, plain_error)
-            nonfinite, error = count_nonfinite(values), float(_row_errors(values, exact).max())
+            nonfinite, error = count_nonfinite(values), float(row_errors(values, exact).max())
             if not self.nonfinite and (nonfinite or error > self.error or not self.worst):
                 self.worst = schedule.text() + (f", in {self.where}" if self.where else "")
             self.error = max(self.error, error)
@@ -118,7 +118,7 @@ class AccuracyJudge:
         if missing := [key for key, known in found.items() if known is None]:
             with with_flags(**FULL_PRECISION):
                 exact = op.reference(missing, "fp64")
-                errors = _row_errors(op.reference(missing, self.precision), exact).tolist()
+                errors = row_errors(op.reference(missing, self.precision), exact).tolist()
             for key, row, error in zip(missing, exact, errors, strict=True):
                 found[key] = row, error
                 held.put((key, self.precision), (row, error), row.nbytes)
@@ -127,14 +127,13 @@ class AccuracyJudge:
 
     def result(self) -> tuple[bool, float | None, Accuracy]:
         """Whether the kernel is accurate, its error, and the details."""
-        multiple = _MULTIPLES.get(self.precision, _MULTIPLE) * (_WIDE_SLACK if self.wide else 1)
         # fp8's noise would hide a wrong scale. Among few elements, the noise is a scale too.
         gain = self._along / self._exact if self._exact and not self.nonfinite else 1.0
         skewed = abs(gain - 1) > _FP8_GAIN + self.torch_error / max(self._elements, 1) ** 0.5
         details = Accuracy(
             precision=self.precision,
             torch_error=self.torch_error,
-            bound=self.torch_error * multiple,
+            bound=self.torch_error * multiple_for(self.precision, self.wide),
             nonfinite=self.nonfinite,
             worst=self.worst,
             gain=gain if skewed else None,
@@ -144,12 +143,16 @@ class AccuracyJudge:
         return self.error <= details.bound and not skewed, self.error, details
 
 
+def multiple_for(precision: str, wide: bool) -> float:
+    return _MULTIPLES.get(precision, _MULTIPLE) * (_WIDE_SLACK if wide else 1)
+
+
 def _lowest_precision(kernel: Kernel) -> str | None:
     declared = {each.precision for each in (kernel, *kernel.parts.values())}
     return next((precision for precision in reversed(PRECISIONS) if precision in declared), None)
 
 
-def _row_errors(values: Tensor, exact: Tensor) -> Tensor:
+def row_errors(values: Tensor, exact: Tensor) -> Tensor:
     """‖values − exact‖ / ‖exact‖ for each row, or 0 where that is not finite."""
     size = exact.norm(dim=1)
     # A narrow row can come out near zero by chance, which says nothing of the kernel.

@@ -10,19 +10,22 @@ from typing import Any
 import msgspec
 import torch
 
-from samebits._base.errors import KernelError, Unsupported, describe, root_traceback
+from samebits._base.errors import KernelError, Unsupported, UsageError, describe, root_traceback
 from samebits._base.flags import with_flags
 from samebits._base.gpus import emulated_gpu, interpreting_triton
 from samebits._base.ranks import why_no_ranks
 from samebits._kernels.emulation import caveat, forget_caveats
+from samebits._kernels.example import builder_options
 from samebits._kernels.kernel import Kernel
 from samebits._measure.checking import run_checks
 from samebits._measure.child import Child
 from samebits._measure.drift import decoder_for, drift_in_decoder
+from samebits._measure.function.subjects import make_subject
 from samebits._measure.speculation import speculate
 from samebits._measure.subject import Subject
 from samebits._measure.timing import ceilings, time_workloads
 from samebits._ops import forget_inputs, make_op
+from samebits._ops.base import Op
 from samebits._ops.tp_matmul import TPMatmul
 from samebits._ops.verify import Verify
 from samebits._records.build import new_record
@@ -31,7 +34,9 @@ from samebits._records.environment import describe_env, memory_limit
 from samebits._records.files import new_run_id
 from samebits._records.record import Record
 from samebits._suites.case import Case, Sweep
+from samebits._suites.ops import FUNCTION
 
+MISDESCRIBED = "cannot check it: "  # how a reason begins if the mistake is the caller's
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
 
 
@@ -50,12 +55,19 @@ def why_refused(case: Case, kernel: Kernel, device: torch.device) -> str | None:
     """Why the case cannot be measured here. This draws no inputs, so it is quick."""
     if reason := kernel.unavailable(device, case.dtype):
         return reason
-    op = make_op(case.op, case.shape, case.dtype, device)
-    if isinstance(op, TPMatmul) and (reason := why_no_ranks(device.type)):
+    if case.op != FUNCTION:
+        return _why_unfit(make_op(case.op, case.shape, case.dtype, device), case.sweep)
+    if kernel.function and not kernel.example:
+        builder_options(kernel.function, kernel.name, case.shape.sizes)
+    return None  # its size is known only once it has been called
+
+
+def _why_unfit(op: Op, sweep: Sweep) -> str | None:
+    if isinstance(op, TPMatmul) and (reason := why_no_ranks(op.device.type)):
         return reason
-    decoder = decoder_for(op, case.sweep)
-    needed = op.memory(case.sweep) + (decoder.memory(case.sweep) if decoder else 0)
-    limit = memory_limit(device)
+    decoder = decoder_for(op, sweep)
+    needed = op.memory(sweep) + (decoder.memory(sweep) if decoder else 0)
+    limit = memory_limit(op.device)
     if needed > _MEMORY_SHARE * limit:
         return (
             f"too large: it needs an estimated {needed / 2**30:,.1f} GiB of memory, and a case may "
@@ -72,9 +84,11 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
         results = {"status": "skipped", "reason": reason}
     else:
         forget_caveats()
-        subject = Subject(make_op(case.op, case.shape, case.dtype, run.device), kernel, run.child)
+        subject = None
         try:
             with with_flags(), torch.inference_mode(False), torch.no_grad():
+                subject = make_subject(case, kernel, run.device, run.child)
+                kernel = subject.kernel
                 results |= _measure(subject, case, run)
             if results["timings"]:
                 peak = ceilings(run.device, subject.op.dtype)
@@ -117,6 +131,8 @@ def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **resu
 
 def _crash(error: Exception) -> dict[str, Any]:
     reason = describe(error)
+    if isinstance(error, UsageError):
+        return {"status": "error", "reason": _printable(f"{MISDESCRIBED}{reason}")}
     if not isinstance(error, KernelError):
         reason = f"samebits itself failed, outside the kernel: {reason}"
     return {"status": "error", "reason": _printable(reason), "traceback": root_traceback(error)}
@@ -130,6 +146,8 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     op, sweep, start = subject.op, case.sweep, time.monotonic()
     deadline = start + (run.seconds or math.inf)
     run.on_stage("inputs")
+    if case.op == FUNCTION and (reason := _why_unfit(op, op.fitted(sweep))):
+        raise Unsupported(reason)
     results = run_checks(subject, case, deadline, run.on_stage)
     results["timings"] = ()
     subject.deadline = math.inf
@@ -149,12 +167,13 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
         results["timings"] = time_workloads(subject, sweep)
     subject.caller.check_weights()
 
-    suspect = not results["accurate"] or any(check.verdict == "differs" for check in checks)
+    suspect = results["accurate"] is False or any(check.verdict == "differs" for check in checks)
     cut = late or (run.seconds and any(check.cut for check in checks))
     notes = [
         cut and f"cut at its limit of {run.seconds:.3g} s",
         interpreting_triton() and "not timed, because Triton's interpreter is on",
         caveat(suspect),
+        results.get("reason"),
     ]
     return results | {"reason": "; ".join(note for note in notes if note) or None}
 

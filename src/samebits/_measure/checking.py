@@ -7,11 +7,14 @@ from typing import Any
 from samebits._base.bits import digest
 from samebits._checks import why_skipped
 from samebits._measure.accuracy import AccuracyJudge
+from samebits._measure.function.reference import ReferenceJudge
+from samebits._measure.function.subjects import limited
 from samebits._measure.subject import Subject
 from samebits._measure.targets import Target, targets_of
 from samebits._measure.verdicts import Tally, run_basic
 from samebits._measure.wide import allowance, run_wide
 from samebits._ops.base import Op
+from samebits._ops.function import FunctionOp
 from samebits._ops.sequences import SequenceOp, ending_at
 from samebits._ops.tp_matmul import TPMatmul
 from samebits._records.record import CheckResult
@@ -58,6 +61,9 @@ def run_checks(
         check: CheckResult(verdict="skipped", reason=reason) if reason else tallies[check].result()
         for check, reason in skipped.items()
     }
+    if isinstance(op, FunctionOp) and isinstance(own.judge, ReferenceJudge):
+        results["checks"], notes = limited(op, results["checks"], own.judge.unjudged())
+        results["reason"] = "; ".join(notes)
     results["accurate"], results["error"], results["accuracy"] = _accuracy(targets)
     return results | {"max_logit_drift": own.meter and own.meter.drift}
 
@@ -76,7 +82,7 @@ def _accuracy(targets: list[Target]) -> tuple[Any, ...]:
         judge for each in targets if not each.added for judge in (each.judge, each.wide_judge)
     ]
     verdicts = [judge.result() for judge in judges]
-    return next((verdict for verdict in verdicts if not verdict[0]), verdicts[0])
+    return next((verdict for verdict in verdicts if verdict[0] is False), verdicts[0])
 
 
 def _output_digest(subject: Subject, judge: AccuracyJudge) -> str:
@@ -98,5 +104,7 @@ def signature(op: Op) -> list[Schedule]:
     if isinstance(op, SequenceOp):
         context = op.shape["context"]
         return [ending_at(context, 1), ending_at(context, 5), ending_at(8, 8)]
+    if isinstance(op, FunctionOp):
+        return [Schedule(count=op.example.rows, batch=op.example.rows)]
     # One rank goes first, so that it alone compiles what a cache then gives to the others.
     return [Schedule(count=2, ranks=int(isinstance(op, TPMatmul))), Schedule(count=16, batch=16)]

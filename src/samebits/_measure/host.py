@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import chdir
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,10 @@ class CaseHost:
         kernel = self._kernel(case) if loaded else Kernel(case.op, case.kernel)
         return record_of(case, kernel, self._device, run, status="error")
 
-    def measure(self, case: Case, run: str) -> tuple[Record, bool]:
+    def measure(self, case: Case, run: str, seconds: float) -> tuple[Record, bool]:
         """The record, and whether the case has spoilt this process for the next."""
-        record = measure(case, self._kernel(case), Run(self._device, self._child, run, beat))
+        limit = seconds if seconds < inf else None
+        record = measure(case, self._kernel(case), Run(self._device, self._child, run, beat, limit))
         if record.status == "error" or (self._device.type == "cuda" and cuda.is_broken()):
             return record, True
         return record, global_state.has_changed(self._state, self._device) if self._state else False

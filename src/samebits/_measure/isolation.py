@@ -90,7 +90,7 @@ class Isolation:
             self._load([case], cut)
             self._has_run |= _code_of(case)
             record = self._call(cut, "blank", case, run)  # now with the kernel's claims
-            record, spoilt = self._call(cut, "measure", case, run, on_stage=note)
+            record, spoilt = self._call(cut, "measure", case, run, seconds, on_stage=note)
         except WorkerLost as lost:
             self.close()
             return _failed(record, lost, stage)

@@ -3,22 +3,26 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from samebits._base.bits import Difference, difference
-from samebits._base.errors import UsageError, describe, known
+import torch
+
+from samebits._base.bits import Difference
+from samebits._base.errors import Unsupported, UsageError, describe, known
 from samebits._checks import why_skipped
 from samebits._checks.series import Trial
+from samebits._kernels.kernel import Kernel
 from samebits._kernels.registry import find_kernel
 from samebits._measure.case import why_refused
 from samebits._measure.checking import signature
 from samebits._measure.child import Child
+from samebits._measure.function.subjects import make_subject
+from samebits._measure.function.widening import WIDENED, widened
 from samebits._measure.subject import Subject, shared_rows
 from samebits._measure.witness import Mismatch, locate
-from samebits._ops import make_op
 from samebits._ops.base import Op
 from samebits._records.environment import memory_limit, pick_device
 from samebits._suites.case import Case, Sweep, split_case
 from samebits._suites.dtypes import dtype_name
-from samebits._suites.ops import OPS, checks_of
+from samebits._suites.ops import FUNCTION, OPS, checks_of
 from samebits._suites.schedule import Inputs, Schedule
 from samebits._suites.shapes import resolve_shape
 
@@ -41,18 +45,21 @@ def replay(
     parts = split_case(text)
     if parts is None:
         raise UsageError(f"a case is op/kernel/dtype/shape, not {text!r}")
-    op, dtype = known("op", parts["op"], OPS), dtype_name(parts["dtype"])
+    op, dtype = known("op", parts["op"], OPS), dtype_name(parts["dtype"].removesuffix(WIDENED))
     known(f"{op} check", check, checks_of(op))
     kernel, device = find_kernel(op, parts["kernel"], dtype), pick_device(wanted)
     case = Case(
         op, parts["kernel"], dtype, resolve_shape(op, parts["shape"]), (check,), _sweep(base, other)
     )
-    reason = why_refused(case, kernel, device) or why_skipped(check, kernel, device)
-    made = make_op(op, case.shape, dtype, device)
-    if reason or (reason := _why_impossible(made, base, other)):
-        raise UsageError(f"cannot replay {check} for {text}: {reason}")
-    with Child() as child:
-        subject = Subject(made, kernel, child)
+    with Child() as child, torch.no_grad():
+        try:
+            subject = _subject(case, kernel, device, child, parts["dtype"].endswith(WIDENED))
+            kernel, made = subject.kernel, subject.op
+            reason = why_skipped(check, kernel, device) or _why_impossible(made, base, other)
+        except NotImplementedError as refusal:
+            reason = describe(refusal)
+        if reason:
+            raise UsageError(f"cannot replay {check} for {text}: {reason}")
         if other.first_batch:  # the base side must begin as it did when it was measured
             with suppress(NotImplementedError):
                 subject.outputs(inputs, signature(made)[0])
@@ -62,12 +69,23 @@ def replay(
                 keys, a, b = shared_rows(first, subject.outputs(inputs, other))
                 if not keys:
                     raise UsageError("the two schedules share no row, so nothing can be compared")
-                if (found := difference(a, b)).differing:
+                if (found := made.difference(a, b)).differing:
                     break
         except NotImplementedError as refusal:
             raise UsageError(f"the kernel declines this schedule: {describe(refusal)}") from None
-    mismatch = locate(Trial("", base, other), inputs, keys, a, b) if found.differing else None
+    mismatch = locate(made, Trial("", base, other), inputs, keys, a, b) if found.differing else None
     return Replayed(found, mismatch, tries, check in kernel.claims)
+
+
+def _subject(case: Case, kernel: Kernel, device: torch.device, child: Child, wide: bool) -> Subject:
+    if reason := why_refused(case, kernel, device):
+        raise Unsupported(reason)
+    subject = make_subject(case, kernel, device, child)
+    if not wide:
+        return subject
+    if case.op == FUNCTION and (found := widened(subject)):
+        return found
+    raise Unsupported("it has no 16-bit arguments to widen")
 
 
 def _sweep(*schedules: Schedule) -> Sweep:

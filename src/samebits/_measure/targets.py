@@ -5,15 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from samebits._base.errors import KernelError, describe
+from samebits._base.errors import KernelError, Unsupported, describe
 from samebits._checks import series_of, why_skipped
 from samebits._checks.series import Round, Series
 from samebits._checks.wide import wide_series_of
 from samebits._checks.wide.shared import growing
 from samebits._measure.accuracy import AccuracyJudge
 from samebits._measure.drift import DriftMeter
+from samebits._measure.function import widening
+from samebits._measure.function.reference import ReferenceJudge
 from samebits._measure.subject import Subject
 from samebits._ops import new_op
+from samebits._ops.function import FunctionOp
 from samebits._ops.rows import RowOp
 from samebits._ops.sequences import SequenceOp
 from samebits._ops.verify import Verify
@@ -31,21 +34,23 @@ class Target:
     added: bool = False  # nobody asked for this shape
     decoder: Verify | None = None  # which the kernel is a part of
     meter: DriftMeter | None = None
+    label: str | None = None  # where its shape does not tell it from the case's own
+    widened: "Target | None" = None
     judge: AccuracyJudge = field(init=False)
     wide_judge: AccuracyJudge = field(init=False)
 
     def __post_init__(self) -> None:
         # A sampler is given fp32, but need be no more exact than the logits were.
         dtype = self.decoder.dtype if self.decoder else None
-        self.judge = AccuracyJudge(self.subject, self.name, dtype)
-        self.wide_judge = AccuracyJudge(self.subject, self.name, dtype, wide=True)
+        judge = ReferenceJudge if isinstance(self.subject.op, FunctionOp) else AccuracyJudge
+        self.judge = judge(self.subject, self.name, dtype)
+        self.wide_judge = judge(self.subject, self.name, dtype, wide=True)
 
     @property
     def name(self) -> str | None:
         op = self.subject.op
-        return (
-            f"{op.name} at {shape_text(op.name, op.shape)}" if self.added or self.decoder else None
-        )
+        other = self.added or self.decoder
+        return f"{op.name} at {shape_text(op.name, op.shape)}" if other else self.label
 
     def own_check(self, check: str) -> str:
         """To an op that takes rows, drafts and chunks are only a larger batch."""
@@ -98,8 +103,9 @@ def _rows_in(check: str, decoder: Verify, sweep: Sweep) -> list[int]:
 
 def targets_of(subject: Subject, sweep: Sweep) -> list[Target]:
     """The first is the subject itself. Call this before the kernel's first call."""
-    own = Target(subject, sweep, meter=DriftMeter(subject.op))
-    targets = [own, *_parts(subject, sweep)]
+    sweep = subject.op.fitted(sweep)
+    own = Target(subject, sweep, meter=DriftMeter(subject.op), widened=_widened(subject, sweep))
+    targets = [own, *_parts(subject, sweep), *filter(None, [own.widened])]
     if sweep.is_wide and sweep.wide_shapes:
         targets += [added for target in targets for added in _added(target)]
     return targets
@@ -124,6 +130,16 @@ def _parts(subject: Subject, sweep: Sweep) -> Iterator[Target]:
             shape = resolve_shape(name, shapes.get(name, {"width": sizes["vocab"]}))
             alone = new_op(name, shape, "fp32" if sampler else op.dtype_name, op.device)
             yield Target(Subject(alone, part, subject.child), sweep, sampler, decoder=op)
+
+
+def _widened(subject: Subject, sweep: Sweep) -> Target | None:
+    if isinstance(subject.op, FunctionOp):
+        try:
+            if wide := widening.widened(subject, sweep.widen_args):
+                return Target(wide, sweep, label=widening.NAME)
+        except Unsupported as refusal:
+            subject.op.not_widened = str(refusal)
+    return None
 
 
 def _added(target: Target) -> Iterator[Target]:

@@ -88,16 +88,17 @@ def time_workloads(subject: Subject, sweep: Sweep) -> tuple[Timing, ...]:
     op, kernel = subject.op, subject.kernel
     if subject.team and isinstance(op, TPMatmul):
         return subject.team.timings(op, kernel, sweep)
-    baseline = Caller(find_kernel(op.name, "torch", op.dtype_name), guarded=False)
+    stock = None if kernel.example else find_kernel(op.name, "torch", op.dtype_name)
+    baseline = stock and Caller(stock, guarded=False)
     timings = []
     for workload in op.workloads(sweep, kernel.serving):
         try:
             contenders = [_Contender(kernel, timed_call(op, subject.bare_caller, workload))]
         except NotImplementedError:
             continue
-        if kernel is not baseline.kernel and workload.comparable:
+        if baseline and kernel is not stock and workload.comparable:
             contenders += _rival(op, baseline, workload)
-        timings.append(_time(op, workload, contenders, sweep.timed_seconds, baseline.kernel))
+        timings.append(_time(op, workload, contenders, sweep.timed_seconds, stock))
     return tuple(timings)
 
 
@@ -110,7 +111,7 @@ def _rival(op: Op, baseline: Caller, workload: Workload) -> list[_Contender]:
 
 
 def _time(
-    op: Op, workload: Workload, contenders: list[_Contender], budget: float, baseline: Kernel
+    op: Op, workload: Workload, contenders: list[_Contender], budget: float, baseline: Kernel | None
 ) -> Timing:
     def ratio(timed: Sequence[_Contender], samples: list[list[float]]) -> float | None:
         if not samples or timed[-1].kernel is not baseline:

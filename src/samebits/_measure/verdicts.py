@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import structs
 
-from samebits._base.bits import Difference, difference, digest
+from samebits._base.bits import Difference, digest
 from samebits._base.errors import describe
 from samebits._checks.series import Series, Trial
 from samebits._measure.subject import OutOfTime, shared_rows
@@ -53,12 +53,12 @@ class Tally:
         for _ in range(trial.times):
             other = subject.outputs(inputs, trial.other)
             keys, a, b = shared_rows(base, other)
-            now = difference(a, b)
+            now = subject.op.difference(a, b)
             found, self.total = found + now, self.total + now
             if now.differing:
                 self._digests += [other.digest] * (not wide)
                 if self._first is None or (not wide and step.size < self._first[0].size):
-                    self._first = step, locate(trial, inputs, keys, a, b)
+                    self._first = step, locate(subject.op, trial, inputs, keys, a, b)
             if inputs == "realistic":
                 judge = target.wide_judge if wide else target.judge
                 judge.observe(trial, base, other, not now.differing)
@@ -110,11 +110,15 @@ class Tally:
         """After `seconds`, the smallest trial so far will do."""
         if self._first and not self.witness:
             step, found = self._first
-            subject, check = step.target.subject, step.target.own_check(self.check)
-            subject.deadline = time.monotonic() + seconds
-            found = shrink(subject, step.size, step.series, found)
-            subject.deadline = math.inf
-            self.witness = witness_of(subject, check, found, step.target.name)
+            shrunk = []
+            # Rounding can hide the first size that differs, which widened arguments then show.
+            for target in filter(None, (step.target, step.target.widened)):
+                target.subject.deadline = time.monotonic() + seconds
+                shrunk.append((target, shrink(target.subject, step.size, step.series, found)))
+                target.subject.deadline = math.inf
+            target, found = min(shrunk, key=lambda each: each[1].trial.other.batch)
+            check = target.own_check(self.check)
+            self.witness = witness_of(target.subject, check, found, target.name)
 
     def result(self) -> CheckResult:
         total, declined = self.total, len(self.refusals)

@@ -12,6 +12,7 @@ from samebits._base.errors import KernelError, RankLost
 from samebits._base.gpus import emulated_gpu
 from samebits._checks.series import Series, Trial
 from samebits._measure.subject import OutOfTime, Subject, shared_rows
+from samebits._ops.base import Op
 from samebits._records.record import Witness
 from samebits._suites.schedule import Inputs
 from samebits._suites.shapes import shape_text
@@ -28,16 +29,21 @@ class Mismatch:
     key: Hashable
     column: int
     values: tuple[str, str]
+    part: str | None  # which of several outputs
 
     @property
     def place(self) -> str:
-        return f"row {self.key}" if isinstance(self.key, int) else str(self.key)
+        row = f"row {self.key}" if isinstance(self.key, int) else str(self.key)
+        return f"{row} of {self.part}" if self.part else row
 
 
-def locate(trial: Trial, inputs: Inputs, keys: list[Hashable], a: Tensor, b: Tensor) -> Mismatch:
+def locate(
+    op: Op, trial: Trial, inputs: Inputs, keys: list[Hashable], a: Tensor, b: Tensor
+) -> Mismatch:
     row, column = first_difference(a, b)
     values = repr(a[row, column].item()), repr(b[row, column].item())
-    return Mismatch(trial, inputs, keys[row], column, values)
+    part, column = op.part_at(column)
+    return Mismatch(trial, inputs, keys[row], column, values, part)
 
 
 def shrink(subject: Subject, size: int, series: Series, found: Mismatch) -> Mismatch:
@@ -50,7 +56,7 @@ def shrink(subject: Subject, size: int, series: Series, found: Mismatch) -> Mism
             for _ in range(trial.times):
                 keys, a, b = shared_rows(base, subject.outputs(found.inputs, trial.other))
                 if not same_bits(a, b):
-                    return locate(trial, found.inputs, keys, a, b)
+                    return locate(subject.op, trial, found.inputs, keys, a, b)
         except (NotImplementedError, OutOfTime):
             pass
         except KernelError as error:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._base.bits import digest
+from samebits._base.bits import Difference, difference, digest
 from samebits._base.recent import Recent
 from samebits._kernels.caller import Caller
 from samebits._suites.case import Sweep
@@ -117,6 +117,25 @@ class Op(ABC):
     def sharp(self) -> bool:
         """Whether it has a second kind of order-sensitive input."""
         return False
+
+    @property
+    def smallest(self) -> int:
+        """The batch that larger ones are set against."""
+        return 1
+
+    def fitted(self, sweep: Sweep) -> Sweep:
+        return sweep
+
+    def layouts(self) -> dict[str, int]:
+        """The operands whose layout can vary, each with the number of its axes that can move."""
+        return {operand: 1 if operand == "weight" else 2 for operand in self.operands}
+
+    def difference(self, a: Tensor, b: Tensor) -> Difference:
+        return difference(a, b)
+
+    def part_at(self, column: int) -> tuple[str | None, int]:
+        """Which of several outputs a column of `Outputs` is in, and its place there."""
+        return None, column
 
     @cached_property
     def references(self) -> Recent[tuple[Tensor, float]]:

@@ -31,20 +31,51 @@ from samebits._suites.schedule import Inputs, Schedule
 _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how many are drawn
 
 
-class RowOp(Op):
+class BatchOp(Op):
+    """Its only size is M, the rows in a call."""
+
     # How often the wide sweep fills each size with other rows, where one row may not show a flaw.
     passes: ClassVar[int] = 1
     least_distinct: ClassVar[int] = 30  # rows in a call whose rows repeat
+
+    @abstractmethod
+    def cost(self, rows: int) -> tuple[int, int]:
+        """FLOPs and bytes."""
+
+    def phases(self, sweep: Sweep) -> list[Phase]:
+        return [Phase("M = {}", sweep.sizes, lambda m: Schedule(count=self.compared(m), batch=m))]
+
+    def repeating(self, rows: int) -> Schedule:
+        """Calls of `rows`, all compared, though only a few need be drawn and computed alone."""
+        distinct = max(self.compared(1), self.least_distinct) | 1
+        return Schedule(count=max(rows, distinct), batch=rows, distinct=distinct)
+
+    def wide_phases(self, sweep: Sweep) -> list[Phase]:
+        return [Phase("M = {}", (1, 8, sweep.wide_batch // 4, sweep.wide_batch), self.repeating)]
+
+    def extents(self, schedule: Schedule) -> dict[str, int]:
+        return {"M": schedule.batch}
+
+    def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]:
+        sizes = [
+            *(("decode", batch) for batch in sweep.timed_batch),
+            *(("verify", batch * (DRAFTS + 1)) for batch in sweep.timed_batch),
+            *(("prefill", tokens) for tokens in sweep.timed_prefill),
+        ]
+        return [
+            Workload(phase, m, f"{phase} M={m}", Schedule(count=m, batch=m), *self.cost(m))
+            for phase, m in sizes
+        ]
+
+
+class RowOp(BatchOp):
+    """It draws its own rows."""
 
     @abstractmethod
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor: ...
 
     @abstractmethod
     def plain(self, x: Tensor, precision: str) -> Tensor: ...
-
-    @abstractmethod
-    def cost(self, rows: int) -> tuple[int, int]:
-        """FLOPs and bytes."""
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Any, ...]:
         """The kernel's arguments after the rows."""
@@ -98,35 +129,10 @@ class RowOp(Op):
         weights = [weight[:_BLOCK] for weight in self.weights(inputs) if isinstance(weight, Tensor)]
         return [self.rows(inputs, _BLOCK)[:_BLOCK], *weights]
 
-    def phases(self, sweep: Sweep) -> list[Phase]:
-        return [Phase("M = {}", sweep.sizes, lambda m: Schedule(count=self.compared(m), batch=m))]
-
-    def repeating(self, rows: int) -> Schedule:
-        """Calls of `rows`, all compared, though only a few need be drawn and computed alone."""
-        distinct = max(self.compared(1), self.least_distinct) | 1
-        return Schedule(count=max(rows, distinct), batch=rows, distinct=distinct)
-
-    def wide_phases(self, sweep: Sweep) -> list[Phase]:
-        return [Phase("M = {}", (1, 8, sweep.wide_batch // 4, sweep.wide_batch), self.repeating)]
-
-    def extents(self, schedule: Schedule) -> dict[str, int]:
-        return {"M": schedule.batch}
-
     def demands(self, schedule: Schedule) -> tuple[int, int]:
         flops, moved = self.cost(schedule.batch)
         held = 4 * schedule.filled * (sum(self.widths) + schedule.pad_after) * self.dtype.itemsize
         return schedule.filled // schedule.batch * (flops + 10 * moved), held
-
-    def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]:
-        sizes = [
-            *(("decode", batch) for batch in sweep.timed_batch),
-            *(("verify", batch * (DRAFTS + 1)) for batch in sweep.timed_batch),
-            *(("prefill", tokens) for tokens in sweep.timed_prefill),
-        ]
-        return [
-            Workload(phase, m, f"{phase} M={m}", Schedule(count=m, batch=m), *self.cost(m))
-            for phase, m in sizes
-        ]
 
     def memory(self, sweep: Sweep) -> int:
         timed = (*sweep.timed_prefill, max(sweep.timed_batch) * (DRAFTS + 1))

@@ -100,7 +100,9 @@ def record_left_out(record: Record) -> str | None:
 def witness_lines(check: str, result: CheckResult) -> list[str]:
     """The finding, then the command that replays it."""
     assert result.witness is not None
-    command = result.witness.command or "(define the kernel in a module to get a replay command)"
+    command = result.witness.command or (
+        "(for a replay command, define the kernel in a module, or name the function in a suite)"
+    )
     return [f"{check} differs: {result.witness.text}", f"  {command}"]
 
 

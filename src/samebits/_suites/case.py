@@ -53,6 +53,7 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     wide_batch: Size = LARGEST
     wide_context: Size | None = None
     wide_shapes: bool = False
+    widen_args: bool = True
     wide_seconds: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
     @property

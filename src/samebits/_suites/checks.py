@@ -9,7 +9,7 @@ class CheckSpec:
     name: str
     change: str  # what differs between the two sides
     module: str  # in `samebits._checks`; it holds a function of the check's name
-    needs: Literal["cpu", "cuda", "importable", "paged"] | None = None
+    needs: Literal["cpu", "cuda", "importable", "paged", "variants"] | None = None
 
 
 CHECKS = {
@@ -24,6 +24,7 @@ CHECKS = {
         CheckSpec("position", "where in the batch a row sits", "batching"),
         CheckSpec("neighbours", "the other rows' values, magnitudes and lengths", "batching"),
         CheckSpec("ranks", "how many tensor-parallel ranks share the sum", "parallel"),
+        CheckSpec("variants", "the function against its variants", "variants", "variants"),
         CheckSpec("padding", "masked entries before or after", "masking"),
         CheckSpec("cache", "decoding with a KV cache against one pass", "caching"),
         CheckSpec("chunk", "the size of prefill chunks; a reused prefix", "caching"),

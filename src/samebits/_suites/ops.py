@@ -14,6 +14,7 @@ from samebits._suites.presets import Preset
 
 Sizes = dict[str, int]
 
+FUNCTION = "function"  # the op that a user's example defines
 MIN_CONTEXT = 8
 BASIC_CHECKS = ("rerun", "process", "threads", "graph", "batch", "position", "neighbours")
 ROW_CHECKS = (*BASIC_CHECKS, "layout")
@@ -161,6 +162,15 @@ _TABLE = (
         of_model=_fields("hidden", "intermediate", *_HEADS),
         validate=_validate_decoder,
         decoder="whole",
+    ),
+    OpSpec(
+        name=FUNCTION,
+        signature="returns dict(fn=..., args=...), as check_function takes them",
+        source="samebits._ops.function:FunctionOp",
+        checks=(*(name for name in ROW_CHECKS if name != "process"), "variants"),
+        keys=(),  # any: they are passed to the kernel
+        default_shape="example",
+        of_model=lambda model, _: {},
     ),
 )
 OPS = {op.name: op for op in _TABLE}

@@ -47,6 +47,7 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     rank: _Count = 0  # whose result is read
     process: bool = False
     graph: bool = False
+    variant: _Count = 0  # which of a function's variants is called in its place, from 1
     # The kernel starts afresh, and its first call has this many rows or requests, and tokens.
     first_batch: _Count = 0
     first_tokens: _Positive = 1

@@ -9,13 +9,14 @@ from reprlib import repr as short
 from typing import Any
 
 from samebits._base.errors import UsageError, known
-from samebits._suites.ops import OPS, weights_of
+from samebits._suites.ops import FUNCTION, OPS, weights_of
 from samebits._suites.presets import PRESETS, Preset, find_preset
 
 ShapeSpec = str | PathLike[str] | Mapping[str, Any]
 
 # Setting one of these leaves a preset's shape the model's own.
 _FREE_KEYS = {key for op in OPS.values() for key in (*op.default_sizes, *op.optional_keys)}
+_NO_KEYS = OPS[FUNCTION].default_shape
 _EVERY_KEY = dict.fromkeys(["preset", "layer", *(key for op in OPS.values() for key in op.keys)])
 
 
@@ -36,14 +37,14 @@ def shape_text(op: str, shape: Shape, *, replayable: bool = False) -> str:
     """The shape as `--shape` takes it. A config.json's name is shown unless `replayable`."""
     sizes, model = shape.sizes, shape.model
     if model is None or (replayable and model.name not in PRESETS):
-        return ",".join(f"{key}={value}" for key, value in sizes.items())
+        return ",".join(f"{key}={value}" for key, value in sizes.items()) or _NO_KEYS
     if OPS[op].default_sizes and model.name in PRESETS:
         implied = _implied(op, model) | {"context": 0}
         sizes = {key: value for key, value in sizes.items() if implied.get(key) != value}
     return ",".join([model.name, *(f"{key}={value}" for key, value in sizes.items())])
 
 
-def parse_spec(spec: ShapeSpec) -> dict[str, Any]:
+def parse_spec(spec: ShapeSpec, *, any_keys: bool = False) -> dict[str, Any]:
     """`"llama-3-8b,context=8192"` or a mapping, as a dict in which a bare name is `preset`."""
     if isinstance(spec, Mapping):
         keys = {str(key).lower(): value for key, value in spec.items()}
@@ -54,7 +55,8 @@ def parse_spec(spec: ShapeSpec) -> dict[str, Any]:
     else:
         raise UsageError(f"a shape is a preset, a config.json or sizes, not {short(spec)}")
     for key, value in keys.items():
-        known("shape key", key, _EVERY_KEY)
+        if not (any_keys and key.isidentifier()):
+            known("shape key", key, _EVERY_KEY)
         if key not in ("preset", "layer") and (type(value) is not int or not 0 < value < 2**40):
             raise UsageError(f"shape key {key} must be a positive whole number, not {short(value)}")
     return keys
@@ -79,12 +81,18 @@ def _parse_keys(spec: str) -> dict[str, Any]:
 
 def fits(op: str, keys: Mapping[str, Any]) -> bool:
     """Whether a parsed spec is meant for `op`. With a preset, others' free keys are ignored."""
+    if op == FUNCTION:
+        return keys == {"preset": _NO_KEYS} or not keys.keys() & {"preset", "layer"}
     spare = {"preset", "layer", *_FREE_KEYS} if "preset" in keys else set()
     return set(keys) <= set(OPS[op].keys) | spare
 
 
 def resolve_shape(op: str, spec: ShapeSpec, folder: Path = Path()) -> Shape:
-    own, keys = OPS[op], parse_spec(spec)
+    own, keys = OPS[op], parse_spec(spec, any_keys=op == FUNCTION)
+    if op == FUNCTION:
+        if not fits(op, keys):
+            raise UsageError("a function's shape is keys for its builder, such as width=576")
+        return Shape(tuple(sorted(item for item in keys.items() if item[0] != "preset")))
     if not fits(op, keys):
         raise UsageError(
             f"{op} takes a preset or the shape keys {', '.join(own.keys)}, not {', '.join(keys)}"

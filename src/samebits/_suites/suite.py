@@ -17,7 +17,8 @@ from samebits._base.files import read_text
 from samebits._suites.case import Case, Sweep, parse_sweep
 from samebits._suites.checks import CHECKS
 from samebits._suites.dtypes import FLOATS, dtype_name
-from samebits._suites.ops import DECODER_OPS, OPS, checks_of
+from samebits._suites.kernel_specs import is_builtin
+from samebits._suites.ops import DECODER_OPS, FUNCTION, OPS, checks_of
 from samebits._suites.shapes import Shape, fits, parse_spec, resolve_shape
 
 # (op, dtype, what the user wrote) to the names of the kernels meant
@@ -44,8 +45,8 @@ class Group:
 
     @property
     def combinations(self) -> int:
-        lists = self.op, [*self.kernel, *self.gpu_kernel], self.dtype, self.shape or [None]
-        return prod(map(len, lists))
+        lists = self.op, [*self.kernel, *self.gpu_kernel], self.dtype
+        return prod(map(len, lists)) * max(1, len(self.shape))
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def with_ops(suite: Suite, ops: Sequence[str]) -> Suite:
         if not any(op.name in group.op for group in suite.groups):
             kernels = ["cpu" if name == "portable" else name for name in first.kernel]
             shapes = [spec for spec in first.shape if fits(op.name, spec)]
-            added.append(replace(first, op=[op.name], kernel=kernels, shape=shapes))
+            added.append(replace(first, op=[op.name], kernel=kernels, shape=shapes, check=()))
     return replace(suite, groups=suite.groups + added)
 
 
@@ -136,12 +137,19 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
     if not all(isinstance(sweep, dict) for sweep in sweeps):
         raise UsageError("sweep must be a table")
     sweep = parse_sweep(sweeps[0] | sweeps[1])
+    ops = [known("op", op, OPS) for op in listed("op", DECODER_OPS)]
+    kernels = listed("kernel", ["torch", "portable"])
+    if FUNCTION in ops and (ops[1:] or all(map(is_builtin, [*kernels, *listed("gpu_kernel")]))):
+        raise UsageError(
+            "the op function needs a [[case]] to itself, whose kernel is a module:function that "
+            "builds the example"
+        )
     return Group(
-        op=[known("op", op, OPS) for op in listed("op", DECODER_OPS)],
-        kernel=listed("kernel", ["torch", "portable"]),
+        op=ops,
+        kernel=kernels,
         gpu_kernel=listed("gpu_kernel"),
         dtype=[dtype_name(dtype) for dtype in listed("dtype", FLOATS)],
-        shape=[parse_spec(spec) for spec in listed("shape")],
+        shape=[parse_spec(spec, any_keys=FUNCTION in ops) for spec in listed("shape")],
         check=[known("check", check, CHECKS) for check in listed("check")],
         sweep=sweep,
     )
@@ -155,7 +163,8 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
     ops = [known("op", op, OPS) for op in chosen.op]
     dtypes = [dtype_name(dtype) for dtype in chosen.dtype]
     checks = [known("check", check, CHECKS) for check in chosen.check]
-    specs = [parse_spec(spec) for spec in chosen.shape]
+    free = any(FUNCTION in group.op for group in suite.groups) and (not ops or FUNCTION in ops)
+    specs = [parse_spec(spec, any_keys=free) for spec in chosen.shape]
     cases: dict[str, Case] = {}
     for group in suite.groups:
         kernels = chosen.kernel or [*group.kernel, *(group.gpu_kernel if gpu else ())]

@@ -4,9 +4,11 @@ from functools import partial
 
 from samebits._checks.parallel import more_ranks
 from samebits._checks.series import Round, Series
+from samebits._checks.variants import against_each
 from samebits._checks.wide import shared
 from samebits._checks.wide.shared import after, bands, crowded, growing, moved
-from samebits._ops.rows import RowOp
+from samebits._ops.function import FunctionOp
+from samebits._ops.rows import BatchOp
 from samebits._ops.tp_matmul import TPMatmul
 from samebits._suites.case import Sweep, ladder
 from samebits._suites.schedule import Schedule
@@ -14,7 +16,7 @@ from samebits._suites.schedule import Schedule
 threads, graph = shared.threads, shared.graph
 
 
-def batch(op: RowOp, sweep: Sweep) -> list[Series]:
+def batch(op: BatchOp, sweep: Sweep) -> list[Series]:
     def rotated(shift: int, size: int) -> Schedule:
         return op.repeating(size).but(shift=shift % size)
 
@@ -22,8 +24,8 @@ def batch(op: RowOp, sweep: Sweep) -> list[Series]:
     top = sweep.wide_batch
     edges = [2, 4, 8, 16, *ladder(2, top), *(n for n in (top - 2, top - 1) if n > 1024)]
     between = [n for n in (1536, 3000, 6000) if n < top]
-    series = [growing(edges, op.repeating, "M")]
-    series += [growing([*bands(top), *between], op.repeating, "M", turn=Round.BANDS)]
+    series = [growing(edges, op.repeating, "M", least=op.smallest)]
+    series += [growing([*bands(top), *between], op.repeating, "M", "", Round.BANDS, op.smallest)]
     # A flaw may touch only a call's last row, and a tie shows it in only some rows.
     return series + [
         growing([*bands(top), top], partial(rotated, shift), "M", turn=Round.REPEATS)
@@ -31,11 +33,11 @@ def batch(op: RowOp, sweep: Sweep) -> list[Series]:
     ]
 
 
-def position(op: RowOp, sweep: Sweep) -> list[Series]:
+def position(op: BatchOp, sweep: Sweep) -> list[Series]:
     return [moved((sweep.wide_batch // 4 + 1, sweep.wide_batch), op.repeating, "M = {}")]
 
 
-def neighbours(op: RowOp, sweep: Sweep) -> list[Series]:
+def neighbours(op: BatchOp, sweep: Sweep) -> list[Series]:
     return [crowded((sweep.wide_batch // 4 + 1, sweep.wide_batch), op.repeating, "M = {}")]
 
 
@@ -48,14 +50,22 @@ def ranks(op: TPMatmul, sweep: Sweep) -> list[Series]:
     ]
 
 
-def rerun(op: RowOp, sweep: Sweep) -> list[Series]:
+def variants(op: FunctionOp, sweep: Sweep) -> list[Series]:
+    top = sweep.wide_batch
+    edges = against_each(op, [*ladder(2, top), top - 1], op.repeating, Round.EDGES)
+    return edges + against_each(op, bands(top), op.repeating, Round.BANDS)
+
+
+def rerun(op: BatchOp, sweep: Sweep) -> list[Series]:
     firsts = {min(size, sweep.wide_batch) for size in (33, 1025, sweep.wide_batch)}
+    if isinstance(op, FunctionOp):  # whose first call is its example, which may be large
+        firsts.add(op.smallest)
     return shared.rerun(op, sweep) + [_after(op, size, process=False) for size in sorted(firsts)]
 
 
-def process(op: RowOp, sweep: Sweep) -> list[Series]:
+def process(op: BatchOp, sweep: Sweep) -> list[Series]:
     return [_after(op, min(1025, sweep.wide_batch), process=True)]
 
 
-def _after(op: RowOp, rows: int, *, process: bool) -> Series:
+def _after(op: BatchOp, rows: int, *, process: bool) -> Series:
     return after(Schedule(batch=rows), f"{rows} rows", op.repeating(2), process=process)

@@ -40,14 +40,15 @@ def growing(
     letter: str,
     note: str = "",
     turn: Round = Round.EDGES,
+    least: int = 1,
 ) -> Series:
-    """Calls of each size against calls of one."""
+    """Calls of each size against calls of the `least`."""
 
     def trial(start: int, size: int) -> Trial:
         change = f"when {letter} goes from {start} to {size}"
         return Trial(f"{change} ({note})" if note else change, at(start), at(size))
 
-    return Series(sizes, lambda n: trial(1, n), 2, lambda n: trial(n - 1, n), turn)
+    return Series(sizes, lambda n: trial(least, n), least + 1, lambda n: trial(n - 1, n), turn)
 
 
 def moved(sizes: Iterable[int], at: Callable[[int], Schedule], text: str) -> Series:
