@@ -80,6 +80,12 @@ dies_when_wide = on_rank_1(lambda a: len(a) > 16 and os._exit(0))
 hangs = on_rank_1(lambda a: time.sleep(3600))
 
 
+def in_the_default_group(a, b, group):
+    out = a @ b
+    dist.all_reduce(out)
+    return out
+
+
 def declines_8_ranks(a, b, group):
     if group.size() == 8:
         raise NotImplementedError("too many")

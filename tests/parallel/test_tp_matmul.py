@@ -83,6 +83,7 @@ def test_ours_refuses_what_its_tree_cannot_share(count, monkeypatch):
     ("kernel", "check", "words"),
     [
         ("torch", "ranks", "from 1 rank to 2 (M = 8)"),
+        (k.in_the_default_group, "ranks", "from 1 rank to"),
         (k.at_8_ranks, "ranks", "from 1 rank to 8 (M = 8)"),
         (k.on_rank_5, "ranks", "from 1 rank to 8 (M = 8, on rank 5)"),
         (k.from_3_rows, "batch", "when M goes from 2 to 3"),
@@ -96,6 +97,13 @@ def test_a_flaw_is_caught(child, kernel, check, words):
     witness = record.checks[check].witness
     assert record.accurate and words in witness.text
     assert f"ranks={witness.other['ranks']}" in witness.command
+
+
+def test_a_result_may_be_larger_than_a_store_takes_at_once(child):
+    op = new_op(OP, resolve_shape(OP, "k=2,n=4096"), "fp32", CPU)
+    subject = Subject(op, find_kernel(OP, "torch", "fp32"), child)
+    values = subject.outputs("realistic", Schedule(count=600, batch=600)).values
+    torch.testing.assert_close(values.double(), op.reference(range(600), "fp64"), atol=1e-4, rtol=0)
 
 
 def test_every_ranks_answer_is_judged(child):

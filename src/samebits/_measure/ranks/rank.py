@@ -2,6 +2,8 @@
 
 import pickle
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -43,14 +45,14 @@ class Rank:
     ) -> None:
         self._store, self._device, self._given = store, device, kernel
         self._number, self._timeout = dist.get_rank(), timeout
-        self._groups: list[dist.ProcessGroup] = []
+        self._groups: dict[int, dist.ProcessGroup] = {}  # by size, those that hold this rank
         self._subjects: dict[int, Subject] = {}
         self._last_beat = 0.0
 
     def close(self) -> None:
         self._subjects.clear()
         while self._groups:
-            dist.destroy_process_group(self._groups.pop())
+            dist.destroy_process_group(self._groups.popitem()[1])
 
     def serve(self) -> bool:
         """Waits for one request, and replies. Returns false when there will be no more."""
@@ -84,15 +86,18 @@ class Rank:
         backend = backend_for(self._device.type)
         for size in (size for size in RANKS if size <= dist.get_world_size()):
             group = dist.new_group(list(range(size)), self._timeout, backend)
-            self._groups += [group] * (self._number < size)
+            if self._number < size:
+                self._groups[size] = group
         wanted = pickle.loads(source) if isinstance(source, bytes) else source
         kernel = self._given or find_kernel(TPMatmul.name, wanted, dtype)
         whole = Matmul(shape, dtype, self._device)
-        self._subjects = {each.size(): Subject(Shard(whole, each), kernel) for each in self._groups}
+        self._subjects = {
+            size: Subject(Shard(whole, group), kernel) for size, group in self._groups.items()
+        }
 
     def outputs(self, inputs: Inputs, schedule: Schedule) -> Any:
-        subject = self._subjects[schedule.ranks]
-        outputs = subject.outputs_here(inputs, schedule)
+        with self._among(schedule.ranks) as subject:
+            outputs = subject.outputs_here(inputs, schedule)
         subject.caller.check_weights()
         if schedule.rank != self._number:
             return None
@@ -101,10 +106,20 @@ class Rank:
     def timings(self, ranks: int, sweep: Sweep) -> list[Timing]:
         """Throughput is that of all the ranks, so one device's ceilings say nothing of it."""
         label = f"{{}}, {plural(ranks, 'rank')}"
-        return [
-            replace(timing, label=label.format(timing.label), of_bandwidth=None, of_matmul=None)
-            for timing in time_workloads(self._subjects[ranks], sweep)
-        ]
+        with self._among(ranks) as subject:
+            return [
+                replace(timing, label=label.format(timing.label), of_bandwidth=None, of_matmul=None)
+                for timing in time_workloads(subject, sweep)
+            ]
+
+    @contextmanager
+    def _among(self, ranks: int) -> Iterator[Subject]:
+        """Their group stands as the default, or a kernel that names none would wait for all."""
+        world, dist.group.WORLD = dist.group.WORLD, self._groups[ranks]
+        try:
+            yield self._subjects[ranks]
+        finally:
+            dist.group.WORLD = world
 
     def _beat(self, _: str | None) -> None:
         if time.monotonic() - self._last_beat > _BEAT_EVERY:
