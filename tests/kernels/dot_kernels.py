@@ -73,6 +73,48 @@ def autotuned_matmul(a, b):
     return _launch(_autotuned, a, b)
 
 
+def inquisitive_matmul(a, b):
+    """Its launcher asks about the GPU in each of the usual ways."""
+    target = triton.runtime.driver.active.get_current_target()
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    assert divmod(target.arch, 10) == torch.cuda.get_device_capability()
+    with torch.cuda.device(a.device):
+        return _launch(_matmul, a, b, SPLITS=1 + (card.multi_processor_count > 120))
+
+
+@triton.jit
+def _attention(q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, L, S, D: tl.constexpr, HALVES: tl.constexpr):
+    head, dims = tl.program_id(0), tl.arange(0, D)[None, :]
+    rows = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
+    q = tl.load(q_ptr + (head * L + rows) * D + dims, rows < L, other=0.0)
+    m_i, l_i = tl.full((64,), -1e30, tl.float32), tl.zeros((64,), tl.float32)
+    acc = tl.zeros((64, D), tl.float32)
+    for first in range(0, S, 64):
+        keys = first + tl.arange(0, 64)
+        offsets = (head * S + keys[:, None]) * D + dims
+        k = tl.load(k_ptr + offsets, keys[:, None] < S, other=0.0)
+        v = tl.load(v_ptr + offsets, keys[:, None] < S, other=0.0)
+        inside = (rows < L) & (keys[None, :] < S)
+        seen = tl.load(mask_ptr + (head * L + rows) * S + keys[None, :], inside, other=0) != 0
+        scores = tl.where(seen, tl.dot(q, k.T) * D**-0.5, float("-inf"))
+        m_new = tl.maximum(m_i, tl.max(scores, 1))
+        p, decay = tl.exp(scores - m_new[:, None]), tl.exp(m_i - m_new)
+        total = tl.sum(tl.sum(tl.reshape(p, (64, 2, 32)), 2), 1) if HALVES else tl.sum(p, 1)
+        m_i, l_i = m_new, l_i * decay + total
+        acc = tl.dot(p.to(v.dtype), v, acc * decay[:, None])
+    tl.store(out_ptr + (head * L + rows) * D + dims, acc / l_i[:, None], rows < L)
+
+
+def attention(q, k, v, mask, decode_sums_by_halves=False):
+    """For as many KV heads as heads. It rounds P to 16 bits, as FlashAttention does."""
+    (size, heads, length, dim), keys = q.shape, k.shape[2]
+    operands = q, k, v, mask.expand(size, heads, length, keys).to(torch.int8)
+    out, halves = q.new_empty(q.shape), decode_sums_by_halves and length == 1
+    grid = size * heads, triton.cdiv(length, 64)
+    _attention[grid](*(x.contiguous() for x in operands), out, length, keys, dim, halves)
+    return out
+
+
 @triton.jit
 def _elementwise(x_ptr, y_ptr, out_ptr, N: tl.constexpr, WHAT: tl.constexpr):
     i = tl.arange(0, N)

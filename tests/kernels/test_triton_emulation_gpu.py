@@ -17,7 +17,7 @@ from triton_testing import (
 )
 
 # isort: split
-from dot_kernels import elementwise, row_dots
+from dot_kernels import elementwise, inquisitive_matmul, matmul, row_dots, split_k_matmul
 from exact_tensor_core import exact_row_dots
 
 import samebits
@@ -146,6 +146,24 @@ def test_an_a100_has_no_e4m3():
     a = torch.ones(16, 32).to(E4M3)
     with samebits.emulate("a100"), pytest.raises(Exception, match="a100 has no"):
         row_dots(a, a, torch.zeros(16))
+
+
+@emulated_only
+def test_an_unknown_triton_is_refused(monkeypatch):
+    monkeypatch.setattr("triton.__version__", "4.0.0")
+    with pytest.raises(ValueError, match=r"this is Triton 4\.0\.0\. Install"):
+        samebits.emulate("h100")
+
+
+@emulated_only
+@pytest.mark.parametrize(
+    ("gpu", "twin"), [("a100", matmul), ("h100", split_k_matmul)], indirect=["gpu"]
+)
+def test_a_launcher_learns_about_the_emulated_gpu(gpu, twin):
+    a, b = spread(4, 256, dtype=FP16, octaves=4, seed=0), gaussian(256, 64, dtype=FP16)
+    a[:, 128:], b[128:] = -a[:, :128], b[:128]
+    assert differing(matmul(a, b), split_k_matmul(a, b)).any()
+    assert_same_bits(inquisitive_matmul(a, b), twin(a, b))
 
 
 @pytest.mark.parametrize("dtype", [BF16, E4M3, E5M2], ids=str)

@@ -37,6 +37,8 @@ def decode(data: np.ndarray, name: str) -> np.ndarray:
 
 def encode(values: np.ndarray, name: str, *, toward_zero: bool = False) -> np.ndarray:
     """Rounds once, by default to nearest even. fp8 saturates, as a GPU's conversion does."""
+    if name == "bf16" and values.dtype == np.float32 and not (values.view("u4") & 0xFFFF).any():
+        return (values.view("u4") >> 16).astype(np.uint16)  # such as a masked load's `other`
     form, values = FORMATS[name], values.astype(np.float64)
     unit = np.ldexp(
         1.0, np.maximum(np.frexp(values)[1] - 1, form.min_exponent) - form.fraction_bits

@@ -22,7 +22,7 @@ from triton.runtime.interpreter import (
 
 from samebits._base.bits import digest
 from samebits._base.gpus import GPUS
-from samebits._kernels.emulation import caveats
+from samebits._kernels.emulation import card, caveats
 from samebits._kernels.emulation.dot import Product
 from samebits._kernels.emulation.formats import HELD_AS_INTEGERS, decode, encode
 from samebits._kernels.emulation.tensor_core import fma
@@ -67,7 +67,7 @@ def patched(gpu: str) -> Iterator[None]:
     }
     caveats.forget_caveats()
     with ExitStack() as stack:
-        for owner, attributes in replacements.items():
+        for owner, attributes in (*replacements.items(), *card.answers(gpu)):
             stack.enter_context(patch.multiple(owner, create=True, **attributes))
         yield
 

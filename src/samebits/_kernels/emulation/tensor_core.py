@@ -31,14 +31,16 @@ def multiply_add(
     """c[M, N] + a[M, K] @ b[K, N] in c's dtype, for operands whose values fit those formats."""
     half = c.dtype == np.float16
     result = FORMATS["fp16" if half else "fp32"]
-    a, b, out = (np.array(x, np.float64, order="C") for x in (a, b, c))
+    # In a decode step most of a tile is padding, whose rows are all alike.
+    fresh = np.append(True, (a[1:] != a[:-1]).any(1) | (c[1:] != c[:-1]).any(1))
+    a, b, out = (np.array(x, np.float64, order="C") for x in (a[fresh], b, c[fresh]))
     _steps(
         *(a, 2.0 ** FORMATS[a_format].min_exponent),
         *(b, 2.0 ** FORMATS[b_format].min_exponent),
         *(out, 2.0**result.min_exponent, result.largest),
         *(core.group, 2.0**core.kept_bits, 2.0 ** min(core.kept_bits, result.fraction_bits), half),
     )
-    return np.where(np.isnan(out), _NAN, out.astype(np.float32)).astype(c.dtype)
+    return np.where(np.isnan(out), _NAN, out.astype(np.float32)).astype(c.dtype)[fresh.cumsum() - 1]
 
 
 @numba.njit
@@ -64,11 +66,10 @@ def _steps(
 ) -> None:
     """Every value here is exact in fp64, which also carries infinities and NaN as a GPU does."""
     (rows, depth), columns = a.shape, b.shape[1]
-    b_binades, b_is_finite = np.empty_like(b), True
+    b_binades = np.empty_like(b)
     for k in range(depth):
         for n in range(columns):
             b_binades[k, n] = _binade(b[k, n], b_normal)
-            b_is_finite &= np.isfinite(b[k, n])
     scale, total = np.empty(columns), np.empty(columns)
     for m in range(rows):
         acc = out[m]
@@ -86,9 +87,8 @@ def _steps(
                 total[n] = np.trunc(acc[n] * scale[n])
             for k in range(first, end):
                 factor = a[m, k]
-                if factor != 0 or not b_is_finite:  # most rows of a decode step's tile are empty
-                    for n in range(columns):
-                        total[n] += np.trunc(factor * b[k, n] * scale[n])
+                for n in range(columns):
+                    total[n] += np.trunc(factor * b[k, n] * scale[n])
             for n in range(columns):
                 exact = total[n] / scale[n]
                 unit = max(_binade(exact, out_normal), out_normal) / out_units
