@@ -7,9 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-from samebits._records.files import read_records
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored") / "format-1.jsonl"
@@ -38,19 +35,6 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     assert "same in 2 checks" in done.stdout, done.stderr
     code = "from samebits._suites.suite import *; print(shipped_suites()['quick'])"
     assert run(sys.executable, "-c", code, **elsewhere).stdout.startswith(str(site))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="would run every GPU test again")
-def test_gpu_check_carries_on_past_a_failure(tmp_path):
-    (tmp_path / "dying.py").write_text("def kernel(*_): raise RuntimeError")
-    kernels = ("--kernel", f"{tmp_path}/dying.py:kernel", *ONE_CASE.split())
-    done = run(ROOT / "scripts/gpu-check", "a b", *kernels, cwd=tmp_path, PYTHON=sys.executable)
-    assert done.returncode == 1, done.stdout
-    records = read_records(tmp_path / "a b/records.jsonl", pytest.fail)
-    assert [record.status for record in records] == ["error", "ok"]
-    log = (tmp_path / "a b/gpu-check.log").read_text()
-    assert all(text in log for text in ("test_harness_gpu.py", "skipped", "unmeasured"))
 
 
 def test_speed_targets_use_torchs_fastest_kernel(tmp_path):

@@ -72,9 +72,10 @@ def test_tf32_is_less_accurate_and_its_flag_is_restored():
     assert current_flags() == before
 
 
-def test_a_fatal_error_stops_the_run_cleanly(tmp_path):
+def test_a_fatal_error_costs_only_its_own_case(tmp_path):
     (tmp_path / "fatal.py").write_text("def kernel(a, b): return b[(a[:, 0] * 0 + 1e9).long()]")
-    command = "run --op matmul --dtype bf16 --shape k=64,n=64 --kernel fatal:kernel,torch --out o"
+    command = "run --op matmul --dtype bf16 --shape k=64,n=64 --check rerun --out o"
+    command += " --kernel fatal:kernel,torch"
     done = subprocess.run(
         [sys.executable, "-m", "samebits", *command.split()],
         cwd=tmp_path,
@@ -82,5 +83,7 @@ def test_a_fatal_error_stops_the_run_cleanly(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert (done.returncode, "--resume" in done.stdout) == (1, True), done.stderr
-    assert [record.status for record in read_records(tmp_path / "o", pytest.fail)] == ["error"]
+    assert done.returncode == 1, done.stderr
+    records = list(read_records(tmp_path / "o", pytest.fail))
+    assert [record.status for record in records] == ["error", "ok"]
+    assert "CUDA error" in records[0].reason

@@ -38,6 +38,7 @@ from samebits._suites.ops import FUNCTION
 
 MISDESCRIBED = "cannot check it: "  # how a reason begins if the mistake is the caller's
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
+_TIMING_SHARE = 0.25  # of a case's limit, so that a first call's compiling cannot cost the timing
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     run.on_stage("inputs")
     if case.op == FUNCTION and (reason := _why_unfit(op, op.fitted(sweep))):
         raise Unsupported(reason)
-    results = run_checks(subject, case, deadline, run.on_stage)
+    kept = _TIMING_SHARE * (run.seconds or 0) if sweep.timed_seconds else 0
+    results = run_checks(subject, case, deadline - kept, run.on_stage)
     results["timings"] = ()
     subject.deadline = math.inf
     checks, late = results["checks"].values(), time.monotonic() > deadline

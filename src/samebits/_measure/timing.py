@@ -27,6 +27,7 @@ from samebits_kernels._gpu_timer import gpu_seconds
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
 _GRAPH_BELOW = 1e-2  # seconds under which launch overhead can hide a kernel
+_CEILING_SIZES = {"cpu": (2**24, 512), "cuda": (2**27, 8192)}  # words copied, and a matmul's side
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
         return min(seconds(run, device, eager=False) for _ in range(6))
 
     gpu = device.type == "cuda"
-    source = torch.arange(2**27 if gpu else 2**24, dtype=torch.int32, device=device)
+    copied, side = _CEILING_SIZES[device.type]
+    source = torch.arange(copied, dtype=torch.int32, device=device)
     target = torch.empty_like(source)
-    side = 8192 if gpu else 512
     rates = []
     # A CPU without 16-bit instructions is fastest by way of fp32.
     for kind in {dtype} if gpu else {dtype, torch.float32}:

@@ -1,0 +1,16 @@
+"""With this folder on PYTHONPATH, every Python process, workers too, has a stand-in CUDA device.
+
+It computes on the CPU, so it shows that the code for a GPU runs, and nothing of a GPU's bits.
+"""
+
+import stand_in_runtime
+import stand_in_triton
+
+from samebits._measure import timing
+from samebits_kernels import _gpu_timer
+
+timing._CEILING_SIZES["cuda"] = 2**10, 32  # a GPU's sizes would take minutes
+timing._GRAPH_BELOW = float("inf")
+_gpu_timer._FLUSH_BYTES = 2**10
+stand_in_runtime.install()
+stand_in_triton.install()
