@@ -83,7 +83,7 @@ def inquisitive_matmul(a, b):
 
 
 @triton.jit
-def _attention(q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, L, S, D: tl.constexpr, HALVES: tl.constexpr):
+def _attention(q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, L, S, D: tl.constexpr, SCAN: tl.constexpr):
     head, dims = tl.program_id(0), tl.arange(0, D)[None, :]
     rows = tl.program_id(1) * 64 + tl.arange(0, 64)[:, None]
     q = tl.load(q_ptr + (head * L + rows) * D + dims, rows < L, other=0.0)
@@ -99,19 +99,19 @@ def _attention(q_ptr, k_ptr, v_ptr, mask_ptr, out_ptr, L, S, D: tl.constexpr, HA
         scores = tl.where(seen, tl.dot(q, k.T) * D**-0.5, float("-inf"))
         m_new = tl.maximum(m_i, tl.max(scores, 1))
         p, decay = tl.exp(scores - m_new[:, None]), tl.exp(m_i - m_new)
-        total = tl.sum(tl.sum(tl.reshape(p, (64, 2, 32)), 2), 1) if HALVES else tl.sum(p, 1)
+        total = tl.max(tl.cumsum(p, 1), 1) if SCAN else tl.sum(p, 1)
         m_i, l_i = m_new, l_i * decay + total
         acc = tl.dot(p.to(v.dtype), v, acc * decay[:, None])
     tl.store(out_ptr + (head * L + rows) * D + dims, acc / l_i[:, None], rows < L)
 
 
-def attention(q, k, v, mask, decode_sums_by_halves=False):
+def attention(q, k, v, mask, decode_sums_by_scan=False):
     """For as many KV heads as heads. It rounds P to 16 bits, as FlashAttention does."""
     (size, heads, length, dim), keys = q.shape, k.shape[2]
     operands = q, k, v, mask.expand(size, heads, length, keys).to(torch.int8)
-    out, halves = q.new_empty(q.shape), decode_sums_by_halves and length == 1
+    out, scan = q.new_empty(q.shape), decode_sums_by_scan and length == 1
     grid = size * heads, triton.cdiv(length, 64)
-    _attention[grid](*(x.contiguous() for x in operands), out, length, keys, dim, halves)
+    _attention[grid](*(x.contiguous() for x in operands), out, length, keys, dim, scan)
     return out
 
 

@@ -1,49 +1,47 @@
-"""The harness's own checks, on tiny shapes, through its own calls to the Triton kernels."""
+"""The harness's own checks, on tiny shapes, through its own calls to Triton kernels."""
 
-from dataclasses import replace
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
-import torch
-from triton_testing import DEVICE, INTERPRETED, RUNS_KERNELS, require_fp8
+from triton_testing import DEVICE, INTERPRETED, RUNS_KERNELS, emulated_only, require_fp8
 
-from samebits._kernels.registry import find_kernel
-from samebits._measure.case import Run, measure
-from samebits._measure.child import Child
-from samebits._suites.case import Case, Sweep
+# isort: split
+import dot_kernels
+
+import samebits
 from samebits._suites.ops import checks_of
-from samebits._suites.shapes import resolve_shape
+from samebits_kernels import triton as kernels
+from samebits_kernels.triton._configs import MatmulConfig
+from samebits_kernels.triton._matmul import multiply_into
 
 pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
-SWEEP = Sweep(
-    batch=(1, 5),
-    sizes=(2,),
-    lengths=(3,),
-    drafts=(2,),
-    trees=(4,),
-    reruns=1,
-    drift_context=16,
-    timed_seconds=0,
-)
-# A fresh process would lack the interpreter's patches, and no kernel here runs on CPU threads.
+SWEEP = {
+    "batch": [1, 5],
+    "sizes": [2],
+    "lengths": [3],
+    "drafts": [2],
+    "trees": [4],
+    "reruns": 1,
+    "realistic": "fewer",
+    "drift_context": 16,
+    "timed_seconds": 0,
+}
+# A fresh process takes seconds to start, and no kernel here runs on CPU threads.
 LEFT_OUT = {"process", "threads", *(["graph"] if INTERPRETED else [])}
 
 
-def on_this_device(kernel):
-    if not INTERPRETED:
-        return kernel
-    parts = {op: on_this_device(part) for op, part in kernel.parts.items()}
-    return replace(kernel, devices=("cpu",), missing=lambda: None, parts=parts)
-
-
-def measured(op, name, dtype, shape):
-    checks = tuple(check for check in checks_of(op) if check not in LEFT_OUT)
-    case = Case(op, name, dtype, resolve_shape(op, shape), checks, SWEEP)
-    with Child() as child:
-        kernel = on_this_device(find_kernel(op, name, dtype))
-        record = measure(case, kernel, Run(torch.empty(0, device=DEVICE).device, child))
+def measured(op, kernel, dtype, shape, checks=None, **sweep):
+    checks = checks or [check for check in checks_of(op) if check not in LEFT_OUT]
+    options = {"dtype": dtype, "shape": shape, "device": DEVICE, "checks": checks}
+    record = samebits.check(op, kernel, **options, sweep=SWEEP | sweep)
     assert record.status == "ok", record.reason
     assert record.accurate
-    return {check: result.verdict for check, result in record.checks.items()}
+    return record
+
+
+def verdicts(*case, **sweep):
+    return {check: result.verdict for check, result in measured(*case, **sweep).checks.items()}
 
 
 @pytest.mark.parametrize(
@@ -65,10 +63,74 @@ def measured(op, name, dtype, shape):
 def test_every_claim_holds(op, dtype, shape):
     if dtype == "fp8":
         require_fp8()
-    verdicts = measured(op, "triton", dtype, shape)
-    assert verdicts == dict.fromkeys(verdicts, "same")
+    found = verdicts(op, "triton", dtype, shape)
+    assert found == dict.fromkeys(found, "same")
 
 
 def test_the_split_k_control_is_caught():
-    verdicts = measured("matmul", "split-k", "bf16", "k=256,n=16")
-    assert (verdicts["rerun"], verdicts["batch"]) == ("same", "differs")
+    found = verdicts("matmul", "split-k", "bf16", "k=256,n=16", ["rerun", "batch"])
+    assert found == {"rerun": "same", "batch": "differs"}
+
+
+@emulated_only
+@pytest.mark.parametrize("gpu", ["a100", "ada", "b200"])
+def test_the_other_gpus_tell_our_kernels_from_the_control(gpu):
+    with samebits.emulate(gpu):
+        ours = verdicts("matmul", "triton", "bf16", "k=256,n=16", ["batch"])
+        control = verdicts("matmul", "split-k", "bf16", "k=256,n=16", ["batch"])
+    assert (ours, control) == ({"batch": "same"}, {"batch": "differs"})
+
+
+@emulated_only
+@pytest.mark.parametrize("gpu", ["a100", "ada", "b200"])
+def test_fp8_is_measured_refused_or_called_unconfirmed(gpu):
+    warning = pytest.warns(match="unconfirmed") if gpu == "b200" else nullcontext()
+    with samebits.emulate(gpu), warning:
+        record = samebits.check(
+            "matmul", "triton", dtype="fp8", shape="k=256,n=16", checks=["batch"], sweep=SWEEP
+        )
+    if gpu == "a100":
+        assert (record.status, "8.9" in record.reason) == ("skipped", True)
+        return
+    assert (record.checks["batch"].verdict, record.accurate) == ("same", True)
+    assert ("unconfirmed" in record.reason) == (gpu == "b200")
+
+
+@emulated_only
+def test_a_record_says_when_no_triton_kernel_ran():
+    record = measured("matmul", "portable", "bf16", "k=32,n=16", ["rerun"])
+    assert "the CPU's own bits" in record.reason
+
+
+@emulated_only
+@pytest.mark.filterwarnings("ignore:triton.autotune")
+def test_autotuning_on_the_batch_size_is_caught():
+    case = "matmul", dot_kernels.autotuned_matmul, "bf16", "k=256,n=16", ["batch"]
+    record = measured(*case, batch=[1, 2, 3, 4, 5, 6, 7, 8])
+    assert (record.checks["batch"].verdict, "autotune" in record.reason) == ("differs", True)
+
+
+def fp8_matmul(a, b, split_when_alone):
+    (a8, a_scale), (weight, b_scale) = kernels.quantize_fp8(a), kernels.quantize_fp8(b.T)
+    split = split_when_alone if len(a) == 1 else 1024
+    out = a.new_empty(len(a), b.shape[1])
+    config = MatmulConfig(split, False, 64, 64, 128, warps=4, stages=3)
+    multiply_into(out, a8, weight.T, config, (a_scale, b_scale))
+    return out
+
+
+@pytest.mark.parametrize(("split", "verdict"), [(1024, "same"), (512, "differs")])
+def test_split_k_shows_in_fp8(split, verdict):
+    """A tensor core sums fp8 products in so few bits that most inputs then add up exactly."""
+    require_fp8()
+    kernel = partial(fp8_matmul, split_when_alone=split)
+    assert verdicts("matmul", kernel, "fp8", "k=1024,n=16", ["batch"]) == {"batch": verdict}
+
+
+@pytest.mark.parametrize(("scan", "verdict"), [(False, "same"), (True, "differs")])
+def test_a_reordered_softmax_sum_shows_when_p_has_16_bits(scan, verdict):
+    """A tensor core truncates P·V, which moves a sum off a tie that exact arithmetic keeps."""
+    kernel = partial(dot_kernels.attention, decode_sums_by_scan=scan)
+    shape = "heads=1,kv_heads=1,head_dim=128,context=64"
+    found = verdicts("attention", kernel, "bf16", shape, ["cache"], lengths=[33, 48, 56])
+    assert found == {"cache": verdict}

@@ -7,12 +7,14 @@ the first of the four grows along the context. Each query takes one of four view
 - rising: the growing key scores highest, so the running max moves in every tile;
 - steep: the same, in jumps that set off a kernel which rescales only when it must;
 - level: the growing key is out of sight, and the other three have similar weights;
-- peaked: one of the three has the weight 1, which rounding leaves alone, and the others 2^-19.
+- peaked: one of the three has the weight 1, which rounding leaves alone, and the others
+  about 2^-22.
 
 Most value channels hold a run of values, then its negative, then zeros, each channel with its own
 timing. During the zeros, the output is a small floor plus rounding error. The floor hides the error
 of an fp64 sum, as the last rounding would. Every fourth channel averages to a rounding tie, which
-shows the order of the softmax's sum. A longer draw extends a shorter one.
+shows the order of the softmax's sum, and every eighth does so on a tensor core. A longer draw
+extends a shorter one.
 """
 
 import torch
@@ -43,14 +45,16 @@ def queries_and_keys(positions: int, heads: int, kv_heads: int, dim: int) -> tup
     height = (1 + (exponent + 2 * mantissa - 2) / 13).where(t % PERIOD == 0, 0)[:, None]
     k[..., coarse] = height.bfloat16()
     k[..., fine] = height - height.bfloat16()
-    k[..., peak] = torch.tensor([0, 0, -1, -1.125])[t % PERIOD, None]
+    # Unequal, since every tree of pairs would add up a repeating pattern alike.
+    lower = draws.integers("peak depths", 8, positions) / 128 * (t % PERIOD > 1)
+    k[..., peak] = (torch.tensor([0, 0, -1, -1.125])[t % PERIOD] - lower)[:, None]
 
     view = (torch.arange(_QUERIES)[:, None] + torch.arange(heads)) % 3
     steep = draws.integers("steep", 12, _QUERIES, heads) == 0
     q[..., coarse] = q[..., fine] = (
         torch.where(view == 0, 1.5, -25).masked_fill(steep, 25) * dim**0.5
     )
-    q[..., peak] = (view == 2) * 13 * dim**0.5
+    q[..., peak] = (view == 2) * 14.5 * dim**0.5
     return q, k
 
 
@@ -61,6 +65,7 @@ def values(positions: int, channels: int, dtype: torch.dtype, window: int | None
     if dtype == torch.float16:  # whose range would lose the errors of a long context
         cancelling[:, 1::4] *= 2.0**7
     cancelling[:, 3::4] = _ties(t, channel[3::4] // 4, dtype)
+    cancelling[:, 6::8] = _ties_when_truncated(t, channel[6::8] // 8, dtype)
     return cancelling
 
 
@@ -89,3 +94,16 @@ def _ties(t: Tensor, channel: Tensor, dtype: torch.dtype) -> Tensor:
     offset = distances.gather(0, pair) * (1 - 2 * (since % 2))
     offset = torch.where(since < 0, 1 - 3 * (turn == 2).long(), offset)
     return 1 + (1 + offset) * torch.finfo(dtype).eps / 2
+
+
+def _ties_when_truncated(t: Tensor, channel: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor core drops the peaked view's small products, which leaves `_ties` just too low.
+
+    So here the small keys' values come in rare lumps, large enough to survive. Each channel's add
+    up to another share of what is missing, and some channel then lands on the tie.
+    """
+    turn = t // PERIOD + 1
+    is_lump = (turn & (turn - 1) == 0) & (t % PERIOD > 1)
+    share = 0.5 + channel * 0.618 % 1
+    lumps = is_lump * turn.clamp_max(256) * share
+    return torch.where(t % PERIOD == 1, _ties(t, channel, dtype), lumps)
