@@ -10,7 +10,7 @@ from torch import Tensor
 
 from samebits_kernels import cpu, portable
 from samebits_kernels._dense import paged_from_mask
-from samebits_kernels._validate import check_floats, require
+from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
 from samebits_kernels.cpu import _compiled
 from samebits_kernels.portable._exact import sum_fractions
 
@@ -37,9 +37,9 @@ def _kernels(x: Tensor) -> Any:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x[..., K] @ weight[N, K].T + bias[N]"""
-    if (kernels := _kernels(x)) is cpu:
+    if x.is_cpu:
         return _compiled("_matmul").linear(x, weight, bias)
-    out = kernels.matmul(x.reshape(-1, x.shape[-1]), weight.T)
+    out = _kernels(x).matmul(x.reshape(-1, x.shape[-1]), weight.T)
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
 
 
@@ -100,6 +100,8 @@ def softmax(x: Tensor, logarithm: bool = False) -> Tensor:
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cpu and weight.shape == (x.shape[-1],) and weight.dtype == x.dtype in FLOAT_DTYPES:
+        return _compiled("_rows").rmsnorm(x, weight, eps)  # with no views, which cost as much
     return _kernels(x).rmsnorm(x.reshape(-1, x.shape[-1]), weight, eps).view(x.shape)
 
 

@@ -7,6 +7,7 @@ from hashlib import sha256
 import torch
 from kernel_testing import bits, indices
 
+import samebits
 from samebits._base import draws
 from samebits_kernels import PagedBatch, cpu
 from samebits_kernels.cpu._activations import FORMULAS, activation
@@ -50,7 +51,20 @@ def _activations(dtype):
     return (activation(x, name) for name in names)
 
 
-FAMILIES = {"matmul": _matmul, "rows": _rows, "attention": _attention, "activations": _activations}
+def _model(dtype):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 72, "intermediate_size": 109, "vocab_size": 211}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, **heads)).to(dtype).eval()
+    # The buffers too, since transformers computes its rotary frequencies with torch's pow.
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        x.data.copy_(draws.normal(name, *x.shape) / 4)
+    with samebits.invariant(model):
+        return [model(draws.integers("ids", 211, 2, 37)).logits]
+
+
+FAMILIES = (_matmul, _rows, _attention, _activations, _model)
 
 
 def digest(tensors):
@@ -58,7 +72,7 @@ def digest(tensors):
 
 
 def digests(dtype):
-    return {family: digest(outputs(DTYPES[dtype])) for family, outputs in FAMILIES.items()}
+    return {family.__name__[1:]: digest(family(DTYPES[dtype])) for family in FAMILIES}
 
 
 if __name__ == "__main__":

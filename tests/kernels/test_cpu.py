@@ -20,6 +20,7 @@ from kernel_testing import bits, cancelling, draw, dtypes, indices, quick, seeds
 from torch.nn import functional
 
 from samebits_kernels import PagedBatch, cpu
+from samebits_kernels.cpu import _threads
 from samebits_kernels.cpu._activations import FORMULAS, activation
 
 HERE = Path(__file__).parent
@@ -186,6 +187,25 @@ def test_python_threads_may_call_at_once():
     with ThreadPoolExecutor(4) as pool:
         found = pool.map(lambda rows: same(cpu.matmul(a[:rows], b), expected[:rows]), range(1, 65))
         assert all(found)
+
+
+def test_short_calls_stop_waiting_for_threads_that_have_no_core(monkeypatch):
+    clock, regions = [0.0], []
+
+    def late(entry, address, *_):
+        regions.append(clock[0])
+        clock[0] += 0.008
+        entry(address)
+
+    for name, value in {"_parallel": late, "_was_late": False, "_busy_until": 0.0}.items():
+        monkeypatch.setattr(_threads, name, value)
+    monkeypatch.setattr(_threads, "perf_counter", lambda: clock[0])
+    a, b = cancelling(0, torch.float32, 1, 256, 512)
+    assert all(same(with_threads(2, cpu.matmul, a, b), cpu.matmul(a, b)) for _ in range(10))
+    assert len(regions) == 2
+    clock[0] += 1
+    with_threads(2, cpu.matmul, a, b)
+    assert len(regions) == 3
 
 
 def test_a_forked_child_goes_on_after_the_parent_used_threads():

@@ -106,6 +106,14 @@ def test_forward_may_be_called_directly_and_on_a_shallow_copy():
     assert type(model).forward is stock
 
 
+def test_hooks_on_a_linear_layer_still_run():
+    model, ids = tiny_model("llama"), torch.tensor([PROMPT])
+    with samebits.invariant(model):
+        plain = model(ids).logits
+        with model.lm_head.register_forward_hook(lambda _, __, out: -out):
+            assert same_bits(model(ids).logits, -plain)
+
+
 def test_generate_may_run_in_another_thread():
     model, results = tiny_model("llama"), []
     with samebits.invariant(model):

@@ -12,7 +12,6 @@ from samebits_kernels._validate import check_floats, require
 from samebits_kernels.cpu import _functions as f
 from samebits_kernels.cpu._launch import Launcher, Vector, inlined, view
 from samebits_kernels.cpu._memory import claim
-from samebits_kernels.cpu._threads import threads_for
 
 _TASK = 4096  # elements
 _MAX_ANGLE = 2.0**27
@@ -67,6 +66,6 @@ def activation(x: Tensor, name: str) -> Tensor:
     x = x.contiguous()
     out, count = torch.empty_like(x), x.numel()
     operands = view(x)[0], 1, out.data_ptr(), 1, count
-    if _launcher(name)((x.dtype, x.dtype), threads_for(8 * count), operands)[1]:
+    if _launcher(name)((x.dtype, x.dtype), 8 * count, operands)[1]:
         raise ValueError("an angle is larger than 2^27")
     return out

@@ -22,6 +22,7 @@ from samebits_kernels.cpu._keys import (
 from samebits_kernels.cpu._launch import (
     ABSENT,
     OUT_OF_MEMORY,
+    THREADS,
     Axes3,
     Axes4,
     Launcher,
@@ -32,7 +33,6 @@ from samebits_kernels.cpu._launch import (
 )
 from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
 from samebits_kernels.cpu._rows import STEP, exponentiate, highest, in_units
-from samebits_kernels.cpu._threads import threads_for
 from samebits_kernels.cpu._tiles import (
     FEW_ROWS,
     PANEL,
@@ -152,10 +152,10 @@ def _attention(
     window: int,
     scale: float,
     cap: float,
-    threads: int,
 ) -> int:
     """A task is a block of one request's queries, for the heads that share one head of keys."""
     step = max(1, min(most_queries, min(_ROWS, _SCORES // most_keys) // group))
+    threads = board[THREADS]
     if step == most_queries >= 2 * threads and requests * kv_heads < 2 * threads:
         step = ceil_div(step, threads)  # or a thread would stand idle
     blocks, most_rows = ceil_div(most_queries, step), step * group
@@ -262,14 +262,14 @@ def paged(
         raise ValueError("more than 2^22 keys would overflow the integer sum")
     (start, token, head, channel), out = view(q), q.new_empty(tokens, heads, dim)
     if tokens and heads:
-        threads = threads_for(scores * (heads + 4 * kv_heads) * dim // 6)
+        cycles = scores * (heads + 4 * kv_heads) * dim // 6
         arguments = (
             *(start, 0, token, head, channel, *view(k), *view(v)),
             *(out.data_ptr(), 0, heads * dim, dim, 1, *tables, *_NO_MASKS),
             *(requests, queries, keys, page_size, kv_heads, heads // kv_heads, dim, dim, 0, window),
-            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0, threads),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
         )
-        _attention(_DTYPES[q.dtype], threads, arguments)
+        _attention(_DTYPES[q.dtype], cycles, arguments)
     return out
 
 
@@ -303,7 +303,7 @@ def dense(
         raise ValueError(f"the mask does not fit: {error}") from None
     out = q.new_empty(size, length, heads, value_dim)
     if out.numel():
-        threads = threads_for(size * length * keys * (heads + 4 * kv_heads) * dim // 6)
+        cycles = size * length * keys * (heads + 4 * kv_heads) * dim // 6
         arguments = (
             *(*_tokens_first(q), *_tokens_first(k), *_tokens_first(v), *view(out)),
             *(*ABSENT[2], *ABSENT[1] * 3),
@@ -311,9 +311,9 @@ def dense(
             *(ABSENT[4] if bias is None else view(bias)),
             *(size, length, keys, keys, kv_heads, heads // kv_heads, dim, value_dim),
             *(0 if causal else keys, _UNLIMITED),
-            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0, threads),
+            *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),
         )
-        _attention(_DTYPES[q.dtype], threads, arguments)
+        _attention(_DTYPES[q.dtype], cycles, arguments)
     return out.transpose(1, 2)
 
 

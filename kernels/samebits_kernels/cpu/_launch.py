@@ -21,7 +21,7 @@ from numba.core import cgutils, event
 from torch import Tensor
 
 from samebits_kernels.cpu._memory import View
-from samebits_kernels.cpu._threads import run_on
+from samebits_kernels.cpu._threads import run_on, threads_for
 from samebits_kernels.cpu._words import I8, I32, I64, call, packed, word
 
 # A kernel's tensors, by their number of axes. Its other arguments are `int` or `float`.
@@ -33,6 +33,7 @@ Axes4 = Annotated[Any, 4]
 ABSENT = {axes: (0,) * (1 + axes) for axes in range(1, 5)}  # in place of an optional tensor
 OUT_OF_MEMORY = -1
 _BOARD = 8  # int64 words that the threads share: the task counter, the status, and any results
+THREADS = 7  # the word that holds their number
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IEEE_MODE = 0x1F80  # round to nearest, keep subnormals, raise no traps
 
@@ -77,12 +78,16 @@ class Launcher:
         self.pack = struct.Struct(f"{8 * _BOARD}x{layout}").pack
 
     def __call__(
-        self, dtypes: tuple[torch.dtype, ...], threads: int, arguments: tuple[Any, ...]
+        self, dtypes: tuple[torch.dtype, ...], cycles: int, arguments: tuple[Any, ...]
     ) -> Any:
-        """`dtypes` are those of the tensors, each of which is given as its `view`."""
+        """`dtypes` are those of the tensors, each of which is given as its `view`.
+
+        `cycles` is a guess at the work, which decides the number of threads.
+        """
         entry = self.entries.get(dtypes) or self.entries.setdefault(dtypes, self._compile(dtypes))
         board = array("q", self.pack(*arguments))
-        run_on(threads, entry[0], board.buffer_info()[0])
+        board[THREADS] = threads = threads_for(cycles)
+        run_on(threads, cycles, entry[0], board.buffer_info()[0])
         if board[1] == OUT_OF_MEMORY:
             raise MemoryError("a kernel could not allocate its scratch memory")
         return board

@@ -9,6 +9,7 @@ from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
 from samebits_kernels.cpu._launch import (
     ABSENT,
     OUT_OF_MEMORY,
+    THREADS,
     Axes3,
     Launcher,
     Vector,
@@ -27,7 +28,6 @@ from samebits_kernels.cpu._memory import (
     stride,
     transposed,
 )
-from samebits_kernels.cpu._threads import threads_for
 from samebits_kernels.cpu._tiles import (
     FEW_ROWS,
     PANEL,
@@ -39,7 +39,7 @@ from samebits_kernels.cpu._tiles import (
     widen_rows,
     widen_transposed,
 )
-from samebits_kernels.cpu._vector import full, load, store
+from samebits_kernels.cpu._vector import full, lanes_of, load, store
 
 PARTS = 8  # of K. Each of up to this many tensor-parallel ranks owns a subtree.
 _LEVELS = 4  # partial sums that a tree over PARTS holds at once
@@ -67,11 +67,11 @@ def _tree_place(part: int) -> tuple[int, int]:
 def _thin_tiles(zeros: Any, operands: Any, sizes: Any) -> None:
     (a, weight, sums), (height, columns, k, parts) = operands, sizes
     depth = k // parts
-    line = per_line(weight) if k <= _SHORT_ROW * per_line(weight) else 0
-    for j in range(0, columns, 8):
+    lanes, fetch = lanes_of(zeros), k <= _SHORT_ROW * per_line(weight)
+    for j in range(0, columns, lanes):
         for part in range(parts):
-            own, ahead = weight[j:, part * depth :], weight[j + 8, 8 * part * depth :]
-            tile = multiply_thin(zeros, a[part * height :], own, depth, ahead, line)
+            own, ahead = weight[j:, part * depth :], weight[j + lanes, lanes * part * depth :]
+            tile = multiply_thin(zeros, a[part * height :], own, depth, ahead, fetch)
             level, merges = _tree_place(part)
             for back in range(1, merges + 1):
                 tile = load(sums[(level - back) * height :, j:], tile) + tile
@@ -81,7 +81,7 @@ def _thin_tiles(zeros: Any, operands: Any, sizes: Any) -> None:
 @compiled
 def _thin_span(operands: Any, sizes: Any) -> None:
     if sizes[0] == 1:
-        _thin_tiles(full(0, 1, 8), operands, sizes)
+        _thin_tiles(full(0, 1, 16), operands, sizes)  # one chain alone would wait for each FMA
     elif sizes[0] == 3:
         _thin_tiles(full(0, 3, 8), operands, sizes)
     elif sizes[0] == 5:
@@ -137,10 +137,9 @@ def _matmul(
     n: int,
     k: int,
     parts: int,
-    threads: int,
 ) -> int:
     """A task is a block of rows by a share of the columns."""
-    by_rows, blocks = stride(b[0]) == 1, ceil_div(m, _ROWS)
+    by_rows, blocks, threads = stride(b[0]) == 1, ceil_div(m, _ROWS), board[THREADS]
     thin = m <= _THIN_ROWS and by_rows and k % (8 * parts) == 0
     block_rows = ceil_div(m, blocks)
     height = (m | 1 if m <= 5 else 8) if thin else block_rows
@@ -170,7 +169,7 @@ def _matmul(
                 widen_rows(a[item], own[rows:], height - rows, 0, depth)
         for column in range(first, min(n, first + share), span):
             columns, right = min(span, min(n, first + share) - column), b[item, :, column:]
-            if thin and columns % 8 == 0:
+            if thin and columns % 16 == 0:
                 _thin_span((wide, transposed(right), sums), (height, columns, k, parts))
             else:
                 _span(wide, right, sums, scratch, height, (rows, columns, k, parts))
@@ -196,9 +195,9 @@ def _run(
 ) -> Tensor:
     batch, m, n, k, _ = sizes
     if batch and m and n:
-        threads = threads_for((m + 5) * batch * n * k // 16)
+        cycles = (m + 5) * batch * n * k // 16
         target = out.data_ptr(), m * n, n, 1
-        _matmul((own, own, own, out.dtype), threads, (*operands, *target, *sizes, threads))
+        _matmul((own, own, own, out.dtype), cycles, operands + target + sizes)
     return out
 
 

@@ -17,7 +17,6 @@ from samebits_kernels.cpu._launch import (
     view,
 )
 from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
-from samebits_kernels.cpu._threads import threads_for
 from samebits_kernels.cpu._tiles import ceil_div
 from samebits_kernels.cpu._vector import (
     LANES,
@@ -162,13 +161,19 @@ def _rmsnorm(
 
 def softmax(x: Tensor, logarithm: bool) -> Tensor:
     (rows, width), source = x.shape, view(x)
-    out, threads = x.new_empty(rows, width), min(rows, threads_for(2 * rows * width))
-    _softmax((x.dtype,) * 2, threads, (*source, out.data_ptr(), width, 1, rows, width, logarithm))
+    out, cycles = x.new_empty(rows, width), 2 * (rows - 1) * width
+    _softmax((x.dtype,) * 2, cycles, (*source, out.data_ptr(), width, 1, rows, width, logarithm))
     return out
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    (rows, width), operands = x.shape, view(x) + view(weight)
-    out, threads = x.new_empty(rows, width), min(rows, threads_for(rows * width))
-    _rmsnorm((x.dtype,) * 3, threads, (*operands, out.data_ptr(), width, 1, rows, width, eps))
+    """Of x[..., W], which has been checked."""
+    x = x if x.ndim == 2 else x.contiguous()
+    size, source = x.shape, view(x)
+    width = size[-1]
+    out, rows = x.new_empty(*size), size.numel() // max(1, width)
+    operands = (source if len(size) == 2 else (source[0], width, 1)) + view(weight)
+    arguments = *operands, out.data_ptr(), width, 1, rows, width, eps
+    if rows:
+        _rmsnorm((x.dtype,) * 3, (rows - 1) * width, arguments)
     return out

@@ -3,8 +3,8 @@
 from typing import Any
 
 from samebits_kernels.cpu._launch import compiled, inlined
-from samebits_kernels.cpu._memory import prefetch, put, stride
-from samebits_kernels.cpu._vector import LANES, dot, full, load, load_transposed, store
+from samebits_kernels.cpu._memory import per_line, prefetch, put, stride
+from samebits_kernels.cpu._vector import LANES, dot, full, lanes_of, load, load_transposed, store
 
 PANEL = 2 * LANES  # columns at a time. With 6 rows, the sums fill 12 of AVX2's 16 registers.
 FEW_ROWS = 4
@@ -35,7 +35,7 @@ def widen_transposed(source: Any, target: Any, rows: int, columns: int) -> None:
     whole = columns // 8 * 8 if stride(source[0]) == 1 else 0
     for i in range(0, rows - 7, 8):
         for j in range(0, whole, 8):
-            store(target[j:, i:], load_transposed(source[i:, j:]))
+            store(target[j:, i:], load_transposed(source[i:, j:], full(0, 1, 8)))
     if whole < columns or rows % 8:
         for i in range(rows):
             for j in range(whole if i < rows // 8 * 8 else 0, columns):
@@ -113,18 +113,15 @@ def multiply_in_place(a: Any, b: Any, sums: Any, rows: int, columns: int, rest: 
 
 
 @inlined
-def multiply_thin(tile: Any, a: Any, weight: Any, depth: int, ahead: Any, line: int) -> Any:
-    """tile + a[rows, depth] @ weight[8, depth].T in the order of `multiply`; 8 divides `depth`.
+def multiply_thin(tile: Any, a: Any, weight: Any, depth: int, ahead: Any, fetch: bool) -> Any:
+    """tile + a[rows, depth] @ weight[lanes, depth].T in the order of `multiply`; 8 divides `depth`.
 
-    For a few rows, copying the weight to a panel would cost more than using it. Unless `line` is 0,
-    it is the elements in a cache line, and as much as is read here is fetched from `ahead`.
+    For a few rows, copying the weight to a panel would cost more than using it. With `fetch`, as
+    much as is read here is prefetched from `ahead`.
     """
     for k in range(0, depth, 8):
-        tile = dot(a[:, k:], load_transposed(weight[:, k:]), tile)
-        if line:
-            prefetch(ahead[8 * k :])
-            prefetch(ahead[8 * k + 32 :])
-            if line < 32:
-                prefetch(ahead[8 * k + 16 :])
-                prefetch(ahead[8 * k + 48 :])
+        tile = dot(a[:, k:], load_transposed(weight[:, k:], tile), tile)
+        if fetch:
+            for offset in range(0, 8 * lanes_of(tile), per_line(weight)):
+                prefetch(ahead[lanes_of(tile) * k + offset :])
     return tile

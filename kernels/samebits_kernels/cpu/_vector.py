@@ -108,12 +108,21 @@ def store(b: Any, view: Any, tile: Any) -> None:
         b.store(vector, _row(b, view, row, vector.type), align=1)
 
 
-@word(lambda _: Tile(8, 8))
-def load_transposed(b: Any, matrix: Any) -> Any:
-    """The first 8 columns of 8 rows whose elements are adjacent, each column as a row."""
+@word(lambda _, tile: Tile(8, tile.lanes))
+def load_transposed(b: Any, matrix: Any, tile: Any) -> Any:
+    """The first 8 columns, each as a row, of 8 or 16 rows: as many as `tile` has lanes."""
+    blocks = [_eight_columns(b, matrix, first) for first in range(0, tile.kind.lanes, 8)]
+    if len(blocks) == 1:
+        return _tile(b, blocks[0])
+    return _tile(b, [_pick(b, *halves, [*range(16)]) for halves in zip(*blocks, strict=True)])
+
+
+def _eight_columns(b: Any, matrix: Any, first: int) -> list[Any]:
+    """Of 8 rows whose elements are adjacent."""
     element, quad, columns = matrix.kind.element, ir.VectorType(F32, 4), []
+    starts = [_row(b, matrix, first + i, quad) for i in range(8)]
     for offset in range(2 if element == "float32" else 1):  # 16 bytes of each row at a time
-        rows = [b.load(b.gep(_row(b, matrix, i, quad), [I64(offset)]), align=1) for i in range(8)]
+        rows = [b.load(b.gep(start, [I64(offset)]), align=1) for start in starts]
         r0, r1, r2, r3 = (_pick(b, rows[i], rows[i + 4], [*range(8)]) for i in range(4))
         for half in (0, 2):
             mixed = [half + lane for lane in (0, 8, 1, 9, 4, 12, 5, 13)]
@@ -121,11 +130,16 @@ def load_transposed(b: Any, matrix: Any) -> Any:
             for pair in (0, 2):
                 lanes = [pair + lane for lane in (0, 1, 8, 9, 4, 5, 12, 13)]
                 columns.append(_pick(b, upper, lower, lanes))
-    if element != "float32":  # each 32 bits hold two columns
-        words = [b.bitcast(column, like(column, I32)) for column in columns]
-        halves = [b.lshr(x, filled(x, shift)) for x in words for shift in (0, 16)]
-        columns = [widened(b, b.trunc(x, like(x, I16)), element) for x in halves]
-    return _tile(b, columns)
+    if element == "float32":
+        return columns
+    words = [b.bitcast(column, like(column, I32)) for column in columns]  # each holds two columns
+    halves = [b.lshr(x, filled(x, shift)) for x in words for shift in (0, 16)]
+    return [widened(b, b.trunc(x, like(x, I16)), element) for x in halves]
+
+
+@word(lambda _: types.int64)
+def lanes_of(b: Any, tile: Any) -> Any:
+    return I64(tile.kind.lanes)
 
 
 @word(lambda _, __, sums: sums)

@@ -8,12 +8,13 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch.nn import Module
+from torch.nn import Linear, Module
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import checkpoint
 
 from samebits._base.errors import UsageError
 from samebits._invariant import FAMILIES, Coverage, audit, hf_patches
-from samebits._invariant.mode import Mode, running
+from samebits._invariant.mode import Mode, linear, running, unwatched, watching
 from samebits._invariant.shared import shared
 
 # By the identity of a module's table of children, which a shallow copy shares.
@@ -128,7 +129,26 @@ def _intercept(module: Module, undo: ExitStack) -> None:
     if (key := id(module._modules)) not in _blocks_of:
         _blocks_of[key] = []
         undo.callback(_blocks_of.pop, key)
-    attributes[slot] = partial(_call, module, module._call_impl)
+    plain = type(module) is Linear and Linear.forward.__code__.co_filename == inspect.getfile(
+        Linear
+    )
+    attributes[slot] = partial(_call_linear if plain else _call, module, module._call_impl)
+
+
+def _call_linear(module: Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Straight to the kernel if nothing is hooked on the way. Most calls in decoding are these."""
+    if len(args) == 1 and watching("matmul") and not _is_hooked(module):
+        try:
+            return unwatched(linear, *args, **module._parameters)
+        except (TypeError, ValueError):  # the usual way reports it
+            pass
+    return _call(module, stock, *args, **kwargs)
+
+
+def _is_hooked(module: Module) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(own or backward or _has_any_global_hook())
 
 
 def _intercept_forward(kind: type[Module], undo: ExitStack) -> None:

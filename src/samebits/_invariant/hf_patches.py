@@ -1,7 +1,7 @@
 """What a transformers model needs beyond its torch calls. Only a covered model's calls change."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from samebits._hf.loading import refuse_old_transformers
-from samebits._invariant.attention import fits_interface
+from samebits._invariant.attention import fits_interface, interface
 from samebits._invariant.gradients import with_gradient
-from samebits._invariant.mode import attention_interface, running
+from samebits._invariant.mode import unwatched, watching
 from samebits._invariant.shared import shared
 from samebits_kernels import _routed
 from samebits_kernels._validate import FLOAT_DTYPES
@@ -27,7 +27,7 @@ def instances(modules: Iterable[Module], source: str, name: str) -> list[Any]:
     return [module for module in modules if isinstance(module, kind)]
 
 
-def patch(modules: Iterable[Module], attention: bool, undo: ExitStack) -> None:
+def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None:
     models = instances(modules, "modeling_utils", "PreTrainedModel")
     if not models:
         return
@@ -56,17 +56,21 @@ def _fuse_norm(kind: Any, undo: ExitStack) -> None:
     stock = kind.forward
 
     def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        if running.mode is not None and "norm" in running.mode.families:
-            with torch._C.DisableTorchFunction():
-                weight, dtype = self.weight, hidden_states.dtype
-                if type(weight) is torch.nn.Parameter and weight.dtype == dtype in FLOAT_DTYPES:
-                    eps = self.variance_epsilon
-                    return with_gradient(_routed.rmsnorm, _rmsnorm, hidden_states, weight, eps)
+        if watching("norm"):
+            out = unwatched(_one_kernel, hidden_states, self.weight, self.variance_epsilon)
+            if out is not None:
+                return out
         return stock(self, hidden_states)
 
     forward._stock = stock  # type: ignore[attr-defined]
     undo.callback(setattr, kind, "forward", stock)
     kind.forward = forward
+
+
+def _one_kernel(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    if type(weight) is torch.nn.Parameter and weight.dtype == x.dtype in FLOAT_DTYPES:
+        return with_gradient(_routed.rmsnorm, _rmsnorm, x, weight, eps)
+    return None
 
 
 def _rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -98,18 +102,21 @@ def _patch_registries(undo: ExitStack) -> None:
 
 def _choose_attention(choose: Callable[..., Any], backend: str, default: Any) -> Any:
     stock = choose(backend, default)
-    if running.mode is None or not running.mode.plain_attention:
+    if (mode := watching("attention")) is None or not mode.plain_attention:
         return stock
 
     def attention(*args: Any, **kwargs: Any) -> Any:
-        if fits_interface(args, kwargs):
-            return attention_interface(backend, stock, *args, **kwargs)
-        return stock(*args, **kwargs)
+        if not fits_interface(args, kwargs):
+            return stock(*args, **kwargs)
+        try:
+            return unwatched(interface, backend, *args, **kwargs)
+        except ValueError as error:
+            mode.report(f"attention ({error})")
+            return unwatched(stock, *args, **kwargs)
 
     return attention
 
 
 def _choose_experts(choose: Callable[..., Any], backend: str, default: Any) -> Any:
     """The default runs one expert at a time, as plain products, and adds them in a fixed order."""
-    covered = running.mode is not None and "matmul" in running.mode.families
-    return default if covered else choose(backend, default)
+    return default if watching("matmul") else choose(backend, default)

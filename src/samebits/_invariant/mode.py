@@ -53,6 +53,22 @@ class Mode(TorchFunctionMode):
             return _unknown(self, func, args, kwargs or {}, f" ({error})")
 
 
+def watching(family: str) -> Mode | None:
+    """The mode that the next torch call would go to, if it covers `family`."""
+    mode, depth = running.mode, torch._C._len_torch_function_stack()
+    on_top = depth and torch._C._get_function_stack_at(depth - 1) is mode
+    return mode if on_top and mode is not None and family in mode.families else None
+
+
+def unwatched(function: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a function without the mode that is `watching`, and so without its cost for each op."""
+    mode = torch._C._pop_torch_function_stack()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._push_on_torch_function_stack(mode)
+
+
 def _unknown(mode: Mode, func: Func, args: Any, kwargs: Any, why: str = "") -> Any:
     result = func(*args, **kwargs)
     extension = getattr(func, "_qualified_op_name", getattr(func, "_name", "aten::"))
@@ -88,7 +104,7 @@ def _replaced(kernel: Func) -> Rule:
     return rule
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if type(weight) not in _PLAIN:
         raise ValueError(f"the weight is a {type(weight).__name__}")
     if input.dtype != weight.dtype and torch.is_autocast_enabled(input.device.type):
@@ -98,7 +114,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _by_matrix(x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     require(type(b) in _PLAIN, f"the weight is a {type(b).__name__}")
-    return _linear(x, b.T, bias)
+    return linear(x, b.T, bias)
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
@@ -169,24 +185,6 @@ def _scatter(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def _attention_interface(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:
-    backend, stock, *args = args
-    if "attention" not in mode.families:
-        return stock(*args, **kwargs)
-    try:
-        return attention.interface(backend, *args, **kwargs)
-    except ValueError as error:
-        mode.report(f"attention ({error})")
-        return stock(*args, **kwargs)
-
-
-def attention_interface(backend: str, stock: Func, *args: Any, **kwargs: Any) -> Any:
-    """Hands a whole attention call to the active mode, as if it were one torch function."""
-    return torch.overrides.handle_torch_function(
-        attention_interface, (args[1],), backend, stock, *args, **kwargs
-    )
-
-
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 _NORMS = (
     "mean",
@@ -202,10 +200,9 @@ _NORMS = (
 
 # name: (the family that it belongs to, or None if the rule decides; the rule)
 _RULES: dict[str, tuple[str | None, Rule]] = {
-    "linear": ("matmul", lambda mode, func, args, kwargs: _linear(*args, **kwargs)),
+    "linear": ("matmul", lambda mode, func, args, kwargs: linear(*args, **kwargs)),
     **dict.fromkeys(("matmul", "mm", "bmm"), (None, _matmul)),
     **dict.fromkeys(("addmm", "baddbmm"), (None, _add_matmul)),
-    "attention_interface": (None, _attention_interface),
     "scaled_dot_product_attention": (
         "attention",
         lambda mode, func, args, kwargs: attention.scaled_dot_product_attention(*args, **kwargs),
