@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := .venv/.run
 VENV := .venv/.dev
+# Each core runs one file of tests at a time. Threads that spin would hold up the other files.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile
 
 .PHONY: run test test-slow lint asv bench wheels
 
@@ -9,10 +11,10 @@ run: $(RUN)  # make run ARGS="full --op matmul"
 	$(BIN)/samebits run $(ARGS)
 
 test: $(VENV)
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check .

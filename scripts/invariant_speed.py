@@ -1,12 +1,15 @@
 """What samebits.invariant costs: its speed over stock's, the two timed in alternation.
 
-python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu]
+python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu] [--train]
 """
 
 import argparse
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
+from functools import partial
+from multiprocessing import get_context
 
 import torch
 
@@ -38,6 +41,23 @@ def tokens_per_second(model: torch.nn.Module, prompt: list[int]) -> dict[str, fl
     }
 
 
+def training(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
+    ids, start = torch.tensor([prompt], device=model.device), time.perf_counter()
+    model.train()(ids, labels=ids, use_cache=False).loss.backward()
+    model.get_input_embeddings().weight.grad.max().item()  # waits for a GPU
+    model.zero_grad()
+    return {f"training on {len(prompt)}": len(prompt) / (time.perf_counter() - start)}
+
+
+def peak_gib(name: str, dtype: str, prompt: list[int], invariant: bool) -> float:
+    """Of a fresh process that takes one training step on the CPU."""
+    model = load_model(open_model(name), dtype, "cpu")
+    with samebits.invariant(model, grad=True) if invariant else nullcontext():
+        training(model, prompt)
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 2**20
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -45,6 +65,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device")
+    parser.add_argument("--train", action="store_true", help="a forward and a backward pass")
     options = parser.parse_args()
 
     source, rows = open_model(options.model), []
@@ -55,9 +76,9 @@ def main() -> None:
         rounds = []
         for _ in range(1 + options.rounds):
             pair = []
-            for block in (nullcontext, samebits.invariant):
-                with block(model):
-                    pair.append(tokens_per_second(model, prompt))
+            for block in (nullcontext(), samebits.invariant(model, grad=options.train)):
+                with block:
+                    pair.append((training if options.train else tokens_per_second)(model, prompt))
             rounds.append(pair)
         del rounds[0]  # it warmed up
         for phase in rounds[0][0]:
@@ -68,6 +89,12 @@ def main() -> None:
     env = describe_env(model.device)
     say(f"{source.name} on {env.device_name}, {env.threads} threads, torch {env.torch}")
     table(["dtype", "phase", ">stock tokens/s", ">invariant tokens/s", ">ratio", ">range"], rows)
+    if options.train and model.device.type == "cpu":
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            for dtype in options.dtype or ["bf16", "fp32"]:
+                measure = partial(peak_gib, options.model, dtype, prompt)
+                stock, ours = pool.map(measure, (False, True))
+                say(f"{dtype} peak memory: {ours:.2f} GiB against stock's {stock:.2f}")
 
 
 if __name__ == "__main__":

@@ -239,5 +239,13 @@ def test_an_install_that_cannot_be_written_to_still_caches(tmp_path):
     assert compiles(package / "cpu/__pycache__")  # with nowhere to write, it works all the same
 
 
+@pytest.mark.slow
+def test_the_rest_of_invariants_arithmetic_keeps_its_claims(tmp_path):
+    out = tmp_path / "records.jsonl"
+    python("-m", "samebits", "run", "invariant", "--dtype", "fp32", "--out", out)
+    records = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [record["checks"]["batch"]["verdict"] for record in records] == ["same"] * 4
+
+
 def test_importing_the_kernels_does_not_import_numba():
     python("-c", "import sys; from samebits_kernels import cpu; sys.exit('numba' in sys.modules)")
