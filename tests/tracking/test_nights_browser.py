@@ -113,6 +113,7 @@ def test_a_claim_that_breaks_as_shards_swap_shows_on_both_pages(visit):
             night(1, {"matmul": {"status": None}}, ["mine"], status="skipped"),
             "6 of 8 cases skipped",
         ),
+        ([server_record(evidence="text")], "no bits were compared"),
         ([record(), record("torch", "softmax", day=5, **VARIES)], "last ran 2026-01-01"),
     ],
 )
@@ -145,7 +146,7 @@ def test_a_model_explains_itself(visit):
     shown = text(visit([model_record(text="Il était", **accurate)]), ".sheet")
     for fact in (
         "ngram prompt lookup ≠ differs rounding 1 of 8",
-        "after Il était a becomes b",
+        "after Il était, the token a becomes b",
         "110 of 114 drafts accepted; p/q strays from 1 by up to 0.12",
         "error 0.056 against fp32",
     ):

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from samebits._records.cover import agreed_sizes, gaps
 from samebits._records.record import CheckResult, Record, lost_most
 from samebits._records.server import SERVER_CHECKS
@@ -36,6 +38,11 @@ def thin(name: str, result: CheckResult) -> bool:
     return result.verdict == "same" and doubtful
 
 
+def without_bits(record: Record) -> bool:
+    """A server that gives only text or tokens hides any drift that changes no token."""
+    return record.server is not None and record.server.evidence != "logprobs"
+
+
 def applies(record: Record, name: str) -> bool:
     result = record.checks.get(name)
     if result and result.verdict != "skipped":
@@ -62,7 +69,7 @@ def untried(record: Record) -> list[str]:
 def reach(records: Sequence[Record]) -> str:
     """How far the checks that agreed went, from the least case to the most: "M ≤ 257 to 8,193"."""
     largest: dict[str, set[int]] = {}
-    others = {}
+    others: dict[str | None, None] = {}
     for record in records:
         for what, sizes in (counted := agreed_sizes(record)).items():
             largest.setdefault(what, set()).update([max(sizes)] if sizes else [])
@@ -86,8 +93,12 @@ def shortfalls(records: Sequence[Record]) -> Iterator[str]:
     if missed := sum(len(untried(record)) for record in ran):
         total = sum(len(applicable(record)) for record in ran)
         yield f"only {total - missed:,} of {plural(total, 'check')} tried"
-    if lost := gaps(result for record in ran for result in record.checks.values()):
+    # Where a check differs, outputs that are not finite are its finding and no gap.
+    results = [result for record in ran for result in record.checks.values()]
+    if lost := gaps(replace(r, nonfinite=0) if r.verdict == "differs" else r for r in results):
         yield lost
+    if any(map(without_bits, ran)):
+        yield "the replies held no logprobs, so no bits were compared"
 
 
 def narrowing(name: str, old: CheckResult, new: CheckResult) -> str | None:

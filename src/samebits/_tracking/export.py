@@ -9,7 +9,7 @@ from typing import Any
 from samebits._records.cover import gaps
 from samebits._records.record import Record, Timing, trial_counts, with_verdict
 from samebits._records.wording import shape_of
-from samebits._tracking.cover import oracle, reach, untried
+from samebits._tracking.cover import oracle, reach, untried, without_bits
 from samebits._tracking.gate.summary import emulation
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
@@ -73,6 +73,7 @@ def _case_columns(record: Record, checks: Sequence[str]) -> dict[str, object]:
 def _left_out(record: Record) -> str:
     notes = {name: gaps([result]) for name, result in record.checks.items()}
     notes |= {name: notes.get(name) or "not tried" for name in untried(record)}
+    notes |= {"logprobs": "not given"} if without_bits(record) else {}
     return "; ".join(f"{name}: {note}" for name, note in notes.items() if note)
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
 from samebits._records.record import Record, failed, with_verdict
-from samebits._tracking.cover import untried
+from samebits._tracking.cover import untried, without_bits
 from samebits._tracking.gate.environment import hardware
 from samebits._tracking.gate.ledger import Ledger, Track
 from samebits._tracking.gate.review import review
@@ -63,7 +63,8 @@ def state_of(record: Record) -> State:
         return "skipped"
     if with_verdict(record, "differs"):
         return "differs"
-    return "same" if with_verdict(record, "same") and not untried(record) else "partial"
+    whole = not (untried(record) or without_bits(record))
+    return "same" if whole and with_verdict(record, "same") else "partial"
 
 
 def read_history(runs: Iterable[list[Record]]) -> History:

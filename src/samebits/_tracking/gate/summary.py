@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from samebits._records.record import Record
-from samebits._records.wording import grouped, listing, plural
+from samebits._records.wording import grouped, listing, plural, shape_of
 from samebits._tracking.cover import reach, shortfalls
 from samebits._tracking.gate.review import Review
 from samebits._tracking.gate.rules import TOPICS, Change, Kind, Topic
@@ -38,6 +38,8 @@ class Finding:
     @property
     def where(self) -> str:
         records = [changes[0].record for changes in self.cases]
+        if len(records) == 1 and records[0].server:
+            return f"serving {shape_of(records[0]).partition(',')[0]}"
         if len(records) == 1:
             return f"{records[0].op} {records[0].dtype}"
         return f"{plural(len(records), 'case')} of {some((r.op for r in records), 'op')}"
@@ -80,7 +82,7 @@ def in_brief(found: Sequence[Finding]) -> str:
     topics: dict[str, list[str]] = {}
     for finding in found:
         op, *others = {changes[0].record.op for changes in finding.cases}
-        where = "" if others or len(found) > _NAMED else f" in {op}"
+        where = "" if others or len(found) > _NAMED or op in ("server", "function") else f" in {op}"
         topics.setdefault(finding.kernel, []).append(finding.topic + where)
     clauses = [f"{kernel} {listing(own)}" for kernel, own in topics.items()]
     more = len(clauses) - _NAMED

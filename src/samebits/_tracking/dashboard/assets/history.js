@@ -34,7 +34,7 @@ function environmentMarks({ runs }, named) {
     annotations: (named ? spaced(marked, runs.length / named, ({ x }) => x) : []).map(({ x, changes }) => ({
       text: short(changes[0]) + (changes.length > 1 ? ` +${changes.length - 1}` : ""),
       hovertext: changes.map(asText).join("<br>"),
-      ...{ x, xanchor: "right", yref: "paper", y: 1, yanchor: "bottom", showarrow: false },
+      ...{ x, xanchor: "center", yref: "paper", y: 1, yanchor: "bottom", showarrow: false },
     })),
   };
 }
@@ -81,7 +81,7 @@ function verdictChart(group, time) {
       },
     ],
     showlegend: false,
-    margin: { l: 52, r: 14, t: 24, b: 30 },
+    margin: { l: 52, r: 44, t: 24, b: 30 },
     xaxis: runTicks(time, isNarrow() ? 2 : Math.floor(innerWidth / 180)),
     yaxis: {
       range: [group.length - 0.5, -0.5],
@@ -108,7 +108,19 @@ function trendChart(group, time, column, yaxis, place = (value) => value) {
     };
   });
   const measured = traces.filter((trace) => trace.y.some((value) => value !== null));
-  return { traces: measured, xaxis: runTicks(time, 3), yaxis, ...environmentMarks(time, 0) };
+  const margin = { l: 52, r: 34, t: 10, b: 44 }; // room for the last date
+  return { traces: measured, xaxis: runTicks(time, 3), yaxis, margin, ...environmentMarks(time, 0) };
+}
+
+// It spans a factor of 3 at least, so that a steady time looks steady and its labels differ.
+function timeScale(seconds) {
+  const powers = seconds.filter((value) => value > 0).map(Math.log10);
+  const [low, high] = [Math.min(...powers), Math.max(...powers)];
+  const margin = Math.max(0.08 * (high - low), (0.5 - (high - low)) / 2);
+  const digits = high - low > 2 ? [1] : high - low > 0.7 ? [1, 2, 5] : [1, 1.5, 2, 3, 5, 7];
+  const tickvals = Array.from({ length: 11 }, (_, n) => digits.map((d) => d * 10 ** (n - 7))).flat();
+  const text = (s) => (s < 1e-3 ? `${figure(s * 1e6)} µs` : s < 1 ? `${figure(s * 1e3)} ms` : `${figure(s)} s`);
+  return { type: "log", range: [low - margin, high + margin], tickvals, ticktext: tickvals.map(text) };
 }
 
 function drawHistory(cases) {
@@ -117,7 +129,7 @@ function drawHistory(cases) {
   const pasts = group.map((c) => HISTORY.cases[c.number]);
   const label = offer("workload", distinct(pasts.flatMap((past) => past.seconds.map(([name]) => name))));
   const seconds = (past) => past.seconds.find(([name]) => name === label)?.[1];
-  const secondsAxis = { type: "log", tickformat: ".2~s", ticksuffix: "s", nticks: 6 };
+  const secondsAxis = timeScale(pasts.flatMap((past) => seconds(past) ?? []));
   const withZero = (key) => {
     const scale = scaleWithZero(pasts.flatMap((past) => past[key]), "");
     return trendChart(group, time, (past) => past[key], scale.axis, scale.place);

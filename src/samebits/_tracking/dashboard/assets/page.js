@@ -36,7 +36,7 @@ function showFilters() {
     chip.classList.toggle("dim", !chip.dataset.cases.split(" ").some((n) => chosen.has(n)));
   });
   document.getElementById("no-match").hidden = chosen.size > 0;
-  document.getElementById("count").value = `${chosen.size} of ${CASES.length} cases`;
+  document.getElementById("count").value = `${chosen.size} of ${CASES.length} case${CASES.length === 1 ? "" : "s"}`;
   each("#machines a", (link) => {
     link.search = queryWith({ ...NO_CASE, machine: null });
     link.hash = location.hash;
