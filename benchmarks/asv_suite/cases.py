@@ -42,7 +42,8 @@ class _Measured:
     def setup(self, records, case):
         self.record = records.get(case)
         if self.record is None or self.record.status == "skipped":
-            raise NotImplementedError(self.record.reason if self.record else "not on this device")
+            absent = "not on this device, or not in this commit"
+            raise NotImplementedError(self.record.reason if self.record else absent)
         if self.record.status == "error":
             raise RuntimeError(self.record.reason)
         # asv takes `version` from this checkout alone, whichever commit it measures.

@@ -34,7 +34,7 @@ def visit(browser, tmp_path):
         size = {"width": width, "height": 900}
         contexts.append(browser.new_context(offline=True, viewport=size, has_touch=width < 700))
         page = contexts[-1].new_page()
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
         page.on("console", lambda line: line.type == "error" and problems.append(line.text))

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from made_records import DIFFERS, HOSTILE, WITNESS, model_record, night, record, unmeasured
+from made_records import DIFFERS, HOSTILE, SAME, WITNESS, model_record, night, record, unmeasured
 from msgspec.structs import replace
 
 pytestmark = pytest.mark.slow
@@ -174,14 +174,14 @@ def test_users_text_stays_text(visit, name):
     checks = {name: replace(DIFFERS, witness=witness)}
     page = visit(
         [
-            record(name, name, name, **named),
+            record(name, name, name, checks={name: SAME}, **named),
             record(name, name, name, 2, {"torch": name}, checks, run=name, **named),
             model_record(day=2, text=name, machine=name, run=name),
         ],
         charts=True,
     )
     assert page.locator("img, svg a").count() == 0
-    assert name[-23:] in page.locator("#price .legendtext").text_content()
+    assert name[-23:] in page.locator("#price .legendtext").first.text_content()
     page.locator("#changes .finding a").first.click()
     assert page.locator("dialog .command code").text_content() == name
     assert page.locator("img").count() == 0
