@@ -71,9 +71,12 @@ def reach(records: Sequence[Record]) -> str:
     largest: dict[str, set[int]] = {}
     others: dict[str | None, None] = {}
     for record in records:
+        batch = record.checks.get("batch")
+        if batch and batch.verdict == "differs":  # its other checks' few sizes would mislead
+            continue
         for what, sizes in (counted := agreed_sizes(record)).items():
             largest.setdefault(what, set()).update([max(sizes)] if sizes else [])
-        if not counted and (batch := record.checks.get("batch")) and batch.verdict == "same":
+        if not counted and batch and batch.verdict == "same":
             others[batch.cover] = None
     ranges = [
         f"{what} ≤ {min(own):,}" + f" to {max(own):,}" * (len(own) > 1)
