@@ -100,6 +100,8 @@ def shortfalls(records: Sequence[Record]) -> Iterator[str]:
     results = [result for record in ran for result in record.checks.values()]
     if lost := gaps(replace(r, nonfinite=0) if r.verdict == "differs" else r for r in results):
         yield lost
+    limits = [record.reason[:200] for record in ran if record.op == "function" and record.reason]
+    yield from list(dict.fromkeys(limits))[:2]
     if any(map(without_bits, ran)):
         yield "the replies held no logprobs, so no bits were compared"
 

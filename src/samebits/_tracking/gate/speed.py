@@ -1,7 +1,7 @@
 """Whether a kernel slowed beyond the noise. docs/gate.md explains the rule.
 
 A shared machine changes speed from one second to the next, by far more than the spread of any one
-timing shows. So there are two witnesses. One is the ratio to a kernel that was timed in alternation
+timing shows. So two figures are judged. One is the ratio to a kernel that was timed in alternation
 and met the same noise. The other is the time itself, which must move much further to count.
 Every change here is a logarithm, and positive means slower.
 """
