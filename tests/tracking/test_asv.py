@@ -65,6 +65,36 @@ def test_an_older_commit_may_have_other_modules_kernels_and_methods(tmp_path):
     assert torch > 0 and all(map(math.isnan, [portable, *errors]))
 
 
+FUNCTIONS = """
+device = "cpu"
+sweep = { batch = [1, 2, 9], sizes = [1], reruns = 2, threads = [2], timed_seconds = 0.005 }
+[[case]]
+op = "function"
+kernel = ["mine:steady", "mine:switching"]
+dtype = "fp32"
+"""
+MINE = """
+import torch
+def steady(): return dict(fn=lambda x: x * 3, args=(torch.randn(2, 8),))
+def switching(): return steady() | {"fn": lambda x: x * 3 * (1 + 2**-23 * (len(x) > 4))}
+"""
+
+
+@pytest.mark.slow
+def test_asv_tracks_the_functions_of_a_suite_file(tmp_path):
+    environment = make_project(tmp_path) | {"SAMEBITS_SUITE": "own/suite.toml"}
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/suite.toml").write_text(FUNCTIONS)
+    (tmp_path / "own/mine.py").write_text(MINE)
+    here = ["--python=same", "--set-commit-hash", "HEAD"]
+    asv_in(tmp_path, environment)("run", "-e", "--bench", "differing_checks|decode", *here)
+    [path] = tmp_path.glob(".asv/results/*/*-existing*.json")
+    results = json.loads(path.read_text())["results"]
+    steady, switching = results["cases.Bits.track_differing_checks"][0]
+    assert steady == 0 < switching
+    assert all(seconds > 0 for seconds in results["cases.Time.track_decode"][0])
+
+
 @pytest.mark.slow
 def test_asv_continuous_flags_the_commit_that_breaks_invariance(tmp_path):
     environment = make_project(tmp_path)

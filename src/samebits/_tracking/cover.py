@@ -11,7 +11,7 @@ from samebits._records.server import SERVER_CHECKS
 from samebits._records.wording import plural
 from samebits._suites.checks import CHECKS
 from samebits._suites.model_checks import MODEL_CHECKS
-from samebits._suites.ops import ROW_CHECKS, checks_of
+from samebits._suites.ops import checks_of
 
 _NAMED_CHECKS = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
 
@@ -20,9 +20,7 @@ def meaning(record: Record, check: str) -> str:
     """What differs between the check's two sides, or nothing if the tables do not know it."""
     if record.op in _NAMED_CHECKS:
         return _NAMED_CHECKS[record.op].get(check, "")
-    if check in CHECKS:
-        return CHECKS[check].change
-    return "the function against its variants" if check == "variants" else ""
+    return CHECKS[check].change if check in CHECKS else ""
 
 
 def oracle(record: Record) -> str:
@@ -55,8 +53,6 @@ def applies(record: Record, name: str) -> bool:
 def applicable(record: Record) -> list[str]:
     """The checks that a `same` for the whole case has to rest on."""
     usual = _NAMED_CHECKS.get(record.op) or checks_of(record.op)
-    if record.op == "function":
-        usual = [name for name in ROW_CHECKS if name != "process"]
     return [name for name in dict.fromkeys([*usual, *record.checks]) if applies(record, name)]
 
 

@@ -64,7 +64,7 @@ function drawPrice(cases) {
   return showCharts(document.getElementById("price"), charts, whenEmpty);
 }
 
-// A model, a server or a function is timed at one size on each path, so there is no curve to draw.
+// A model or a server is timed at one size on each path, so there is no curve to draw.
 function pathChart(group) {
   const traces = group.map((c) => {
     const { name, marker } = kernelStyle(c);
@@ -82,7 +82,7 @@ function pathChart(group) {
 function drawThroughput(cases) {
   const section = document.getElementById("throughput");
   const group = pickGroup("throughput", cases.filter((c) => c.timings.length));
-  if (["model", "server", "function"].includes(group[0]?.op)) return showCharts(section, [pathChart(group)]);
+  if (["model", "server"].includes(group[0]?.op)) return showCharts(section, [pathChart(group)]);
   // To an op on rows, decode, verify and prefill are only three sizes of one call.
   const curveOf = (t) => (/ M=\d+$/.test(t.label) ? "decode, verify and prefill" : t.phase);
   const sizeNames = { M: "rows", B: "requests", L: "tokens" };
