@@ -22,7 +22,7 @@ from samebits._records.wording import (
     speculation_sentence,
 )
 from samebits._suites.case import split_case
-from samebits._suites.ops import DECODER_PARTS
+from samebits._suites.ops import DECODER_OPS
 
 _BITS_WIDTH = 38
 _FULL_DETAIL = 3  # up to this many cases, every witness is shown
@@ -168,7 +168,7 @@ def _explain_command(replay: str) -> str | None:
     """For the case that the witness is in, which may be an added shape or a part of a set."""
     words = shlex.split(replay)
     parts = split_case(words[2]) if words[1:2] == ["replay"] and len(words) > 2 else None
-    if not parts or parts["op"] not in (*DECODER_PARTS, "verify"):
+    if not parts or parts["op"] not in DECODER_OPS:
         return None
     options = [word for key, value in parts.items() for word in (f"--{key}", value)]
     place = [word for word in words[6:] if word != "--realistic"]
