@@ -59,7 +59,7 @@ def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
         ("bf16", 20, 9, 2),
         ("bf16", 6, 9, 2),
         ("bf16", 72, 2051, 129),
-        ("fp32", 72, 2051, 129),
+        pytest.param("fp32", 72, 2051, 129, marks=pytest.mark.slow),  # it compiles again
     ],
 )
 def test_ours_has_the_bits_of_the_cpu_matmul(child, dtype, depth, width, rows):
@@ -144,6 +144,7 @@ def test_one_ranks_error_is_told_and_spoils_no_other_case(child):
     assert measured(child, k.gathered, ["rerun"]).checks["rerun"].verdict == "same"
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_in_the_wide_sweep_is_no_refusal():
     before = set(psutil.Process().children(recursive=True))
     with Child() as own:
