@@ -43,7 +43,7 @@ def tokens_per_second(model: torch.nn.Module, prompt: list[int]) -> dict[str, fl
 
 def training(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
     ids, start = torch.tensor([prompt], device=model.device), time.perf_counter()
-    model.train()(ids, labels=ids, use_cache=False).loss.backward()
+    model.requires_grad_().train()(ids, labels=ids, use_cache=False).loss.backward()
     model.get_input_embeddings().weight.grad.max().item()  # waits for a GPU
     model.zero_grad()
     return {f"training on {len(prompt)}": len(prompt) / (time.perf_counter() - start)}

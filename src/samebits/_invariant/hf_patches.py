@@ -1,9 +1,11 @@
 """What a transformers model needs beyond its torch calls. Only a covered model's calls change."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from samebits_kernels import _routed
 from samebits_kernels._validate import FLOAT_DTYPES
 
 _BACKENDS = ("eager", "sdpa")
+_ROTARY = ("apply_rotary_pos_emb", "rotate_half")
 
 
 def instances(modules: Iterable[Module], source: str, name: str) -> list[Any]:
@@ -35,36 +38,54 @@ def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None
     undo.enter_context(shared("registries", _patch_registries))
     for model in models if attention else ():
         undo.enter_context(shared(("backend", model), partial(_plain_backend, model)))
-    for kind in {type(module) for module in modules}:
-        if _is_llama_norm(kind):
-            undo.enter_context(shared(kind, partial(_fuse_norm, kind)))
+    kinds = {type(module) for module in modules}
+    llama = import_module("transformers.models.llama.modeling_llama")
+    for kind in kinds:
+        if _is_llamas(vars(kind).get("forward"), llama.LlamaRMSNorm.forward):
+            undo.enter_context(
+                shared(kind, partial(_replace, kind, "forward", "norm", _fused_norm))
+            )
+    for file in {sys.modules.get(kind.__module__) for kind in kinds}:
+        if all(_is_llamas(getattr(file, name, None), getattr(llama, name)) for name in _ROTARY):
+            # Its 20 ops are all exact, and are over half of those in a layer.
+            replace = partial(_replace, file, _ROTARY[0], "activation", unwatched)
+            undo.enter_context(shared(file, replace))
 
 
-def _is_llama_norm(kind: type) -> bool:
-    """Whether its forward is, instruction for instruction, that of Llama's RMSNorm."""
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
-
-    forwards = (vars(each).get("forward") for each in (kind, LlamaRMSNorm))
-    own, llama = (getattr(getattr(f, "_stock", f), "__code__", None) for f in forwards)
+def _is_llamas(*functions: Any) -> bool:
+    """Whether the first is, instruction for instruction, the second. Most models copy Llama."""
+    own, llama = (getattr(_plain(function), "__code__", None) for function in functions)
     if own is None or llama is None or not llama.co_filename.endswith("modeling_llama.py"):
         return False  # someone has patched Llama's
-    return all(getattr(own, x) == getattr(llama, x) for x in ("co_code", "co_names", "co_consts"))
+    same_constants = own.co_consts[1:] == llama.co_consts[1:]  # the first is the docstring
+    return same_constants and (own.co_code, own.co_names) == (llama.co_code, llama.co_names)
 
 
-def _fuse_norm(kind: Any, undo: ExitStack) -> None:
-    """Most models copy Llama's RMSNorm word for word. One kernel is much faster than its 8 ops."""
-    stock = kind.forward
+def _plain(function: Any) -> Any:
+    """Without our wrapper, or the module that the package `kernels` wraps a function in."""
+    function = getattr(function, "_stock", function)
+    if isinstance(function, Module) and inspect.ismethod(function.forward):
+        return inspect.getclosurevars(function.forward).nonlocals.get("func")
+    return function
 
-    def forward(self: Any, hidden_states: Tensor) -> Tensor:
-        if watching("norm"):
-            out = unwatched(_one_kernel, hidden_states, self.weight, self.variance_epsilon)
-            if out is not None:
-                return out
-        return stock(self, hidden_states)
 
-    forward._stock = stock  # type: ignore[attr-defined]
-    undo.callback(setattr, kind, "forward", stock)
-    kind.forward = forward
+def _replace(owner: Any, name: str, family: str, replacement: Any, undo: ExitStack) -> None:
+    """Where `family` is covered, `replacement` is called with the plain function."""
+    stock = getattr(owner, name)
+    plain = _plain(stock)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return replacement(plain, *args, **kwargs) if watching(family) else stock(*args, **kwargs)
+
+    function._stock = stock  # type: ignore[attr-defined]
+    undo.callback(setattr, owner, name, stock)
+    setattr(owner, name, function)
+
+
+def _fused_norm(stock: Callable[..., Tensor], module: Any, hidden_states: Tensor) -> Tensor:
+    """One kernel is much faster than the 8 ops of Llama's RMSNorm."""
+    out = unwatched(_one_kernel, hidden_states, module.weight, module.variance_epsilon)
+    return stock(module, hidden_states) if out is None else out
 
 
 def _one_kernel(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
