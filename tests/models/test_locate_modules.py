@@ -1,5 +1,6 @@
 """samebits.locate on modules that owe nothing to transformers."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,13 @@ def test_a_static_cache_against_one_pass(make, name):
     assert (found.culprit.differing, found.culprit.compared) == (5, 9)
     assert [layer.differing for layer in found.layers] == [0, 5, 5]
     assert found.remaining.module == name
+
+
+def test_the_documented_example():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    names = {"samebits": samebits, "torch": torch, "model": litgpt(), "ids": IDS[:, :4]}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
+    assert (names["found"].culprit.layer, names["found"].families["none"].identical_rows) == (0, 4)
 
 
 def without_cache(model, ids):

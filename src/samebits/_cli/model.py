@@ -67,7 +67,7 @@ def command(
         say("To find where it starts:")
         where = {"check": suspects[0], **schedule_to_locate(record.checks[suspects[0]])}
         say_command(model_options.command_line("locate", model, **where, **same))
-        if not invariant:
+        if not invariant and not diagnosed(record, "fault"):
             say("To take rounding away:")
             say_command(
                 model_options.command_line("model", model, invariant=True, quick=quick, **same)

@@ -21,6 +21,7 @@ from samebits._hf.paths import Path, Text, decode, no_cache
 from samebits._hf.tracing import Rerouting, rerouting, trace
 from samebits._models.causes import cause
 from samebits._models.comparison import PathComparison
+from samebits._models.library_paths import other_backend
 from samebits._models.tally import Tally
 from samebits._records.wording import figure, plural
 from samebits._suites.dtypes import dtype_name
@@ -96,7 +97,8 @@ class Examiner:
         tallies = [tally for tally in self.run.tallies.get(check, ()) if tally.tokens]
         if broken := [tally for tally in tallies if tally.nonfinite_rows]:
             count = plural(sum(tally.nonfinite_rows for tally in broken), "row")
-            reason = f"NaN or infinite logits in {count}, where plain decoding's are finite"
+            who = f"{other_backend(self.run.model)} attention gives " * (check == "backend")
+            reason = f"{who}NaN or infinite logits in {count}, where plain decoding's are finite"
             return _fault(reason, broken, tallies)
         if self.promised:
             if differing := [tally for tally in tallies if tally.difference.differing]:

@@ -51,13 +51,17 @@ def backend(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
     """Plain decoding with SDPA for a model that runs eager attention, and otherwise with eager."""
-    other = "sdpa" if model.config._attn_implementation == "eager" else "eager"
+    other = other_backend(model)
     if not model._supports_sdpa:
         raise Unsupported("the model has only eager attention")
     with attention(model, other):
         if model.config._attn_implementation != other:
             raise Unsupported("the model cannot change its attention backend once loaded")
         yield from (row._replace(shared=False) for row in decode(model, texts, watch, batching))
+
+
+def other_backend(model: Any) -> str:
+    return "sdpa" if model.config._attn_implementation == "eager" else "eager"
 
 
 def paths_of(check: str) -> list[Path]:

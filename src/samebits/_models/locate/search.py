@@ -25,6 +25,11 @@ from samebits._models.locate.pairing import RunPair, nonfinite
 from samebits._models.store import RowStore
 from samebits._models.versions import model_env
 
+_UNSTEADY = (
+    "{} gives other bits when it is run again, so no op was blamed. Look for dropout, a cache "
+    "that is not emptied, or a kernel that is not deterministic."
+)
+
 
 def locate(module: Module, run_a: Callable[..., Any], run_b: Callable[..., Any]) -> Location:
     """Find the first submodule whose output differs between two ways of running the same tokens.
@@ -108,10 +113,14 @@ class _Search:
         if found.verdict != "differs":
             return found
         try:
-            self.on_progress("running both again")
-            if unsteady := self._unsteady(pair):
-                return replace(found, notes=(*unsteady, *found.notes))
-            found = self._with_ops(found)
+            self.on_progress("listening for ops")
+            with self._paired(ops=True) as heard:
+                steady = not self._changed(pair, heard)
+            if not steady:  # listening alone may do that, by turning a fused path off
+                with self._paired() as again:
+                    if names := self._changed(pair, again):
+                        return replace(found, notes=(_UNSTEADY.format(names[0]), *found.notes))
+            found = self._with_ops(found, heard)
             return self._with_families(found) if found.families else found
         except Exception as error:  # the module is known by now, and that is worth keeping
             return replace(found, error=describe(error))
@@ -166,28 +175,19 @@ class _Search:
                 return replace(found, notes=(note,))
         return None
 
-    def _unsteady(self, first: RunPair) -> list[str]:
+    def _changed(self, first: RunPair, again: RunPair) -> list[str]:
         """A run that differs from itself would differ from the other whatever the kernels."""
 
         def outputs(run: Recording) -> Any:
             ends = [own for own in run.order if own.module in run.outermost]
             return [[seen.digest for seen in run.rows[own].values()] for own in ends]
 
-        with self._paired() as again:
-            both = zip(self.runs, (first.a, first.b), (again.a, again.b), strict=True)
-            return [
-                f"{name} gives other bits when it is run again, so no op was blamed. Look for "
-                "dropout, a cache that is not emptied, or a kernel that is not deterministic."
-                for name, before, after in both
-                if outputs(before) != outputs(after)
-            ]
+        both = zip(self.runs, (first.a, first.b), (again.a, again.b), strict=True)
+        return [name for name, before, after in both if outputs(before) != outputs(after)]
 
-    def _with_ops(self, found: Location) -> Location:
-        """In runs of their own, since listening turns some of torch's fused paths off."""
+    def _with_ops(self, found: Location, heard: RunPair) -> Location:
         assert found.culprit is not None
-        self.on_progress("listening for ops")
-        with self._paired(ops=True) as pair:
-            culprit, rows = pair.first(differing)
+        culprit, rows = heard.first(differing)
         if culprit is None or culprit.module != found.culprit.module:
             return found
         calls = [call for _, ours, theirs in rows for call in (*ours.ops, *theirs.ops)]
