@@ -220,7 +220,8 @@ def _measure_function(
 
     example = example_of(fn, *described)
     # No other process has these arguments, so it has no name by which to be replayed.
-    kernel = replace(find_kernel(FUNCTION, fn, example.dtype), example=example, spec=None)
+    named = find_kernel(FUNCTION, fn.func if isinstance(fn, partial) else fn, example.dtype)
+    kernel = replace(named, function=fn, dtypes=(example.dtype,), example=example, spec=None)
     shape = Shape((("rows", example.rows), ("width", example.width)))
     sweep = sweep if timed else sweep.but(timed_seconds=0)
     case = Case(FUNCTION, kernel.name, example.dtype, shape, chosen, sweep)

@@ -10,11 +10,11 @@ import sys
 import time
 from pathlib import Path
 
-import in_process
 import pytest
 import torch
 
 import command_line
+import in_process
 from samebits._kernels.registry import find_kernel
 from samebits._records.files import read_records
 

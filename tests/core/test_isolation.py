@@ -11,10 +11,10 @@ from unittest import mock
 
 import pytest
 import torch
-from in_process import InProcess
 from torch.utils.flop_counter import FlopCounterMode
 
 import command_line
+from in_process import InProcess
 from samebits._base.flags import with_flags
 from samebits._measure import global_state
 from samebits._records.files import latest_run, read_records
@@ -178,6 +178,20 @@ def test_a_change_of_global_state_is_seen(change):
     assert not global_state.has_changed(before, cpu)
     with change():
         assert global_state.has_changed(before, cpu)
+
+
+def test_a_slow_case_cuts_its_trials_to_fit_its_limit(run, workers, monkeypatch):
+    monkeypatch.setattr("samebits._measure.isolation._OVERRUN", 1e9)
+    assert run("--kernel torch --case-limit 1e-3 --out out").status == 3
+    [record] = records()
+    assert (record.status, record.reason) == ("ok", "cut at its limit of 0.001 s")
+    assert record.checks["batch"].cut
+
+
+def test_the_wide_sweeps_own_allowance_is_not_the_case_limit(run, workers):
+    Path("tiny.toml").write_text(SUITE.replace("= 0 }", "= 0, wide = true, wide_seconds = 0 }"))
+    assert run("--kernel torch --case-limit 600 --out out").status == 0
+    assert records()[0].checks["batch"].cut
 
 
 def test_a_cut_case_goes_last_and_then_has_all_the_time(run, workers, monkeypatch):

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 import pytest
@@ -9,6 +11,7 @@ import torch
 from function_testing import SMALL, check, differing, normal, total, verdicts
 
 import samebits
+from samebits._suites.checks import CHECKS
 
 X = normal(3, 16)
 
@@ -128,6 +131,33 @@ def test_the_witness_names_the_output_and_counts_its_own_ulps():
     result = check(flawed, X, checks="batch", sweep=SMALL | {"widen_args": False}).checks["batch"]
     assert result.witness.text.startswith("row 0 of output 1 changes")
     assert (result.witness.column, result.max_ulp, result.witness.command) == (5, 1, None)
+
+
+@pytest.mark.parametrize("x", [torch.zeros(2, 40), torch.ones(1, 40), X.double(), X.to(torch.int8)])
+def test_any_example_will_do(x):
+    def tenths(x, most):
+        return total(x / 10, len(x) > most)
+
+    assert verdicts(check(partial(tenths, most=99), x, checks="batch")) == {"batch": "same"}
+    record = check(partial(tenths, most=4), x, checks="batch")
+    assert differing(record) == {"batch"} and record.kernel.endswith("tenths")
+
+
+def test_each_run_of_a_graph_begins_with_the_arguments_unwritten(monkeypatch):
+    def thrice(run, trusted):
+        run().fill_(torch.nan)
+        run()
+        return run()
+
+    def add(x, total):
+        total += x
+
+    monkeypatch.setattr("samebits._base.cuda.replayed", thrice)
+    monkeypatch.setitem(CHECKS, "graph", replace(CHECKS["graph"], needs=None))
+    assert verdicts(check(add, X, X, batched=(0, 1), mutates=1, checks="graph")) == {
+        "graph": "same"
+    }
+    assert differing(check(FLAWS["rerun"], X, checks="graph")) == {"graph"}
 
 
 def test_the_last_bit_of_a_large_integer_counts():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from command_line import samebits
-from samebits._measure.host import CaseHost
+from in_process import InProcess
 from samebits._records.files import read_records
 
 SUITE = """
@@ -38,26 +38,13 @@ def mistyped(): return claiming() | {"mutate": 0}
 """
 
 
-class Here:
-    """A worker that stays in this process, which saves importing torch."""
-
-    def __init__(self, host, *arguments, gpu):
-        self.host = CaseHost(*arguments)
-
-    def call(self, method, *arguments, **limits):
-        return getattr(self.host, method)(*arguments)
-
-    def stop(self, grace):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     (tmp_path / "s.toml").write_text(SUITE)
     (tmp_path / "engine.py").write_text(ENGINE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent)])
-    monkeypatch.setattr("samebits._measure.isolation.Worker", Here)
+    monkeypatch.setattr("samebits._measure.isolation.Worker", InProcess)
     yield
     sys.modules.pop("engine", None)
 

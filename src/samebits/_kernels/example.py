@@ -107,7 +107,10 @@ def _places(kind: str, given: Places, args: Sequence[Any]) -> tuple[int, ...]:
             )
         if not tensors_in(args[place]):
             what = type(args[place]).__name__
-            raise UsageError(f"{kind} holds {place}, but argument {place} is {what}, not a tensor")
+            hint = "; pass a tensor, and call tolist() in the function" * (what == "list")
+            raise UsageError(
+                f"{kind} holds {place}, but argument {place} is {what}, not a tensor{hint}"
+            )
     return tuple(sorted(set(places)))
 
 

@@ -150,7 +150,7 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     if case.op == FUNCTION and (reason := _why_unfit(op, op.fitted(sweep))):
         raise Unsupported(reason)
     kept = _TIMING_SHARE * (run.seconds or 0) if sweep.timed_seconds else 0
-    results = run_checks(subject, case, deadline - kept, run.on_stage)
+    results, hurried = run_checks(subject, case, deadline - kept, run.on_stage)
     results["timings"] = ()
     subject.deadline = math.inf
     checks, late = results["checks"].values(), time.monotonic() > deadline
@@ -170,9 +170,8 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     subject.caller.check_weights()
 
     suspect = results["accurate"] is False or any(check.verdict == "differs" for check in checks)
-    cut = late or (run.seconds and any(check.cut for check in checks))
     notes = [
-        cut and f"cut at its limit of {run.seconds:.3g} s",
+        (late or hurried) and f"cut at its limit of {run.seconds:.3g} s",
         interpreting_triton() and "not timed, because Triton's interpreter is on",
         caveat(suspect),
         results.get("reason"),

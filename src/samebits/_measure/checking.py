@@ -26,8 +26,11 @@ _TELL_EVERY = 0.5  # seconds
 
 def run_checks(
     subject: Subject, case: Case, deadline: float, on_stage: Callable[[str], None]
-) -> dict[str, Any]:
-    """A record's fields. Every check gets its basic sweep before any gets the wide one."""
+) -> tuple[dict[str, Any], bool]:
+    """A record's fields, and whether `deadline` cut any trial.
+
+    Every check gets its basic sweep before any gets the wide one.
+    """
     op, targets = subject.op, targets_of(subject, case.sweep)
     own, basic = targets[0], [target for target in targets if target.basic]
     results: dict[str, Any] = {
@@ -52,7 +55,10 @@ def run_checks(
         target.subject.deadline = deadline
         target.judge.cover_other_checks(case.checks, target.sweep)
     seconds = min(allowance(own), (deadline - time.monotonic()) / 2)
+    hurried = any("time" in tally.cuts for tally in tallies.values())
     _tell(run_wide(list(tallies.values()), targets, seconds), on_stage)
+    # What the wide sweep cuts to fit its own allowance, no longer limit would bring back.
+    hurried |= seconds < allowance(own) and any("time" in tally.cuts for tally in tallies.values())
     for target in targets[1:]:
         target.subject.caller.check_weights()
     subject.baselines.clear()
@@ -65,7 +71,7 @@ def run_checks(
         results["checks"], notes = limited(op, results["checks"], own.judge.unjudged())
         results["reason"] = "; ".join(notes)
     results["accurate"], results["error"], results["accuracy"] = _accuracy(targets)
-    return results | {"max_logit_drift": own.meter and own.meter.drift}
+    return results | {"max_logit_drift": own.meter and own.meter.drift}, hurried
 
 
 def _tell(stages: Iterable[str], on_stage: Callable[[str], None]) -> None:

@@ -141,8 +141,9 @@ class Tally:
             wide=self.wide,
             wide_lost=self.wide_lost,
         )
-        if not total.differing and total.nonfinite == total.compared:
-            empty = "no output was finite" if total.compared else None
+        ran = self.trials > declined + counts.cut  # a trial that was cut midway proves nothing
+        if not total.differing and (total.nonfinite == total.compared or not ran):
+            empty = "no output was finite" if total.compared and ran else None
             reasons = (
                 empty,
                 *self.refusals,

@@ -76,8 +76,8 @@ def limited(
         notes.append("only the example's own rows were tried")
     if pools := [f"argument {n}" for n in example.mutates if n not in example.batched]:
         notes.append(f"what it writes to {listing(pools)}, which is not batched, was not compared")
-    if not found.on_example.any():
-        notes.append("every output on the example is zero, which hides any order")
+    if found.all_zero:
+        notes.append("its outputs are all zero, which hides any order")
     if unjudged:
         notes.append(f"the reference does not give {listing(unjudged)}, so that was not judged")
     return checks, notes

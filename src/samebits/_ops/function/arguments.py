@@ -110,8 +110,9 @@ def _turned(x: Tensor, turn: int) -> Tensor:
         x = as_integers(x).roll(turn, -1).view(x.dtype)
     if not is_real(x):
         return x
-    factors = 1 - draws.integers(f"turn {turn} {x.shape[1:]}", 2**21, *x.shape) / 2**24
-    return (x * factors.to(x.device)).to(x.dtype)
+    uniform = (draws.integers(f"turn {turn} {x.shape[1:]}", 2**24, *x.shape) / 2**24).to(x.device)
+    # A tensor of zeros is a placeholder, and no order shows in it.
+    return (x * (1 - uniform / 8) if x.any() else 1 - uniform).to(x.dtype)
 
 
 def _rows(x: Tensor, rows: Sequence[int]) -> Tensor:

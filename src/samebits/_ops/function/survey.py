@@ -21,6 +21,7 @@ FUNCTION = "the function"
 class Survey:
     results: Results
     on_example: Tensor  # as `results.matrix` gives it
+    all_zero: bool  # there, and on other rows
     smallest: int  # batch that the function takes
     varies: bool  # whether it can be given rows that are not the example's
     # Where rows say at which places of a shared argument to write, two that repeat will collide:
@@ -58,13 +59,13 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
         repeats = False
         with suppress(Raised, NotImplementedError):
             repeats = same_bits(first, _matrix(function, arguments, results, again))
-        return Survey(results, first, smallest, False, True, repeats)
+        return Survey(results, first, not first.any(), smallest, False, True, repeats)
     rows = range(example.rows, example.rows + smallest)
-    varies = False
+    other, varies = first, False
     with suppress(Raised, NotImplementedError):
-        other = arguments.for_call(arguments.shared(), rows, varied=True)
-        varies = _matrix(function, arguments, results, other) is not None
-    return Survey(results, first, smallest, varies, False, True)
+        args = arguments.for_call(arguments.shared(), rows, varied=True)
+        other, varies = _matrix(function, arguments, results, args), True
+    return Survey(results, first, not (first.any() or other.any()), smallest, varies, False, True)
 
 
 def _watched(function: AnyFunction, example: Example, args: Sequence[Any], who: str) -> Any:
