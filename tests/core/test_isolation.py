@@ -190,7 +190,7 @@ def test_a_slow_case_cuts_its_trials_to_fit_its_limit(run, workers, monkeypatch)
 
 def test_the_wide_sweeps_own_allowance_is_not_the_case_limit(run, workers):
     Path("tiny.toml").write_text(SUITE.replace("= 0 }", "= 0, wide = true, wide_seconds = 0 }"))
-    assert run("--kernel torch --case-limit 600 --out out").status == 0
+    assert run("--kernel bad:good --case-limit 600 --out out").status == 0
     assert records()[0].checks["batch"].cut
 
 

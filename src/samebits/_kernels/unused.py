@@ -2,6 +2,7 @@
 
 `copy.deepcopy` shares functions, and would duplicate weights. This copies only the containers,
 functions and objects of the kernel's own module, which is where an autotuner keeps its choices.
+The same walk finds and replaces the tensors in a function's arguments, or in the function.
 """
 
 import copy

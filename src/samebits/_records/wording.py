@@ -69,6 +69,10 @@ def accuracy_problem(record: Record) -> str:
         finding = f"{plural(details.nonfinite, 'output')} not finite"
     elif details.gain is not None and record.error <= details.bound:
         finding = f"its outputs are {details.gain:.3g} times the exact ones, on average"
+    elif record.op == "function":
+        finding = (
+            f"error {record.error:.2g} against its reference, over the bound of {details.bound:.2g}"
+        )
     else:
         finding = (
             f"error {record.error:.2g} against fp64, over the bound of {details.bound:.2g} "

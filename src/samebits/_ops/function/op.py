@@ -15,7 +15,7 @@ from samebits._kernels.example import AnyFunction, Example, is_real, tensors_at
 from samebits._ops.base import Call, Outputs, Workload, batches, select
 from samebits._ops.function.arguments import Arguments, as_numbers, is_dense
 from samebits._ops.function.calling import Raised, call, has_bits, watch
-from samebits._ops.function.survey import FUNCTION, Survey, survey, variant_name
+from samebits._ops.function.survey import THE_FUNCTION, Survey, survey, variant_name
 from samebits._ops.rows import BatchOp
 from samebits._suites.case import Sweep
 from samebits._suites.schedule import Inputs, Schedule
@@ -114,7 +114,7 @@ class FunctionOp(BatchOp):
 
     def _function(self, caller: Caller, variant: int) -> tuple[Any, str]:
         if not variant:
-            return caller.kernel.function, FUNCTION
+            return caller.kernel.function, THE_FUNCTION
         if variant > len(self.variants):
             raise UsageError(f"the example has no variant {variant}")
         name = self.variants[variant - 1]

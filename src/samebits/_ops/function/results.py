@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits._base.bits import Difference, difference, ulps_apart
 from samebits._base.errors import KernelError
-from samebits._kernels.example import Example, is_real
+from samebits._kernels.example import Example
 from samebits._kernels.unused import tensors_in
 from samebits._ops.function.arguments import as_numbers
 
@@ -137,7 +137,8 @@ def _check_batch_first(name: str, x: Tensor, rows: int) -> None:
 
 def _holding(dtypes: set[torch.dtype]) -> torch.dtype:
     """A floating-point dtype that holds every value of each."""
-    if len(dtypes) == 1 and is_real(torch.empty(0, dtype=(only := next(iter(dtypes))))):
-        return only
+    first, *others = dtypes
+    if not others and first.is_floating_point and first.itemsize > 1:
+        return first
     narrow = all(each.itemsize < 4 or each == torch.float32 for each in dtypes)
     return torch.float32 if narrow else torch.float64

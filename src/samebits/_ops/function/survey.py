@@ -14,7 +14,7 @@ from samebits._ops.function.arguments import Arguments
 from samebits._ops.function.calling import Raised, call, watch
 from samebits._ops.function.results import Misfit, Results
 
-FUNCTION = "the function"
+THE_FUNCTION = "the function"
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
     example = arguments.example
     try:
         args = arguments.as_given()
-        out = _watched(function, example, args, FUNCTION)
+        out = _watched(function, example, args, THE_FUNCTION)
         results = Results(example, out, args)
-        first = results.matrix(out, args, example.rows, FUNCTION).clone()
+        first = results.matrix(out, args, example.rows, THE_FUNCTION).clone()
         smallest = _smallest(function, arguments, results)
     except Misfit as misfit:
         raise UsageError(f"{misfit}{_remedy(function, example) or ''}") from None
@@ -81,7 +81,7 @@ def _matrix(
     arguments: Arguments,
     results: Results,
     args: Sequence[Any],
-    who: str = FUNCTION,
+    who: str = THE_FUNCTION,
 ) -> Tensor:
     rows = len(tensors_at(args, arguments.example.batched)[0])
     return results.matrix(_watched(function, arguments.example, args, who), args, rows, who)
@@ -126,7 +126,7 @@ def _fits(function: AnyFunction, example: Example) -> bool:
     try:
         arguments = Arguments(example)
         args = arguments.as_given()
-        results = Results(example, call(function, args, FUNCTION), args)
+        results = Results(example, call(function, args, THE_FUNCTION), args)
         doubled = arguments.for_call(arguments.shared(), range(2 * example.rows))
         _matrix(function, arguments, results, doubled)
     except (KernelError, RuntimeError):  # the second, from an argument that has no rows to take
