@@ -148,7 +148,8 @@ def _with_prompts(
     judged = found.judgement
     if judged.verdict != "fault" and (broken := next(filter(None, map(not_finite, traces)), None)):
         judged = doubted(judged, broken)
-    firsts = outputs.first_divergences if outputs else [None] * len(traces[0].generations)
+    unknown: list[int | None] = [None] * len(traces[0].generations)
+    firsts = outputs.first_divergences if outputs else unknown
     return replace(found, judgement=judged, notes=(*found.notes, *notes), first_divergences=firsts)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from samebits._diagnose.evidence import TINY, Flags, Floats, Integers, Rows
-from samebits._diagnose.judge import MIN_ROWS, Judgement, allowed_logit_gaps, doubted, judge
+from samebits._diagnose.judge import MIN_ROWS, MIN_SHARE, Judgement, allowed_logit_gaps, doubted, judge
 from samebits._diagnose.sampler import OUTPUT, RECENT, WHOLE_TEXT, Penalty
 from samebits._records.wording import figure
 
@@ -21,9 +21,9 @@ _TOP_KS = range(2, 6)
 _STRENGTHS = (*(np.arange(1, 51) / 100).tolist(), *(np.arange(6, 21) / 10).tolist(), 5, 100)
 _SCOPES = (WHOLE_TEXT, OUTPUT), (OUTPUT, OUTPUT), (RECENT, RECENT)
 
-# Derived: as log odds, 20 to 1 to excuse a token and 1,000 to 1 to accuse it.
+# Chosen by judgement: as log odds, 20 to 1 to excuse a token and 1,000 to 1 to accuse it.
 _SAMPLED, _NOT_SAMPLED = 3.0, -7.0
-# Fitted, by trial:
+# Fitted:
 _PLAINLY_SAMPLED = (0.6, 1.6)  # cooler only swaps near rivals and hotter takes any, as faults do
 _RUNNER_UP, _IN_TOP_K = 3, 6  # times the baseline error, by which rounding may blur a rank
 _FAULT_RATES = 0.5, 0.9  # from half a step in the trace, to this share of all steps
@@ -77,7 +77,7 @@ def judge_decoding(
     if of_values.verdict != "fault" and (excuse := _penalty_for(choices, gaps, allowed, unstated)):
         return doubted(as_greedy, excuse) if as_greedy.verdict != "rounding" else as_greedy, None
     shown_greedy = not off_top.any() and (
-        choices.ranked[strays].all() or choices.ranked.sum() >= max(MIN_ROWS, len(rows) / 2)
+        choices.ranked[strays].all() or choices.ranked.sum() >= max(MIN_ROWS, MIN_SHARE * len(rows))
     )
     if stated == 0 or shown_greedy:
         return as_greedy, None

@@ -12,7 +12,7 @@ from samebits._records.wording import figure, listing, plural
 from samebits._traces.trace import Trace
 
 IDENTICAL = "the two traces agree in everything that they record"
-# Fitted: 20 times the worst step of baseline fp32 paths on SmolLM2, and here a median must pass it.
+# Fitted. It is about 20 times the worst step of baseline fp32 paths on SmolLM2.
 _FP32_DRIFT = 1000 * float(ulp(TYPICAL_LOGIT, "fp32"))
 
 

@@ -20,6 +20,7 @@ from samebits._hf.session import Session, arguments_of, attention_windows
 
 FIRST_DRAFT_STEP = 8
 SCALE_ERROR = 1.02
+_BETWEEN_USUAL_EPS = 5e-6
 
 Fault = Callable[[Any, Text], Tensor]
 
@@ -85,8 +86,11 @@ def wrong_scale(model: Any, text: Text) -> Tensor:
 
 def wrong_eps(model: Any, text: Text) -> Tensor:
     """The norms take 1e-6 for 1e-5, or the other way round."""
-    names = ("variance_epsilon", "eps")
-    with _changed(model, names, lambda eps: eps * 10 if eps < 5e-6 else eps / 10, "norm eps"):
+
+    def other(eps: float) -> float:
+        return eps * 10 if eps < _BETWEEN_USUAL_EPS else eps / 10
+
+    with _changed(model, ("variance_epsilon", "eps"), other, "norm eps"):
         return unbroken(model, text)
 
 

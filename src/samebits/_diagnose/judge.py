@@ -3,7 +3,10 @@
 In bf16 the error is mostly the rounding of activations, which every engine shares, so honest
 engines lie close together. In fp16 some accumulate in 16 bits as well. In fp32 the error is mostly
 the order of summation, which is free, while any fault stands out a hundredfold. That explains the
-limits' order, but does not derive them: they were fitted to honest paths and planted faults.
+limits' order, but does not derive them: they were fitted to baseline paths and planted faults.
+
+Throughout this package, a threshold is "derived" only if it follows from arithmetic. "Fitted" ones
+were set by trial on small models, and those "chosen by judgement" have no measurement behind them.
 """
 
 import math
@@ -19,14 +22,14 @@ from samebits._records.wording import figure, plural
 # Error ratios: up to the first is rounding, beyond the second a fault. Fitted.
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
 LIMITS |= dict.fromkeys(("int8", "fp8"), LIMITS["bf16"])  # borrowed: these round activations too
-MIN_ROWS = 32  # to clear an engine. Chosen by judgement
+MIN_ROWS, MIN_SHARE = 32, 0.5  # of steps with logprobs, to clear an engine. Chosen by judgement
 
-# Fitted, by trial:
+# Fitted:
 _STRETCHES = (1, 8, 32)  # in steps
 _SCATTER = 4  # of one step's ratio, as a multiple of the limit. A mean of n has 1/√n of it
 _STRAY = 6  # times the fault limit times a row's baseline error: the logit gap that rounding allows
 _DOUBT = 0.7  # of a limit: too near it to clear an engine
-# Fitted on tiny random mixtures of experts. A change of expert explains:
+# Fitted, and tested only on tiny random mixtures of experts. A change of expert explains:
 _REROUTED_GAP = 10  # a logit gap of up to this many times the step's error,
 _REROUTED_SHARE, _REROUTED_COUNT = 0.25, 8  # strays in fewer than this share, or number, of steps,
 _REROUTED_MEDIAN, _REROUTED_SEQUENCES = 2, 3  # and no median of twice the limit in three sequences
@@ -168,7 +171,7 @@ def _judge_values(found: Judgement, rows: Rows, dtype: str, routed: bool) -> Jud
     # Where top-p leaves one token, its logprob is 0 whatever the logits were.
     if (telling := int((baseline > TINY).sum())) < MIN_ROWS:
         reason = f"{plural(telling, 'step')} with logprobs cannot clear an engine"
-    elif 2 * len(rows) < found.rows:
+    elif len(rows) < MIN_SHARE * found.rows:
         reason = f"only {len(rows):,} of {found.rows:,} steps have logprobs"
     elif ratio.high is None or ratio.high > clear:
         if rows.slack.mean() > baseline.mean():

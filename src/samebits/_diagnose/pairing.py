@@ -63,7 +63,7 @@ def _keys(a: Trace, b: Trace) -> list[tuple[str, _Key]]:
 
     # Several samples of each prompt, such as a sampler's and the trainer's scores for them.
     same_texts = Counter(map(text, a.generations)) == Counter(map(text, b.generations))
-    prompt: _Key = text if same_texts else lambda one: one.prompt and repr(one.prompt)
+    prompt: _Key = text if same_texts else lambda one: text(replace(one, tokens=[]))
     return [("id", lambda one: one.name), ("prompt", prompt)]
 
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from samebits._diagnose.evidence import TINY, Flags, Floats, Integers, Rows
 
-# These place and name a fault, and never decide one. All were fitted to planted faults.
+# These place and name a fault, and never decide one. All are fitted.
 _SPIKE = 3  # times the limit, in one step
 _LOWEST_LEVEL = 1.2  # of an error ratio that counts as raised
 _VOTES = -0.7, 1.0  # the most that one step's log ratio counts against an onset, and for it
 _POSITION_FACTOR, _POSITION_LEAD = 1.1, 2  # by which a position must outvote a step
+_ONLY_SOME = 0.5  # of the sequences
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) ->
     onset, after = Onset(step, sequences), rows.step >= step
     if spikes.any() and (np.median(excess[after]) < level or step == rows.step.max() > 0):
         kind = "single steps go wrong: a mask in draft or tree verification, or a window's edge"
-    elif 2 * len(sequences) <= len(numbers):
+    elif len(sequences) <= _ONLY_SOME * len(numbers):
         kind = "only some requests go wrong: padding, batching, a reused prefix or their prompts"
     elif step == 0:
         kind = (

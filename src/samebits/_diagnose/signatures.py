@@ -10,7 +10,7 @@ import numpy as np
 
 from samebits._diagnose.evidence import Floats, Rows, groups_of, quotient
 
-# Derived: summed over rows in units of the noise, this squared size is two standard errors.
+# Chosen by judgement: summed over rows in units of the noise, this is two standard errors, squared.
 _AUDIBLE = 4
 _SURELY = 0.999  # the confidence of an accusation, by convention
 # Shares of the planted fault, fitted by trial:

@@ -14,10 +14,10 @@ MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
 TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size; SmolLM2's best are about this
 
 _SAMPLE, _SAMPLE_STEPS = 4096, 256  # bounds on time
-# Derived: of a grid's unit, what parsing in fp64 can move a value; and, within a bound that few
-# values meet by chance, what fp32 can.
+# Chosen by judgement. How far off its grid a value may lie, in units of that grid: at least what
+# parsing in fp64 explains, and at most what few values meet by chance.
 _ON_GRID, _ON_GRID_AT_MOST = 1e-6, 0.01
-_SAME_GAP = 1e-5  # derived: a few fp32 ULPs of a logprob near -16
+_SAME_GAP = 1e-5  # chosen by judgement: a few fp32 ULPs of a logprob near -16
 _REAL_GAP = 10 * _SAME_GAP
 _NEARLY_ALL = 0.8  # of steps. Chosen by judgement
 
@@ -49,8 +49,8 @@ def storage_of(trace: Trace) -> Storage:
 
     def fits(storage: Storage) -> bool:
         unit = storage.spacing(values)
-        play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, _ON_GRID_AT_MOST)
-        play = _ON_GRID if storage.name in MANTISSA_BITS else play
+        most = _ON_GRID if storage.name in MANTISSA_BITS else _ON_GRID_AT_MOST
+        play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, most)
         return bool((np.abs(values / unit - (values / unit).round()) <= play).all())
 
     bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]

@@ -242,7 +242,7 @@ def _with_logits(
         best += block.argmax(1).tolist()
         own = zip(block, (ids or ())[start:], strict=False)
         masked += sum(token < len(row) and row[token] <= NOT_KNOWN for row, token in own)
-    tokens = best if ids is None else list(ids)
+    tokens: list[Token] = best if ids is None else list(ids)
     return Generation(tokens, logits=logits, prompt=prompt, forced=forced, nonfinite=int(masked))
 
 

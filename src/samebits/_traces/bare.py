@@ -12,9 +12,9 @@ def read_bare(text: str, path: Path) -> list[Generation]:
     text = re.sub(r"\[[^\[\]]*\]", lambda row: row[0].replace("\n", " "), text)
     generations = []
     for number, line in enumerate(text.split("\n"), start=1):
-        if line.startswith(("# ", "```")):
+        if line.startswith("# "):
             continue
-        line = re.sub(r'"([0-9]+)"', r"\1", line).replace("tensor(", "(")
+        line = re.sub(r'" *([0-9]+) *"', r"\1", line).replace("tensor(", "(")
         words = re.findall(r"[^\s,;|\[\]()]+", line)
         for word in words:
             if not re.fullmatch(r"[0-9]{1,9}", word):

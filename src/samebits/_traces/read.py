@@ -23,6 +23,7 @@ TEXT_LIMIT_MIB = 128
 _BARE = "token ids"
 # A lowest value is a server's own clamp if it is this frequent and this low. Chosen, not fitted.
 _CLAMP_COUNT, _CLAMP_SHARE, _HIGHEST_CLAMP = 5, 0.01, -10
+_CODE_FENCE = re.compile("^```.*", re.MULTILINE)  # as when a reply is pasted from a report
 # Server-sent events, less the JSON that they carry.
 _FRAMING = re.compile(r"^(data: ?\[DONE\].*|data:|(event|id|retry)?:.*)", re.MULTILINE)
 
@@ -48,7 +49,7 @@ def read_trace(path: Path, width: int | None = None) -> Trace:
 
 
 def _read_text(path: Path) -> tuple[str, list[Generation]]:
-    text = read_text(path, TEXT_LIMIT_MIB)
+    text = _CODE_FENCE.sub("", read_text(path, TEXT_LIMIT_MIB))
     if streamed := bool(re.search(r"^data: ?\{", text, re.MULTILINE)):
         text = _FRAMING.sub("", text)
     if not text.lstrip().startswith(("{", "[")):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from msgspec import Struct, convert
@@ -119,6 +120,6 @@ def _leftovers(value: Any, taken: Any, path: str = "") -> Iterator[tuple[str, An
             own = getattr(taken, key) if key in getattr(taken, "__struct_fields__", ()) else None
             yield from _leftovers(item, own, f"{path}.{key}".lstrip("."))
     elif isinstance(value, list):
-        for item, own in zip(value, taken or [None] * len(value), strict=False):
+        for item, own in zip_longest(value, taken if isinstance(taken, list) else ()):
             if isinstance(item, dict):
                 yield from _leftovers(item, own, path)

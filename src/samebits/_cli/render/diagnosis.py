@@ -12,7 +12,7 @@ from samebits._diagnose.pair import SequencePair, TracePair
 from samebits._records.wording import figure, listing, plural
 from samebits._traces.trace import Trace
 
-_MOST_ROWS = 20
+_MOST_ROWS, _MOST_NAMED = 20, 4
 _JSON_KEYS = {  # as first released
     "baseline_error": "honest_error",
     "worst_logit_gap": "worst_deficit",
@@ -180,7 +180,7 @@ def _onset(judged: Judgement, count: int) -> str:
     assert judged.onset is not None
     onset, numbers = judged.onset, judged.onset.sequences
     where = f"step {onset.step}" if onset.position is None else f"position {onset.position}"
-    if len(numbers) > 4 or len(numbers) == count > 1:
+    if len(numbers) > _MOST_NAMED or len(numbers) == count > 1:
         return f"Starts at about {where}, in {len(numbers):,} of {count:,} sequences."
     which = f"sequence{'s' * (len(numbers) > 1)} {listing(map(str, numbers))}"
     return f"Starts at about {where}, in {which}."

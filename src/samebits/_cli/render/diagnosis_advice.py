@@ -28,7 +28,7 @@ def could_have_missed(found: Diagnosis) -> list[str]:
             missed.append("any fault that changed no token by much")
         else:
             floor = judged.baseline_error * (LIMITS[found.yardstick][0] ** 2 - 1) ** 0.5
-            such = f", such as {' or '.join(judged.unseen)}" if judged.unseen else ""
+            such = f", such as {listing(judged.unseen)}" if judged.unseen else ""
             missed.append(f"an error under about {roughly(floor)} nats a step{such}")
             if blind := judged.rows - judged.valued_rows:
                 missed.append(f"errors in the {plural(blind, 'step')} without logprobs")

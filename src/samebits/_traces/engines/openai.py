@@ -125,7 +125,9 @@ def _completion(
     elif generated is not None and generated < len(tokens):
         length = len(tokens) - generated
     elif length is None:
-        raise UsageError('the reply echoes a prompt of unknown length. Leave out "echo"')
+        raise UsageError(
+            'its first logprob is null, from a NaN or an "echo", and no "usage" tells which'
+        )
     echo = Generation(tokens[:length], top[:length])
     if prompt and len(prompt) == length:
         echo = base.with_ids(echo, prompt)

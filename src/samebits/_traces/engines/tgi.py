@@ -46,7 +46,7 @@ class TgiReply(Reply):
         if self.generated_text is not None or not (self.token and piece.token and old and new):
             return False
         old.tokens += new.tokens
-        old.top_tokens += new.top_tokens  # type: ignore[operator, arg-type]
+        old.top_tokens += new.top_tokens  # type: ignore[operator]
         old.input_length, self.generated_text = new.input_length, piece.generated_text
         return True
 
