@@ -83,7 +83,7 @@ def test_an_output_that_has_ended_is_not_doubled_by_later_pieces(read):
 def test_a_stream_that_broke_off_is_pointed_out(read):
     whole = WITH_TEXT["ollama chat stream"]
     broken = [*whole[:2], *whole[:2], *whole]
-    assert read(broken).unread == ["tokens that are listed but not counted"]
+    assert read(broken).unread == ["tokens that the reply does not count"]
 
 
 @pytest.mark.parametrize("name", [name for name in REPLIES if "after sampling" not in name])
@@ -112,6 +112,7 @@ def test_logprobs_that_are_all_null_are_no_agreement(compared, key):
     [
         (lambda x: {"ref_log_probs": [x, x]}, "ref_log_probs"),
         (lambda x: {"extra": {"draft_logprobs": [[x]]}}, "extra.draft_logprobs"),
+        (lambda x: {"scores": [x, x]}, "scores"),
         (lambda x: {"cumulative_logprob": x}, "cumulative_logprob"),
         (lambda x: {"prompt_logprobs": [x, -1.0]}, "the logprob of the prompt's first token"),
     ],
@@ -183,3 +184,42 @@ def test_the_request_gives_the_sampling_and_the_system_message(read, holder):
     (one,) = read(asked(*chunks({"token_ids": TOKENS}), **request)).generations
     assert one.sampling == Sampling(temperature=0.7, top_p=0.9)
     assert [message["content"] for message in one.prompt] == ["Be brief", "Hi"]
+
+
+def test_the_requests_ids_are_kept_over_a_replys_text(read):
+    (one,) = read(asked(WITH_IDS["llama.cpp"][0] | {"prompt": "x y"})).generations
+    assert one.prompt == PROMPT
+
+
+@pytest.mark.parametrize("name", ["vllm completion", "vllm chat", "sglang", "tgi", "llama.cpp"])
+@pytest.mark.parametrize("copy", [0, 1])
+def test_both_copies_of_the_chosen_tokens_logprob_count(compared, name, copy):
+    parts = json.dumps(REPLIES[name]).split("-0.5")
+    changed = "-0.5".join(parts[: copy + 1]) + "-7.0" + "-0.5".join(parts[copy + 1 :])
+    found = compared(REPLIES[name], json.loads(changed))
+    assert found.verdict == "inconclusive" and "a second" in found.traces[1].unread[0]
+
+
+def test_text_that_no_listed_token_covers_is_compared(read, compared):
+    def whole(thought):
+        (reply,) = WITH_IDS["vllm chat"]
+        return [reply | {"choices": [reply["choices"][0] | {"message": {"reasoning": thought}}]}]
+
+    def streamed(text):
+        listed = {"delta": {"content": " a"}, "logprobs": {"content": entries()[:1]}}
+        return chunks(listed, {"delta": {"content": text}})
+
+    def ollama(thought):
+        return [WITH_TEXT["ollama"][0] | {"thinking": thought}]
+
+    for lines in (whole, streamed, ollama):
+        assert compared(lines("x"), lines("x")).verdict == "identical"
+        assert "the generated text" in compared(lines("x"), lines("y")).reason
+    assert read(streamed("x")).unread == ["tokens that the reply does not list"]
+
+
+@pytest.mark.parametrize("name", [name for name in REPLIES if "stream" in name])
+def test_a_stream_without_its_end_gets_a_warning(read, name):
+    lines = REPLIES[name]
+    start = lines[: 2 if name in ("vllm chat stream", "openai responses stream") else 1]
+    assert "broken off" in read(start).warnings[-1] and not read(lines).warnings

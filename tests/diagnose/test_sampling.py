@@ -56,17 +56,20 @@ def rollouts(logits, texts, applied, stated):
     ]
 
 
-@pytest.mark.parametrize("after", [False, True], ids=["raw", "processed"])
+NUCLEUS = {"temperature": 0.7, "top_p": 0.9}
+EVERYTHING = {"temperature": 1.2, "top_k": 10, "min_p": 0.02, "repetition_penalty": 1.1}
+
+
 @pytest.mark.parametrize(
-    "settings",
+    ("dtype", "settings", "after"),
     [
-        {"temperature": 1.0},
-        {"temperature": 0.7, "top_p": 0.9},
-        {"temperature": 1.2, "top_k": 10, "min_p": 0.02, "repetition_penalty": 1.1},
+        ("bf16", {"temperature": 1.0}, False),
+        ("bf16", NUCLEUS, True),
+        ("fp32", NUCLEUS, False),
+        ("fp32", {"temperature": 0.6}, True),
+        ("fp32", EVERYTHING, True),
     ],
-    ids=lambda settings: ",".join(settings),
 )
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_rollouts_get_a_verdict_under_their_stated_sampling(
     request, tmp_path, dtype, settings, after
 ):

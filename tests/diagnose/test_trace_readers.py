@@ -29,6 +29,7 @@ LINE = json.dumps(NATIVE)
     [
         f"\ufeff{LINE}\n{LINE}",
         f"{LINE}\r\n\r\n{LINE}\r\n",
+        f"```json\n{LINE}\n{LINE}\n```",
         f"\n  {LINE}{LINE}\n\n",
         json.dumps(NATIVE, indent=2) + "\n" + json.dumps(NATIVE, indent="\t"),
         json.dumps([NATIVE, NATIVE], indent=1),
@@ -45,6 +46,7 @@ def test_json_as_people_save_it(tmp_path, content):
         "\ufeff1 22 3\r\n\r\n4\t5",
         "|1|22|3|\n4 | 5\n",
         "1;22;3\n4;5;\n",
+        '"1"," 22"," 3"\n"4"," 5"',
         '```\n"1","22","3"\n"4","5",,\n```',
         "[[1, 22, 3], [4, 5]]",
         "[1, 22, 3]\n[4, 5]",

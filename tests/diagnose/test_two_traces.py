@@ -100,8 +100,34 @@ def test_ids_that_only_count_requests_do_not_overrule_prompts(tmp_path):
     assert diagnose(tmp_path, a, b).status == 0
 
 
-def test_another_order_with_nothing_to_pair_by_is_no_fault(tmp_path):
-    a = [one | {"prompt_token_ids": None} for one in many()]
+def test_a_requests_text_pairs_it_although_one_reply_has_ids(tmp_path):
+    b = [{"request": {"prompt": f"p{n}"}, "response": one} for n, one in enumerate(many())]
+    a = [one | {"response": one["response"] | {"prompt_token_ids": None}} for one in b]
+    assert diagnose(tmp_path, a, b[::-1]).status == 0
+    assert "prompts of sequence 0 differ" in diagnose(tmp_path, a[:1], b[1:2]).err
+
+
+def test_requests_that_only_one_trace_has_are_no_fault(tmp_path):
+    a = [one | {"prompt_token_ids": None, "custom_id": n} for n, one in enumerate(many(2, 20))]
+    (other,) = changed(a[1:], lambda v: v - 0.3)
+    for name, status in ((1, 1), (2, 3)):
+        b = [a[0], other | {"custom_id": name}]
+        assert diagnose(tmp_path, a, b, "--dtype", "fp32").status == status
+
+
+def test_probabilities_with_few_decimals_are_no_fault(tmp_path):
+    printed = changed(many(), lambda v: np.log(round(np.exp(v), 3)))
+    assert (
+        "3 decimals of probability" in diagnose(tmp_path, many(), printed, "--dtype", "fp32").words
+    )
+
+
+@pytest.mark.parametrize("opening", [0, 12])
+def test_another_order_with_nothing_to_pair_by_is_no_fault(tmp_path, opening):
+    a = [
+        line([9] * opening + one["token_ids"][opening:], one["top_logprobs"], prompt=())
+        for one in many(steps=20)
+    ]
     found = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
     assert found.status == 3 and "another order" in found.words
 

@@ -11,7 +11,14 @@ import numpy as np
 import torch
 
 from samebits._diagnose.evidence import TINY, Flags, Floats, Integers, Rows
-from samebits._diagnose.judge import MIN_ROWS, MIN_SHARE, Judgement, allowed_logit_gaps, doubted, judge
+from samebits._diagnose.judge import (
+    MIN_ROWS,
+    MIN_SHARE,
+    Judgement,
+    allowed_logit_gaps,
+    doubted,
+    judge,
+)
 from samebits._diagnose.sampler import OUTPUT, RECENT, WHOLE_TEXT, Penalty
 from samebits._records.wording import figure
 

@@ -107,8 +107,8 @@ def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[str, s
     parting = f"{parting}{'s' * (parted == 1)}" if parted else "the tokens all agree"
     if pair.shuffled:
         return "inconclusive", (
-            f"{parting}, but they seem to be in another order, and have no ids or prompts by "
-            "which to pair them"
+            f"{parting}, but they seem to be in another order or to answer other requests, and "
+            "no ids or prompts pair them"
         )
     if (pair.max_drift or parted) and (settings := _other_settings(*traces)):
         return (

@@ -15,7 +15,7 @@ from samebits._diagnose.reading import Reading
 from samebits._diagnose.sampler import PENALTIES, stated_penalties
 from samebits._diagnose.storage import MANTISSA_BITS, usual_grid
 from samebits._records.wording import plural
-from samebits._traces.trace import Sampling, Trace
+from samebits._traces.trace import UNLISTED, Sampling, Trace
 
 # Chosen by judgement, not fitted:
 _FAR_MORE_EXACT = 0.2  # an error ratio that is worth a note
@@ -46,6 +46,8 @@ def finding_of(evidence: Evidence, greedy: bool) -> TraceFinding:
         refuse_mismatch(trace, rows, reference, sampled=bool(sampled_at))
     if sampled_at and found.verdict == "fault" and _a_cut_may_explain(evidence, choices, stated):
         found = doubted(found, "top-k or top-p would change a sampled token's logprob too")
+    if UNLISTED in trace.unread and found.verdict == "fault":
+        found = doubted(found, f"{UNLISTED} would do that too")
     if evidence.masked and found.verdict == "rounding":
         masks = f"{plural(evidence.masked, 'step')} have no finite logit for tokens that the model"
         found = doubted(found, f"{masks} ranks above others which have one")

@@ -123,9 +123,18 @@ def _unread_differences(a: Trace, b: Trace) -> list[str]:
             names |= {name for name, _ in one.unread.items() ^ other.unread.items()}
             if one.tokens == other.tokens and one.clamped != other.clamped:
                 names.add("clamped or null logprobs")
+        if _texts_differ(*pair) and a.format == b.format:
+            names.add("the generated text")
         if prompts[0].tokens != prompts[1].tokens:
             names.add("which prompt tokens have logprobs")
     return sorted(names)
+
+
+def _texts_differ(one: Generation, other: Generation) -> bool:
+    """Beyond their tokens. A stream may spell the same tokens otherwise than a whole reply."""
+    texts = {"".join(side.text) for side in (one, other)} - {""}
+    alike = (len(one.text) > 1) == (len(other.text) > 1)
+    return len(texts) > 1 and alike and one.tokens == other.tokens
 
 
 def _parting(one: Generation, other: Generation, spacing: "_Spacing") -> SequencePair:

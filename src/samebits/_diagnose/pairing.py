@@ -1,14 +1,16 @@
 """Which sequence of one trace answers the same request as which of another, and its prompt."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from samebits._base.errors import UsageError
+from samebits._diagnose.drift import common_steps
 from samebits._hf.prompts import Prompt
 from samebits._records.wording import listing, plural
-from samebits._traces.trace import Generation, Trace
+from samebits._traces.trace import Generation, Token, Trace
 
 _PADDING, _PADDING_SHARE = 512, 0.25  # of a vocabulary: more than engines are known to add
 _OPENING = 8  # tokens; chosen so that answers to different prompts seldom share them
@@ -64,19 +66,35 @@ def _keys(a: Trace, b: Trace) -> list[tuple[str, _Key]]:
     # Several samples of each prompt, such as a sampler's and the trainer's scores for them.
     same_texts = Counter(map(text, a.generations)) == Counter(map(text, b.generations))
     prompt: _Key = text if same_texts else lambda one: text(replace(one, tokens=[]))
-    return [("id", lambda one: one.name), ("prompt", prompt)]
+    return [
+        ("id", lambda one: one.name),
+        ("prompt", prompt),
+        ("prompt", lambda one: repr(one.prompt_text) if one.prompt_text else None),
+    ]
 
 
 def seem_shuffled(a: Trace, b: Trace) -> bool:
-    """Whether a sequence that only its line pairs opens as another line of the other trace does."""
-    openings = {tuple(other.tokens[:_OPENING]) for other in b.generations}
+    """Whether a sequence that only its line pairs seems to answer another request."""
+    pairs = list(zip(a.generations, b.generations, strict=True))
+    some_named = any(one.name and one.name == other.name for one, other in pairs)
+    texts = sorted(_spelt(other.tokens) for other in b.generations)
+
+    def has_a_better_match(one: Generation, other: Generation) -> bool:
+        opening = _spelt(one.tokens[: max(common_steps(one, other), _OPENING)])
+        at = bisect_left(texts, opening)
+        found = at < len(texts) and texts[at].startswith(opening)
+        return found and not _spelt(other.tokens).startswith(opening)
+
     return any(
-        one.tokens[:_OPENING] != other.tokens[:_OPENING]
-        and tuple(one.tokens[:_OPENING]) in openings
-        for one, other in zip(a.generations, b.generations, strict=True)
+        (some_named and one.name and other.name) or has_a_better_match(one, other)
+        for one, other in pairs
         if not (one.name and one.name == other.name)
         if not all(side.prompt and not side.borrowed for side in (one, other))
     )
+
+
+def _spelt(tokens: list[Token]) -> str:
+    return "".join(f"{token!r} " for token in tokens)
 
 
 def check_pairing(a: Trace, b: Trace) -> None:
@@ -100,6 +118,8 @@ def same_width(a: int, b: int) -> bool:
 
 def _prompt_difference(one: Generation, other: Generation) -> str | None:
     x, y = one.prompt, other.prompt
+    if x and y and type(x[0]) is not type(y[0]):
+        x, y = one.prompt_text or x, other.prompt_text or y
     if x and y and type(x[0]) is type(y[0]) and x != y:
         unit = {str: "character", int: "token"}.get(type(x[0]), "message")
         pairs = enumerate(zip(x, y, strict=False))

@@ -56,7 +56,19 @@ def storage_of(trace: Trace) -> Storage:
     bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]
     printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
     printed.sort(key=lambda storage: -storage.spacing(values).sum())
-    return next(filter(fits, (bf16, fp16, *printed)), fp32) if len(values) else fp32
+    if not len(values):
+        return fp32
+    return next(filter(fits, (bf16, fp16, *printed)), None) or _as_probabilities(values) or fp32
+
+
+def _as_probabilities(values: Floats) -> Storage | None:
+    """Logarithms of probabilities that were printed to a few decimals."""
+    for count in range(1, 7) if values.max() <= 0 else ():
+        units = np.exp(values) * 10**count
+        if (np.abs(units - np.maximum(units.round(), 1)) <= _ON_GRID).all():
+            name, unit = f"{plural(count, 'decimal')} of probability", 10.0**-count
+            return Storage(name, lambda x, unit=unit: unit / np.maximum(np.exp(-np.abs(x)), unit))  # type: ignore[misc]
+    return None
 
 
 def grid_of(values: Floats) -> float | None:

@@ -16,7 +16,7 @@ from samebits._records.wording import listing, plural
 from samebits._traces.arrays import HEAD_BYTES, array_format, read_arrays
 from samebits._traces.bare import read_bare
 from samebits._traces.replies import Exchange, exchanges
-from samebits._traces.trace import ABSURD, NOT_KNOWN, Generation, Step, Trace
+from samebits._traces.trace import ABSURD, NOT_KNOWN, SECOND_COPY, Generation, Step, Trace
 
 TEXT_LIMIT_MIB = 128
 
@@ -101,7 +101,7 @@ def _without_placeholders(trace: Trace) -> Trace:
 
     def cleaned(one: Generation, place: str) -> Generation:
         top: list[Step] = []
-        nonfinite, clamped = one.nonfinite, []
+        nonfinite, clamped, copies = one.nonfinite, [], []
         # After top-p, a sampler may well be left with one token, whose logprob is 0.
         zero_is_real = one.sampling.sampled and not one.placeholders
         for at, (token, step) in enumerate(zip(one.tokens, one.top or (), strict=False)):
@@ -112,6 +112,9 @@ def _without_placeholders(trace: Trace) -> Trace:
                 )
             nonfinite += step.get(token, max(step.values(), default=0)) <= NOT_KNOWN
             clamped += sorted((at, max(v, NOT_KNOWN)) for v in step.values() if v <= floor)
+            if SECOND_COPY in step:
+                step = dict(step)
+                copies.append((at, step.pop(SECOND_COPY)))
             known = {rival: value for rival, value in step.items() if value > floor}
             if list(known.values()) == [0.0] and not zero_is_real:
                 known = {}
@@ -120,6 +123,10 @@ def _without_placeholders(trace: Trace) -> Trace:
                 counts["clamped"] += len(step) - len(known)
             top.append(known)
         nonfinite += any(re.search(r"\b(nan|(?<!-)inf)\b(?!')", v) for v in one.unread.values())
+        if copies:
+            nonfinite += sum(value <= NOT_KNOWN for _, value in copies)
+            name = "a second, different logprob for the chosen token"
+            one = replace(one, unread=one.unread | {name: repr(copies)})
         scored = one.scored_prompt and cleaned(one.scored_prompt, f"the prompt of {place}")
         one = replace(one, top=top if any(top) else None, scored_prompt=scored)
         return replace(one, clamped=tuple(clamped), nonfinite=nonfinite)
@@ -138,6 +145,8 @@ def _without_placeholders(trace: Trace) -> Trace:
             "the server left out tokens that end inside a character, so only the steps before "
             f"the first such gap are used in {plural(cut, 'sequence')}"
         )
+    if unended := sum(not one.ended for one in generations):
+        warnings.append(f"aborted or broken off: {plural(unended, 'sequence')}")
     return replace(trace, generations=generations, warnings=tuple(warnings))
 
 

@@ -27,7 +27,7 @@ _SHAPES: tuple[type[Reply], ...] = (
 )
 _ID_KEYS = ("custom_id", "request_id", "id")
 _NOT_OUTPUT = (*PROMPT_KEYS, *SETTINGS_KEYS, "stop_token_ids")
-_HOLDS_TOKENS = re.compile(r"log_?p|probs|logits|tokens$|ids$")
+_HOLDS_TOKENS = re.compile(r"log_?p|probs|logits|(tokens|ids|scores|\blps?)$")
 
 _Object = dict[str, Any]
 
@@ -57,6 +57,8 @@ class Exchange:
             replace(
                 one,
                 prompt=one.prompt or stated.prompt(),
+                prompt_text=stated.text,
+                ended=self.reply.ended,
                 name=self.name and f"{self.name}, choice {number}",
                 sampling=stated.sampling if one.sampling == Sampling() else one.sampling,
                 unread=one.unread | unread,

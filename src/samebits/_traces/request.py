@@ -16,7 +16,7 @@ REPEAT_LAST_N = 64  # llama.cpp's and Ollama's default
 PROMPT_KEYS = ("prompt_token_ids", "input_ids", "prompt", "messages")
 SETTINGS_KEYS = ("sampling_params", "parameters", "options", "generation_settings")
 
-_REQUEST_PROMPT_KEYS = ("token_ids", "text", "inputs", "input")  # in a reply these mean otherwise
+_REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
 _SAMPLING_KEYS = [field.name for field in fields(Sampling)]
 _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 
@@ -25,6 +25,7 @@ _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 class Stated:
     prompts: list[Prompt]  # one request may hold several
     sampling: Sampling
+    text: Prompt | None  # the request's one prompt, unless that is ids
 
     def prompt(self, choice: int = 0, choices: int = 1) -> Prompt | None:
         """The choices of each prompt come together, in the prompts' order."""
@@ -34,17 +35,19 @@ class Stated:
 
 
 def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
-    """A reply has the last word, since it says what the server did."""
-    both = request | {key: value for key, value in reply.items() if value is not None}
-    given = [(key, both.get(key)) for key in PROMPT_KEYS]
+    """A reply has the last word, since it says what the server did, but ids say more than text."""
+    given = [(key, side.get(key)) for key in PROMPT_KEYS for side in (reply, request)]
     given += [(key, request.get(key)) for key in _REQUEST_PROMPT_KEYS]
+    given.sort(key=lambda item: item[0] not in PROMPT_KEYS[:2] and not is_token_ids(item[1]))
     key, prompt = next(((key, value) for key, value in given if value), ("", None))
     # OpenAI's Responses and Ollama take the system message apart from the others.
-    system = both.get("instructions") if key == "input" else request.get("system")
+    system = request.get("instructions" if key == "input" else "system")
     if isinstance(system, str) and (isinstance(prompt, str) or is_chat(prompt)):
-        asked = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
-        prompt = [{"role": "system", "content": system}, *asked]  # type: ignore[misc]
-    return Stated(_prompts(key, prompt), _sampling(request, reply))
+        turns = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+        prompt = [{"role": "system", "content": system}, *turns]  # type: ignore[misc]
+    asked = (request.get(key) for key in (*PROMPT_KEYS, *_REQUEST_PROMPT_KEYS))
+    text = next((value for value in asked if isinstance(value, str) or is_chat(value)), None)
+    return Stated(_prompts(key, prompt), _sampling(request, reply), text)
 
 
 def _prompts(key: str, value: Any) -> list[Prompt]:

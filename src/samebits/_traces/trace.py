@@ -12,6 +12,8 @@ from samebits._hf.prompts import Prompt
 ABSURD = 1e6  # no logit is this large, short of an overflow or a read of stale memory
 NOT_KNOWN = -9999.0  # OpenAI's and vLLM's floor; llama.cpp's is the lowest float
 UNDECODABLE = "\ufffd".encode()  # what most servers print for part of a character
+SECOND_COPY = b"\xff again"  # the key of the chosen token's other logprob, where the two disagree
+UNLISTED = "tokens that the reply does not list"
 
 Token = int | bytes  # an id, or its text where a reply has no ids
 Step = dict[Token, float]  # logprobs, or raw logits; empty if the engine recorded none
@@ -54,6 +56,8 @@ class Generation:
     top: list[Step] | None = None
     logits: Logits | None = None
     prompt: Prompt | None = None
+    prompt_text: Prompt | None = None  # the request's text or messages, even if `prompt` is ids
+    text: tuple[str, ...] = ()  # that was generated, reasoning included; an item a piece
     prompt_length: int | None = None  # in tokens, as the reply counts them
     scored_prompt: "Generation | None" = None  # the prompt's last tokens, if they have logprobs
     name: str | None = None  # the request's id, and which of its choices this is
@@ -63,6 +67,7 @@ class Generation:
     forced: bool = False  # the tokens were given to the engine, not chosen by it
     spellings: dict[int, bytes] = field(default_factory=dict)  # of ids, as the reply gives them
     cut: bool = False  # the reply leaves out tokens, so it is kept only up to the first gap
+    ended: bool = True  # or the stream broke off, or the server aborted the request
     placeholders: bool = False  # the engine writes 0.0 where it has no logprob
     unread: dict[str, str] = field(default_factory=dict)  # what cannot be judged, as text, by name
     clamped: tuple[tuple[int, float], ...] = ()  # the steps and values that were left out of `top`

@@ -4,17 +4,18 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Protocol, Self
 
 from msgspec import UNSET, Meta, Struct
 
 from samebits._base.errors import UsageError
 from samebits._traces.request import Id, Stated
-from samebits._traces.trace import UNDECODABLE, Generation, Step, Token
+from samebits._traces.trace import SECOND_COPY, UNDECODABLE, UNLISTED, Generation, Step, Token
 
 _SPELT_ID = re.compile(r"token_id:(\d{1,10})", re.ASCII)
 _SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2}|[ -~])+)")
 _DIFFERENT = "its token ids and its logprobs list different tokens"
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _Byte = Annotated[int, Meta(ge=0, le=255)]
 
 
@@ -28,12 +29,26 @@ class Reply(Struct):
     def recognises(value: dict[str, Any]) -> bool:
         raise NotImplementedError
 
+    @property
+    def ended(self) -> bool:
+        return True
+
     def extend(self, piece: Self) -> bool:
         """Take in `piece`, if this is a stream and that is its next part."""
-        return False
+        if streaming := not self.ended:
+            absorb(self, piece)
+        return streaming
 
     def generations(self, stated: Stated) -> list[Generation]:
         raise NotImplementedError
+
+
+def text_in(message: Any) -> str:
+    """Of a chat message, reasoning first."""
+    if not isinstance(message, dict):
+        return ""
+    thought = next(filter(None, map(message.get, _REASONING_KEYS)), None)
+    return "".join(part for part in (thought, message.get("content")) if isinstance(part, str))
 
 
 def absorb(whole: Struct, piece: Struct) -> None:
@@ -84,9 +99,23 @@ def from_entries(
         rest = {"steps after a gap": repr((tokens[end:], top[end:]))}
         return replace(one, tokens=tokens[:end], top=top[:end], cut=True, unread=rest)
     if counted and abs(missing) > 1:  # end-of-text is often counted and not listed
-        name = "counted but not listed" if missing > 0 else "listed but not counted"
-        one = replace(one, unread={f"tokens that are {name}": str(missing)})
+        name = UNLISTED if missing > 0 else "tokens that the reply does not count"
+        one = replace(one, unread={name: str(missing)})
     return with_ids(one, ids) if ids else one
+
+
+class IdLogprob(Protocol):
+    id: int
+    logprob: float | None
+
+
+def from_ids(chosen: Sequence[IdLogprob], rivals: list[Any] | None, name: str) -> Generation:
+    """From each step's own token and its list of rivals."""
+    top = [
+        step_of(own.id, value_of(own.logprob), [(r.id, value_of(r.logprob)) for r in rest or ()])
+        for own, rest in zip(chosen, one_each(rivals or None, chosen, name), strict=True)
+    ]
+    return Generation([own.id for own in chosen], top)
 
 
 def step_of(token: Token, own: float, listed: Sequence[tuple[Token, float]]) -> Step:
@@ -94,7 +123,7 @@ def step_of(token: Token, own: float, listed: Sequence[tuple[Token, float]]) -> 
     step: Step = {token: own}
     for rival, value in listed:
         if rival == token and (isinstance(token, int) or value == own or own == -math.inf):
-            step[token] = own if math.isnan(own) else value
+            step |= {token: value} if value == own else {token: value, SECOND_COPY: own}
             continue
         while isinstance(rival, bytes) and rival in step:
             rival += UNDECODABLE

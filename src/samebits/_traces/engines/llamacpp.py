@@ -1,10 +1,10 @@
 """llama.cpp's /completion. Its other endpoints are read as OpenAI's."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply, absorb, from_entries
+from samebits._traces.engines.base import ChatLogprob, Reply, from_entries
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
@@ -22,10 +22,9 @@ class LlamaCppReply(Reply):
     def recognises(value: dict[str, Any]) -> bool:
         return "completion_probabilities" in value or "tokens_predicted" in value
 
-    def extend(self, piece: Self) -> bool:
-        if streaming := self.stop is False:
-            absorb(self, piece)
-        return streaming
+    @property
+    def ended(self) -> bool:
+        return self.stop is not False
 
     def generations(self, stated: Stated) -> list[Generation]:
         if self.completion_probabilities:

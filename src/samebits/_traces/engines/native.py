@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from samebits._base.errors import UsageError
 from samebits._base.files import is_token_ids
-from samebits._traces.engines.base import Reply, one_each, scored_prompt, value_of
+from samebits._traces.engines.base import Reply, one_each, scored_prompt, step_of, value_of
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation, Step
 
@@ -39,7 +39,10 @@ class NativeLine(Reply):
         ids = self.token_ids
         rivals = _steps(self.top_logprobs, ids, "top_logprobs")
         chosen = _steps(self.logprobs, ids, "logprobs")
-        top = [listed | own for listed, own in zip(rivals, chosen, strict=True)]
+        top = [
+            own | step_of(token, own[token], [*listed.items()]) if token in own else listed | own
+            for token, listed, own in zip(ids, rivals, chosen, strict=True)
+        ]
         scored = prompt_by_id(self.prompt_logprobs, stated.prompt())
         one = Generation(list(ids), top if any(top) else None, scored_prompt=scored)
         total = sum(step.get(token, math.nan) for token, step in zip(ids, top, strict=True))
@@ -68,12 +71,12 @@ def _steps(values: ById | int | None, ids: list[int], name: str) -> list[Step]:
         given is values and name != "top_logprobs" and not any(given)
     )
 
-    def step_of(token: int, step: Any) -> Step:
+    def by_id(token: int, step: Any) -> Step:
         if not isinstance(step, dict):
             return {token: value_of(step)} if lone else {}
         return {_id(key): value_of(getattr(v, "logprob", v)) for key, v in step.items()}
 
-    return list(map(step_of, ids, given))
+    return list(map(by_id, ids, given))
 
 
 def _id(key: str) -> int:

@@ -1,10 +1,12 @@
 """Ollama's /api/generate and /api/chat."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
+
+from msgspec import field
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply, absorb, from_entries
+from samebits._traces.engines.base import ChatLogprob, Reply, from_entries, text_in
 from samebits._traces.request import REPEAT_LAST_N, Id, Stated
 from samebits._traces.trace import Generation
 
@@ -17,15 +19,22 @@ class OllamaReply(Reply):
     context: list[Id] | None = None
     prompt_eval_count: int | None = None
     eval_count: int | None = None
+    response: Any = None
+    thinking: Any = None
+    message: Any = None
+    pieces: list[str] = field(default_factory=list)  # not in the reply: each one's text
+
+    def __post_init__(self) -> None:
+        plain = {"thinking": self.thinking, "content": self.response}
+        self.pieces = [text_in(self.message or plain)]
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
         return "done" in value and ("response" in value or "message" in value)
 
-    def extend(self, piece: Self) -> bool:
-        if streaming := not self.done:
-            absorb(self, piece)
-        return streaming
+    @property
+    def ended(self) -> bool:
+        return self.done
 
     def generations(self, stated: Stated) -> list[Generation]:
         if not self.logprobs:
@@ -37,7 +46,7 @@ class OllamaReply(Reply):
             one = replace(one, prompt=self.context[:length], spellings=spellings)
         elif self.context:
             one = replace(one, unread=one.unread | {"context": repr(self.context)})
-        sampling = stated.sampling
+        one, sampling = replace(one, text=tuple(self.pieces)), stated.sampling
         if sampling.repeat_last_n is None:
             sampling = replace(sampling, repeat_last_n=REPEAT_LAST_N)
         return [replace(one, prompt_length=length, chat=True, sampling=sampling)]

@@ -9,10 +9,18 @@ from msgspec import UNSET, Struct, UnsetType
 from samebits._base.errors import UsageError
 from samebits._base.files import is_token_ids
 from samebits._traces.engines import base
-from samebits._traces.engines.base import ChatLogprob, Reply, absorb, one_each, token_of, value_of
+from samebits._traces.engines.base import (
+    ChatLogprob,
+    Reply,
+    absorb,
+    one_each,
+    text_in,
+    token_of,
+    value_of,
+)
 from samebits._traces.engines.native import ById, prompt_by_id
 from samebits._traces.request import Id, Stated
-from samebits._traces.trace import Generation, Step
+from samebits._traces.trace import UNLISTED, Generation, Step
 
 _BROKEN_TEXT = re.compile("[\x80-\x9f\ufffd]")  # left by tokens that are parts of characters
 
@@ -35,6 +43,15 @@ class _Choice(Struct):
     message: Any = None
     delta: Any = None
     finish_reason: str | dict[str, Any] | UnsetType | None = UNSET  # null while streaming
+    text: Any = None
+    # Not in the reply: the text of each piece, and of those that list no tokens.
+    pieces: list[str] = []
+    bare_pieces: list[str] = []
+
+    def __post_init__(self) -> None:
+        self.pieces = [text_in(self.message or self.delta or {"content": self.text})]
+        listed = self.logprobs or self.token_ids or self.response_token_ids
+        self.bare_pieces = [] if listed or not self.delta else list(filter(None, self.pieces))
 
 
 class _Usage(Struct):
@@ -53,6 +70,10 @@ class OpenAiReply(Reply):
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
         return "choices" in value
+
+    @property
+    def ended(self) -> bool:
+        return all(choice.finish_reason not in (None, "abort") for choice in self.choices)
 
     def extend(self, piece: Self) -> bool:
         earlier = {choice.index: choice for choice in self.choices}
@@ -82,7 +103,9 @@ class OpenAiReply(Reply):
             one = _generation(choice, prompt, usage)
             if scored := prompt_by_id(choice.prompt_logprobs or self.prompt_logprobs, prompt):
                 one = _with_scores(one, scored)
-            prompt = prompt or one.prompt
+            if choice.bare_pieces:
+                one = replace(one, unread=one.unread | {UNLISTED: repr(choice.bare_pieces)})
+            prompt, one = prompt or one.prompt, replace(one, text=tuple(choice.pieces))
             found.append(replace(one, prompt=prompt, prompt_length=usage.prompt_tokens, chat=chat))
         return found
 

@@ -40,8 +40,12 @@ class ResponsesReply(Reply):
     def recognises(value: dict[str, Any]) -> bool:
         return value.get("object") == "response" or str(value.get("type")).startswith("response.")
 
+    @property
+    def ended(self) -> bool:
+        return self.type in (None, *_LAST_EVENTS)
+
     def extend(self, piece: Self) -> bool:
-        if self.type in (None, *_LAST_EVENTS) or piece.type in (None, "response.created"):
+        if self.ended or piece.type in (None, "response.created"):
             return False
         if piece.type == "response.output_text.delta":
             self.logprobs = self.logprobs or []

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from msgspec import UNSET, Struct
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import Reply, absorb, encoded, one_each, scored_prompt, value_of
+from samebits._traces.engines.base import Reply, absorb, encoded, from_ids, scored_prompt
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
@@ -41,6 +41,11 @@ class SgLangReply(Reply):
     def recognises(value: dict[str, Any]) -> bool:
         return "meta_info" in value
 
+    @property
+    def ended(self) -> bool:
+        reason = self.meta_info.finish_reason
+        return reason is not None and "abort" not in str(reason)
+
     def extend(self, piece: Self) -> bool:
         if self.meta_info.finish_reason is not None:
             return False
@@ -74,11 +79,6 @@ class SgLangReply(Reply):
 
 
 def _scored(chosen: list[_Triple] | None, rivals: _Rivals | None) -> Generation:
-    chosen = chosen or []
-    others = one_each(rivals or None, chosen, "the top logprobs")
-    steps = [[first, *(rest or ())] for first, rest in zip(chosen, others, strict=True)]
-    return Generation(
-        [triple.id for triple in chosen],
-        [{triple.id: value_of(triple.logprob) for triple in step[::-1]} for step in steps],
-        spellings={t.id: encoded(t.text) for step in steps for t in step if t.text},
-    )
+    listed = [triple for step in (chosen, *(rivals or ())) for triple in step or ()]
+    spellings = {triple.id: encoded(triple.text) for triple in listed if triple.text}
+    return replace(from_ids(chosen or [], rivals, "the top logprobs"), spellings=spellings)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from msgspec import Struct
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import Reply, encoded, one_each, scored_prompt, value_of
+from samebits._traces.engines.base import Reply, encoded, from_ids, scored_prompt
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
@@ -41,9 +41,13 @@ class TgiReply(Reply):
     def recognises(value: dict[str, Any]) -> bool:
         return "generated_text" in value or isinstance(value.get("token"), dict)
 
+    @property
+    def ended(self) -> bool:
+        return self.token is None or self.generated_text is not None
+
     def extend(self, piece: Self) -> bool:
         old, new = self.details, piece.details
-        if self.generated_text is not None or not (self.token and piece.token and old and new):
+        if self.ended or not (piece.token and old and new):
             return False
         old.tokens += new.tokens
         old.top_tokens += new.top_tokens  # type: ignore[operator]
@@ -62,10 +66,5 @@ class TgiReply(Reply):
 
 
 def _scored(chosen: list[_Piece], rivals: list[list[_Piece]] | None) -> Generation:
-    others = one_each(rivals or None, chosen, "top_tokens")
-    steps = [[*(rest or ()), own] for own, rest in zip(chosen, others, strict=True)]
-    return Generation(
-        [piece.id for piece in chosen],
-        [{piece.id: value_of(piece.logprob) for piece in step} for step in steps],
-        spellings={piece.id: encoded(piece.text) for piece in chosen if piece.text},
-    )
+    spellings = {piece.id: encoded(piece.text) for piece in chosen if piece.text}
+    return replace(from_ids(chosen, rivals, "top_tokens"), spellings=spellings)

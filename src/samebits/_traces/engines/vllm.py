@@ -33,6 +33,10 @@ class VllmOutput(Reply):
     def recognises(value: dict[str, Any]) -> bool:
         return "outputs" in value and "token_ids" not in value
 
+    @property
+    def ended(self) -> bool:
+        return self.finished
+
     def extend(self, piece: Self) -> bool:
         if self.finished:
             return False
