@@ -191,8 +191,9 @@ def test_clean_attention_passes_there(check, what, sizes):
     ],
 )
 def test_even_quick_sees_what_the_running_max_and_sum_change(flawed, clean):
-    options = {"shape": "heads=3,head_dim=64,context=224", "device": "cpu", "sweep": "quick"}
+    options = {"shape": "heads=3,head_dim=64,context=129", "device": "cpu", "sweep": "quick"}
     with pytest.raises(AssertionError, match="cache differs") as failure:
         samebits.assert_same_bits("attention", flawed, checks=["cache"], **options)
     assert "wrong answer" not in str(failure.value)
+    assert "--realistic" not in str(failure.value)
     assert samebits.assert_same_bits("attention", clean, checks=["cache"], **options).accurate

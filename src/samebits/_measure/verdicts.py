@@ -102,9 +102,9 @@ class Tally:
             "threads": other.threads,
             "padding": (other.pad_before or other.pad_after) if self.check == "padding" else None,
         }
-        for what, size in (own | extents).items():
-            if size:
-                self._counted[what].add(size)
+        for what, count in (own | extents).items():
+            if count:
+                self._counted[what].add(count)
 
     def find_witness(self, seconds: float = math.inf) -> None:
         """After `seconds`, the smallest trial so far will do."""
@@ -182,7 +182,9 @@ def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
         for step in (Step(target, each, size) for each in all_series for size in each.sizes):
             trial = planned = step.series.trial(step.size)
             if inputs == "realistic" and sweep.realistic == "fewer" and planned not in differed:
-                if step.size != median_low(step.series.sizes):
+                # Only the longest pass is sure to span several tiles.
+                longest = tally.check == "cache" and step.size == step.series.sizes[-1]
+                if step.size != median_low(step.series.sizes) and not longest:
                     continue
                 count = min(trial.base.count, trial.other.count)
                 trial = replace(trial, base=trial.base.but(count=count))

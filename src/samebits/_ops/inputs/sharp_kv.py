@@ -40,11 +40,11 @@ def queries_and_keys(positions: int, heads: int, kv_heads: int, dim: int) -> tup
     if dim < 4:
         return q, k
     coarse, fine, peak = draws.permutation("score pairs", dim)[-3:]  # none of them is in a pair
-    # From 1 up, by a thirteenth in each doubling. Two channels keep the steps that bf16 would lose.
+    # From 1 up, by a thirteenth in each doubling. Two channels keep the steps that fp8 would lose.
     mantissa, exponent = torch.frexp(t + 1.0)
     height = (1 + (exponent + 2 * mantissa - 2) / 13).where(t % PERIOD == 0, 0)[:, None]
-    k[..., coarse] = height.bfloat16()
-    k[..., fine] = height - height.bfloat16()
+    rounded = height.to(torch.float8_e4m3fn).float()
+    k[..., coarse], k[..., fine] = rounded, height - rounded
     # Unequal, since every tree of pairs would add up a repeating pattern alike.
     lower = draws.integers("peak depths", 8, positions) / 128 * (t % PERIOD > 1)
     k[..., peak] = (torch.tensor([0, 0, -1, -1.125])[t % PERIOD] - lower)[:, None]
