@@ -62,13 +62,13 @@ def describe_error(rows: Rows, error: Floats, baseline: Floats, limit: float) ->
         kind = "only some requests go wrong: padding, batching, a reused prefix or their prompts"
     elif step == 0:
         kind = (
-            "the prefill is already wrong, which fits almost any cause, from other weights or "
-            "prompt tokens to positions under padding"
+            "something that every step shares, which fits almost any cause, from other weights "
+            "or prompt tokens to positions under padding"
         )
     elif step == 1:
         kind = "the prefill is right and decoding is not: positions, the KV cache or its mask"
     else:
-        kind = "the cache or a mask goes wrong along the way, as when a rejected draft is kept"
+        kind = "the KV cache or a mask goes wrong along the way, as when a rejected draft is kept"
     return onset, kind
 
 
