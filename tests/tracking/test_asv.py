@@ -48,8 +48,9 @@ def test_an_older_commit_may_have_other_modules_kernels_and_methods(tmp_path):
     for path in tmp_path.glob("src/**/*.py"):
         path.write_text(path.read_text().replace("samebits._records", "samebits._stored"))
     (tmp_path / "src/samebits/_records").rename(tmp_path / "src/samebits/_stored")
-    own = tmp_path / "src/samebits/_kernels/own.py"
-    own.write_text(own.read_text() + "\nKERNELS = [k for k in KERNELS if k.name != 'portable']\n")
+    registry = tmp_path / "src/samebits/_kernels/registry.py"
+    unknown = 'known("kernel", written.replace("portable", "unknown"),'
+    registry.write_text(registry.read_text().replace('known("kernel", written,', unknown))
     stored = tmp_path / "src/samebits/_stored/record.py"
     stored.write_text(stored.read_text().replace("Method(bits=", "Method(bits=1"))
     commit(tmp_path, "As it once was")
