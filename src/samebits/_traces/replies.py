@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct, convert
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply
+from samebits._traces.engines.base import ChatLogprob, EngineReply
 from samebits._traces.engines.llamacpp import LlamaCppReply
 from samebits._traces.engines.native import NativeLine
 from samebits._traces.engines.ollama import OllamaReply
@@ -21,7 +21,7 @@ from samebits._traces.engines.vllm import VllmOutput
 from samebits._traces.request import PROMPT_KEYS, SETTINGS_KEYS, stated_in
 from samebits._traces.trace import Generation, Sampling
 
-_SHAPES: tuple[type[Reply], ...] = (
+_SHAPES: tuple[type[EngineReply], ...] = (
     *(OpenAiReply, SgLangReply, LlamaCppReply, NativeLine),
     *(VllmOutput, ResponsesReply, OllamaReply, TgiReply),
 )
@@ -36,7 +36,7 @@ _Object = dict[str, Any]
 class Exchange:
     """One request with its reply, which may still be growing."""
 
-    reply: Reply
+    reply: EngineReply
     name: str | None
     request: _Object
     said: _Object  # the reply's other keys

@@ -19,7 +19,7 @@ _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _Byte = Annotated[int, Meta(ge=0, le=255)]
 
 
-class Reply(Struct):
+class EngineReply(Struct):
     """One JSON object. Tokens or logprobs that no field takes are reported as unread."""
 
     FORMAT: ClassVar[str]

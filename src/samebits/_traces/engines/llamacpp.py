@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply, from_entries
+from samebits._traces.engines.base import ChatLogprob, EngineReply, from_entries
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
 
-class LlamaCppReply(Reply):
+class LlamaCppReply(EngineReply):
     FORMAT: ClassVar[str] = "llama.cpp reply"
 
     tokens: list[Id] | None = None

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from samebits._base.errors import UsageError
 from samebits._base.files import is_token_ids
-from samebits._traces.engines.base import Reply, one_each, scored_prompt, step_of, value_of
+from samebits._traces.engines.base import EngineReply, one_each, scored_prompt, step_of, value_of
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation, Step
 
@@ -22,7 +22,7 @@ class _Ranked(Struct):
 ById = list[dict[str, _Ranked | float | None] | float | None]
 
 
-class NativeLine(Reply):
+class NativeLine(EngineReply):
     FORMAT: ClassVar[str] = "native"
 
     token_ids: list[Id]

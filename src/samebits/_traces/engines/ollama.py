@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from msgspec import field
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply, from_entries, text_in
+from samebits._traces.engines.base import ChatLogprob, EngineReply, from_entries, text_in
 from samebits._traces.request import REPEAT_LAST_N, Id, Stated
 from samebits._traces.trace import Generation
 
 
-class OllamaReply(Reply):
+class OllamaReply(EngineReply):
     FORMAT: ClassVar[str] = "Ollama reply"
 
     done: bool

@@ -11,7 +11,7 @@ from samebits._base.files import is_token_ids
 from samebits._traces.engines import base
 from samebits._traces.engines.base import (
     ChatLogprob,
-    Reply,
+    EngineReply,
     absorb,
     one_each,
     text_in,
@@ -59,7 +59,7 @@ class _Usage(Struct):
     completion_tokens: int | None = None
 
 
-class OpenAiReply(Reply):
+class OpenAiReply(EngineReply):
     FORMAT: ClassVar[str] = "OpenAI-style reply"
     STREAMS_HAVE_IDS: ClassVar[bool] = True
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from msgspec import Struct
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import ChatLogprob, Reply, from_entries
+from samebits._traces.engines.base import ChatLogprob, EngineReply, from_entries
 from samebits._traces.request import Stated
 from samebits._traces.trace import Generation
 
@@ -26,7 +26,7 @@ class _Counts(Struct):
     output_tokens: int | None = None
 
 
-class ResponsesReply(Reply):
+class ResponsesReply(EngineReply):
     FORMAT: ClassVar[str] = "OpenAI response"
 
     output: list[_Item] | None = None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from msgspec import UNSET, Struct
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import Reply, absorb, encoded, from_ids, scored_prompt
+from samebits._traces.engines.base import EngineReply, absorb, encoded, from_ids, scored_prompt
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
@@ -30,7 +30,7 @@ class _MetaInfo(Struct):
     output_top_logprobs: _Rivals | None = None
 
 
-class SgLangReply(Reply):
+class SgLangReply(EngineReply):
     FORMAT: ClassVar[str] = "SGLang reply"
     STREAMS_HAVE_IDS: ClassVar[bool] = True
 

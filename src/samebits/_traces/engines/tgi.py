@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from msgspec import Struct
 
 from samebits._base.errors import UsageError
-from samebits._traces.engines.base import Reply, encoded, from_ids, scored_prompt
+from samebits._traces.engines.base import EngineReply, encoded, from_ids, scored_prompt
 from samebits._traces.request import Id, Stated
 from samebits._traces.trace import Generation
 
@@ -24,7 +24,7 @@ class _Details(Struct):
     input_length: int | None = None
 
 
-class TgiReply(Reply):
+class TgiReply(EngineReply):
     FORMAT: ClassVar[str] = "TGI reply"
 
     generated_text: str | None = None  # null while streaming

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from samebits._traces.engines.base import Reply, absorb
+from samebits._traces.engines.base import EngineReply, absorb
 from samebits._traces.engines.native import ById, NativeLine, prompt_by_id
 from samebits._traces.request import Stated
 from samebits._traces.trace import Generation
@@ -22,7 +22,7 @@ class _Output(NativeLine):
         return len(self.token_ids) > 1
 
 
-class VllmOutput(Reply):
+class VllmOutput(EngineReply):
     FORMAT: ClassVar[str] = "vLLM offline output"
 
     outputs: list[_Output]
