@@ -56,7 +56,7 @@ def run(*command, cwd=ROOT, **variables):
     ("file", "chosen"),
     [
         ("core/test_harness_gpu.py", "(triton and matmul) or captured or synchronises or fatal"),
-        ("models/test_models_gpu.py", "(llama and bfloat16) or chosen or commands"),
+        ("models/test_models_gpu.py", "chosen or narrow"),
         ("diagnose/test_diagnose_gpu.py", "judged or bf16"),
     ],
     ids=["harness", "models", "diagnose"],

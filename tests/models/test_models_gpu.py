@@ -62,12 +62,17 @@ def test_the_triton_kernels_are_chosen():
     assert (triton_kernels(torch.ones(1, device="cuda")) is not None) == supported
 
 
-def test_the_commands(commands):
-    path = commands.save("llama", **WIDE)
-    status, _, record = commands.model(path, "--dtype", "bf16")
+@pytest.mark.parametrize(
+    ("sizes", "checks", "tokens"),
+    [({}, ["--check", "cache,batch,tree"], 4), (WIDE, [], 8)],
+    ids=["narrow", "wide"],
+)
+def test_the_commands(commands, sizes, checks, tokens):
+    path, options = commands.save("llama", **sizes), ["--dtype", "bf16", *checks]
+    status, _, record = commands.model(path, *options, tokens=tokens)
     assert (status, record.env.device_type) == (0, "cuda")
     assert set(diagnoses(record).values()) <= {"rounding", "identical"}
-    status, _, record = commands.model(path, "--dtype", "bf16", "--invariant")
+    status, _, record = commands.model(path, *options, "--invariant", tokens=tokens)
     assert (status, set(diagnoses(record).values())) == (0, {"identical"})
     status, text = commands.run("locate", path, "--check", "backend", "--tokens", 3)
     assert status == 0
