@@ -5,10 +5,13 @@ It computes on the CPU, so it shows that the code for a GPU runs, and nothing of
 
 import stand_in_runtime
 import stand_in_triton
+from stand_in_tensors import DeviceTensor
 
+from samebits._invariant import attention
 from samebits._measure import timing
 from samebits_kernels import _gpu_timer
 
+attention.PLAIN.add(DeviceTensor)
 timing._CEILING_SIZES["cuda"] = 2**10, 32  # a GPU's sizes would take minutes
 timing._GRAPH_BELOW = float("inf")
 _gpu_timer._FLUSH_BYTES = 2**10

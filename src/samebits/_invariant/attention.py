@@ -12,6 +12,7 @@ from samebits._invariant.gradients import with_gradient
 from samebits_kernels import _routed
 from samebits_kernels._validate import require
 
+PLAIN = {torch.nn.Parameter, Tensor}  # a quantised or sharded tensor is of some other class
 # An additive mask hides a key with -inf, the dtype's lowest value, -1e9 or -1e4 (-9984 in bf16).
 _HIDDEN = -9000.0
 
@@ -31,7 +32,7 @@ def attend(
         q, k = q.to(v.dtype), k.to(v.dtype)
     visible = bias = None
     if mask is not None:
-        require(type(mask) in (Tensor, torch.nn.Parameter), f"the mask is a {type(mask).__name__}")
+        require(type(mask) in PLAIN, f"the mask is a {type(mask).__name__}")
         mask = mask[(None,) * (4 - mask.ndim)][..., : k.shape[2]]
         if mask.shape[1] > 1 and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -torch.inf)

@@ -18,8 +18,6 @@ from samebits_kernels._validate import require
 
 Rule = Callable[["Mode", Func, tuple[Any, ...], dict[str, Any]], Any]
 
-_PLAIN = (torch.nn.Parameter, Tensor)  # a quantised or sharded weight is of some other class
-
 
 class _Running(threading.local):
     mode: "Mode | None" = None  # of the model that this thread is in
@@ -105,7 +103,7 @@ def _replaced(kernel: Func) -> Rule:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if type(weight) not in _PLAIN:
+    if type(weight) not in attention.PLAIN:
         raise ValueError(f"the weight is a {type(weight).__name__}")
     if input.dtype != weight.dtype and torch.is_autocast_enabled(input.device.type):
         input = input.to(weight.dtype)
@@ -113,7 +111,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _by_matrix(x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    require(type(b) in _PLAIN, f"the weight is a {type(b).__name__}")
+    require(type(b) in attention.PLAIN, f"the weight is a {type(b).__name__}")
     return linear(x, b.T, bias)
 
 
