@@ -48,6 +48,7 @@ def test_logits_that_are_not_finite_are_a_fault(commands, monkeypatch, flags, wh
     assert (status, diagnoses(record)) == (1, {"chain": "fault"})
     assert "NaN or infinite logits" in record.checks["chain"].evidence
     assert "Likely kind" not in text
+    assert "chain: fault: " in commands.run("show", commands.out)[1]
     assert ("not finite" in text) == bool(flags)
 
 

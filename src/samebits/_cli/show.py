@@ -67,6 +67,9 @@ def _show(record: Record) -> None:
     table(headers, (_check_row(*item) for item in record.checks.items()))
     for line in tried_lines(record):
         say(line, indent=2)
+    for name, own in record.checks.items():
+        if own.diagnosis in ("fault", "inconclusive"):
+            say(f"{name}: {own.diagnosis}: {own.evidence}", "bold red", indent=2)
     for check in with_verdict(record, "differs"):
         show_witness(record, check, check)
         result = record.checks[check]

@@ -140,7 +140,7 @@ class Recorder:
         recording, told = self.recording, self._told
         first = recording.steps[-1].first + recording.steps[-1].keys.size if recording.steps else 0
         step = None if told is not None and not told else read_step(module, args, kwargs, first)
-        self._splitter, self._last = step and Splitter(step), None
+        self._splitter, self._last = Splitter(step) if step else None, None
         self._passes.clear()
         if step is not None:
             recording.steps.append(step)

@@ -35,7 +35,7 @@ def cause(
             return kind
     if is_recurrent(model):
         wiped: list[Tensor] = []
-        moved = moves(partial(_wipe_state, cache_argument(model), wiped))
+        moved = moves(partial(_wipe_state, cache_argument(model) or "", wiped))
         first = int((gaps > _MOVED * size).byte().argmax())
         if wiped and moved[first] < _MOVED * gaps[first]:
             return (

@@ -162,13 +162,15 @@ class Examiner:
     def _rerouting(self, tally: Tally) -> Rerouting | None:
         text, *paths = self._sides(tally)
         with self.run.block(self.run.model):
-            return rerouting(*(trace(self.run.model, own, [text], "layers") for own in paths))
+            a, b = (trace(self.run.model, own, [text], "layers") for own in paths)
+        return rerouting(a, b)
 
     def _explained(self, reason: str, faulty: list[Tally], tallies: list[Tally]) -> CheckDiagnosis:
         found = _fault(reason, faulty, tallies)
         if self.routed and not self._exact:  # any change may reroute a token, so none proves much
             return found
         tally = min(faulty, key=lambda tally: (tally.batching is None, tally.batching))
+        kind: str | None
         if self.routed and (seen := self._rerouting(tally)) and seen.drift < _FP32_ROUNDING:
             kind = f"rerouted experts: {seen}, though that router's input was right"
         else:

@@ -60,18 +60,20 @@ def locate_check(
     """Between plain decoding of a transformers model and a check's path over the same texts."""
     path = batched_path(check, batching) if batching else paths_of(check)[-1]
 
+    texts: list[Text] = []
+
     def checked(watch: Watch) -> None:
         if not _own_rows(path(model, texts, watch)):
             raise Unsupported("it made only the calls of plain decoding; give more --tokens")
 
-    runs = {
+    runs: dict[str, Callable[[Watch], Any]] = {
         "plain decoding": lambda watch: _own_rows(decode(model, texts, watch)),
         f"{check} ({batching or CHECKS[check]})": checked,
     }
     spell = source.spell if source.tokenizer is not None else None
     try:
         on_progress("plain decoding")
-        texts = [Text(own, [token for token, _ in greedy(model, own, tokens)]) for own in prompts]
+        texts += [Text(own, [token for token, _ in greedy(model, own, tokens)]) for own in prompts]
         return _Search(model, source.name, runs, spell, on_progress).location()
     except Unsupported as error:
         raise UsageError(f"the check {check} cannot be made: {error}") from None
@@ -141,7 +143,8 @@ class _Search:
         (culprit, _), (broken, rows) = pair.first(differing), pair.first(nonfinite)
         a, b = self.runs
         worst = max((seen.values for row in rows for seen in row[1:]), default=None)
-        sides = [run for n, run in ((1, a), (2, b)) if any(row[n].values is worst for row in rows)]
+        seen_in = {a: [row[1].values for row in rows], b: [row[2].values for row in rows]}
+        sides = [run for run, values in seen_in.items() if worst in values]
         notes = list(pair.alignment.oddities) if culprit else []
         if rerouted := rerouting(pair.a, pair.b, pair.alignment.pairs):
             notes.append(f"{rerouted}.")
