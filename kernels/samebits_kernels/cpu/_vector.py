@@ -114,7 +114,7 @@ def load_transposed(b: Any, matrix: Any, tile: Any) -> Any:
     blocks = [_eight_columns(b, matrix, first) for first in range(0, tile.kind.lanes, 8)]
     if len(blocks) == 1:
         return _tile(b, blocks[0])
-    return _tile(b, [_pick(b, *halves, [*range(16)]) for halves in zip(*blocks, strict=True)])
+    return _tile(b, [_pick(b, x, y, [*range(16)]) for x, y in zip(*blocks, strict=True)])
 
 
 def _eight_columns(b: Any, matrix: Any, first: int) -> list[Any]:

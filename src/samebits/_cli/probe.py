@@ -50,7 +50,7 @@ def command(
     from samebits._records.files import append_record, new_run_id, results_path, start_results
     from samebits._traces.server.address import parse_address
     from samebits._traces.server.probe import probe, record_of, save_traces
-    from samebits._traces.server.workload import PASSAGES, Workload
+    from samebits._traces.server.workload import PASSAGES, ProbePlan
 
     named = {
         known("check", n.strip(), SERVER_CHECKS) for text in require or () for n in text.split(",")
@@ -58,7 +58,7 @@ def command(
     if not 0 < timeout <= 86_400:
         raise UsageError("--timeout must be more than 0 seconds, and at most a day")
     address = parse_address(url)
-    workload = Workload(read_prompts(prompts) if prompts else list(PASSAGES), tokens, concurrency)
+    workload = ProbePlan(read_prompts(prompts) if prompts else list(PASSAGES), tokens, concurrency)
     run = new_run_id()
     if out:  # a bad file is refused before the probe, not after it
         start_results(out, run, terminal.warn)

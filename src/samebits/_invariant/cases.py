@@ -35,7 +35,7 @@ def reductions(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
 
     def reference(x: Tensor) -> tuple[Tensor, ...]:
         ops = torch.sum, torch.mean, torch.var, torch.logsumexp
-        return tuple(op(x, -1, keepdim=True) for op in ops)  # type: ignore[operator]
+        return tuple(op(x, -1, keepdim=True) for op in ops)
 
     x = 1 + torch.randn(8, _WIDTH, dtype=dtype, device=device)
     return {"fn": every, "args": (x,), "reference": reference}

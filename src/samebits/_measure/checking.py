@@ -11,7 +11,7 @@ from samebits._measure.function.reference import ReferenceJudge
 from samebits._measure.function.subjects import limited
 from samebits._measure.subject import Subject
 from samebits._measure.targets import Target, targets_of
-from samebits._measure.verdicts import Tally, run_basic
+from samebits._measure.verdicts import CheckTally, run_basic
 from samebits._measure.wide import allowance, run_wide
 from samebits._ops.base import Op
 from samebits._ops.function import FunctionOp
@@ -39,7 +39,7 @@ def run_checks(
     }
     skipped = {check: why_skipped(check, subject.kernel, op.device) for check in case.checks}
     tallies = {
-        check: Tally(check, op.untried(check)) for check in case.checks if not skipped[check]
+        check: CheckTally(check, op.untried(check)) for check in case.checks if not skipped[check]
     }
     for number, (check, tally) in enumerate(tallies.items()):
         on_stage(check)

@@ -23,7 +23,7 @@ from samebits._suites.schedule import Inputs
 
 
 @dataclass(frozen=True)
-class Step:
+class SweepStep:
     """One size of one series, on one target."""
 
     target: Target
@@ -31,7 +31,7 @@ class Step:
     size: int
 
 
-class Tally:
+class CheckTally:
     """One check's findings so far."""
 
     def __init__(self, check: str, untried: str | None = None) -> None:
@@ -40,13 +40,13 @@ class Tally:
         self.refusals: list[str] = []
         self.cuts: defaultdict[str, list[str]] = defaultdict(list)
         self.witness: Witness | None = None
-        self._first: tuple[Step, Mismatch] | None = None
+        self._first: tuple[SweepStep, Mismatch] | None = None
         self._sizes: set[int] = set()
         self._counted: defaultdict[str, set[int]] = defaultdict(set)
         self._others: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._digests: list[str] = []
 
-    def attempt(self, step: Step, trial: Trial, inputs: Inputs) -> bool:
+    def attempt(self, step: SweepStep, trial: Trial, inputs: Inputs) -> bool:
         """Whether the trial's sides differed. If the kernel declines it, that is raised."""
         target, subject, wide = step.target, step.target.subject, bool(step.series.round)
         base, found = subject.baseline(inputs, trial.base), Difference()
@@ -71,20 +71,20 @@ class Tally:
             self._cover(step, trial)
         return bool(found.differing)
 
-    def decline(self, step: Step, why: str) -> None:
+    def decline(self, step: SweepStep, why: str) -> None:
         self.refusals.append(why + self._lose(step))
 
-    def cut(self, step: Step, trial: Trial, lack: Literal["time", "memory"]) -> None:
+    def cut(self, step: SweepStep, trial: Trial, lack: Literal["time", "memory"]) -> None:
         self.cuts[lack].append(trial.change + self._lose(step))
 
-    def _lose(self, step: Step) -> str:
+    def _lose(self, step: SweepStep) -> str:
         """Counts a trial that did not run, and says where it was."""
         wide = bool(step.series.round)
         self.trials += 1
         self.wide, self.wide_lost = self.wide + wide, self.wide_lost + wide
         return f", in {step.target.name}" if step.target.name else ""
 
-    def _cover(self, step: Step, trial: Trial) -> None:
+    def _cover(self, step: SweepStep, trial: Trial) -> None:
         op, other = step.target.subject.op, trial.other
         if name := step.target.name:
             reach = self._others[name]
@@ -169,7 +169,7 @@ class Tally:
         )
 
 
-def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
+def run_basic(tally: CheckTally, target: Target, deadline: float) -> Iterator[None]:
     """The basic sweep on every kind of input. Yields after each trial."""
     subject, sweep = target.subject, target.sweep
     all_series = target.series(tally.check, wide=False)
@@ -179,7 +179,7 @@ def run_basic(tally: Tally, target: Target, deadline: float) -> Iterator[None]:
     differed: set[Trial] = set()
     subject.deadline = deadline
     for inputs, sharp in kinds:
-        for step in (Step(target, each, size) for each in all_series for size in each.sizes):
+        for step in (SweepStep(target, each, size) for each in all_series for size in each.sizes):
             trial = planned = step.series.trial(step.size)
             if inputs == "realistic" and sweep.realistic == "fewer" and planned not in differed:
                 # Only the longest pass is sure to span several tiles.

@@ -17,7 +17,7 @@ from samebits._checks.series import Round, Series, Trial
 from samebits._kernels.caller import ALTERED
 from samebits._measure.subject import OutOfTime, Subject
 from samebits._measure.targets import Target
-from samebits._measure.verdicts import Step, Tally
+from samebits._measure.verdicts import CheckTally, SweepStep
 from samebits._ops.sequences import SequenceOp
 from samebits._records.environment import memory_limit
 
@@ -33,7 +33,9 @@ def allowance(target: Target) -> float:
     return _SEQUENCE_SECONDS if isinstance(target.subject.op, SequenceOp) else _SECONDS
 
 
-def run_wide(tallies: Sequence[Tally], targets: Sequence[Target], seconds: float) -> Iterator[str]:
+def run_wide(
+    tallies: Sequence[CheckTally], targets: Sequence[Target], seconds: float
+) -> Iterator[str]:
     """Yields progress. A check that differs needs no more."""
     steps = _in_order(tallies, targets)
     deadline, pace = time.monotonic() + seconds, _Pace()
@@ -57,8 +59,8 @@ def run_wide(tallies: Sequence[Tally], targets: Sequence[Target], seconds: float
 
 
 def _in_order(
-    tallies: Sequence[Tally], targets: Sequence[Target]
-) -> list[tuple[Tally, Step, Trial]]:
+    tallies: Sequence[CheckTally], targets: Sequence[Target]
+) -> list[tuple[CheckTally, SweepStep, Trial]]:
     """The series climb side by side, each by the work that it has had.
 
     A slow kernel then loses the top of every series, and not the whole of the last few.
@@ -82,7 +84,7 @@ def _kinds(target: Target, series: Series, check: str) -> tuple[bool, ...]:
 
 def _climb(
     target: Target, series: Series, sharp: bool, check: str
-) -> Iterator[tuple[int, Step, Trial]]:
+) -> Iterator[tuple[int, SweepStep, Trial]]:
     """Each step with the work up to it, which counts for more in a series that matters less."""
     subject, spent, base = target.subject, 0, None
     weight = _MINOR_SHARE ** ((check not in _SWITCHING) + (series.round == Round.REPEATS))
@@ -91,7 +93,7 @@ def _climb(
         if trial.other.first_batch and not (trial.other.process or subject.unused):
             return  # the kernel cannot start afresh
         spent, base = spent + weight * _demands(subject, trial, trial.base == base)[0], trial.base
-        yield spent, Step(target, series, size), trial
+        yield spent, SweepStep(target, series, size), trial
 
 
 def _demands(subject: Subject, trial: Trial, has_base: bool) -> tuple[int, int]:
@@ -101,7 +103,7 @@ def _demands(subject: Subject, trial: Trial, has_base: bool) -> tuple[int, int]:
     return sum(work for work, _ in each), max(held for _, held in each)
 
 
-def _attempt(tally: Tally, step: Step, trial: Trial) -> bool:
+def _attempt(tally: CheckTally, step: SweepStep, trial: Trial) -> bool:
     """Whether it ran. Whatever a kernel raises at a size that nobody asked for, it declines."""
     target, series = step.target, step.series
     try:
@@ -138,14 +140,14 @@ class _Pace:
         self._of_target: dict[Target, tuple[int, float]] = {}  # in its largest trial
         self._of_small_calls: dict[str, float] = {}  # by op
 
-    def seconds(self, step: Step, work: int) -> float:
+    def seconds(self, step: SweepStep, work: int) -> float:
         target, op = step.target, step.target.subject.op
         if target.added and target not in self._of_target:
             return op.demands(target.first_schedule)[0] * self._of_small_calls.get(op.name, 0.0)
         _, overall = self._of_target.get(target, (0, 0.0))
         return work * self._of_series.get(id(step.series), overall)
 
-    def note(self, step: Step, work: int, seconds: float) -> None:
+    def note(self, step: SweepStep, work: int, seconds: float) -> None:
         target, name, pace = step.target, step.target.subject.op.name, seconds / work
         # A first trial also draws inputs or compiles, which larger ones will not do again.
         known = id(step.series) in self._of_series

@@ -17,7 +17,7 @@ from samebits._measure.ranks.rank import Rank
 from samebits._measure.supervisor import ending
 
 
-class Launcher:
+class RankLauncher:
     def __init__(self) -> None:
         # Forked ranks share this process's import of torch, which has started no thread or GPU.
         self._context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

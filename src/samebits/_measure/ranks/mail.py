@@ -14,7 +14,7 @@ _PIECE = 2**22  # a TCPStore takes at most 8 MiB at a time
 
 
 @dataclass(frozen=True)
-class Address:
+class StoreAddress:
     host: str
     port: int
     prefix: str
@@ -25,7 +25,7 @@ class Address:
 
 @dataclass(frozen=True)
 class World:
-    address: Address
+    address: StoreAddress
     size: int
     device_type: str
 

@@ -22,7 +22,7 @@ from samebits._base.ranks import AGENTS, RANKS, most_ranks
 from samebits._kernels.emulation import caveats
 from samebits._kernels.kernel import Kernel
 from samebits._measure.ranks import torchrun
-from samebits._measure.ranks.mail import BEATS, LOST, Address, Reply, World, post, take
+from samebits._measure.ranks.mail import BEATS, LOST, Reply, StoreAddress, World, post, take
 from samebits._measure.supervisor import Worker, WorkerLost, hang_cause
 from samebits._ops.base import Outputs
 from samebits._ops.tp_matmul import TPMatmul
@@ -104,7 +104,7 @@ class Team:
             raise self._lost(f"the process that starts the ranks {lost}") from None
         self._gather(size, max(HANG_LIMIT, self._hang_limit))
 
-    def _local_store(self) -> Address:
+    def _local_store(self) -> StoreAddress:
         """Left to itself, a store would listen on every interface."""
         listener = socket.create_server(("127.0.0.1", 0))
         host, port = listener.getsockname()
@@ -118,7 +118,7 @@ class Team:
             )
         ]
         self._held.callback(servers.clear)
-        return Address(host, port, "samebits")
+        return StoreAddress(host, port, "samebits")
 
     def _ask(self, op: TPMatmul, ranks: int, method: str, *arguments: Any) -> list[Any]:
         """What `method` returns on each of the first `ranks`."""

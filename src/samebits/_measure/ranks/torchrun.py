@@ -12,15 +12,17 @@ from typing import Any
 import torch.distributed as dist
 
 from samebits._base.ranks import AGENTS
-from samebits._measure.ranks.mail import Address, post, take
+from samebits._measure.ranks.mail import StoreAddress, post, take
 from samebits._measure.supervisor import Worker
 
-LAUNCHER = f"{__package__}.launch:Launcher"
+LAUNCHER = f"{__package__}.launch:RankLauncher"
 _DONE = "done"
 
 
-def address() -> Address:
-    return Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.environ[AGENTS])
+def address() -> StoreAddress:
+    return StoreAddress(
+        os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), os.environ[AGENTS]
+    )
 
 
 def tell_agents(message: object) -> None:

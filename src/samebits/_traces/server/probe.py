@@ -22,7 +22,7 @@ from samebits._traces.server.connection import RETRIES, Connection, Unreachable
 from samebits._traces.server.dialect import Dialect, learn_dialect
 from samebits._traces.server.trials import Observed, Prober
 from samebits._traces.server.verdicts import Sifted, result_of, sift
-from samebits._traces.server.workload import Workload
+from samebits._traces.server.workload import ProbePlan
 
 # The traces that hold each check's two sides.
 TRACES = {"rerun": ("first", "again"), "batch": ("alone", "batch"), "prefix": ("cold", "cached")}
@@ -32,7 +32,7 @@ TRACES = {"rerun": ("first", "again"), "batch": ("alone", "batch"), "prefix": ("
 class Probed:
     connection: Connection
     dialect: Dialect
-    workload: Workload
+    workload: ProbePlan
     seen: Observed
     sifted: dict[str, Sifted]
 
@@ -44,7 +44,7 @@ class Probed:
 def probe(
     address: Address,
     model: str | None,
-    workload: Workload,
+    workload: ProbePlan,
     timeout: float,
     on_progress: Callable[[str], None],
     announce: Callable[[str], None],

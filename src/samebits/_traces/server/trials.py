@@ -15,8 +15,8 @@ from samebits._traces.server.dialect import Dialect, ask
 from samebits._traces.server.workload import (
     MORE_PROMPTS,
     MORE_RERUNS,
+    ProbePlan,
     Wave,
-    Workload,
     beginning,
     unseen,
 )
@@ -63,7 +63,7 @@ class Prober:
         self,
         connection: Connection,
         dialect: Dialect,
-        workload: Workload,
+        workload: ProbePlan,
         on_progress: Callable[[str], None],
     ) -> None:
         self.connection, self.dialect, self.workload = connection, dialect, workload

@@ -60,7 +60,7 @@ class Wave:
 
 
 @dataclass(frozen=True)
-class Workload:
+class ProbePlan:
     prompts: list[Prompt]
     tokens: int
     concurrency: int
