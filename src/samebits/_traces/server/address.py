@@ -15,7 +15,7 @@ COMPLETIONS, CHAT, MODELS = "/completions", "/chat/completions", "/models"
 
 
 @dataclass(frozen=True)
-class Address:
+class ServerAddress:
     origin: httpx.URL  # scheme, host and port
     bases: tuple[str, ...]  # the paths under which the API may lie
     endpoints: tuple[str, ...]  # one, if the URL names it
@@ -42,7 +42,7 @@ class Address:
         return value
 
 
-def parse_address(text: str) -> Address:
+def parse_address(text: str) -> ServerAddress:
     """No message repeats the URL, since it may hold a password."""
     text = text.strip()
     try:
@@ -66,7 +66,7 @@ def parse_address(text: str) -> Address:
     values = [value for _, value in url.params.multi_items() if len(value) > 3]
     secrets = {key, login, url.password or url.username, *values} - {""}
     secrets |= {quote(secret, safe="") for secret in secrets}
-    return Address(
+    return ServerAddress(
         origin=httpx.URL(scheme=url.scheme, host=url.host, port=url.port),
         bases=(base,) if named or base.endswith("/v1") else (f"{base}/v1", base),
         endpoints=(named,) if named in (CHAT, COMPLETIONS) else (COMPLETIONS, CHAT),

@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from samebits._traces.server.address import KEY_VARIABLE, Address
+from samebits._traces.server.address import KEY_VARIABLE, ServerAddress
 
 RETRIES = 5
 _FIRST_WAIT = 0.5  # seconds, doubled each time, where the server names no wait
@@ -49,7 +49,7 @@ class Delivery:
 
 
 class Connection:
-    def __init__(self, address: Address, timeout: float, limit_mib: int) -> None:
+    def __init__(self, address: ServerAddress, timeout: float, limit_mib: int) -> None:
         self.address, self.timeout, self.limit_mib = address, timeout, limit_mib
         self.requests = self.retries = 0
         headers = {"Accept-Encoding": "identity", "Content-Type": "application/json"}

@@ -9,7 +9,7 @@ from msgspec import Struct, ValidationError, convert
 from samebits._base.errors import UsageError
 from samebits._base.files import is_chat, is_token_ids
 from samebits._hf.prompts import Prompt
-from samebits._traces.server.address import CHAT, COMPLETIONS, MODELS, Address
+from samebits._traces.server.address import CHAT, COMPLETIONS, MODELS, ServerAddress
 from samebits._traces.server.answer import Answer, read_answer
 from samebits._traces.server.connection import Connection, Declined
 from samebits._traces.server.engines import ENGINES, OTHER, STANDARD, ServerEngine
@@ -90,7 +90,9 @@ async def learn_dialect(
     raise UsageError(_why_none_works(address, failures, model))
 
 
-def _why_none_works(address: Address, failures: dict[str, Declined], model: str | None) -> str:
+def _why_none_works(
+    address: ServerAddress, failures: dict[str, Declined], model: str | None
+) -> str:
     """Each distinct error once, leaving out those that only say that a path is not there."""
     telling = {
         str(error): path

@@ -16,7 +16,7 @@ from samebits._records.record import FORMAT, CheckResult, Env, Record, Timing
 from samebits._records.server import Server
 from samebits._records.wording import plural
 from samebits._traces.exchange import save_trace
-from samebits._traces.server.address import Address
+from samebits._traces.server.address import ServerAddress
 from samebits._traces.server.answer import Answer
 from samebits._traces.server.connection import RETRIES, Connection, Unreachable
 from samebits._traces.server.dialect import Dialect, learn_dialect
@@ -42,7 +42,7 @@ class Probed:
 
 
 def probe(
-    address: Address,
+    address: ServerAddress,
     model: str | None,
     workload: ProbePlan,
     timeout: float,
