@@ -47,8 +47,8 @@ def sizes_of(q: Tensor, k: Tensor, batch: PagedBatch) -> Sizes:
     (tokens, heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k.shape
     requests, pages = batch.block_table.shape
     longest = min(batch.max_query_len, tokens), min(batch.max_kv_len, pages * page_size)
-    rest = batch.parents is not None, q.dtype, device_of(q)
-    return Sizes(tokens, heads, head_dim, kv_heads, requests, *longest, *rest)
+    rest = *longest, batch.parents is not None, q.dtype, device_of(q)
+    return Sizes(tokens, heads, head_dim, kv_heads, requests, *rest)
 
 
 def attention(

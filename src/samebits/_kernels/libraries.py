@@ -163,7 +163,7 @@ def _plan_flashinfer_invariant(*args: Any, **how: Any) -> Function:
 
 
 def _kernel(name: str, plan: Callable[..., Function], needs: str, **limits: Any) -> Kernel:
-    limits = {"dtypes": ("fp16", "bf16"), "devices": ("cuda",), "serving": True} | limits
+    limits = {"dtypes": ("fp16", "bf16"), "devices": ("cuda",), "serving": True, **limits}
     missing = partial(_needs, name, *needs.split(":"))
     return Kernel("attention", name, plan=plan, missing=missing, **limits)
 

@@ -160,7 +160,8 @@ class _PendingDot(TensorHandle):
 
     def __init__(self, product: Product, acc: Any) -> None:
         self.product, self.acc, self.foldable = product, acc.data, False
-        self.dtype, self.attr = acc.dtype.scalar, {}
+        self.dtype = acc.dtype.scalar
+        self.attr: dict[str, Any] = {}
 
     @cached_property
     def data(self) -> np.ndarray:
