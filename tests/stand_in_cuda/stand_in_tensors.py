@@ -76,6 +76,9 @@ class DeviceTensor(torch.Tensor):
     def data_ptr(self):
         return self.host.data_ptr()
 
+    def untyped_storage(self):
+        return self.host.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 
