@@ -70,6 +70,13 @@ def test_sampling_is_recognised_and_not_accused(bf16, tmp_path):
     assert bf16.judged(tmp_path, tokens, "--greedy")["verdict"] == "fault"
 
 
+def test_tokens_that_a_grammar_chose_are_not_accused(fp32, tmp_path):
+    lines = fp32.lines(*generated(fp32, lambda _, row, ids: row[:9].argmax()))
+    assert fp32.judged(tmp_path, lines, "--greedy")["verdict"] == "fault"
+    found = fp32.judged(tmp_path, [line | {"grammar": "digits"} for line in lines], "--greedy")
+    assert found["verdict"] == "rounding" and "request states grammar" in found["notes"][0]
+
+
 def test_a_repetition_penalty_is_not_accused(fp32, tmp_path):
     run = generated(fp32, lambda _, row, ids: row.index_fill(0, torch.tensor(ids), -99).argmax())
     found = fp32.judged(tmp_path, fp32.lines(*run))

@@ -150,6 +150,11 @@ def test_other_stated_settings_are_no_fault(tmp_path):
         assert diagnose(tmp_path, *sides, "--dtype", "fp32").status == status
 
 
+def test_a_logit_bias_on_one_side_is_no_fault(tmp_path):
+    biased = [one | {"logit_bias": {"7": 3}} for one in changed(many(), lambda v: v * 1.2)]
+    assert diagnose(tmp_path, many(), biased, "--dtype", "fp32").status == 3
+
+
 def test_full_logits_against_logprobs(tmp_path):
     logits = np.array([[20.0, 19.0, 3.0], [17.0, 17.125, 2.0]], dtype=np.float32)
     np.save(tmp_path / "a.npy", logits)

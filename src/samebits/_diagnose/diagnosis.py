@@ -89,9 +89,11 @@ def not_finite(trace: Trace) -> str | None:
 
 def _other_settings(a: Trace, b: Trace) -> list[str]:
     """Those that change logprobs, where both traces state them."""
-    return [
+    pairs = list(zip(a.generations, b.generations, strict=True))
+    steering = ({*one.sampling.steered_by} ^ {*other.sampling.steered_by} for one, other in pairs)
+    return sorted(key for unlike in steering for key, _ in unlike) + [
         key
-        for one, other in zip(a.generations, b.generations, strict=True)
+        for one, other in pairs
         for key in ("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty")
         if None not in (stated := {getattr(one.sampling, key), getattr(other.sampling, key)})
         if len(stated) > 1 and not (key == "temperature" and stated == {0, 1})

@@ -14,7 +14,7 @@ from samebits._diagnose.mismatch import refuse_mismatch
 from samebits._diagnose.reading import Reading
 from samebits._diagnose.sampler import PENALTIES, stated_penalties
 from samebits._diagnose.storage import MANTISSA_BITS, usual_grid
-from samebits._records.wording import plural
+from samebits._records.wording import listing, plural
 from samebits._traces.trace import UNLISTED, Sampling, Trace
 
 # Chosen by judgement, not fitted:
@@ -27,7 +27,7 @@ def finding_of(evidence: Evidence, greedy: bool) -> TraceFinding:
     rows, choices = evidence.total()
     readings = list(evidence.readings.values())
     temperature = next((one.temperature for one in readings if one.temperature != 1), 1.0)
-    stated = _temperature(trace, greedy)
+    stated = math.inf if _steering(trace) else _temperature(trace, greedy)
     found, sampled_at = judge_decoding(
         rows,
         choices,
@@ -46,6 +46,8 @@ def finding_of(evidence: Evidence, greedy: bool) -> TraceFinding:
         refuse_mismatch(trace, rows, reference, sampled=bool(sampled_at))
     if sampled_at and found.verdict == "fault" and _a_cut_may_explain(evidence, choices, stated):
         found = doubted(found, "top-k or top-p would change a sampled token's logprob too")
+    if _steering(trace) and found.verdict == "fault":
+        found = doubted(found, f"the request's {_steering(trace)} may change logprobs too")
     if UNLISTED in trace.unread and found.verdict == "fault":
         found = doubted(found, f"{UNLISTED} would do that too")
     if evidence.masked and found.verdict == "rounding":
@@ -69,6 +71,11 @@ def finding_of(evidence: Evidence, greedy: bool) -> TraceFinding:
         importance_ratio([choices.log_ratio[own] for own in sequences.values()]),
         next((str(one.cut) for one in readings if one.cut), None),
     )
+
+
+def _steering(trace: Trace) -> str:
+    keys = [key for one in trace.generations for key, _ in one.sampling.steered_by]
+    return listing(keys) if keys else ""
 
 
 def _temperature(trace: Trace, greedy: bool) -> float | None:
@@ -120,6 +127,8 @@ def _notes(evidence: Evidence, ratio: Estimate | None) -> tuple[str, ...]:
     notes = list(dict.fromkeys(n for pair in readings.items() for n in _reading_notes(*pair)))
     if any(one.raw for one in readings.values()) and trace.evidence != "full logits":
         notes.append("The values are raw logits, not logprobs; that is allowed for.")
+    if steering := _steering(trace):
+        notes.append(f"Chosen tokens were not judged, since the request states {steering}.")
     if evidence.twins:
         notes.append(f"Left out: {plural(len(evidence.twins), 'exact repeat')} of other sequences.")
     if evidence.suppressed_ends:

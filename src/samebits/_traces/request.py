@@ -17,7 +17,11 @@ PROMPT_KEYS = ("prompt_token_ids", "input_ids", "prompt", "messages")
 SETTINGS_KEYS = ("sampling_params", "parameters", "options", "generation_settings")
 
 _REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
-_SAMPLING_KEYS = [field.name for field in fields(Sampling)]
+_SAMPLING_KEYS = [field.name for field in fields(Sampling) if field.name != "steered_by"]
+_STEERING_KEYS = """
+    logit_bias response_format format grammar json_schema regex ebnf structured_outputs guided_json
+    guided_regex guided_choice guided_grammar allowed_token_ids bad_words
+""".split()  # noqa: SIM905
 _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 
 
@@ -81,4 +85,5 @@ def _sampling(*holders: dict[str, Any]) -> Sampling:
                 continue
             raise UsageError(f"{key} must be a finite number, not {found[key]!r:.40}") from None
         stated[key] = int(value) if key in ("top_k", "repeat_last_n") else value
-    return Sampling(**stated)
+    steering = (key for key in _STEERING_KEYS if found.get(key) and found[key] != {"type": "text"})
+    return Sampling(**stated, steered_by=tuple((key, repr(found[key])) for key in steering))

@@ -39,6 +39,7 @@ class Sampling:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_last_n: int | None = None  # llama.cpp and Ollama penalise only this many recent tokens
+    steered_by: tuple[tuple[str, str], ...] = ()  # settings that overrule the argmax, with values
 
     @property
     def sampled(self) -> bool:
