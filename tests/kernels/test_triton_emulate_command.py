@@ -45,7 +45,7 @@ def test_a_users_matmul_is_cleared_and_its_flawed_twin_caught(tmp_path):
     replay = [sys.executable, "-m", "samebits", *words[words.index("replay") :]]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(replay, env=env, capture_output=True, text=True)
-    assert (done.returncode, "differ" in done.stdout) == (1, True), done.stderr
+    assert (done.returncode, "differs: " in done.stdout) == (0, True), done.stderr  # no claim
 
 
 @pytest.mark.slow

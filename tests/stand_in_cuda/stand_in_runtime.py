@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # these two look for a GPU as they are imported
 import torch.nn.attention.bias
-from stand_in_tensors import GPU, Dispatcher, context
+from stand_in_tensors import GPU, Dispatcher, context, keep_attention_whole
 from torch.utils._python_dispatch import _disable_current_modes
 
 PROPERTIES = SimpleNamespace(
@@ -84,6 +84,7 @@ def _register_device_guard():
 
 def install():
     _register_device_guard()
+    keep_attention_whole()
     torch._C._set_only_lift_cpu_tensors(True)  # so that torch.tensor() is dispatched
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     torch.Generator = _GeneratorOnEitherDevice("Generator", (), {})

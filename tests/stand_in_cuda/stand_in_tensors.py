@@ -10,6 +10,8 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _COPIES = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_BACK = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2"}
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_OVERRIDES = torch.library.Library("aten", "IMPL")
 
 
 def _tensors_in(value):
@@ -98,6 +100,11 @@ class Dispatcher(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+def keep_attention_whole():
+    """To choose a back end, a build of torch for CUDA would call the real cuDNN."""
+    _OVERRIDES.impl(_SDPA, lambda *args, **kwargs: _dispatch(_SDPA, args, kwargs), "AutogradCUDA")
+
+
 def on_host(value):
     return _each_tensor(lambda x: x.host if isinstance(x, DeviceTensor) else x, value)
 
@@ -105,7 +112,7 @@ def on_host(value):
 @cache
 def _traits(op):
     aliases = any(result.alias_info for result in op._schema.returns)
-    return op._overloadpacket.__name__, op._can_decompose(), aliases
+    return op._overloadpacket.__name__, op._can_decompose() and op is not _SDPA, aliases
 
 
 def _dispatch(op, args, kwargs):
