@@ -58,8 +58,9 @@ def run(*command, cwd=ROOT, **variables):
         ("core/test_harness_gpu.py", "(triton and matmul) or captured or synchronises or fatal"),
         ("models/test_models_gpu.py", "chosen or narrow"),
         ("diagnose/test_diagnose_gpu.py", "judged or bf16"),
+        ("functions/test_function_gpu.py", "graph"),
     ],
-    ids=["harness", "models", "diagnose"],
+    ids=["harness", "models", "diagnose", "functions"],
 )
 def test_the_gpu_tests_pass(file, chosen):
     options = "-q", "-p", "no:cacheprovider", "-k", chosen

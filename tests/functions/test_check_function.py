@@ -70,10 +70,14 @@ def test_widening_shows_what_bf16_rounds_away():
     assert (verdicts(narrow), "in bf16 only" in narrow.reason) == ({"batch": "same"}, True)
 
 
+class Weight(torch.nn.Parameter):
+    """As engines have, to carry a loader."""
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = torch.nn.Parameter(normal(16))
+        self.weight = Weight(normal(16))
 
     def forward(self, x):
         assert x.dtype == self.weight.dtype

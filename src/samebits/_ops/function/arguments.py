@@ -18,7 +18,8 @@ from samebits._ops.layouts import arrange
 
 def is_dense(x: Tensor) -> bool:
     """Whether its memory is a plain array of its elements."""
-    ordinary = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
+    # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
+    ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
     return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
 
 
