@@ -1,4 +1,4 @@
-# Set-up is in docs/nightly.md. The logic is in scripts/nightly, which also runs locally.
+# Set-up is in docs/guides/ci.md. The logic is in scripts/nightly, which also runs locally.
 name: nightly
 
 on:

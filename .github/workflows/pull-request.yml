@@ -1,5 +1,5 @@
 # On hosted CPU runners. A pull request can edit this file, so `runs-on` does not keep it off the
-# self-hosted GPUs. Their runner group does: see docs/nightly.md.
+# self-hosted GPUs. Their runner group does: see docs/guides/ci.md.
 name: pull request
 
 on:

@@ -65,7 +65,7 @@ def test_pytest_benchmark_times_a_function(tmp_path):
 
 @pytest.mark.slow
 def test_the_guides_first_example(capsys):
-    guide = (ROOT / "docs/functions.md").read_text()
+    guide = (ROOT / "docs/guides/kernel.md").read_text()
     code, printed = re.findall(r"```\w*\n(.*?)```", guide, re.DOTALL)[:2]
     exec(code, {"__name__": "guide"})
     assert capsys.readouterr().out == printed

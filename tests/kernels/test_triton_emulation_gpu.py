@@ -1,4 +1,9 @@
-"""Emulation's arithmetic. On a GPU, these tests check the model against the card."""
+"""Emulation's arithmetic. On a GPU, these tests check the model against the card.
+
+The results that Khattak and Mikaitis recorded on real GPUs are not part of samebits. To compare
+with them, save them as fp32 arrays in an .npz, with keys such as h100_bf16_a for a[rows, K],
+b[rows, K], c and d = c + Σ a·b. Then set TENSOR_CORE_VECTORS to its path, and TRITON_INTERPRET=1.
+"""
 
 import os
 
@@ -62,7 +67,7 @@ def assert_as_modelled(gpu, a, b, c):
 @every_confirmed_pair
 def test_results_recorded_on_real_gpus(gpu, dtype):
     if not (path := os.environ.get("TENSOR_CORE_VECTORS")):
-        pytest.skip("docs/emulation.md says how to get the recorded results")
+        pytest.skip("the top of this file says how to get the recorded results")
     with np.load(path) as data:
         a, b, c, d = (torch.from_numpy(data[f"{gpu}_{NAMES[dtype]}_{x}"]) for x in "abcd")
     a, b = (torch.nn.functional.pad(x, (0, 32 - x.shape[1])).to(DEVICE, dtype) for x in (a, b))

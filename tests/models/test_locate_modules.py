@@ -57,7 +57,7 @@ def test_a_static_cache_against_one_pass(make, name):
 
 
 def test_the_documented_example():
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/model.md").read_text()
     names = {"samebits": samebits, "torch": torch, "model": litgpt(), "ids": IDS[:, :4]}
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
     assert (names["found"].culprit.layer, names["found"].families["none"].identical_rows) == (0, 4)

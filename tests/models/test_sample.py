@@ -145,7 +145,7 @@ def test_bad_arguments(changes, message):
 
 
 def test_the_documented_generate_gives_one_text_for_one_seed():
-    page = (Path(__file__).parents[2] / "docs/sample.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/invariant.md").read_text()
     names = {"samebits": samebits, "torch": torch}
     exec(re.search(r"```python\n(def generate.*?)```", page, re.S)[1], names)
     model, prompt, calls = tiny_model("llama", torch.bfloat16), random_ids(4) * 2, []

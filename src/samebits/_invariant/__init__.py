@@ -1,4 +1,4 @@
-"""Running a model on invariant kernels. docs/invariant.md describes the whole."""
+"""Running a model on invariant kernels. docs/reference/api.md gives the limits."""
 
 import warnings
 from contextlib import AbstractContextManager

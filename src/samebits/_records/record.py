@@ -1,4 +1,4 @@
-"""All that was measured for one case. docs/records.md describes every field."""
+"""All that was measured for one case. docs/reference/records.md describes every field."""
 
 import re
 from typing import Any, Literal
@@ -66,7 +66,7 @@ class Batched(Struct, frozen=True, kw_only=True):
 
 
 class Decoding(Struct, frozen=True, kw_only=True):
-    """One path through a real model against plain decoding. docs/models.md has the fields."""
+    """One path through a real model against plain decoding."""
 
     rows: int
     identical_rows: int

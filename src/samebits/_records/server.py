@@ -1,4 +1,4 @@
-"""What a record of the op `server` holds beside the usual fields. docs/server.md describes it."""
+"""What a record of the op `server` holds beside the usual fields."""
 
 from typing import Any, Literal
 

@@ -35,7 +35,7 @@ def default_lengths(context: int) -> tuple[int, ...]:
 
 
 class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    """The sizes that a case visits. docs/suites.md explains each."""
+    """The sizes that a case visits. docs/reference/suites.md explains each."""
 
     batch: Sizes = (*range(1, 66), *around_powers_of_two(128, 512))
     sizes: Sizes = (1, 2, 3, 8, 17, 64, 130, 257, 513)

@@ -16,7 +16,7 @@ _Count = Annotated[int, Meta(ge=0, le=2**24)]
 
 
 class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True):
-    """Witnesses store these, so a field keeps its name and meaning. See docs/records.md."""
+    """Witnesses store these, so a field keeps its name and meaning."""
 
     count: _Positive = 1  # rows or requests that are compared; later ones only fill the last call
     batch: _Positive = 1  # rows or requests to a call

@@ -1,4 +1,4 @@
-"""Suites: TOML files that list cases. docs/suites.md describes the format."""
+"""Suites: TOML files that list cases. docs/reference/suites.md describes the format."""
 
 import re
 import tomllib

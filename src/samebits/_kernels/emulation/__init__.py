@@ -1,4 +1,4 @@
-"""Triton's interpreter with a GPU's arithmetic. docs/emulation.md says what that can show."""
+"""Triton's interpreter with a GPU's arithmetic. docs/reference/gpu.md gives its limits."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,4 +1,4 @@
-"""All that `locate` found. docs/models.md describes the fields."""
+"""All that `locate` found. docs/reference/api.md describes the fields."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -142,7 +142,7 @@ class Ledger:
 
 
 def _is_rerun(run: Sequence[Record], night: Night, ended: datetime) -> bool:
-    """A record does not say whether its run was whole, so docs/dashboard.md gives this rule."""
+    """A record does not say whether its run was whole, so this is inferred."""
 
     def axes(record: Record) -> tuple[str, ...]:
         return record.op, record.kernel, record.dtype, shape_of(record)

@@ -1,4 +1,4 @@
-"""What can change in one case's bits, accuracy and drift. docs/gate.md states each rule."""
+"""What can change in one case's bits, accuracy and drift. See docs/reference/gate.md."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Whether a kernel slowed beyond the noise. docs/gate.md explains the rule.
+"""Whether a kernel slowed beyond the noise. docs/reference/gate.md explains the rule.
 
 A shared machine changes speed from one second to the next, by far more than the spread of any one
 timing shows. So two figures are judged. One is the ratio to a kernel that was timed in alternation
