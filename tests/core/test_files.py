@@ -31,10 +31,9 @@ def cases(suite, gpu=False, **chosen):
 
 def test_quick():
     found = {(case.op, case.kernel, case.dtype) for case in cases("quick")}
-    assert found == {
-        (o, k, d) for o in DECODER_OPS for k in ("torch", "portable") for d in ("fp32", "bf16")
-    }
-    assert {case.kernel for case in cases("quick", gpu=True)} == {"torch", "portable", "triton"}
+    kernels = "torch", "cpu", "portable"
+    assert found == {(o, k, d) for o in DECODER_OPS for k in kernels for d in ("fp32", "bf16")}
+    assert {case.kernel for case in cases("quick", gpu=True)} == {*kernels, "triton"}
     assert {case.shape.model.name for case in cases("quick")} == {"smollm2-135m"}
 
 

@@ -22,7 +22,8 @@ def wide(x):
 
 
 def rounded(x, like):
-    return torch.from_numpy(np.asarray(x, f32)).to(like.dtype)
+    standard = np.where(np.isnan(x), np.nan, x)  # each CPU makes its own NaN
+    return torch.from_numpy(np.asarray(standard, f32)).to(like.dtype)
 
 
 def chain(a, b):

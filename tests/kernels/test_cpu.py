@@ -22,6 +22,7 @@ from torch.nn import functional
 from samebits_kernels import PagedBatch, cpu
 from samebits_kernels.cpu import _threads
 from samebits_kernels.cpu._activations import FORMULAS, activation
+from samebits_kernels.cpu._matmul import linear
 
 HERE = Path(__file__).parent
 GOLDEN = json.loads((HERE / "cpu_digests.json").read_text())
@@ -50,6 +51,27 @@ def test_matmul_has_its_twins_bits(seed, dtype, m, k, n):
     a, b = cancelling(seed, dtype, m, k, n)
     twin = cpu_twins.matmul(a, b)
     assert same(cpu.matmul(a, b), twin) and same(cpu.matmul(a, b.contiguous()), twin)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (1, 1),
+        (2.0**-40, 2.0**-40),
+        (2.0**-64, 2.0**-64),  # subnormal sums
+        (2.0**-130, 2.0**30),  # subnormal factors
+        (2.0**30, 2.0**-130),
+        (2.0**63, 2.0**63),  # some sums overflow
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the twin overflows too
+@pytest.mark.parametrize(("m", "k", "n"), [(9, 16, 5), (40, 576, 70), (140, 4160, 8)])
+def test_bf16_keeps_its_order_where_a_cpu_may_multiply_pairs(left, right, m, k, n):
+    a, weight = left * draw(0, torch.bfloat16, m, k), right * draw(1, torch.bfloat16, n, k)
+    a[:, ::5] = 0
+    # In fp32, which shows every bit of the sum.
+    found = linear(a, weight, dtype=torch.float32)
+    assert found.any() and same(found, cpu_twins.matmul(a.float(), weight.float().T))
 
 
 def test_the_twin_tells_one_order_from_another():

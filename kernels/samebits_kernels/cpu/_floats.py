@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from samebits_kernels.cpu._pairs import PAIR, read_pairs
 from samebits_kernels.cpu._words import F32, FEATURES, I16, I32, filled, like
 
 _HAS_FP16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
@@ -15,6 +16,8 @@ def widened(b: Any, stored: Any, dtype: str) -> Any:
     """Exact. 16-bit floats come as integers."""
     if dtype == "float32":
         return stored
+    if dtype == PAIR:
+        return read_pairs(b, stored)
     if dtype == "float16" and _HAS_FP16:
         return b.fpext(b.bitcast(stored, like(stored, ir.HalfType())), like(stored, F32))
     bits, floats = b.zext(stored, like(stored, I32)), like(stored, F32)

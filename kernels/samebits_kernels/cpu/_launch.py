@@ -30,6 +30,8 @@ Matrix = Annotated[Any, 2]
 Axes3 = Annotated[Any, 3]
 Axes4 = Annotated[Any, 4]
 
+Dtypes = tuple[torch.dtype | str, ...]
+
 ABSENT = {axes: (0,) * (1 + axes) for axes in range(1, 5)}  # in place of an optional tensor
 OUT_OF_MEMORY = -1
 _BOARD = 8  # int64 words that the threads share: the task counter, the status, and any results
@@ -71,15 +73,13 @@ class Launcher:
 
     def __init__(self, function: Callable[..., int]) -> None:
         self.function, self.name = compiled(function), function.__name__.strip("_")
-        self.entries: dict[tuple[torch.dtype, ...], Any] = {}
+        self.entries: dict[Dtypes, Any] = {}
         self.kinds = [p.annotation for p in inspect.signature(function).parameters.values()][1:]
         codes = {int: "q", float: "d"}
         layout = "".join(codes.get(kind) or f"{1 + kind.__metadata__[0]}q" for kind in self.kinds)
         self.pack = struct.Struct(f"{8 * _BOARD}x{layout}").pack
 
-    def __call__(
-        self, dtypes: tuple[torch.dtype, ...], cycles: int, arguments: tuple[Any, ...]
-    ) -> Any:
+    def __call__(self, dtypes: Dtypes, cycles: int, arguments: tuple[Any, ...]) -> Any:
         """`dtypes` are those of the tensors, each of which is given as its `view`.
 
         `cycles` is a guess at the work, which decides the number of threads.
@@ -92,7 +92,7 @@ class Launcher:
             raise MemoryError("a kernel could not allocate its scratch memory")
         return board
 
-    def _compile(self, dtypes: tuple[torch.dtype, ...]) -> tuple[Any, Any]:
+    def _compile(self, dtypes: Dtypes) -> tuple[Any, Any]:
         names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
         numbers, elements = {int: types.int64, float: types.float64}, iter(names)
         kinds = [numbers.get(k) or View(next(elements), k.__metadata__[0]) for k in self.kinds]

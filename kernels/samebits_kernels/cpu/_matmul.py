@@ -22,12 +22,15 @@ from samebits_kernels.cpu._memory import (
     carve,
     claim,
     exists,
+    for_copies_of,
+    holds_pairs,
     per_line,
     prefetch,
     release,
     stride,
     transposed,
 )
+from samebits_kernels.cpu._pairs import HAS_PAIRS, PAIR
 from samebits_kernels.cpu._tiles import (
     FEW_ROWS,
     PANEL,
@@ -39,7 +42,7 @@ from samebits_kernels.cpu._tiles import (
     widen_rows,
     widen_transposed,
 )
-from samebits_kernels.cpu._vector import full, lanes_of, load, store
+from samebits_kernels.cpu._vector import LANES, full, lanes_of, load, store
 
 PARTS = 8  # of K. Each of up to this many tensor-parallel ranks owns a subtree.
 _LEVELS = 4  # partial sums that a tree over PARTS holds at once
@@ -49,11 +52,11 @@ _ROWS = 132  # of a, widened at a time
 _THIN_ROWS = 8
 _DEPTH = 256  # of a panel, which then fits the first cache
 _STREAMS = 8  # rows of a [K, N] weight that are read side by side
-_SPAN = (
-    64  # columns at a time. A weight that is stored as [K, N] takes more, and most for few rows:
-)
-_WIDE_SPAN = 2048
+_SPAN = 64  # columns at a time. A weight that is stored as [K, N] takes more.
+_WIDE_SPAN = 2048  # for such a weight and few rows
 _SHORT_ROW = 64  # cache lines; the CPU prefetches longer rows by itself
+
+_NOT_FINITE = 1
 
 
 @inlined
@@ -83,11 +86,11 @@ def _thin_span(operands: Any, sizes: Any) -> None:
     if sizes[0] == 1:
         _thin_tiles(full(0, 1, 16), operands, sizes)  # one chain alone would wait for each FMA
     elif sizes[0] == 3:
-        _thin_tiles(full(0, 3, 8), operands, sizes)
+        _thin_tiles(full(0, 3, LANES), operands, sizes)
     elif sizes[0] == 5:
-        _thin_tiles(full(0, 5, 8), operands, sizes)
+        _thin_tiles(full(0, 5, LANES), operands, sizes)
     else:
-        _thin_tiles(full(0, 8, 8), operands, sizes)
+        _thin_tiles(full(0, 8, LANES), operands, sizes)
 
 
 @compiled
@@ -152,8 +155,8 @@ def _matmul(
         return OUT_OF_MEMORY
     sums = carve(memory, span)
     scratch = sums[_LEVELS * height]
-    wide, held = carve(scratch[panels:], depth), -1
-    while True:
+    wide, held, status = for_copies_of(carve(scratch[panels:], depth), a), -1, 0
+    while not status:
         task = claim(board)
         block, first = task // shares, task % shares * share
         item, row = block // blocks, block % blocks * block_rows
@@ -174,8 +177,20 @@ def _matmul(
             else:
                 _span(wide, right, sums, scratch, height, (rows, columns, k, parts))
             _finish(sums, bias[column:], exists(bias), out[item, row:, column:], rows, columns)
+            if holds_pairs(a) and not _finite(sums, rows, columns):
+                status = _NOT_FINITE
     release(memory)
-    return 0
+    return status
+
+
+@compiled
+def _finite(sums: Any, rows: int, columns: int) -> bool:
+    finite = True
+    for i in range(rows):
+        row = sums[i]
+        for j in range(columns):
+            finite &= row[j] - row[j] == 0
+    return finite
 
 
 @compiled
@@ -190,6 +205,20 @@ def _finish(sums: Any, bias: Any, biased: bool, out: Any, rows: int, columns: in
                 target[j] = result[j]
 
 
+def _in_pairs(
+    operands: tuple[int, ...], target: tuple[int, ...], sizes: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """The kernel's arguments with K counted in pairs, where pairs fit and are faster."""
+    left, _, a_row, a_step, right, _, b_row, b_step, *bias = operands
+    batch, m, n, k, parts = sizes
+    if m <= _THIN_ROWS or (batch, a_step, b_row) != (1, 1, 1):
+        return None
+    if k % (2 * parts) or a_row % 2 or b_step % 2:
+        return None
+    a, b = (left, 0, a_row // 2, 1), (right, 0, 1, b_step // 2)
+    return *a, *b, *bias, *target, 1, m, n, k // 2, parts
+
+
 def _run(
     own: torch.dtype, operands: tuple[int, ...], out: Tensor, sizes: tuple[int, ...]
 ) -> Tensor:
@@ -197,7 +226,9 @@ def _run(
     if batch and m and n:
         cycles = (m + 5) * batch * n * k // 16
         target = out.data_ptr(), m * n, n, 1
-        _matmul((own, own, own, out.dtype), cycles, operands + target + sizes)
+        paired = HAS_PAIRS and own == torch.bfloat16 and _in_pairs(operands, target, sizes)
+        if not paired or _matmul((PAIR, PAIR, own, out.dtype), cycles, paired)[1] == _NOT_FINITE:
+            _matmul((own, own, own, out.dtype), cycles, operands + target + sizes)
     return out
 
 

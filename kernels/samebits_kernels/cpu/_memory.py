@@ -11,9 +11,11 @@ from numba import types
 from numba.extending import models, register_model
 
 from samebits_kernels.cpu._floats import rounded, widened
+from samebits_kernels.cpu._pairs import PAIR
 from samebits_kernels.cpu._words import F32, I8, I16, I32, I64, call, members, packed, word
 
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "bool": I8, "int32": I32, "int64": I64}
+STORED[PAIR] = F32
 _BYTES = I8.as_pointer()
 
 
@@ -95,7 +97,7 @@ def stride(b: Any, view: Any) -> Any:
 @word(lambda _: types.int64)
 def per_line(b: Any, floats: Any) -> Any:
     """How many elements a cache line holds."""
-    return I64(16 if floats.kind.element == "float32" else 32)
+    return I64(16 if STORED[floats.kind.element] == F32 else 32)
 
 
 @word(lambda _: types.boolean)
@@ -121,6 +123,17 @@ def carve(b: Any, memory: Any, width: int) -> Any:
     start = b.extract_value(memory, 0)
     start = b.gep(start, [b.and_(b.neg(b.ptrtoint(start, I64)), I64(63))])
     return packed(b, _layout(2), [start, width, I64(1)])
+
+
+@word(lambda _: types.boolean)
+def holds_pairs(b: Any, view: Any) -> Any:
+    return ir.IntType(1)(view.kind.element == PAIR)
+
+
+@word(lambda scratch, source: View(PAIR, scratch.axes) if source.element == PAIR else scratch)
+def for_copies_of(b: Any, scratch: Any, source: Any) -> Any:
+    """fp32 scratch, marked as holding pairs if `source` does."""
+    return scratch
 
 
 @word(lambda _: types.void)

@@ -32,9 +32,10 @@ def widen_rows(source: Any, target: Any, rows: int, columns: int, width: int) ->
 @compiled
 def widen_transposed(source: Any, target: Any, rows: int, columns: int) -> None:
     """target[j, i] = source[i, j]"""
-    whole = columns // 8 * 8 if stride(source[0]) == 1 else 0
+    whole = columns if columns >= 8 and stride(source[0]) == 1 else 0
     for i in range(0, rows - 7, 8):
-        for j in range(0, whole, 8):
+        for start in range(0, whole, 8):
+            j = min(start, whole - 8)  # the last block may overlap the one before
             store(target[j:, i:], load_transposed(source[i:, j:], full(0, 1, 8)))
     if whole < columns or rows % 8:
         for i in range(rows):

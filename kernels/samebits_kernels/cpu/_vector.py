@@ -14,6 +14,7 @@ from numba.extending import models, register_model
 
 from samebits_kernels.cpu._floats import widened
 from samebits_kernels.cpu._memory import STORED, address
+from samebits_kernels.cpu._pairs import PAIR, add_pair_products
 from samebits_kernels.cpu._words import (
     F32,
     FEATURES,
@@ -25,6 +26,7 @@ from samebits_kernels.cpu._words import (
     like,
     members,
     packed,
+    pick,
     word,
 )
 
@@ -47,13 +49,9 @@ def _tile(b: Any, rows: list[Any]) -> Any:
     return packed(b, ir.ArrayType(rows[0].type, len(rows)), rows)
 
 
-def _pick(b: Any, x: Any, y: Any, lanes: list[int]) -> Any:
-    return b.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
-
-
 def _splat(b: Any, number: Any, lanes: int) -> Any:
     first = b.insert_element(ir.VectorType(F32, lanes)(ir.Undefined), number, I32(0))
-    return _pick(b, first, first, [0] * lanes)
+    return pick(b, first, first, [0] * lanes)
 
 
 def _fma(b: Any, x: Any, y: Any, z: Any) -> Any:
@@ -112,29 +110,30 @@ def store(b: Any, view: Any, tile: Any) -> None:
 def load_transposed(b: Any, matrix: Any, tile: Any) -> Any:
     """The first 8 columns, each as a row, of 8 or 16 rows: as many as `tile` has lanes."""
     blocks = [_eight_columns(b, matrix, first) for first in range(0, tile.kind.lanes, 8)]
-    if len(blocks) == 1:
-        return _tile(b, blocks[0])
-    return _tile(b, [_pick(b, x, y, [*range(16)]) for x, y in zip(*blocks, strict=True)])
+    columns, element = blocks[0], matrix.kind.element
+    if len(blocks) == 2:
+        columns = [pick(b, x, y, [*range(16)]) for x, y in zip(*blocks, strict=True)]
+    if STORED[element] != F32:
+        words = [b.bitcast(column, like(column, I32)) for column in columns]
+        halves = [b.lshr(x, filled(x, shift)) for x in words for shift in (0, 16)]
+        columns = [b.trunc(x, like(x, I16)) for x in halves]
+    return _tile(b, [widened(b, column, element) for column in columns])
 
 
 def _eight_columns(b: Any, matrix: Any, first: int) -> list[Any]:
-    """Of 8 rows whose elements are adjacent."""
+    """Of 8 rows whose elements are adjacent, as 32-bit words: 16-bit columns come in twos."""
     element, quad, columns = matrix.kind.element, ir.VectorType(F32, 4), []
     starts = [_row(b, matrix, first + i, quad) for i in range(8)]
-    for offset in range(2 if element == "float32" else 1):  # 16 bytes of each row at a time
+    for offset in range(2 if STORED[element] == F32 else 1):  # 16 bytes of each row at a time
         rows = [b.load(b.gep(start, [I64(offset)]), align=1) for start in starts]
-        r0, r1, r2, r3 = (_pick(b, rows[i], rows[i + 4], [*range(8)]) for i in range(4))
+        r0, r1, r2, r3 = (pick(b, rows[i], rows[i + 4], [*range(8)]) for i in range(4))
         for half in (0, 2):
             mixed = [half + lane for lane in (0, 8, 1, 9, 4, 12, 5, 13)]
-            upper, lower = _pick(b, r0, r1, mixed), _pick(b, r2, r3, mixed)
+            upper, lower = pick(b, r0, r1, mixed), pick(b, r2, r3, mixed)
             for pair in (0, 2):
                 lanes = [pair + lane for lane in (0, 1, 8, 9, 4, 5, 12, 13)]
-                columns.append(_pick(b, upper, lower, lanes))
-    if element == "float32":
-        return columns
-    words = [b.bitcast(column, like(column, I32)) for column in columns]  # each holds two columns
-    halves = [b.lshr(x, filled(x, shift)) for x in words for shift in (0, 16)]
-    return [widened(b, b.trunc(x, like(x, I16)), element) for x in halves]
+                columns.append(pick(b, upper, lower, lanes))
+    return columns
 
 
 @word(lambda _: types.int64)
@@ -145,11 +144,11 @@ def lanes_of(b: Any, tile: Any) -> Any:
 @word(lambda _, __, sums: sums)
 def dot(b: Any, matrix: Any, tile: Any, sums: Any) -> Any:
     """sums[i] + matrix[i, k] * tile[k] for each k in turn, by fused multiply-add."""
-    rows = members(b, sums)
+    rows, add = members(b, sums), add_pair_products if matrix.kind.element == PAIR else _fma
     for k, vector in enumerate(members(b, tile)):
         factors = [b.gep(address(b, matrix, i), [I64(k)]) for i in range(len(rows))]
         rows = [
-            _fma(b, _splat(b, b.load(factor), sums.kind.lanes), vector, row)
+            add(b, _splat(b, b.load(factor), sums.kind.lanes), vector, row)
             for factor, row in zip(factors, rows, strict=True)
         ]
     return _tile(b, rows)
@@ -185,7 +184,7 @@ def as_exponent(b: Any, x: Any) -> Any:
 def _folded(b: Any, tile: Any, combine: Any) -> Any:
     x = b.extract_value(tile, 0)
     while (half := x.type.count // 2) > 0:
-        x = combine(_pick(b, x, x, [*range(half)]), _pick(b, x, x, [*range(half, 2 * half)]))
+        x = combine(pick(b, x, x, [*range(half)]), pick(b, x, x, [*range(half, 2 * half)]))
     return b.extract_element(x, I32(0))
 
 
@@ -204,7 +203,7 @@ def largest(b: Any, row: Any) -> Any:
 def add_bits(b: Any, sums: Any, x: Any) -> Any:
     """Adds the bits of x's lanes to `sums` as 32-bit integers. x may have more lanes."""
     whole, wide, lanes = b.extract_value(sums, 0), b.extract_value(x, 0), sums.kind.lanes
-    parts = [_pick(b, wide, wide, [*range(j, j + lanes)]) for j in range(0, x.kind.lanes, lanes)]
+    parts = [pick(b, wide, wide, [*range(j, j + lanes)]) for j in range(0, x.kind.lanes, lanes)]
     added = reduce(b.add, (b.bitcast(part, like(whole, I32)) for part in (*parts, whole)))
     return _tile(b, [b.bitcast(added, whole.type)])
 

@@ -67,6 +67,11 @@ def filled(value: Any, number: float) -> Any:
     return value.type([number] * value.type.count if hasattr(value.type, "count") else number)
 
 
+def pick(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
+    """Lanes of two vectors, counted through the first and then the second."""
+    return builder.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
+
+
 def packed(builder: Any, kind: Any, members: Any) -> Any:
     whole = kind(ir.Undefined)
     for place, member in enumerate(members):
