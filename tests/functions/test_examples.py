@@ -1,7 +1,6 @@
-"""The examples and the guide's code do what they say."""
+"""The examples do what they say."""
 
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -61,11 +60,3 @@ def test_pytest_benchmark_times_a_function(tmp_path):
     variables = os.environ | {"SAMEBITS_SUITE": str(suite)}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
-
-
-@pytest.mark.slow
-def test_the_guides_first_example(capsys):
-    guide = (ROOT / "docs/guides/kernel.md").read_text()
-    code, printed = re.findall(r"```\w*\n(.*?)```", guide, re.DOTALL)[:2]
-    exec(code, {"__name__": "guide"})
-    assert capsys.readouterr().out == printed

@@ -25,7 +25,8 @@ def _names(metavar: str, text: str) -> object:
 def command(
     context: typer.Context,
     suite: Annotated[
-        str | None, Argument(help="quick (the default), full, nightly, invariant, or a TOML file.")
+        str | None,
+        Argument(help="quick (the default), full, nightly, invariant, emulated, or a TOML file."),
     ] = None,
     op: Annotated[list[str] | None, _names("OP", "Only this op.")] = None,
     kernel: Annotated[
