@@ -37,7 +37,7 @@ def _kernels(x: Tensor) -> Any:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x[..., K] @ weight[N, K].T + bias[N]"""
-    if x.is_cpu:
+    if _kernels(x) is cpu:
         return _compiled("_matmul").linear(x, weight, bias)
     out = _kernels(x).matmul(x.reshape(-1, x.shape[-1]), weight.T)
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
@@ -100,7 +100,8 @@ def softmax(x: Tensor, logarithm: bool = False) -> Tensor:
 
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cpu and weight.shape == (x.shape[-1],) and weight.dtype == x.dtype in FLOAT_DTYPES:
+    fitting = weight.shape == (x.shape[-1],) and weight.dtype == x.dtype in FLOAT_DTYPES
+    if fitting and _kernels(x) is cpu:
         return _compiled("_rows").rmsnorm(x, weight, eps)  # with no views, which cost as much
     return _kernels(x).rmsnorm(x.reshape(-1, x.shape[-1]), weight, eps).view(x.shape)
 

@@ -142,7 +142,9 @@ def test_an_activation_is_within_one_rounding(name):
     exact = formula(x.double())
     exact = torch.where(exact.float().isinf(), exact.float(), exact)
     half_a_step = {"rtol": 1.01 * 2.0**-24, "atol": 2.0**-149}
-    torch.testing.assert_close(activation(x, name).double(), exact, equal_nan=True, **half_a_step)
+    found = activation(x, name)
+    torch.testing.assert_close(found.double(), exact, equal_nan=True, **half_a_step)
+    assert found[found.isnan()].view(torch.int32).unique().tolist() == [0x7FC00000]
 
 
 def test_an_angle_too_large_to_reduce_is_refused():

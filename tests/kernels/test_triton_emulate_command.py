@@ -17,8 +17,8 @@ pytest.importorskip("triton")
 MINE = Path(__file__).with_name("dot_kernels.py")
 
 
-def measure(folder, *options):
-    case = "--op", "matmul", "--shape", "k=256,n=16", "--out", folder / "out.jsonl"
+def measure(folder, *options, k=256):
+    case = "--op", "matmul", "--shape", f"k={k},n=16", "--out", folder / "out.jsonl"
     ran = command("run", "emulated", *case, *options)
     return ran, list(read_records(folder / "out.jsonl", pytest.fail))
 
@@ -52,6 +52,6 @@ def test_a_users_matmul_is_cleared_and_its_flawed_twin_caught(tmp_path):
 def test_the_stock_interpreter_is_named_as_a_suspect(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     options = "--kernel", f"{MINE}:split_k_matmul", "--dtype", "fp32", "--check", "batch"
-    ran, (record,) = measure(tmp_path, *options)
+    ran, (record,) = measure(tmp_path, *options, k=1024)  # several blocks in each split
     assert (record.checks["batch"].verdict, record.emulated) == ("differs", None)
     assert "Triton's interpreter may be the cause" in ran.words

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from functools import partial
 
 import pytest
 import torch
@@ -243,12 +242,20 @@ def test_something_else_is_refused():
         pass
 
 
+def capped_litgpt():
+    """With a soft cap, litgpt adds its cache's boolean mask to the scores, which hides nothing."""
+    model = litgpt(attention_logit_softcapping=2.0)
+    model.set_kv_cache(1)
+    model.mask_cache = torch.where(model.mask_cache, 0.0, torch.finfo().min)
+    return model
+
+
 @pytest.mark.parametrize(
     "build",
     [
         gpt_fast,
         pytest.param(litgpt, marks=pytest.mark.slow),
-        pytest.param(partial(litgpt, attention_logit_softcapping=2.0), marks=pytest.mark.slow),
+        pytest.param(capped_litgpt, marks=pytest.mark.slow),
     ],
     ids=["gpt-fast", "litgpt", "litgpt-capped"],
 )

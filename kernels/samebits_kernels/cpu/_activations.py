@@ -1,6 +1,5 @@
 """Activations, and rotary sines and cosines: in fp64, rounded to fp32 and then to the dtype."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -32,8 +31,8 @@ FORMULAS: dict[str, Callable[[float], float]] = {
     "erf": lambda x: f.erf(x),
     "exp": lambda x: f.exp(x),
     "log": lambda x: f.log(x),
-    "sqrt": lambda x: math.sqrt(x),
-    "rsqrt": lambda x: 1 / math.sqrt(x),
+    "sqrt": lambda x: f.sqrt(x),
+    "rsqrt": lambda x: 1 / f.sqrt(x),
     "sin": lambda x: f.sine(x, 0.0),
     "cos": lambda x: f.sine(x, 0.5),
 }

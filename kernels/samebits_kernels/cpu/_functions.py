@@ -72,6 +72,12 @@ def log(x: float) -> float:
 
 
 @inlined
+def sqrt(x: float) -> float:
+    """Given a negative number, LLVM would keep the CPU's own NaN in place of the standard one."""
+    return math.copysign(math.sqrt(abs(x)), x) if x >= 0 else np.nan
+
+
+@inlined
 def softplus(x: float) -> float:
     small = exp(-abs(x))
     return (0.0 if x < 0 else x) + (log(1 + small) if small > 1e-5 else small - small * small / 2)
