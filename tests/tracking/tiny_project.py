@@ -43,9 +43,9 @@ def make_project(folder):
     (folder / "benchmarks/suite.toml").write_text(SUITE)
     run("git", "init", "--quiet", "--initial-branch=main", cwd=folder)
     commit(folder, "Start")
-    inherited = {
-        k: v for k, v in os.environ.items() if not k.startswith(("SAMEBITS", "PYTHONPATH"))
-    }
+    # pytest-benchmark saves nothing where it takes itself for a worker of xdist.
+    dropped = "SAMEBITS", "PYTHONPATH", "PYTEST_XDIST"
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
     # asv keeps its list of machines in the home folder.
     (folder / ".asv").mkdir()
     return inherited | {"HOME": str(folder / ".asv"), "OMP_NUM_THREADS": "1"}
