@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from samebits._base.errors import KernelError, UsageError
-from samebits._measure.case import Run, measure, why_refused
-from samebits._measure.child import Child
-from samebits._measure.function.subjects import make_subject
-from samebits._measure.plan import plan
-from samebits._records.environment import describe_env, machine_name, pick_device
-from samebits._suites.suite import Selection, load_suite
+from samebits._bench.harness.case import Run, measure, why_refused
+from samebits._bench.harness.child import Child
+from samebits._bench.harness.function.subjects import make_subject
+from samebits._bench.harness.plan import plan
+from samebits._core.errors import KernelError, UsageError
+from samebits._core.records.environment import describe_env, machine_name, pick_device
+from samebits._core.suites.suite import Selection, load_suite
 
 
 @cache

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from samebits._measure.function.subjects import make_subject
-from samebits._measure.timing import timed_call
-from samebits._records.environment import interpreting_triton
-from samebits._records.record import broken_claims
-from samebits._records.wording import accuracy_problem, shape_of, witness_lines
-from samebits._tracking.export import differing_share
+from samebits._bench.harness.function.subjects import make_subject
+from samebits._bench.harness.timing import timed_call
+from samebits._core.records.environment import interpreting_triton
+from samebits._core.records.record import broken_claims, shape_of
+from samebits._report.export import differing_share
+from samebits._report.wording import accuracy_problem, witness_lines
 
 
 @torch.no_grad()

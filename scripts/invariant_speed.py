@@ -14,10 +14,10 @@ from multiprocessing import get_context
 import torch
 
 import samebits
-from samebits._cli.render.terminal import say, table
+from samebits._core.records.environment import describe_env
 from samebits._hf.loading import load_model, open_model
 from samebits._hf.session import Session
-from samebits._records.environment import describe_env
+from samebits._report.terminal import say, table
 
 STEPS = 12
 

@@ -13,14 +13,14 @@ from pathlib import Path
 
 import pytest
 
-from diagnose.diagnose_testing import Engine, write
-from server.stand_in import StandIn
+from diagnose_testing import Engine, write
+from stand_in_server import StandIn
 
 ROOT = Path(__file__).parents[1]
 GUIDES = [ROOT / "README.md", *sorted(ROOT.glob("docs/guides/*.md"))]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-NEEDS_LITGPT = "set_kv_cache"  # models/test_locate_modules.py runs that snippet
+NEEDS_LITGPT = "set_kv_cache"  # diagnose/model/test_locate_modules.py runs that snippet
 
 
 def name_of(page):

@@ -7,9 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from samebits._records.files import read_records
-from samebits._records.record import METHOD, with_verdict
-from samebits._tracking.export import differing_share
+from samebits._core.records.files import read_records
+from samebits._core.records.record import METHOD, with_verdict
+from samebits._report.export import differing_share
 
 from . import BUILT, ROOT, SOURCES
 from .definition import CASES, SUITE, version

@@ -8,8 +8,8 @@ import tomllib
 from hashlib import sha256
 from pathlib import Path
 
-from samebits._base.files import read_text
-from samebits._suites.suite import Selection, list_cases, load_suite, shipped_suites
+from samebits._core.files import read_text
+from samebits._core.suites.suite import Selection, list_cases, load_suite, shipped_suites
 
 from . import ROOT
 
@@ -23,7 +23,7 @@ def _suite() -> str:
 def _kernel_names(op: str, dtype: str, written: str) -> list[str]:
     if written != "all":
         return [written]
-    from samebits._kernels.registry import kernel_names  # only torch knows them all
+    from samebits._bench.adapters.registry import kernel_names  # only torch knows them all
 
     return kernel_names(op, dtype, written)
 

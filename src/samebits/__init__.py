@@ -4,18 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from samebits._api import assert_invariant, assert_same_bits, check, check_function
+from samebits._bench.emulator import emulate
+from samebits._core.declare import declare
+from samebits._core.records.record import CheckResult, Record, Timing, Witness
 from samebits._invariant import Coverage, invariant
-from samebits._kernels.declare import declare
-from samebits._kernels.emulation import emulate
-from samebits._records.record import CheckResult, Record, Timing, Witness
 
 if TYPE_CHECKING:
-    from samebits._models.locate.location import Location
-    from samebits._models.locate.search import locate
-    from samebits._models.sampling import sample
+    from samebits._diagnose.model.locate.location import Location
+    from samebits._diagnose.model.locate.search import locate
+    from samebits._invariant.sampling import sample
 
 # These import torch, which reading records must not.
-_ON_FIRST_USE = {"Location": "locate.location", "locate": "locate.search", "sample": "sampling"}
+_ON_FIRST_USE = {
+    "Location": "_diagnose.model.locate.location",
+    "locate": "_diagnose.model.locate.search",
+    "sample": "_invariant.sampling",
+}
 
 __all__ = [
     "CheckResult",
@@ -39,7 +43,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'samebits' has no attribute {name!r}")
-    return getattr(import_module(f"samebits._models.{_ON_FIRST_USE[name]}"), name)
+    return getattr(import_module(f"samebits.{_ON_FIRST_USE[name]}"), name)
 
 
 def __dir__() -> list[str]:

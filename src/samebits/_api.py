@@ -7,21 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from samebits._base.errors import UsageError, known
-from samebits._base.gpus import emulated_gpu
-from samebits._records.cover import drift_note, not_finite, tried_lines
-from samebits._records.record import Record, barely_tried, with_verdict
-from samebits._records.wording import accuracy_problem, left_out, record_left_out, witness_lines
-from samebits._suites.case import LARGEST, Case, Sweep, parse_sweep
-from samebits._suites.dtypes import dtype_name
-from samebits._suites.ops import FUNCTION, OPS, checks_of
-from samebits._suites.shapes import Shape, ShapeSpec, parse_spec, resolve_shape
-from samebits._suites.suite import Group, load_suite, shipped_suites
+from samebits._core.errors import UsageError, known
+from samebits._core.gpus import emulated_gpu
+from samebits._core.records.record import Record, barely_tried, with_verdict
+from samebits._core.suites.case import LARGEST, Case, Sweep, parse_sweep
+from samebits._core.suites.dtypes import dtype_name
+from samebits._core.suites.ops import FUNCTION, OPS, checks_of
+from samebits._core.suites.shapes import Shape, ShapeSpec, parse_spec, resolve_shape
+from samebits._core.suites.suite import Group, load_suite, shipped_suites
+from samebits._report.cover import drift_note, not_finite, tried_lines
+from samebits._report.wording import accuracy_problem, left_out, record_left_out, witness_lines
 
 if TYPE_CHECKING:
     import torch
 
-    from samebits._kernels.kernel import Kernel
+    from samebits._bench.adapters.kernel import Kernel
 
 SweepSpec = str | Mapping[str, Any]
 
@@ -190,9 +190,9 @@ def _measure(
         shape, wanted = shape or (table.shape[0] if op in table.op else None), wanted or "emulated"
     sweep = _sweep(op, wanted, shape)
 
-    from samebits._kernels.registry import find_kernel
-    from samebits._measure.case import why_refused
-    from samebits._records.environment import pick_device
+    from samebits._bench.adapters.registry import find_kernel
+    from samebits._bench.harness.case import why_refused
+    from samebits._core.records.environment import pick_device
 
     found = find_kernel(op, kernel, precision)
     sizes = resolve_shape(op, OPS[op].default_shape if shape is None else shape)
@@ -214,9 +214,9 @@ def _measure_function(
     chosen = _chosen(FUNCTION, checks)
     sweep = _sweep(FUNCTION, "emulated" if wanted is None and emulated_gpu() else wanted, None)
 
-    from samebits._kernels.example import example_of
-    from samebits._kernels.registry import find_kernel
-    from samebits._records.environment import pick_device
+    from samebits._bench.adapters.example import example_of
+    from samebits._bench.adapters.registry import find_kernel
+    from samebits._core.records.environment import pick_device
 
     example = example_of(fn, *described)
     # No other process has these arguments, so it has no name by which to be replayed.
@@ -235,11 +235,11 @@ def _chosen(op: str, checks: list[str] | None) -> tuple[str, ...]:
 
 
 def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
-    from samebits._base.ranks import in_a_group
-    from samebits._measure.case import MISDESCRIBED, Run, measure
-    from samebits._measure.child import Child
-    from samebits._measure.ranks.joined import measure_together
-    from samebits._ops import forget_inputs
+    from samebits._bench.harness.case import MISDESCRIBED, Run, measure
+    from samebits._bench.harness.child import Child
+    from samebits._bench.harness.ranks.joined import measure_together
+    from samebits._bench.ops import forget_inputs
+    from samebits._core.ranks import in_a_group
 
     # A child of its own: one kept from an earlier call could hold an older version of the kernel.
     try:
@@ -259,7 +259,7 @@ def _progress(case: str) -> Iterator[Callable[[str], None]]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
-    from samebits._cli.render.terminal import progress
+    from samebits._report.terminal import progress
 
     with progress() as show:
         yield lambda stage: show(f"{stage}  {case}")

@@ -33,7 +33,7 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     elsewhere = {"cwd": tmp_path, "PYTHONPATH": str(site)}
     done = run(site / "bin/samebits", "run", *ONE_CASE.split(), "--check", "process", **elsewhere)
     assert "portable gave the same bits in batch and process" in done.stdout, done.stderr
-    code = "from samebits._suites.suite import *; print(shipped_suites()['quick'])"
+    code = "from samebits._core.suites.suite import *; print(shipped_suites()['quick'])"
     assert run(sys.executable, "-c", code, **elsewhere).stdout.startswith(str(site))
 
 

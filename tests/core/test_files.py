@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from samebits._base.errors import UsageError
-from samebits._base.files import write_files
-from samebits._kernels.registry import kernel_names, registered
-from samebits._records.files import latest_run, open_results, read_records
-from samebits._suites.ops import DECODER_OPS
-from samebits._suites.presets import _DEFAULTS
-from samebits._suites.shapes import resolve_shape
-from samebits._suites.suite import Selection, list_cases, load_suite
+from samebits._bench.adapters.registry import kernel_names, registered
+from samebits._core.errors import UsageError
+from samebits._core.files import write_files
+from samebits._core.records.files import latest_run, open_results, read_records
+from samebits._core.suites.ops import DECODER_OPS
+from samebits._core.suites.presets import _DEFAULTS
+from samebits._core.suites.shapes import resolve_shape
+from samebits._core.suites.suite import Selection, list_cases, load_suite
 
 ROOT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored")

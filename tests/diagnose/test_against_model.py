@@ -6,9 +6,9 @@ import torch
 from diagnose_testing import PROMPTS, STEPS, Engine, generated, tiny_tokenizer, write
 from engine_replies import text_maps
 
-from samebits._diagnose import faults
-from samebits._diagnose.reference import Reference
-from samebits._diagnose.vocabulary import Vocabulary
+from samebits._diagnose.judge import faults
+from samebits._diagnose.judge.reference import Reference
+from samebits._diagnose.judge.vocabulary import Vocabulary
 from samebits._hf.loading import open_model
 from samebits._hf.paths import Text
 

@@ -1,15 +1,15 @@
 import pytest
 import torch
-from diagnose_testing import PROMPTS, Engine
 
 from command_line import samebits
-from models.tiny_models import random_ids, tiny_model
-from samebits._diagnose import faults
-from samebits._diagnose.calibrate import calibration
-from samebits._diagnose.calibrate.engines import ENGINES, MockEngine
-from samebits._diagnose.reference import Reference
+from diagnose_testing import PROMPTS, Engine
+from samebits._diagnose.judge import faults
+from samebits._diagnose.judge.calibrate import calibration
+from samebits._diagnose.judge.calibrate.engines import ENGINES, MockEngine
+from samebits._diagnose.judge.reference import Reference
 from samebits._hf.paths import Text
 from samebits._hf.session import Session
+from tiny_models import random_ids, tiny_model
 
 
 def test_in_fp32_every_fault_is_caught_and_no_honest_path_accused(fp32, tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from diagnose_testing import write
 
 from command_line import samebits
-from samebits._diagnose import faults
+from samebits._diagnose.judge import faults
 
 pytestmark = pytest.mark.gpu
 

@@ -23,11 +23,11 @@ from engine_replies import (
     text_maps,
 )
 
-from samebits._base.errors import UsageError
-from samebits._diagnose.diagnosis import diagnose_without_model
-from samebits._diagnose.pairing import paired
-from samebits._traces.read import read_trace
-from samebits._traces.trace import Sampling
+from samebits._core.errors import UsageError
+from samebits._diagnose.judge.diagnosis import diagnose_without_model
+from samebits._diagnose.judge.pairing import paired
+from samebits._diagnose.traces.read import read_trace
+from samebits._diagnose.traces.trace import Sampling
 
 REPLIES = WITH_IDS | WITH_TEXT
 LOGPROBS = [PROMPT_LOGPROB, *(value for top in TOP for value in top.values())]

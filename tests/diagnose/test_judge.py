@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from samebits._diagnose.evidence import Quotient, Rows, quotient
-from samebits._diagnose.judge import judge
-from samebits._diagnose.scoring import score
+from samebits._diagnose.judge.evidence import Quotient, Rows, quotient
+from samebits._diagnose.judge.judge import judge
+from samebits._diagnose.judge.scoring import score
 
 
 def rows_with(factor=lambda rows: 1.0, sequences=8, steps=48, seed=0):

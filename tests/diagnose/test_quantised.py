@@ -7,7 +7,7 @@ import torch
 from diagnose_testing import write
 
 from command_line import samebits
-from samebits._diagnose import faults
+from samebits._diagnose.judge import faults
 
 
 def rounded(x, bits):

@@ -8,7 +8,7 @@ import transformers
 from diagnose_testing import generated, write
 
 from command_line import samebits
-from samebits._diagnose import faults
+from samebits._diagnose.judge import faults
 
 PROCESSORS = {
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,

@@ -11,8 +11,8 @@ from engine_replies import NATIVE, entries
 from safetensors.torch import save_file
 
 from command_line import samebits
-from samebits._base.errors import UsageError
-from samebits._traces.read import TEXT_LIMIT_MIB, read_trace
+from samebits._core.errors import UsageError
+from samebits._diagnose.traces.read import TEXT_LIMIT_MIB, read_trace
 
 
 def read(tmp_path, content):

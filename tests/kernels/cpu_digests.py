@@ -8,7 +8,7 @@ import torch
 from kernel_testing import bits, indices
 
 import samebits
-from samebits._base import draws
+from samebits._core import draws
 from samebits_kernels import PagedBatch, cpu
 from samebits_kernels.cpu._activations import FORMULAS, activation
 

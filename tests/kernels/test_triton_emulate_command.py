@@ -10,7 +10,7 @@ import pytest
 
 from command_line import samebits as command
 from samebits import emulate
-from samebits._records.files import read_records
+from samebits._core.records.files import read_records
 
 pytest.importorskip("triton")
 

@@ -26,7 +26,7 @@ from dot_kernels import elementwise, inquisitive_matmul, matmul, row_dots, split
 from exact_tensor_core import exact_row_dots
 
 import samebits
-from samebits._base.gpus import GPUS
+from samebits._core.gpus import GPUS
 
 pytestmark = RUNS_KERNELS
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

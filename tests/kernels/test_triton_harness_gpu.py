@@ -10,7 +10,7 @@ from triton_testing import DEVICE, INTERPRETED, RUNS_KERNELS, emulated_only, req
 import dot_kernels
 
 import samebits
-from samebits._suites.ops import checks_of
+from samebits._core.suites.ops import checks_of
 from samebits_kernels import triton as kernels
 from samebits_kernels.triton._configs import MatmulConfig
 from samebits_kernels.triton._matmul import multiply_into

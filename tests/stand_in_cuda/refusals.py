@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from samebits._base import cuda
+from samebits._core import cuda
 
 MISTAKES = {
     "one device": lambda x: x + torch.ones(3),

@@ -7,8 +7,8 @@ import stand_in_runtime
 import stand_in_triton
 from stand_in_tensors import DeviceTensor
 
+from samebits._bench.harness import timing
 from samebits._invariant import attention
-from samebits._measure import timing
 from samebits_kernels import _gpu_timer
 
 attention.PLAIN.add(DeviceTensor)

@@ -6,8 +6,8 @@ from io import TextIOWrapper
 
 import typer
 
-from samebits._base.errors import UsageError
-from samebits._cli.render.terminal import printable
+from samebits._core.errors import UsageError
+from samebits._report.terminal import printable
 
 _COMMANDS = (
     *("run", "list", "show", "replay", "explain"),

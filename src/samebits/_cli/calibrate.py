@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import Unsupported, UsageError
 from samebits._cli import model_options
+from samebits._core.errors import Unsupported, UsageError
 
 
 def command(
@@ -21,15 +21,15 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Plant faults in a model, and see which the diagnosis catches."""
-    from samebits._cli.render import terminal
     from samebits._hf.prompts import default_prompt_ids, encode_prompts, read_prompts
+    from samebits._report import terminal
 
     given = read_prompts(prompts) if prompts else None
 
-    from samebits._cli.render.calibration import tell
-    from samebits._diagnose.calibrate.calibration import PROMPTS, TOKENS, calibrate
-    from samebits._diagnose.reference import Reference
+    from samebits._diagnose.judge.calibrate.calibration import PROMPTS, TOKENS, calibrate
+    from samebits._diagnose.judge.reference import Reference
     from samebits._hf.loading import check_length, choose_dtype, load_model, open_model
+    from samebits._report.diagnose.calibration import tell
 
     source = open_model(model, trust_remote_code)
     dtype = choose_dtype(source, dtype)

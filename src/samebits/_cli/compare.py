@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from samebits._tracking.gate.review import Review
+    from samebits._gate.review import Review
 
 _VERDICTS = {0: ("Passed", "bold green"), 1: ("Failed", "bold red"), 3: ("Inconclusive", "bold")}
 _STYLES = {"regression": "bold red", "failing": "bold red", "digest": "bold yellow"}
@@ -32,11 +32,11 @@ def command(
     from same to differs or now tries much less, lost accuracy, a case that errors or vanished,
     logit drift that more than doubled, or a slow-down beyond the measured noise.
     """
-    from samebits._cli.render.output import write_output
-    from samebits._cli.render.terminal import warn
-    from samebits._tracking.gate.markdown import to_markdown
-    from samebits._tracking.gate.review import compare
-    from samebits._tracking.runs import read_runs
+    from samebits._gate.review import compare
+    from samebits._gate.runs import read_runs
+    from samebits._report.gate.markdown import to_markdown
+    from samebits._report.output import write_output
+    from samebits._report.terminal import warn
 
     *ignored, latest = read_runs([new], warn)
     review = compare(read_runs([old], warn), latest, whole=not partial)
@@ -61,8 +61,8 @@ def command(
 
 
 def _show(review: "Review", verdict: str, style: str) -> None:
-    from samebits._cli.render.terminal import say, say_command
-    from samebits._tracking.gate import summary
+    from samebits._gate import summary
+    from samebits._report.terminal import say, say_command
 
     say(f"{verdict}: {summary.headline(review)}", style)
     say(f"old: {summary.describe_runs(review.old)}", indent=2)

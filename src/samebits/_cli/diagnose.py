@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import Unsupported, UsageError
 from samebits._cli import model_options
-from samebits._suites.dtypes import FLOATS, dtype_name
+from samebits._core.errors import Unsupported, UsageError
+from samebits._core.suites.dtypes import FLOATS, dtype_name
 
 _EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
 
@@ -53,11 +53,12 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""
-    from samebits._cli.render import diagnosis, terminal
-    from samebits._diagnose.diagnosis import diagnose_without_model
-    from samebits._diagnose.pairing import paired
+    from samebits._diagnose.judge.diagnosis import diagnose_without_model
+    from samebits._diagnose.judge.pairing import paired
+    from samebits._diagnose.traces.read import read_trace
     from samebits._hf.prompts import read_prompts
-    from samebits._traces.read import read_trace
+    from samebits._report import terminal
+    from samebits._report.diagnose import diagnosis
 
     if quantised and other is None:
         raise UsageError("--quantised judges one trace against another, so give two")
@@ -75,7 +76,7 @@ def command(
     if model is None or dtype is None:
         found = diagnose_without_model(traces, dtype, quantised)
     else:
-        from samebits._diagnose.against_model import diagnose_with_model
+        from samebits._diagnose.judge.against_model import diagnose_with_model
         from samebits._hf.loading import open_model
 
         with terminal.progress() as report:

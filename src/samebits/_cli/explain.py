@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from samebits._base.errors import KernelError, UsageError, known
+from samebits._core.errors import KernelError, UsageError, known
 
 
 def command(
@@ -34,14 +34,15 @@ def command(
     ] = None,
 ) -> None:
     """List the batch sizes that share their bits, and a matmul's order of summation in each."""
-    from samebits._base.files import write_files
-    from samebits._base.gpus import gpu_name
-    from samebits._cli.render import explanation, terminal
-    from samebits._cli.render.output import check_page_name
-    from samebits._measure.explain.driver import explain
-    from samebits._suites.dtypes import dtype_name
-    from samebits._suites.ops import FUNCTION, OPS
-    from samebits._suites.shapes import resolve_shape
+    from samebits._bench.explain.driver import explain
+    from samebits._core.files import write_files
+    from samebits._core.gpus import gpu_name
+    from samebits._core.suites.dtypes import dtype_name
+    from samebits._core.suites.ops import FUNCTION, OPS
+    from samebits._core.suites.shapes import resolve_shape
+    from samebits._report import terminal
+    from samebits._report.explain import explanation
+    from samebits._report.output import check_page_name
 
     if op == FUNCTION:
         raise UsageError("explain takes a built-in op; for a function, see its batch witness")
@@ -66,7 +67,7 @@ def command(
     else:
         explanation.tell(found)
     if out:
-        from samebits._cli.render.explanation_page import page
+        from samebits._report.explain.page import page
 
         write_files([(out, page(found).encode(errors="backslashreplace"))])
         if not as_json:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError, known
+from samebits._core.errors import UsageError, known
 
 
 def command(
@@ -24,13 +24,13 @@ def command(
     ] = None,
 ) -> None:
     """Write records in another tool's format."""
-    from samebits._base.files import write_files
-    from samebits._cli.render.output import write_output
-    from samebits._cli.render.terminal import warn
-    from samebits._records.files import latest_run, read_records
-    from samebits._records.record import failed
-    from samebits._records.wording import plural
-    from samebits._tracking.export import FORMATS
+    from samebits._core.files import write_files
+    from samebits._core.records.files import latest_run, read_records
+    from samebits._core.records.record import failed
+    from samebits._core.text import plural
+    from samebits._report.export import FORMATS
+    from samebits._report.output import write_output
+    from samebits._report.terminal import warn
 
     name = known("format", format.lower(), FORMATS)
     if out and out.exists() and results.exists() and out.samefile(results):

@@ -1,16 +1,16 @@
 """samebits list"""
 
-from samebits._suites.checks import CHECKS
-from samebits._suites.ops import OPS
-from samebits._suites.presets import PRESETS
+from samebits._core.suites.checks import CHECKS
+from samebits._core.suites.ops import OPS
+from samebits._core.suites.presets import PRESETS
 
 
 def command() -> None:
     """Show the ops, kernels, checks and suites."""
-    from samebits._cli.render.terminal import say, table
-    from samebits._kernels.registry import registered
-    from samebits._records.environment import pick_device
-    from samebits._suites.suite import load_suite, shipped_suites
+    from samebits._bench.adapters.registry import registered
+    from samebits._core.records.environment import pick_device
+    from samebits._core.suites.suite import load_suite, shipped_suites
+    from samebits._report.terminal import say, table
 
     ops = ([op.name, op.signature, ", ".join(op.keys)] for op in OPS.values())
     table(["op", "a kernel", "shape keys"], ops)

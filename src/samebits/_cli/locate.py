@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from samebits._base.errors import UsageError, describe, known
 from samebits._cli import model_options
+from samebits._core.errors import UsageError, describe, known
+from samebits._diagnose.model.checks import BATCH_SIZES, CHECKS
 from samebits._hf.prompts import read_prompts
-from samebits._models.checks import BATCH_SIZES, CHECKS
 
 _PROMPTS = 2
 _MAX_PROMPTS = 4
@@ -38,9 +38,9 @@ def command(
     """Find the first module in which a check leaves plain decoding, and the ops to blame."""
     import msgspec
 
-    from samebits._base.files import write_files
-    from samebits._cli.render.output import check_page_name, write_output
-    from samebits._cli.render.terminal import printable, progress, runnable, say, warn
+    from samebits._core.files import write_files
+    from samebits._report.output import check_page_name, write_output
+    from samebits._report.terminal import printable, progress, runnable, say, warn
 
     known("check", check, CHECKS)
     check_page_name(out)
@@ -51,11 +51,11 @@ def command(
         warn(f"only the first {_MAX_PROMPTS} of {len(own_prompts):,} prompts are traced")
         del own_prompts[_MAX_PROMPTS:]
 
+    from samebits._core.records.environment import pick_device
+    from samebits._diagnose.model.locate.search import locate_check
     from samebits._hf import loading
     from samebits._hf.batching import Batching
-    from samebits._models.locate.search import locate_check
-    from samebits._models.locate.text import location_text
-    from samebits._records.environment import pick_device
+    from samebits._report.model.location import location_text
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
     ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn, padding or 0)
@@ -76,7 +76,7 @@ def command(
     else:
         print(printable(location_text(found, runnable)))
     if out:
-        from samebits._cli.render.heatmap import page
+        from samebits._report.model.heatmap import page
 
         write_files([(out, page(found).encode(errors="backslashreplace"))])
         if not as_json:

@@ -8,8 +8,8 @@ import typer
 from typer import Option
 
 from samebits._cli import model_options
+from samebits._diagnose.model.checks import CHECKS, choose_checks
 from samebits._hf.prompts import read_prompts
-from samebits._models.checks import CHECKS, choose_checks
 
 _PROMPTS = 6
 _TOKENS = 24
@@ -38,13 +38,13 @@ def command(
     """Compare a real model's cached, batched and speculative decoding with plain decoding."""
     checks, own_prompts = choose_checks(check), read_prompts(prompts) if prompts else None
 
-    from samebits._cli.render.models import diagnosed, schedule_to_locate, tell_record
-    from samebits._cli.render.terminal import progress, say, say_command, warn
+    from samebits._core.records.environment import pick_device
+    from samebits._core.records.files import append_record, open_results, start_results
+    from samebits._core.records.record import failed, with_verdict
+    from samebits._diagnose.model.measure import Request, measure
     from samebits._hf import loading
-    from samebits._models.measure import Request, measure
-    from samebits._records.environment import pick_device
-    from samebits._records.files import append_record, open_results, start_results
-    from samebits._records.record import failed, with_verdict
+    from samebits._report.model.table import diagnosed, schedule_to_locate, tell_record
+    from samebits._report.terminal import progress, say, say_command, warn
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
     ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn)

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError, known
 from samebits._cli import model_options
-from samebits._records.record import Record, barely_tried, broken_claims, with_verdict
-from samebits._records.server import SERVER_CHECKS
+from samebits._core.errors import UsageError, known
+from samebits._core.records.record import Record, barely_tried, broken_claims, with_verdict
+from samebits._core.records.server import SERVER_CHECKS
 
 _TOKENS = 32
 _CONCURRENCY = 8
@@ -45,12 +45,13 @@ def command(
     ] = _TIMEOUT,
 ) -> None:
     """Find out whether a running server is deterministic."""
-    from samebits._cli.render import server, terminal
+    from samebits._core.records.files import append_record, new_run_id, results_path, start_results
+    from samebits._diagnose.probe.address import parse_address
+    from samebits._diagnose.probe.probe import probe, record_of, save_traces
+    from samebits._diagnose.probe.workload import PASSAGES, ProbePlan
     from samebits._hf.prompts import read_prompts
-    from samebits._records.files import append_record, new_run_id, results_path, start_results
-    from samebits._traces.server.address import parse_address
-    from samebits._traces.server.probe import probe, record_of, save_traces
-    from samebits._traces.server.workload import PASSAGES, ProbePlan
+    from samebits._report import terminal
+    from samebits._report.diagnose import probe as server
 
     named = {
         known("check", n.strip(), SERVER_CHECKS) for text in require or () for n in text.split(",")

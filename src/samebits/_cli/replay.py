@@ -22,18 +22,18 @@ def command(
     ] = None,
 ) -> None:
     """Run a witness again, as `run` and `show` print it."""
-    from samebits._base.errors import KernelError
-    from samebits._base.gpus import gpu_name
-    from samebits._cli.render.terminal import say
-    from samebits._records.wording import figure, plural
-    from samebits._suites.schedule import parse_schedule
+    from samebits._core.errors import KernelError
+    from samebits._core.gpus import gpu_name
+    from samebits._core.suites.schedule import parse_schedule
+    from samebits._core.text import figure, plural
+    from samebits._report.terminal import say
 
     schedules = parse_schedule(base), parse_schedule(other)
     if emulate is not None:
         emulate, os.environ["TRITON_INTERPRET"] = gpu_name(emulate), "1"
 
-    from samebits._kernels import emulation
-    from samebits._measure.replay import replay
+    from samebits._bench import emulator as emulation
+    from samebits._bench.harness.replay import replay
 
     try:
         with emulation.emulate(emulate) if emulate else nullcontext():

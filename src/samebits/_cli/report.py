@@ -13,12 +13,12 @@ def command(
     ),
 ) -> None:
     """Build a dashboard that opens from disk, with no network."""
-    from samebits._cli.render.output import write_output
-    from samebits._cli.render.terminal import warn
-    from samebits._records.wording import plural
-    from samebits._tracking.dashboard.history import read_history
-    from samebits._tracking.dashboard.site import check_destination, write_site
-    from samebits._tracking.runs import read_runs
+    from samebits._core.text import plural
+    from samebits._gate.runs import read_runs
+    from samebits._report.dashboard.history import read_history
+    from samebits._report.dashboard.site import check_destination, write_site
+    from samebits._report.output import write_output
+    from samebits._report.terminal import warn
 
     check_destination(out)
     history = read_history(read_runs(results, warn))

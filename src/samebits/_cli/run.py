@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError
+from samebits._core.errors import UsageError
 
 if TYPE_CHECKING:
-    from samebits._measure.runner import RunResult
+    from samebits._bench.harness.runner import RunResult
 
 
 def _names(metavar: str, text: str) -> object:
@@ -61,15 +61,16 @@ def command(
     ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
-    from samebits._base.gpus import gpu_name
-    from samebits._cli.render import findings, terminal
-    from samebits._measure.isolation import EXIT_GRACE, Isolation
-    from samebits._measure.resume import new_run, newest_file, resumed_run
-    from samebits._measure.runner import TimeBox, run_cases
-    from samebits._suites import shards
-    from samebits._suites.kernel_specs import split_outside_paths
-    from samebits._suites.ops import FUNCTION
-    from samebits._suites.suite import Selection, load_suite, with_ops
+    from samebits._bench.harness.isolation import EXIT_GRACE, Isolation
+    from samebits._bench.harness.resume import new_run, newest_file, resumed_run
+    from samebits._bench.harness.runner import TimeBox, run_cases
+    from samebits._core.gpus import gpu_name
+    from samebits._core.suites import shards
+    from samebits._core.suites.kernel_specs import split_outside_paths
+    from samebits._core.suites.ops import FUNCTION
+    from samebits._core.suites.suite import Selection, load_suite, with_ops
+    from samebits._report import run as findings
+    from samebits._report import terminal
 
     for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
         if seconds is not None and not seconds > 0:
@@ -90,7 +91,7 @@ def command(
     part = shards.parse_shard(shard)
     ops = chosen.op or [name for group in loaded.groups for name in group.op]
     if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:
-        from samebits._measure.ranks.torchrun import leading
+        from samebits._bench.harness.ranks.torchrun import leading
 
         if not context.with_resource(leading()):
             return
@@ -133,11 +134,11 @@ def command(
 
 def _tell(result: "RunResult", planned: int, path: Path, again: list[str]) -> int:
     """Print the findings and how to go on, and return the exit status."""
-    from samebits._cli.render.findings import summarise
-    from samebits._cli.render.terminal import say, say_command
-    from samebits._measure.resume import was_cut
-    from samebits._records.record import failed
-    from samebits._records.wording import plural
+    from samebits._bench.harness.resume import was_cut
+    from samebits._core.records.record import failed
+    from samebits._core.text import plural
+    from samebits._report.run import summarise
+    from samebits._report.terminal import say, say_command
 
     records = result.records
     if records:

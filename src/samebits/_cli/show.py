@@ -5,19 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from samebits._base.errors import UsageError
-from samebits._records.cover import drift_note, not_finite, tried_lines
-from samebits._records.files import latest_run, read_records
-from samebits._records.record import CheckResult, Record, Timing, with_verdict
-from samebits._records.wording import (
-    accuracy_problem,
-    duration,
-    figure,
-    grouped,
-    heading,
-    speculation_sentence,
-    speed_ratio,
-)
+from samebits._core.errors import UsageError
+from samebits._core.groups import grouped
+from samebits._core.records.files import latest_run, read_records
+from samebits._core.records.record import CheckResult, Record, Timing, speed_ratio, with_verdict
+from samebits._core.text import duration, figure
+from samebits._report.cover import drift_note, not_finite, tried_lines
+from samebits._report.wording import accuracy_problem, heading, speculation_sentence
 
 
 def command(
@@ -27,7 +21,7 @@ def command(
     ] = "",
 ) -> None:
     """Show every check, witness and timing of a run."""
-    from samebits._cli.render.terminal import say, warn
+    from samebits._report.terminal import say, warn
 
     records = [r for r in latest_run(read_records(results, warn)) if case in r.case]
     if not records:
@@ -40,8 +34,8 @@ def command(
 
 
 def _show(record: Record) -> None:
-    from samebits._cli.render.findings import show_witness
-    from samebits._cli.render.terminal import say, say_verbatim, table
+    from samebits._report.run import show_witness
+    from samebits._report.terminal import say, say_verbatim, table
 
     say(record.case + (f" (emulated {record.emulated})" if record.emulated else ""), "bold")
     if record.reason:

@@ -1,1 +1,1 @@
-"""Rounding or fault? `judge`, `choices` and `pair` need only numpy; the rest work on a model."""
+"""Is it rounding or a fault, and where? Traces, the judge, real models and servers."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._base.errors import Unsupported
+from samebits._core.errors import Unsupported
 from samebits._hf.session import Places, Session, Watch, arguments_of, has_attention
 
 

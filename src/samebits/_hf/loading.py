@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from samebits._base.errors import UsageError, describe
-from samebits._records.environment import pick_device
-from samebits._suites.dtypes import FLOATS, dtype_name
+from samebits._core.errors import UsageError, describe
+from samebits._core.records.environment import pick_device
+from samebits._core.suites.dtypes import FLOATS, dtype_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _OLDEST = (5, 13)  # as in pyproject.toml. Before it, prompt lookup crashes without a stop token

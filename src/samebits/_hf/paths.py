@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._base.errors import Unsupported
-from samebits._base.trees import ancestors, draft_tree, visibility
+from samebits._core.errors import Unsupported
+from samebits._core.trees import ancestors, draft_tree, visibility
 from samebits._hf.batching import ALONE, Batching, padding_mask, session_for
 from samebits._hf.session import Session, Watch, attention_windows
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samebits._base.errors import UsageError, describe
-from samebits._base.files import is_chat, is_token_ids, json_values, read_text
+from samebits._core.errors import UsageError, describe
+from samebits._core.files import is_chat, is_token_ids, json_values, read_text
 
 if TYPE_CHECKING:
     from samebits._hf.loading import Source

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._base.errors import Unsupported
+from samebits._core.errors import Unsupported
 
 # The text and position of each input [B][L], or None for padding and for drafts that are wrong.
 Places = Sequence[Sequence[tuple[int, int] | None]]

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn import Module
 
-from samebits._base.bits import same_bits
-from samebits._base.errors import describe
+from samebits._core.bits import same_bits
+from samebits._core.errors import describe
 from samebits._hf import paths
 from samebits._hf.session import is_recurrent
 from samebits._hf.tracing import first_culprit, trace

@@ -12,7 +12,7 @@ from torch.nn import Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import checkpoint
 
-from samebits._base.errors import UsageError
+from samebits._core.errors import UsageError
 from samebits._invariant import FAMILIES, Coverage, audit, hf_patches
 from samebits._invariant.mode import Mode, linear, running, unwatched, watching
 from samebits._invariant.shared import shared

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._kernels.declare import declare
+from samebits._core.declare import declare
 from samebits_kernels import _routed
 
 _WIDTH = 577  # odd, so that an element's place in a vector changes from row to row

@@ -1,0 +1,169 @@
+"""What is known of a function that is no op's: example arguments, and which of them are rows."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from reprlib import repr as short
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._bench.adapters.clone import tensors_in
+from samebits._core.errors import KernelError, UsageError, describe, known
+
+AnyFunction = Callable[..., Any]
+Places = int | Iterable[int]
+
+_KEYS = ("fn", "args", "batched", "mutates", "reference", "variants")
+_BUILDER = "For the op function, a kernel builds an example: it returns dict(fn=..., args=...)"
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    args: tuple[Any, ...]
+    batched: tuple[int, ...]
+    mutates: tuple[int, ...] = ()
+    reference: AnyFunction | None = None
+    variants: Mapping[str, AnyFunction] = field(default_factory=dict)
+
+    def tensors(self, places: Iterable[int] | None = None) -> list[Tensor]:
+        """Those at `places`, or else all, with the batched ones first."""
+        if places is None:
+            places = dict.fromkeys([*self.batched, *range(len(self.args))])
+        return tensors_at(self.args, places)
+
+    @property
+    def rows(self) -> int:
+        return len(self.tensors(self.batched[:1])[0])
+
+    @property
+    def width(self) -> int:
+        """The elements in a row of the first batched argument."""
+        return self.tensors(self.batched[:1])[0].numel() // self.rows
+
+    @property
+    def dtype(self) -> str:
+        """The name of the first floating-point argument's, if there is one."""
+        name = str([*self.floats, self.tensors()[0].dtype][0]).removeprefix("torch.")
+        return name.replace("bfloat", "bf").replace("float", "fp")
+
+    @property
+    def device(self) -> torch.device:
+        """A function on a GPU may take some of its arguments on the CPU."""
+        devices = [x.device for x in self.tensors()]
+        return next((each for each in devices if each.type != "cpu"), devices[0])
+
+    @property
+    def floats(self) -> list[torch.dtype]:
+        """Its floating-point dtypes, leaving out quantised ones."""
+        return list(dict.fromkeys(x.dtype for x in self.tensors() if is_real(x)))
+
+
+def tensors_at(args: Sequence[Any], places: Iterable[int]) -> list[Tensor]:
+    return [x for place in places for x in tensors_in(args[place])]
+
+
+def is_real(x: Tensor) -> bool:
+    return x.is_floating_point() and x.element_size() > 1
+
+
+def example_of(
+    fn: object,
+    args: object,
+    batched: Places = (0,),
+    mutates: Places = (),
+    reference: AnyFunction | None = None,
+    variants: Mapping[str, AnyFunction] | None = None,
+) -> Example:
+    """From the arguments of `check_function`. This calls nothing."""
+    args = (args,) if isinstance(args, Tensor) else args
+    if not isinstance(args, tuple | list):
+        raise UsageError(
+            f"args is a tuple of positional arguments, not {type(args).__name__}; "
+            "bind keywords with functools.partial"
+        )
+    if not isinstance(variants, Mapping | None):
+        raise UsageError(f"variants is a dict of functions by name, not {type(variants).__name__}")
+    named = {str(name): variant for name, variant in (variants or {}).items()}
+    functions = {"fn": fn} | {f"the variant {name!r}": variant for name, variant in named.items()}
+    functions |= {} if reference is None else {"reference": reference}
+    for name, function in functions.items():
+        if not callable(function):
+            raise UsageError(f"{name} must be a function, not {short(function)}")
+    places = _places("batched", batched, args), _places("mutates", mutates, args)
+    example = Example(tuple(args), *places, reference, named)
+    _check_batch_axes(example)
+    return example
+
+
+def _places(kind: str, given: Places, args: Sequence[Any]) -> tuple[int, ...]:
+    places = list(given) if isinstance(given, Iterable) else [given]
+    for place in places:
+        if type(place) is not int or not 0 <= place < len(args):
+            raise UsageError(
+                f"{kind} holds {short(place)}, which is not the place of an argument: "
+                f"args has {len(args)}, counted from 0"
+            )
+        if not tensors_in(args[place]):
+            what = type(args[place]).__name__
+            hint = "; pass a tensor, and call tolist() in the function" * (what == "list")
+            raise UsageError(
+                f"{kind} holds {place}, but argument {place} is {what}, not a tensor{hint}"
+            )
+    return tuple(sorted(set(places)))
+
+
+def _check_batch_axes(example: Example) -> None:
+    if not example.batched:
+        raise UsageError("batched is empty; give the place of each argument that has a batch axis")
+    for place in example.batched:
+        for x in example.tensors([place]):
+            if x.layout != torch.strided or x.is_nested:
+                raise UsageError(f"batched holds {place}, but argument {place} is sparse or nested")
+            if not x.ndim or not len(x):
+                raise UsageError(
+                    f"batched holds {place}, but argument {place} has the shape {tuple(x.shape)}, "
+                    "with no rows along a first axis"
+                )
+            if len(x) != example.rows:
+                raise UsageError(
+                    f"the batch axes are unequal: argument {example.batched[0]} has a first axis "
+                    f"of {example.rows}, and argument {place} of {len(x)}. "
+                    "Leave out of batched whatever all rows share"
+                )
+
+
+def builder_options(builder: AnyFunction, name: str, sizes: Mapping[str, int]) -> list[str]:
+    """Which of `dtype` and `device` a builder takes. It must take all of a shape's `sizes`."""
+    try:
+        signature = inspect.signature(builder)
+        options = [option for option in ("dtype", "device") if option in signature.parameters]
+        signature.bind(**dict.fromkeys([*options, *sizes]))
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"kernel {name}: {error}. {_BUILDER}, and may take dtype, device and the shape's keys"
+        ) from None
+    return options
+
+
+def built(
+    builder: AnyFunction, options: Mapping[str, Any], device: torch.device
+) -> tuple[AnyFunction, Example]:
+    """torch's generators are seeded, so that another process or night gets the same example."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] * on_gpu):
+        torch.default_generator.manual_seed(0)
+        if on_gpu:
+            torch.cuda.manual_seed(0)
+        try:
+            keys = builder(**options)
+        except NotImplementedError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise KernelError(f"building the example raised {describe(error)}") from error
+    if not isinstance(keys, Mapping) or not keys.keys() >= {"fn", "args"}:
+        raise UsageError(f"{_BUILDER}, not {short(keys)}")
+    for key in keys:
+        known("key of an example", str(key), _KEYS)
+    return keys["fn"], example_of(**keys)

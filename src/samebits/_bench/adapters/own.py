@@ -1,0 +1,83 @@
+"""The project's invariant kernels, and the controls that vary on purpose."""
+
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from torch import Tensor
+
+from samebits._bench.adapters.kernel import Function, Kernel
+from samebits._bench.adapters.stock import needs_fp8
+from samebits._core import cuda
+from samebits._core.suites.ops import OPS, checks_of
+
+
+@cache
+def _function(module: str, name: str) -> Function:
+    return getattr(import_module(f"samebits_kernels.{module}"), name)
+
+
+def _plan_import(module: str, name: str, *_: Any, **__: Any) -> Function:
+    """Imported at the first call, since importing Triton is slow and may be impossible."""
+    return _function(module, name)
+
+
+def _plan_fp8(module: str, _: Tensor, b: Tensor) -> Function:
+    weight, scale = _function(module, "quantize_fp8")(b.T)
+    matmul = _function(module, "matmul_fp8")
+    return lambda a, _: matmul(a, weight.T, scale)
+
+
+def _needs_triton() -> str | None:
+    return cuda.needs_capability(8, 0) if find_spec("triton") else "triton is not installed"
+
+
+def _invariant(name: str, **limits: Any) -> list[Kernel]:
+    return [
+        Kernel(
+            op,
+            name,
+            plan=partial(_plan_import, name, op),
+            claims=tuple(checks_of(op)),
+            serving=op == "attention",
+            **limits,
+        )
+        for op in OPS
+        if name in OPS[op].ours
+    ]
+
+
+def _invariant_fp8(name: str, **limits: Any) -> Kernel:
+    plan, claims = partial(_plan_fp8, name), tuple(checks_of("matmul"))
+    return Kernel("matmul", name, plan=plan, claims=claims, dtypes=("fp8",), **limits)
+
+
+def _routed(op: str, name: str, function: str) -> Kernel:
+    plan = partial(_plan_import, "_routed", function)
+    return Kernel(op, name, plan=plan, claims=tuple(checks_of(op)), devices=("cpu",))
+
+
+_ON_GPU: dict[str, Any] = {"devices": ("cuda",), "emulable": True}
+
+KERNELS = [
+    *_invariant("cpu", devices=("cpu",)),
+    # What `samebits.invariant` uses for a model's own masks, and for attention written by hand.
+    _routed("attention", "cpu-dense", "attention"),
+    _routed("matmul", "cpu-chain", "batched_product"),
+    *_invariant("portable"),
+    _invariant_fp8("portable"),
+    *_invariant("triton", missing=_needs_triton, **_ON_GPU),
+    _invariant_fp8("triton", missing=lambda: _needs_triton() or needs_fp8(), **_ON_GPU),
+    *(
+        Kernel(
+            "matmul",
+            name,
+            plan=partial(_plan_import, "triton.controls", function),
+            control=True,
+            missing=_needs_triton,
+            **_ON_GPU,
+        )
+        for name, function in (("split-k", "matmul_split_k"), ("atomic", "matmul_atomic"))
+    ),
+]

@@ -1,0 +1,33 @@
+"""The checks. Each is one function from an op and a sweep to the series that it tries.
+
+`_suites/checks.py` is their table.
+"""
+
+from pkgutil import resolve_name
+
+import torch
+
+from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.checks.series import Series
+from samebits._bench.ops.base import Op
+from samebits._core.suites.case import Sweep
+from samebits._core.suites.checks import CHECKS
+
+
+def series_of(check: str, op: Op, sweep: Sweep) -> list[Series]:
+    return resolve_name(f"{__name__}.{CHECKS[check].module}:{check}")(op, sweep)
+
+
+def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
+    match CHECKS[check].needs:
+        case "importable" if kernel.spec is None:
+            return "the kernel has no importable name; define it at the top level of a module"
+        case "cpu" if device.type != "cpu":
+            return "applies to the CPU"
+        case "cuda" if device.type != "cuda":
+            return "applies to CUDA GPUs"
+        case "paged" if not kernel.serving:
+            return "applies to kernels that take a paged cache"
+        case "variants" if not (kernel.example and kernel.example.variants):
+            return "applies to a function that is given variants"
+    return None

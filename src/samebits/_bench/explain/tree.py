@@ -1,0 +1,108 @@
+"""Recovering the tree of a sum from its results alone.
+
+The method is FPRev's (Xie, Gao, Wang and Xue, USENIX ATC 2025). Put a huge term at i, its negative
+at j, and ones elsewhere. Whatever meets either before they meet each other is lost, so the result
+counts the terms outside the smallest subtree that holds both. Here the ones fill only the part
+that is still in question, so that no count need be larger than 16 bits can hold.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from samebits._bench.explain.findings import NoOrder, Tree
+
+# The terms of one sum: these places get these values, in turn, and all others are zero.
+Terms = Sequence[tuple[int | np.ndarray, float]]
+Sums = Callable[[list[Terms]], np.ndarray]
+
+_EXACT = 128  # counts below this survive any rounding to bf16
+_NO_TREE = "no fixed tree fits: the probes contradict one another"
+
+
+class NothingLost(NoOrder):
+    """The accumulator holds the huge and the small terms side by side."""
+
+
+@dataclass(frozen=True)
+class _Question:
+    """At which subtree does each of `others` join `pivot`?"""
+
+    pivot: int
+    others: np.ndarray
+    nearer: int = 1  # terms known to join sooner, the pivot among them
+    # A term that joins these last, and the size of the subtree there. If it is lost with them,
+    # they are not a subtree of their own, but part of a fused group.
+    outsider: tuple[int, int] | None = None
+
+    def probes(self, huge: float, one: float) -> list[Terms]:
+        ones = np.append(self.others, self.outsider[0]) if self.outsider else self.others
+        return [((ones, one), (self.pivot, huge), (other, -huge)) for other in self.others]
+
+
+def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
+    """Each round puts all open questions at once, since a matmul computes many sums in a call."""
+    # A pivot at random keeps the probes near K log K, where the first would take K² on some trees.
+    choose = random.Random(0).randrange
+    joins: list[tuple[int, int, int]] = []  # the size of the subtree in which two terms meet
+
+    def about(members: np.ndarray, outsider: tuple[int, int] | None) -> _Question:
+        place = choose(len(members))
+        return _Question(int(members[place]), np.delete(members, place), outsider=outsider)
+
+    def follow(question: _Question, counts: np.ndarray) -> Iterator[_Question]:
+        size, farther = question.nearer, len(question.others) + bool(question.outsider)
+        for count in np.unique(counts)[::-1]:
+            group = question.others[counts == count]
+            nearer, size, farther = size, size + len(group), farther - len(group)
+            if question.outsider and farther == 1 and count == 0:
+                size = question.outsider[1]
+            elif count != farther and min(count, farther) < _EXACT:
+                raise NoOrder(_NO_TREE)
+            if count >= _EXACT and len(group) > 1:  # rounding may have merged several counts
+                yield _Question(question.pivot, group, nearer)
+                continue
+            joins.append((size, question.pivot, int(group[0])))
+            if len(group) > 1:
+                yield about(group, (question.pivot, size))
+
+    questions = [about(np.arange(terms), None)] if terms > 1 else []
+    while questions:
+        counts = sums([probe for each in questions for probe in each.probes(huge, one)]) / one
+        if not np.isfinite(counts).all():
+            raise NoOrder("the kernel overflows on the probes' huge terms")
+        if not joins and len(counts) > 1 and counts.min() >= 0.99 * (len(counts) - 1):
+            raise NothingLost
+        answers = np.split(
+            counts, np.cumsum([len(each.others) for each in questions[:-1]], dtype=int)
+        )
+        questions = [new for pair in zip(questions, answers, strict=True) for new in follow(*pair)]
+    return _assemble(joins, terms)
+
+
+def _assemble(joins: list[tuple[int, int, int]], terms: int) -> Tree:
+    """From the smallest subtrees up. Joins of one size that share a term are one fused group."""
+    leader, held = list(range(terms)), [1] * terms
+
+    def slot_of(term: int) -> int:
+        while leader[term] != term:
+            leader[term] = leader[leader[term]]
+            term = leader[term]
+        return term
+
+    tree = []
+    for size, alike in groupby(sorted(joins), lambda join: join[0]):
+        groups: dict[int, list[int]] = {}
+        for _, *pair in alike:
+            low, high = sorted(map(slot_of, pair))
+            groups[low] = groups.get(low, [low]) + groups.pop(high, [high])
+            leader[high] = low
+        for first, slots in sorted(groups.items()):
+            held[first] = sum(held[slot] for slot in slots)
+            if held[first] != size:
+                raise NoOrder(_NO_TREE)
+            tree.append(tuple(sorted(slots)))
+    return tuple(tree)

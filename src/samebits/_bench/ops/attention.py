@@ -1,0 +1,156 @@
+"""attention: prefill, decode, and verifying a chain or a tree, dense or paged."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from samebits._bench.adapters.caller import Caller
+from samebits._bench.ops.base import FP16_SAFE, Call, Outputs, select
+from samebits._bench.ops.inputs import sharp_kv
+from samebits._bench.ops.inputs.sensitive_kv import (
+    KEY_PERIOD,
+    cancel_in_scores,
+    value_pattern,
+    with_pattern,
+)
+from samebits._bench.ops.kv_cache import Form, KVCache
+from samebits._bench.ops.sequences import (
+    SequenceOp,
+    Span,
+    Token,
+    batched_steps,
+    plain_attention,
+    whole_span,
+)
+from samebits._core import draws
+from samebits._core.recent import Recent
+from samebits._core.suites.case import Sweep
+from samebits._core.suites.schedule import Inputs, Schedule
+
+_OWN_CHANNELS = 16  # in sharp inputs, one value channel in so many tells a tree's siblings apart
+
+
+class Attention(SequenceOp):
+    name = "attention"
+    unit = "TFLOP/s"
+    operands = ("q", "k", "v")
+    # The second is slim enough for a slow kernel's longest prefills.
+    added_shapes = (
+        ("heads=4,kv_heads=1,head_dim=128,context=300", 300),
+        ("heads=1,kv_heads=1,head_dim=32,context=600", 8193),
+    )
+
+    @property
+    def sharp(self) -> bool:
+        return True
+
+    @cached_property
+    def _pools(self) -> dict[Inputs, tuple[Tensor, ...]]:
+        """q, k and v by token. Requests read them with their channels rotated."""
+        count, dim = self.drawn_tokens, self.shape["head_dim"]
+        q = 1.5 * draws.normal("q", count, self.shape["heads"], dim)
+        k, v = (draws.normal(name, count, self.shape["kv_heads"], dim) for name in "kv")
+        sensitive_q, sensitive_k = q / 2, k[:KEY_PERIOD].clone()
+        cancel_in_scores(sensitive_q, sensitive_k)
+        pattern = value_pattern(count, v[0].numel(), self.dtype).view(v.shape)
+        return {
+            "realistic": tuple(map(self.place, (q, k, v))),
+            "sensitive": tuple(map(self.place, (sensitive_q, sensitive_k, pattern))),
+        }
+
+    def _sharp_pools(self, length: int = 1) -> tuple[Tensor, ...]:
+        if "sharp" not in self._pools or len(self._pools["sharp"][1]) < length:
+            heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
+            count = max(self.drawn_tokens, length + length // 8)
+            q, k = sharp_kv.queries_and_keys(count, heads, kv_heads, dim)
+            v = sharp_kv.values(count, kv_heads * dim, self.dtype, self.shape.sizes.get("window"))
+            self._pools["sharp"] = tuple(map(self.place, (q, k, v.view(k.shape))))
+        return self._pools["sharp"]
+
+    @cached_property
+    def _requests(self) -> Recent[tuple[Tensor, Tensor]]:
+        return Recent(2**27)
+
+    def _queries(self, inputs: Inputs, request: int, numbers: Sequence[int]) -> Tensor:
+        pool = (self._sharp_pools() if inputs == "sharp" else self._pools[inputs])[0]
+        rows = [(number + 7 * request) % len(pool) for number in numbers]
+        return pool.index_select(0, torch.tensor(rows, device=self.device)).roll(request, -1)
+
+    def _keys_and_values(self, inputs: Inputs, span: Span) -> tuple[Tensor, Tensor]:
+        if span.tree:
+            return self._drawn(inputs, span)
+        # Every call of a request reads the start of one sequence.
+        key, length = (inputs, span.request, span.gain), span.kv_len
+        held = self._requests.get(key)
+        if held is None or len(held[0]) < length:
+            held = self._drawn(inputs, replace(span, prefix=length + 63, past=(), new=(0,)))
+            self._requests.put(key, held, 2 * held[0].nbytes)
+        return held[0][:length], held[1][:length]
+
+    def _drawn(self, inputs: Inputs, span: Span) -> tuple[Tensor, Tensor]:
+        def after_prefix(tail: Sequence[int]) -> Tensor:
+            return torch.cat([torch.arange(span.prefix), torch.tensor(tail)]).to(self.device)
+
+        tokens = [*span.past, *span.new]
+        numbers = after_prefix([span.prefix + token for token in tokens]) % self.drawn_tokens
+        positions = after_prefix(span.positions(tokens))
+        _, k, v = self._pools["realistic"]
+        v = v.index_select(0, numbers)
+        if inputs == "realistic":
+            k = k.index_select(0, numbers)
+        elif inputs == "sensitive":
+            _, keys, pattern = self._pools["sensitive"]
+            positions %= self.drawn_tokens
+            k = keys.index_select(0, positions % KEY_PERIOD)
+            v = with_pattern(v, pattern.index_select(0, positions))
+        else:
+            own = v[..., ::_OWN_CHANNELS]
+            k, v = (x.index_select(0, positions) for x in self._sharp_pools(span.kv_len)[1:])
+            v[..., ::_OWN_CHANNELS] = own
+        if span.request:
+            k, v = k.roll(span.request, -1), v.flatten(1).roll(span.request, 1).view(v.shape)
+        if span.gain != 1:
+            k, v = ((x * span.gain).clamp_(-FP16_SAFE, FP16_SAFE) for x in (k, v))
+        return k, v
+
+    def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
+        sizes, like = self.shape.sizes, self._pools["realistic"][1]
+        for steps in batched_steps(schedule):
+            for spans in steps:
+                length = max(span.kv_len for span in spans)
+                cache = KVCache(caller.kernel, inputs, schedule, len(spans), length, like)
+                queries = []
+                for place, span in enumerate(spans):
+                    cache.fill(place, *self._keys_and_values(inputs, span))
+                    numbers = [span.prefix + token for token in span.new]
+                    q = self._queries(inputs, span.request, numbers)
+                    queries.append(q if span.gain == 1 else (q * span.gain).clamp_(-6e4, 6e4))
+                form = cache.form(spans, sizes.get("window"), sizes.get("softcap"))
+                run = partial(caller.site(), *form.arguments(torch.cat(queries)), **form.options)
+                yield Call(run, partial(_collect, spans, form))
+
+    def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
+        span, numbers = whole_span(tokens), [token.number for token in tokens]
+        q = self._queries("realistic", span.request, numbers)
+        k, v = self._keys_and_values("realistic", span)
+        window, softcap = map(self.shape.sizes.get, ("window", "softcap"))
+        return plain_attention(q, k, v, numbers, span, precision, window, softcap)
+
+    def sample(self, inputs: Inputs) -> list[Tensor]:
+        return [pool[:64] for pool in self._pools[inputs]]
+
+    def compared(self, batch: int) -> int:
+        return max(batch, 2)
+
+    def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
+        return self.attention_cost(spans)
+
+    def memory(self, sweep: Sweep) -> int:
+        return self.attention_memory(sweep)
+
+
+def _collect(spans: Sequence[Span], form: Form, out: Tensor) -> Outputs:
+    return select([key for span in spans for key in span.outputs()], form.unpack(out))

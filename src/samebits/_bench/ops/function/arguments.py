@@ -1,0 +1,144 @@
+"""A function's arguments at any batch size, made from its example and sharing no memory with it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._bench.adapters.clone import with_tensors
+from samebits._bench.adapters.example import Example, is_real
+from samebits._bench.ops.base import FP16_SAFE, NEIGHBOUR_GAINS, rows_of
+from samebits._bench.ops.layouts import arrange
+from samebits._core import draws
+from samebits._core.bits import as_integers
+from samebits._core.pulse import beat
+
+
+def is_dense(x: Tensor) -> bool:
+    """Whether its memory is a plain array of its elements."""
+    # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
+    ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
+    return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
+
+
+def as_numbers(x: Tensor) -> Tensor:
+    """The same bits, as real numbers."""
+    if x.is_quantized:
+        return x.int_repr()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+class Arguments:
+    def __init__(self, example: Example) -> None:
+        self.example = example
+        self._holders = [place for place in range(len(example.args)) if example.tensors([place])]
+        self._shared = [at for at in self._holders if at not in example.batched + example.mutates]
+        self._copies = self._copied(example.args, self._shared)
+        self._varied: dict[int, Tensor] = {}
+
+    def shared(self, layout: str | None = None) -> list[Any]:
+        """The start of every call's arguments: those that no call should change are copied once."""
+        return self._arranged(self._copies, self._shared, layout)
+
+    def for_call(
+        self,
+        shared: Sequence[Any],
+        rows: Sequence[int],
+        *,
+        varied: bool = False,
+        neighbours: tuple[str, list[int]] | None = None,
+        layout: str | None = None,
+    ) -> list[Any]:
+        """Past the example's own, `rows` repeat it, and are `varied` if asked.
+
+        `neighbours` gives a kind of change, and the places in the call that get it.
+        """
+
+        def take(x: Tensor) -> Tensor:
+            pool = self._pool(x, max(rows) + 1) if varied else x
+            taken = _rows(pool.detach(), [row % len(pool) for row in rows])
+            if neighbours and is_real(x):
+                _scale(taken, *neighbours)
+            return _in_order_of(x, taken)
+
+        example = self.example
+        args = self._copied(shared, [at for at in example.mutates if at not in example.batched])
+        for place in example.batched:
+            args[place] = with_tensors(take, args[place])
+        return self._arranged(args, example.batched + example.mutates, layout)
+
+    def as_given(self) -> list[Any]:
+        return self.for_call(self.shared(), range(self.example.rows))
+
+    def copy_of(self, args: Sequence[Any]) -> list[Any]:
+        """For another call, with the same values."""
+        return self._copied(args, [at for at in self._holders if at not in self._shared])
+
+    @staticmethod
+    def _copied(args: Sequence[Any], places: Sequence[int]) -> list[Any]:
+        return [
+            with_tensors(lambda x: x.detach().clone(), arg) if place in places else arg
+            for place, arg in enumerate(args)
+        ]
+
+    @staticmethod
+    def _arranged(args: Sequence[Any], places: Sequence[int], layout: str | None) -> list[Any]:
+        operand, _, arrangement = (layout or "").partition(":")
+        return [
+            with_tensors(partial(_moved, arrangement), arg)
+            if place in places and operand == f"arg{place}"
+            else arg
+            for place, arg in enumerate(args)
+        ]
+
+    def _pool(self, x: Tensor, count: int) -> Tensor:
+        """At least `count` rows. Integers wider than a byte may be indices, and only repeat."""
+        if not is_dense(x) or x.dtype == torch.bool or not (is_real(x) or x.element_size() == 1):
+            return x
+        pool = self._varied.get(id(x), x.detach())
+        if turns := range(len(pool) // len(x), -(-count // len(x))):
+            blocks = [pool, *(_turned(x.detach(), turn) for turn in turns)]
+            pool = self._varied[id(x)] = torch.cat([*map(as_integers, blocks)]).view(x.dtype)
+        return pool
+
+
+def _turned(x: Tensor, turn: int) -> Tensor:
+    """Other rows like these. Each value shrinks by up to an eighth, and so stays in its range."""
+    beat()
+    if x.ndim > 1:
+        x = as_integers(x).roll(turn, -1).view(x.dtype)
+    if not is_real(x):
+        return x
+    uniform = (draws.integers(f"turn {turn} {x.shape[1:]}", 2**24, *x.shape) / 2**24).to(x.device)
+    # A tensor of zeros is a placeholder, and no order shows in it.
+    return (x * (1 - uniform / 8) if x.any() else 1 - uniform).to(x.dtype)
+
+
+def _rows(x: Tensor, rows: Sequence[int]) -> Tensor:
+    # torch cannot select from every dtype, such as fp8 and uint32.
+    return rows_of(as_integers(x), rows).view(x.dtype) if is_dense(x) else rows_of(x, rows)
+
+
+def _scale(x: Tensor, kind: str, places: list[int]) -> None:
+    old = x[places].roll(1, -1) if x.ndim > 1 else x[places]
+    new = (old * NEIGHBOUR_GAINS[kind]).clamp_(-FP16_SAFE, FP16_SAFE)
+    x[places] = new.where(old.isfinite(), old)  # a mask stays a mask
+
+
+def _in_order_of(x: Tensor, rows: Tensor) -> Tensor:
+    """A kernel may insist on the order that the example's axes have in memory."""
+    if x.is_contiguous() or not is_dense(x) or 0 in x.stride():
+        return rows
+    return torch.empty_permuted(rows.shape, x.dim_order(), dtype=x.dtype, device=x.device).copy_(
+        rows
+    )
+
+
+def _moved(arrangement: str, x: Tensor) -> Tensor:
+    if not is_dense(x) or not x.ndim:
+        return x
+    moved = arrange(x, "", f":{arrangement}")
+    already = arrangement == "transposed" and moved.stride() == x.stride()
+    return x.contiguous() if already else moved

@@ -1,0 +1,1 @@
+"""The record, files of records, and the environment that a record names."""

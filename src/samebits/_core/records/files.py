@@ -1,0 +1,129 @@
+"""Files of records: JSON Lines that concatenate, and that a kill cannot spoil."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from secrets import token_hex
+
+import msgspec
+
+from samebits._core.errors import UsageError
+from samebits._core.records.record import FORMAT, Record
+
+Warn = Callable[[str], None]
+
+RESULTS = Path("samebits-results")
+MAX_LINE = 2**24
+_OPENING = b'{"format":'
+_BOM = b"\xef\xbb\xbf"
+_decode = msgspec.json.Decoder(Record).decode
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def read_records(path: Path, warn: Warn) -> Iterator[Record]:
+    """Every record in the file. A half-written last line is skipped; other damage is refused."""
+    try:
+        with path.open("rb") as file:
+            for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
+                if len(raw) == MAX_LINE:
+                    raise UsageError(f"{path}, line {number}: longer than the limit of 16 MiB")
+                line = raw.removeprefix(_BOM).strip()
+                if not line:
+                    continue
+                if not raw.endswith(b"\n") and _half_written(line):
+                    warn(f"{path}, line {number}: skipped a half-written record")
+                    return
+                yield _parse(line, f"{path}, line {number}")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def latest_run(records: Iterable[Record]) -> list[Record]:
+    """The records of the run that ended last, one for each machine and case."""
+    runs: dict[str, dict[tuple[str, str], Record]] = {}
+    latest = None
+    for record in records:
+        runs.setdefault(record.run, {})[record.machine, record.case] = record
+        if latest is None or record.env.time >= latest.env.time:
+            latest = record
+    return list(runs[latest.run].values()) if latest else []
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{token_hex(2)}"
+
+
+def results_path(run: str) -> Path:
+    """Where a run's records go, unless the user names a file."""
+    stem = "".join(c if c.isalnum() or c in "-_." else "_" for c in run)[:200]
+    return RESULTS / f"{stem}.jsonl"
+
+
+def start_results(out: Path | None, run: str, warn: Warn) -> Path:
+    """The file for a new run, ready for `append_record`."""
+    path = out or results_path(run)
+    if open_results(path, warn):
+        warn(f"{path} already holds records; this run's are added after them")
+    return path
+
+
+def open_results(path: Path, warn: Warn) -> list[Record]:
+    """Make `path` ready for `append_record`, and return what it already holds."""
+    try:
+        earlier = list(read_records(path, warn)) if path.is_file() else []
+    except UsageError as error:
+        raise UsageError(f"{error}. It was left as it is; choose another --out") from None
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab+") as file:
+            size = file.tell()
+            file.seek(max(0, size - MAX_LINE))
+            tail = file.read().rpartition(b"\n")[2]
+            if tail.strip() and _half_written(tail.removeprefix(_BOM).strip()):
+                file.truncate(size - len(tail))
+            elif tail:
+                file.write(b"\n")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from None
+    return earlier
+
+
+def append_record(path: Path, record: Record) -> None:
+    try:
+        with path.open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+            file.flush()
+            if path.is_file():
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _half_written(line: bytes) -> bool:
+    if not _OPENING.startswith(line[: len(_OPENING)]):
+        return False
+    try:
+        msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # Whole records that have lost their line breaks are damage, and must not be cut off.
+        return "trailing characters" not in str(error)
+    except RecursionError:
+        pass
+    return False
+
+
+def _parse(line: bytes, place: str) -> Record:
+    try:
+        version = msgspec.json.decode(line, type=_Versioned).format
+        if version == FORMAT:
+            return _decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{place}: not a samebits record on one UTF-8 line ({error})") from None
+    except RecursionError:
+        raise UsageError(f"{place}: not a samebits record: it is nested too deeply") from None
+    advice = "; upgrade samebits" if version > FORMAT else ""
+    raise UsageError(f"{place}: the record has format {version}, and this is {FORMAT}{advice}")

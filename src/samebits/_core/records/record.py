@@ -1,0 +1,267 @@
+"""All that was measured for one case. docs/reference/records.md describes every field."""
+
+import re
+import statistics
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from samebits._core.records.server import Server
+
+FORMAT = 1
+
+
+class Witness(Struct, frozen=True, kw_only=True):
+    text: str
+    inputs: str
+    base: dict[str, Any]
+    other: dict[str, Any]
+    column: int
+    values: tuple[str, str]  # text, since either may be NaN
+    command: str | None
+
+
+class Flip(Struct, frozen=True, kw_only=True):
+    request: int
+    position: int
+    margin: float  # between the top two logits of plain decoding; 0 is a tie
+
+
+class Divergence(Struct, frozen=True, kw_only=True):
+    """Where a real model's path would first have chosen another token than plain decoding."""
+
+    request: int
+    step: int  # among the new tokens, from 0
+    margin: float
+    context: str
+    plain: str
+    other: str
+
+
+class Drafting(Struct, frozen=True, kw_only=True):
+    """A real model as its own draft: q is the draft's distribution, and p the target's."""
+
+    drafted: int
+    accepted: int
+    max_ratio_error: float
+    acceptance_lost: float
+
+
+class Lookup(Struct, frozen=True, kw_only=True):
+    """Prompt lookup in a real model, at each of two n-gram lengths."""
+
+    lengths: tuple[int, ...]
+    aligned_sequences: tuple[int, ...]
+    disagreeing_sequences: int  # in which the lengths leave plain decoding at different tokens
+
+
+class Batched(Struct, frozen=True, kw_only=True):
+    """One schedule of a real model's check. Both sizes are None if texts share their batches."""
+
+    batch: int | None
+    padding: int | None
+    rows: int
+    identical_rows: int
+    max_abs: float
+    fault: bool = False
+
+
+class Decoding(Struct, frozen=True, kw_only=True):
+    """One path through a real model against plain decoding."""
+
+    rows: int
+    identical_rows: int
+    mean_kl: float
+    max_kl: float
+    flip_count: int
+    tied_flips: int
+    flips: tuple[Flip, ...]
+    sequences: int
+    aligned_sequences: int
+    first_divergence: Divergence | None
+    tokens_per_second: float
+    drafting: Drafting | None = None
+    lookup: Lookup | None = None
+    nonfinite_rows: int = 0
+    schedules: tuple[Batched, ...] = ()
+
+
+class CheckResult(Struct, frozen=True, kw_only=True):
+    verdict: Literal["same", "differs", "skipped"]
+    reason: str | None = None
+    compared: int = 0
+    differing: int = 0
+    nonfinite: int = 0
+    max_abs: float | None = None
+    max_ulp: int | None = None
+    sizes: tuple[int, ...] = ()
+    digest: str | None = None
+    witness: Witness | None = None
+    trials: int = 0  # that were planned; 0 in a record that does not say
+    declined: int = 0  # of those, by the kernel or the server
+    cut: int = 0  # of those, for lack of time or memory
+    cut_for_memory: int = 0
+    wide: int = 0  # of those, in the wide sweep, which a kernel need not be able to take
+    wide_lost: int = 0  # of the wide ones, declined or cut
+    counted: dict[str, tuple[int, ...]] = {}  # the sizes that ran, by what they count
+    cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
+    # Only for the op `model`:
+    diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
+    evidence: str | None = None  # for the diagnosis, as a sentence
+    decoding: Decoding | None = None
+
+
+class Accuracy(Struct, frozen=True, kw_only=True):
+    precision: str
+    torch_error: float
+    bound: float
+    nonfinite: int
+    worst: str
+    gain: float | None = None  # of the outputs over the exact ones, where that alone is wrong
+
+
+class Speculation(Struct, frozen=True, kw_only=True):
+    """Speculative against plain decoding, with the draft equal to the target."""
+
+    rows: int
+    identical_rows: int
+    max_logit_drift: float
+    flips: tuple[Flip, ...]
+    ties: int
+    drafted: int
+    accepted: int
+    max_ratio_error: float
+    acceptance_lost: float
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    label: str
+    phase: str
+    size: int
+    seconds: float
+    spread: float
+    samples: int
+    throughput: float
+    unit: str
+    waited: float | None = None  # seconds that threads waited for a CPU, for each second timed
+    vs_torch: float | None = None
+    graph_seconds: float | None = None
+    graph_vs_torch: float | None = None
+    of_bandwidth: float | None = None
+    of_matmul: float | None = None
+
+
+class Env(Struct, frozen=True, kw_only=True):
+    device_type: str
+    device_name: str
+    torch: str
+    triton: str | None
+    cuda: str | None
+    driver: str | None
+    cpu: str
+    cpu_capability: str
+    threads: int
+    flags: dict[str, str]
+    python: str
+    samebits: str | None
+    commit: str | None
+    time: str
+    bandwidth_gb_s: float | None = None
+    matmul_tflop_s: float | None = None
+
+
+class Method(Struct, frozen=True, kw_only=True):
+    """The editions of how samebits measures. Figures compare only within one."""
+
+    bits: int = 1  # inputs, checks, references and drift
+    cpu_time: int = 1
+    gpu_time: int = 1
+
+
+# Raise a number in the commit that changes those figures for a kernel that did not change.
+METHOD = Method(bits=2, cpu_time=1, gpu_time=2)
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    format: int
+    case: str
+    op: str
+    kernel: str
+    dtype: str
+    shape: dict[str, int]
+    model: str | None = None
+    run: str
+    machine: str
+    status: Literal["ok", "skipped", "error"]
+    reason: str | None = None
+    traceback: str | None = None
+    fingerprint: str | None = None  # of the code that was measured, so that resuming sees an edit
+    emulated: str | None = None  # the GPU whose arithmetic a CPU stood in for
+    server: Server | None = None
+    claims: tuple[str, ...] = ()
+    control: bool = False
+    checks: dict[str, CheckResult] = {}
+    accurate: bool | None = None
+    error: float | None = None
+    accuracy: Accuracy | None = None
+    max_logit_drift: float | None = None
+    drift_note: str | None = None  # why the drift seems to contradict the verdicts
+    speculation: Speculation | None = None
+    uncovered: tuple[str, ...] = ()  # what `invariant` could not cover in a real model
+    input_digest: str | None = None
+    output_digest: str | None = None
+    timings: tuple[Timing, ...] = ()
+    sweep: dict[str, Any] = {}
+    method: Method = Method()
+    env: Env
+
+
+def with_verdict(record: Record, verdict: str) -> list[str]:
+    return [name for name, result in record.checks.items() if result.verdict == verdict]
+
+
+def trial_counts(result: CheckResult) -> tuple[int, int, int]:
+    """Planned, declined and cut. Records of version 0.1 give the first two only in `reason`."""
+    if not result.trials and (said := re.search(r"declined (\d+) of (\d+)", result.reason or "")):
+        return int(said[2]), int(said[1]), 0
+    return result.trials, result.declined, result.cut
+
+
+def lost_most(name: str, result: CheckResult) -> bool:
+    """Whether most of a check's trials never ran. Layouts and the wide sweep may be declined."""
+    planned, declined, cut = trial_counts(result)
+    return name != "layout" and 2 * (declined + cut - result.wide_lost) > planned - result.wide
+
+
+def barely_tried(record: Record) -> list[str]:
+    """The checks that found no difference, but ran under half of their trials."""
+    return [n for n, r in record.checks.items() if r.verdict != "differs" and lost_most(n, r)]
+
+
+def broken_claims(record: Record) -> list[str]:
+    return [name for name in with_verdict(record, "differs") if name in record.claims]
+
+
+def faults(record: Record) -> list[str]:
+    return [name for name, result in record.checks.items() if result.diagnosis == "fault"]
+
+
+def failed(record: Record) -> bool:
+    """A crash, a wrong answer, a broken claim or a fault. Merely differing is a measurement."""
+    broken = broken_claims(record) or faults(record)
+    return record.status == "error" or record.accurate is False or bool(broken)
+
+
+def shape_of(record: Record) -> str:
+    return record.case.rpartition(f"/{record.dtype}/")[2]
+
+
+def speed_ratio(timing: Timing) -> float | None:
+    """Against torch, by graph replay where both were timed that way."""
+    return timing.graph_vs_torch or timing.vs_torch
+
+
+def mean_speed(timings: Iterable[Timing]) -> float | None:
+    ratios = [ratio for timing in timings if (ratio := speed_ratio(timing))]
+    return statistics.geometric_mean(ratios) if ratios else None

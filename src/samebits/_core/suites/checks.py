@@ -1,0 +1,38 @@
+"""The table of checks. Each op in `ops.py` lists those that it has."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class CheckSpec:
+    name: str
+    change: str  # what differs between the two sides
+    module: str  # in `samebits._bench.checks`; it holds a function of the check's name
+    needs: Literal["cpu", "cuda", "importable", "paged", "variants"] | None = None
+
+
+CHECKS = {
+    check.name: check
+    for check in (
+        CheckSpec("rerun", "nothing: the same call, many times", "execution"),
+        CheckSpec("process", "a fresh process", "execution", "importable"),
+        CheckSpec("threads", "the CPU thread count", "execution", "cpu"),
+        CheckSpec("graph", "eager launch against CUDA graph replay", "execution", "cuda"),
+        CheckSpec("layout", "strides and pointer alignment", "execution"),
+        CheckSpec("batch", "how many rows or requests share the call", "batching"),
+        CheckSpec("position", "where in the batch a row sits", "batching"),
+        CheckSpec("neighbours", "the other rows' values, magnitudes and lengths", "batching"),
+        CheckSpec("ranks", "how many tensor-parallel ranks share the sum", "parallel"),
+        CheckSpec("variants", "the function against its variants", "variants", "variants"),
+        CheckSpec("padding", "masked entries before or after", "masking"),
+        CheckSpec("cache", "decoding with a KV cache against one pass", "caching"),
+        CheckSpec("chunk", "the size of prefill chunks; a reused prefix", "caching"),
+        CheckSpec("page", "page size and page order", "masking", "paged"),
+        CheckSpec("stale", "finite garbage in slots that no query sees", "masking"),
+        CheckSpec("poison", "NaN in slots that no query sees", "masking"),
+        CheckSpec("chain", "k drafts verified at once against k decode steps", "caching"),
+        CheckSpec("tree", "a tree verified at once against decoding each path", "caching"),
+        CheckSpec("rollback", "decoding after rejected drafts against never drafting", "caching"),
+    )
+}

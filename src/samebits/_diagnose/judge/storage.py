@@ -1,0 +1,103 @@
+"""What the numbers in a trace give away about the formats that they passed through."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from samebits._core.text import plural
+from samebits._diagnose.judge.evidence import Floats
+from samebits._diagnose.traces.trace import Trace
+
+MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
+
+TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size; SmolLM2's best are about this
+
+_SAMPLE, _SAMPLE_STEPS = 4096, 256  # bounds on time
+# Chosen by judgement. How far off its grid a value may lie, in units of that grid: at least what
+# parsing in fp64 explains, and at most what few values meet by chance.
+_ON_GRID, _ON_GRID_AT_MOST = 1e-6, 0.01
+_SAME_GAP = 1e-5  # chosen by judgement: a few fp32 ULPs of a logprob near -16
+_REAL_GAP = 10 * _SAME_GAP
+_NEARLY_ALL = 0.8  # of steps. Chosen by judgement
+
+
+def ulp(values: Floats | float, dtype: str) -> Floats:
+    smallest = 2.0**-14 if dtype == "fp16" else 2.0**-126
+    exponent = np.frexp(np.maximum(np.abs(values), smallest))[1] - 1
+    return np.ldexp(1.0, exponent - MANTISSA_BITS[dtype])
+
+
+@dataclass(frozen=True)
+class Storage:
+    name: str  # a dtype, or a number of decimals or digits
+    spacing: Callable[[Floats], Floats]
+
+
+def storage_of(trace: Trace) -> Storage:
+    """The coarsest format that holds every sampled value."""
+    values = _sample(trace)
+
+    def decimals(count: int) -> Storage:
+        return Storage(plural(count, "decimal"), lambda x: np.full_like(x, 10.0**-count))
+
+    def digits(count: int) -> Storage:
+        return Storage(
+            f"{count} digits",
+            lambda x: 10 ** (np.floor(np.log10(np.maximum(np.abs(x), 1e-30))) + 1 - count),
+        )
+
+    def fits(storage: Storage) -> bool:
+        unit = storage.spacing(values)
+        most = _ON_GRID if storage.name in MANTISSA_BITS else _ON_GRID_AT_MOST
+        play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, most)
+        return bool((np.abs(values / unit - (values / unit).round()) <= play).all())
+
+    bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]
+    printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
+    printed.sort(key=lambda storage: -storage.spacing(values).sum())
+    if not len(values):
+        return fp32
+    return next(filter(fits, (bf16, fp16, *printed)), None) or _as_probabilities(values) or fp32
+
+
+def _as_probabilities(values: Floats) -> Storage | None:
+    """Logarithms of probabilities that were printed to a few decimals."""
+    for count in range(1, 7) if values.max() <= 0 else ():
+        units = np.exp(values) * 10**count
+        if (np.abs(units - np.maximum(units.round(), 1)) <= _ON_GRID).all():
+            name, unit = f"{plural(count, 'decimal')} of probability", 10.0**-count
+            return Storage(name, lambda x, unit=unit: unit / np.maximum(np.exp(-np.abs(x)), unit))  # type: ignore[misc]
+    return None
+
+
+def grid_of(values: Floats) -> float | None:
+    """The spacing of the 16-bit logits behind one step's values, if they show one.
+
+    Subtracting the normaliser hides the logits' size, but their differences stay multiples of it.
+    """
+    gaps = np.unique(values.max() - values)[1:] if len(values) else values
+    for power in range(1, -10, -1):
+        if len(gaps) and np.abs(gaps - np.round(gaps / 2.0**power) * 2.0**power).max() < _SAME_GAP:
+            return 2.0**power if gaps.max() > _REAL_GAP else None
+    return None
+
+
+def usual_grid(trace: Trace) -> float | None:
+    """The median of `grid_of`, if nearly every step has one."""
+    steps = [step for step in trace.steps() if len(step) > 1][:_SAMPLE_STEPS]
+    grids = [grid_of(np.array(list(step.values()))) for step in steps]
+    found = sorted(grid for grid in grids if grid)
+    return found[len(found) // 2] if found and len(found) >= _NEARLY_ALL * len(grids) else None
+
+
+def _sample(trace: Trace) -> Floats:
+    values: list[float] = []
+    for one in trace.parts():
+        if one.logits and one.tokens:
+            values += one.logits.read(0, 1)[0, :_SAMPLE].tolist()
+        values += [value for step in one.top or () for value in step.values()]
+        if len(values) >= _SAMPLE:
+            break
+    sample = np.array(values)
+    return sample[np.isfinite(sample)]

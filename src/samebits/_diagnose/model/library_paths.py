@@ -1,0 +1,166 @@
+"""Paths through transformers' own speculation and attention backends, and every check's paths.
+
+`generate` is held to the text by a logits processor, so that positions after a flip still count.
+Up to the first flip it makes just the calls that it would make when left free.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._core.errors import Unsupported
+from samebits._diagnose.judge.reference import attention
+from samebits._diagnose.model.checks import BATCH_SIZES, NGRAMS, PADDING
+from samebits._diagnose.model.store import RowStore
+from samebits._hf.batching import ALONE, Batching, padding_mask
+from samebits._hf.paths import DRAFTS, PATHS, Path, Row, Text, decode
+from samebits._hf.session import Watch, attention_windows, cache_argument
+
+
+def ngram(
+    model: Any,
+    texts: Sequence[Text],
+    watch: Watch | None = None,
+    batching: Batching = ALONE,
+    length: int = NGRAMS[-1],
+) -> Iterator[Row]:
+    options = {"prompt_lookup_num_tokens": DRAFTS, "max_matching_ngram_size": length}
+    for number, text in enumerate(texts):
+        yield from _generated(model, number, text, watch, batching.padding, None, options)
+
+
+def draft(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
+    assistant = _twin(
+        model,
+        num_assistant_tokens=DRAFTS,
+        num_assistant_tokens_schedule="constant",
+        assistant_confidence_threshold=0.0,
+    )
+    for number, text in enumerate(texts):
+        yield from _generated(model, number, text, watch, batching.padding, assistant, {})
+
+
+def backend(
+    model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
+) -> Iterator[Row]:
+    """Plain decoding with SDPA for a model that runs eager attention, and otherwise with eager."""
+    other = other_backend(model)
+    if not model._supports_sdpa:
+        raise Unsupported("the model has only eager attention")
+    with attention(model, other):
+        if model.config._attn_implementation != other:
+            raise Unsupported("the model cannot change its attention backend once loaded")
+        yield from (row._replace(shared=False) for row in decode(model, texts, watch, batching))
+
+
+def other_backend(model: Any) -> str:
+    return "sdpa" if model.config._attn_implementation == "eager" else "eager"
+
+
+def paths_of(check: str) -> list[Path]:
+    if check == "ngram":
+        return [partial(ngram, length=length) for length in NGRAMS]
+    return [{**PATHS, "draft": draft, "backend": backend}[check]]
+
+
+def batchings_of(check: str) -> list[Batching]:
+    """A check's further schedules: every batch size, with and without padding."""
+    sizes = BATCH_SIZES.get(check, BATCH_SIZES[None])
+    grid = [Batching(size, padding) for size in sizes for padding in (0, PADDING)]
+    return [batching for batching in grid if batching != ALONE]
+
+
+def batched_path(check: str, batching: Batching) -> Path:
+    return partial(decode if check == "batch" else paths_of(check)[-1], batching=batching)
+
+
+def _twin(model: Any, **settings: Any) -> Any:
+    """The same weights and hooks, without the checkpoint's penalties, sampling and stop tokens."""
+    from transformers import GenerationConfig
+
+    twin = copy.copy(model)
+    twin.generation_config = GenerationConfig(do_sample=False, use_cache=True, **settings)
+    return twin
+
+
+@contextmanager
+def _refusal_as_unsupported() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not str(error).startswith("Cannot `crop` a `DynamicSlidingWindowLayer`"):
+            raise
+        raise Unsupported(
+            "this transformers cannot roll back drafts past a sliding window"
+        ) from None
+
+
+def _generated(
+    model: Any,
+    number: int,
+    text: Text,
+    watch: Watch | None,
+    padding: int,
+    assistant: Any,
+    options: Any,
+) -> Iterator[Row]:
+    attention_windows(model)
+    target, cache_name = _twin(model), cache_argument(model)
+    padded = [text.prompt[0]] * padding + list(text.prompt)
+    whole, first = [*padded, *text.tokens], len(text.prompt) - 1
+    fed = range(0)  # the positions in the present call; those of padding are negative
+    right = 0  # how many of them hold the text's own tokens
+    shared: set[int] = set()
+    unlike_plain = padding > 0
+
+    def before(module: Any, _: Any, inputs: dict[str, Any]) -> None:
+        nonlocal fed, right, unlike_plain
+        ids, cache = inputs["input_ids"][0].tolist(), inputs.get(cache_name or "")
+        start = 0 if cache is None else int(cache.get_seq_length())
+        fed = range(start - padding, start - padding + len(ids))
+        pairs = zip(ids, whole[start:-1], strict=False)
+        right = [*(ours == theirs for ours, theirs in pairs), False].index(False)
+        if module is target:
+            unlike_plain |= len(ids) > (1 if start else len(text.prompt))
+        if watch is not None:
+            places = [(number, at) if 0 <= at < fed.start + right else None for at in fed]
+            watch([places] if module is target else [])
+
+    def after(module: Any, _: Any, output: Any) -> None:
+        for at, row in zip(fed[::-1], output.logits[0].unbind()[::-1], strict=False):
+            if first <= at < fed.start + right:
+                store[module is target, at - first] = row
+                if module is target and not unlike_plain:
+                    shared.add(at - first)
+
+    def hold_to_text(ids: Tensor, scores: Tensor) -> Tensor:
+        # Finite, because prompt lookup drops any draft that a processor rules out.
+        held = torch.zeros_like(scores)
+        held[:, whole[min(ids.shape[1], len(whole) - 1)]] = 1.0
+        return held
+
+    prompt = torch.tensor([padded], device=model.device)
+    with RowStore() as store:
+        with ExitStack() as hooks, _refusal_as_unsupported():
+            hooks.enter_context(
+                model.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+            )
+            hooks.enter_context(model.register_forward_hook(after))
+            target.generate(
+                prompt,
+                attention_mask=padding_mask(model, [padding], range(len(padded))),
+                max_new_tokens=len(text.tokens),
+                logits_processor=[hold_to_text],
+                assistant_model=assistant,
+                **options,
+            )
+        for step in range(len(text.tokens)):
+            drafted = store.get((False, step))
+            yield Row(number, step, store[True, step], step in shared, drafted)

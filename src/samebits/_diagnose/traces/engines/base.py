@@ -1,0 +1,221 @@
+"""What every engine's reader provides, and the shapes that several engines share."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Protocol, Self
+
+from msgspec import UNSET, Meta, Struct
+
+from samebits._core.errors import UsageError
+from samebits._diagnose.traces.request import Id, Stated
+from samebits._diagnose.traces.trace import (
+    SECOND_COPY,
+    UNDECODABLE,
+    UNLISTED,
+    Generation,
+    Step,
+    Token,
+)
+
+_SPELT_ID = re.compile(r"token_id:(\d{1,10})", re.ASCII)
+_SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2}|[ -~])+)")
+_DIFFERENT = "its token ids and its logprobs list different tokens"
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_Byte = Annotated[int, Meta(ge=0, le=255)]
+
+
+class EngineReply(Struct):
+    """One JSON object. Tokens or logprobs that no field takes are reported as unread."""
+
+    FORMAT: ClassVar[str]
+    STREAMS_HAVE_IDS: ClassVar[bool] = False
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        raise NotImplementedError
+
+    @property
+    def ended(self) -> bool:
+        return True
+
+    def extend(self, piece: Self) -> bool:
+        """Take in `piece`, if this is a stream and that is its next part."""
+        if streaming := not self.ended:
+            absorb(self, piece)
+        return streaming
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        raise NotImplementedError
+
+
+def text_in(message: Any) -> str:
+    """Of a chat message, reasoning first."""
+    if not isinstance(message, dict):
+        return ""
+    thought = next(filter(None, map(message.get, _REASONING_KEYS)), None)
+    return "".join(part for part in (thought, message.get("content")) if isinstance(part, str))
+
+
+def absorb(whole: Struct, piece: Struct) -> None:
+    """Add a piece of a stream. Lists grow, but what concerns the prompt may be sent again."""
+    for name in whole.__struct_fields__:
+        old, new = getattr(whole, name), getattr(piece, name)
+        if isinstance(old, Struct) and isinstance(new, Struct):
+            absorb(old, new)
+        elif isinstance(old, list) and isinstance(new, list):
+            old[0 if new and name.startswith(("prompt", "input")) else len(old) :] = new
+        elif new is not None and new is not UNSET:
+            setattr(whole, name, new)
+
+
+class ChatLogprob(Struct):
+    """A token in the shape of OpenAI's chat, which most servers have copied."""
+
+    id: Id | None = None  # llama.cpp
+    token_id: Id | None = None  # vLLM's token API
+    token: str | None = None
+    bytes: list[_Byte] | None = None
+    logprob: float | None = None
+    prob: float | None = None
+    top_logprobs: "list[ChatLogprob] | None" = None
+    top_probs: "list[ChatLogprob] | None" = None
+
+
+def from_entries(
+    entries: list[ChatLogprob], ids: list[int] | None, counted: int | None
+) -> Generation:
+    """`counted` is how many tokens the server says that it generated."""
+    tokens = [_entry_token(entry) for entry in entries]
+    top: list[Step] = []
+    spellings: dict[int, bytes] = {}
+    for token, entry in zip(tokens, entries, strict=True):
+        others, own = entry.top_logprobs or entry.top_probs or [], _entry_value(entry)
+        top.append(step_of(token, own, [(_entry_token(e), _entry_value(e)) for e in others]))
+        spellings |= {e.id: _text(e) for e in (entry, *others) if e.id is not None and _text(e)}
+    llamacpp = entries[0].id is not None
+    one = Generation(tokens, top, spellings=spellings, placeholders=llamacpp)
+    # llama.cpp lists no token that ends inside a character, and adds its bytes to the next.
+    merged = [not _text(entry).isascii() for entry in entries]
+    if ids and len(ids) != len(tokens):
+        return _with_gaps(one, ids, merged)
+    missing = (counted or 0) - len(tokens)
+    if missing > 0 and llamacpp and True in merged:
+        end = merged.index(True)
+        rest = {"steps after a gap": repr((tokens[end:], top[end:]))}
+        return replace(one, tokens=tokens[:end], top=top[:end], cut=True, unread=rest)
+    if counted and abs(missing) > 1:  # end-of-text is often counted and not listed
+        name = UNLISTED if missing > 0 else "tokens that the reply does not count"
+        one = replace(one, unread={name: str(missing)})
+    return with_ids(one, ids) if ids else one
+
+
+class IdLogprob(Protocol):
+    id: int
+    logprob: float | None
+
+
+def from_ids(chosen: Sequence[IdLogprob], rivals: list[Any] | None, name: str) -> Generation:
+    """From each step's own token and its list of rivals."""
+    top = [
+        step_of(own.id, value_of(own.logprob), [(r.id, value_of(r.logprob)) for r in rest or ()])
+        for own, rest in zip(chosen, one_each(rivals or None, chosen, name), strict=True)
+    ]
+    return Generation([own.id for own in chosen], top)
+
+
+def step_of(token: Token, own: float, listed: Sequence[tuple[Token, float]]) -> Step:
+    """The chosen token and its rivals. A text that stands twice is marked as naming no token."""
+    step: Step = {token: own}
+    for rival, value in listed:
+        if rival == token and (isinstance(token, int) or value == own or own == -math.inf):
+            step |= {token: value} if value == own else {token: value, SECOND_COPY: own}
+            continue
+        while isinstance(rival, bytes) and rival in step:
+            rival += UNDECODABLE
+        step[rival] = value
+    return step
+
+
+def with_ids(one: Generation, ids: list[int]) -> Generation:
+    top, spellings = [], dict(one.spellings)
+    steps = one.top or [{}] * len(ids)
+    for token, known, step in zip(
+        one.tokens, one_each(ids, one.tokens, "token_ids"), steps, strict=True
+    ):
+        if isinstance(token, bytes):
+            spellings[known] = token
+        elif token != known:
+            raise UsageError(_DIFFERENT)
+        top.append({known if key == token else key: value for key, value in step.items()})
+    return replace(one, tokens=list(ids), top=one.top and top, spellings=spellings)
+
+
+def _with_gaps(one: Generation, ids: list[int], merged: list[bool]) -> Generation:
+    top: list[Step] = []
+    doubted = []
+    for token, step, doubtful in zip(one.tokens, one.top or (), merged, strict=True):
+        try:
+            at = ids.index(token, len(top))  # type: ignore[arg-type]
+        except ValueError:
+            raise UsageError(_DIFFERENT) from None
+        top += [{} for _ in range(len(top), at)] + [{} if doubtful else step]
+        doubted += [step] * doubtful
+    top += [{} for _ in ids[len(top) :]]
+    unread = {"logprobs of characters that span tokens": repr(doubted)} if doubted else {}
+    return replace(one, tokens=list(ids), top=top, unread=unread)
+
+
+def scored_prompt(one: Generation) -> Generation | None:
+    """From a prompt's tokens and their logprobs. Nothing predicts the first."""
+    first, *rest = one.top or [{}]
+    given = any(value != -math.inf for value in first.values())
+    unread = {"the logprob of the prompt's first token": repr(first)} if given else {}
+    if not (unread or any(rest)):
+        return None
+    return replace(one, tokens=one.tokens[1:], top=rest, forced=True, unread=unread)
+
+
+def one_each(steps: list[Any] | None, tokens: Sequence[Any], name: str) -> list[Any]:
+    if steps is None:
+        return [None] * len(tokens)
+    if len(steps) != len(tokens):
+        raise UsageError(f"{name} has {len(steps):,} entries for {len(tokens):,} tokens")
+    return steps
+
+
+def token_of(text: str) -> Token:
+    if spelt := _SPELT_ID.fullmatch(text):
+        return int(spelt[1])
+    if spelt := _SPELT_BYTES.fullmatch(text):
+        return re.sub(rb"\\x([0-9a-f]{2})", lambda m: bytes([int(m[1], 16)]), spelt[1].encode())
+    return encoded(text)
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def value_of(logprob: float | None) -> float:
+    """JSON has no NaN or infinity, so servers write null."""
+    return -math.inf if logprob is None else logprob
+
+
+def _entry_token(entry: ChatLogprob) -> Token:
+    if (known := entry.token_id if entry.id is None else entry.id) is not None:
+        return known
+    if entry.token is None:
+        raise UsageError('a step of its logprobs has neither an "id" nor a "token"')
+    token = token_of(entry.token)
+    return token if isinstance(token, int) or not entry.bytes else bytes(entry.bytes)
+
+
+def _entry_value(entry: ChatLogprob) -> float:
+    if entry.prob is None:
+        return value_of(entry.logprob)
+    return -math.inf if entry.prob <= 0 else math.log(entry.prob)
+
+
+def _text(entry: ChatLogprob) -> bytes:
+    return bytes(entry.bytes) if entry.bytes else encoded(entry.token or "")

@@ -1,0 +1,178 @@
+"""OpenAI's completions and chat, with what vLLM, SGLang and llama.cpp add to them."""
+
+import re
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from msgspec import UNSET, Struct, UnsetType
+
+from samebits._core.errors import UsageError
+from samebits._core.files import is_token_ids
+from samebits._diagnose.traces.engines import base
+from samebits._diagnose.traces.engines.base import (
+    ChatLogprob,
+    EngineReply,
+    absorb,
+    one_each,
+    text_in,
+    token_of,
+    value_of,
+)
+from samebits._diagnose.traces.engines.native import ById, prompt_by_id
+from samebits._diagnose.traces.request import Id, Stated
+from samebits._diagnose.traces.trace import UNLISTED, Generation, Step
+
+_BROKEN_TEXT = re.compile("[\x80-\x9f\ufffd]")  # left by tokens that are parts of characters
+
+
+class _Logprobs(Struct):
+    content: list[ChatLogprob] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+    text_offset: Any = None
+
+
+class _Choice(Struct):
+    index: int = 0
+    logprobs: _Logprobs | None = None
+    token_ids: list[Id] | None = None
+    response_token_ids: list[Id] | None = None  # SGLang's chat
+    prompt_token_ids: list[Id] | None = None
+    prompt_logprobs: ById | None = None
+    message: Any = None
+    delta: Any = None
+    finish_reason: str | dict[str, Any] | UnsetType | None = UNSET  # null while streaming
+    text: Any = None
+    # Not in the reply: the text of each piece, and of those that list no tokens.
+    pieces: list[str] = []
+    bare_pieces: list[str] = []
+
+    def __post_init__(self) -> None:
+        self.pieces = [text_in(self.message or self.delta or {"content": self.text})]
+        listed = self.logprobs or self.token_ids or self.response_token_ids
+        self.bare_pieces = [] if listed or not self.delta else list(filter(None, self.pieces))
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class OpenAiReply(EngineReply):
+    FORMAT: ClassVar[str] = "OpenAI-style reply"
+    STREAMS_HAVE_IDS: ClassVar[bool] = True
+
+    choices: list[_Choice]
+    usage: _Usage | None = None
+    prompt_logprobs: ById | None = None
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return "choices" in value
+
+    @property
+    def ended(self) -> bool:
+        return all(choice.finish_reason not in (None, "abort") for choice in self.choices)
+
+    def extend(self, piece: Self) -> bool:
+        earlier = {choice.index: choice for choice in self.choices}
+        streaming = any(
+            c.delta is not None or (c.finish_reason is None and c.message is None)
+            for c in self.choices
+        )
+        new = [c for c in piece.choices if c.logprobs or c.token_ids or c.delta != {}]
+        ended = any(c.index in earlier and earlier[c.index].finish_reason for c in new)
+        if piece.choices and (ended or not streaming):
+            return False
+        for choice in piece.choices:
+            if earlier.setdefault(choice.index, choice) is not choice:
+                absorb(earlier[choice.index], choice)
+        self.choices, self.usage = list(earlier.values()), piece.usage or self.usage
+        self.prompt_logprobs = self.prompt_logprobs or piece.prompt_logprobs
+        return True
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        found, count = [], len(self.choices)
+        for number, choice in enumerate(sorted(self.choices, key=lambda choice: choice.index)):
+            chat = choice.message is not None or choice.delta is not None
+            # With several choices, usage adds up their tokens, and in completions their prompts.
+            usage = self.usage or _Usage()
+            usage = usage if count == 1 else _Usage(usage.prompt_tokens if chat else None)
+            prompt = choice.prompt_token_ids or stated.prompt(number, count)
+            one = _generation(choice, prompt, usage)
+            if scored := prompt_by_id(choice.prompt_logprobs or self.prompt_logprobs, prompt):
+                one = _with_scores(one, scored)
+            if choice.bare_pieces:
+                one = replace(one, unread=one.unread | {UNLISTED: repr(choice.bare_pieces)})
+            prompt, one = prompt or one.prompt, replace(one, text=tuple(choice.pieces))
+            found.append(replace(one, prompt=prompt, prompt_length=usage.prompt_tokens, chat=chat))
+        return found
+
+
+def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
+    logprobs, ids = choice.logprobs or _Logprobs(), choice.response_token_ids or choice.token_ids
+    if logprobs.content:
+        return base.from_entries(logprobs.content, ids, usage.completion_tokens)
+    if logprobs.tokens:
+        return _completion(logprobs, ids, prompt if is_token_ids(prompt) else None, usage)
+    if ids is None and not choice.prompt_logprobs:
+        raise UsageError("the reply has text but no tokens. Ask the server for logprobs")
+    return Generation(list(ids or ()))
+
+
+def _completion(
+    logprobs: _Logprobs, ids: list[int] | None, prompt: list[int] | None, usage: _Usage
+) -> Generation:
+    tokens = [token_of(text) for text in logprobs.tokens or ()]
+    chosen = one_each(logprobs.token_logprobs or None, tokens, "token_logprobs")
+    others = one_each(logprobs.top_logprobs or None, tokens, "top_logprobs")
+    top: list[Step] = []
+    for token, own, step in zip(tokens, chosen, others, strict=True):
+        listed = [(token_of(text), value_of(value)) for text, value in (step or {}).items()]
+        given = bool(logprobs.token_logprobs)
+        top.append(base.step_of(token, value_of(own), listed) if given else dict(listed))
+    length = len(prompt) if prompt else usage.prompt_tokens
+    if prompt and ids and len(ids) == len(tokens) and ids[:length] == prompt and chosen[0] is None:
+        ids = ids[length:]
+    generated = usage.completion_tokens if ids is None else len(ids)
+    echoes = chosen[0] is None and any(value is not None for value in chosen)
+    adds_up = length and generated and length + generated == len(tokens)
+    if generated == len(tokens) or not (echoes or adds_up):
+        one = Generation(tokens, top)
+        return one if ids is None else base.with_ids(one, ids)
+
+    unread = {}
+    if length == len(tokens):  # with max_tokens 0, vLLM still lists a token that it sampled
+        unread, ids = {"token_ids": repr(ids)} if ids else {}, None
+    elif generated is not None and generated < len(tokens):
+        length = len(tokens) - generated
+    elif length is None:
+        raise UsageError(
+            'its first logprob is null, from a NaN or an "echo", and no "usage" tells which'
+        )
+    echo = Generation(tokens[:length], top[:length])
+    if prompt and len(prompt) == length:
+        echo = base.with_ids(echo, prompt)
+    text = b"".join(t or b"\x80" for t in echo.tokens if isinstance(t, bytes))
+    spelt: Any = text.decode(errors="replace") or echo.tokens
+    one = Generation(
+        tokens[length:],
+        top[length:],
+        prompt=None if text and _BROKEN_TEXT.search(spelt) else spelt,
+        scored_prompt=base.scored_prompt(echo),
+        unread=unread,
+    )
+    return one if ids is None else base.with_ids(one, ids)
+
+
+def _with_scores(one: Generation, scored: Generation) -> Generation:
+    """With "echo", vLLM sends the prompt's logprobs twice. The second copy has ids."""
+
+    def own(part: Generation) -> list[float | None]:
+        return [step.get(t) for t, step in zip(part.tokens, part.top or (), strict=True)]
+
+    unread = one.unread
+    if one.scored_prompt and own(one.scored_prompt) != own(scored):
+        unread = unread | {"echoed logprobs": repr(one.scored_prompt.top)}
+    return replace(one, scored_prompt=scored, unread=unread)

@@ -1,0 +1,89 @@
+"""What a trace says of a request: its prompt and its sampling, under each engine's names."""
+
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+from msgspec import Meta, convert
+
+from samebits._core.errors import UsageError
+from samebits._core.files import is_chat, is_token_ids
+from samebits._diagnose.traces.trace import ABSURD, Sampling
+from samebits._hf.prompts import Prompt
+
+Id = Annotated[int, Meta(ge=0, le=2**31)]
+
+REPEAT_LAST_N = 64  # llama.cpp's and Ollama's default
+PROMPT_KEYS = ("prompt_token_ids", "input_ids", "prompt", "messages")
+SETTINGS_KEYS = ("sampling_params", "parameters", "options", "generation_settings")
+
+_REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
+_SAMPLING_KEYS = [field.name for field in fields(Sampling) if field.name != "steered_by"]
+_STEERING_KEYS = """
+    logit_bias response_format format grammar json_schema regex ebnf structured_outputs guided_json
+    guided_regex guided_choice guided_grammar allowed_token_ids bad_words
+""".split()  # noqa: SIM905
+_Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
+
+
+@dataclass(frozen=True)
+class Stated:
+    prompts: list[Prompt]  # one request may hold several
+    sampling: Sampling
+    text: Prompt | None  # the request's one prompt, unless that is ids
+
+    def prompt(self, choice: int = 0, choices: int = 1) -> Prompt | None:
+        """The choices of each prompt come together, in the prompts' order."""
+        if not self.prompts or choices % len(self.prompts):
+            return None
+        return self.prompts[choice * len(self.prompts) // choices]
+
+
+def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
+    """A reply has the last word, since it says what the server did, but ids say more than text."""
+    given = [(key, side.get(key)) for key in PROMPT_KEYS for side in (reply, request)]
+    given += [(key, request.get(key)) for key in _REQUEST_PROMPT_KEYS]
+    given.sort(key=lambda item: item[0] not in PROMPT_KEYS[:2] and not is_token_ids(item[1]))
+    key, prompt = next(((key, value) for key, value in given if value), ("", None))
+    # OpenAI's Responses and Ollama take the system message apart from the others.
+    system = request.get("instructions" if key == "input" else "system")
+    if isinstance(system, str) and (isinstance(prompt, str) or is_chat(prompt)):
+        turns = prompt if is_chat(prompt) else [{"role": "user", "content": prompt}]
+        prompt = [{"role": "system", "content": system}, *turns]  # type: ignore[misc]
+    asked = (request.get(key) for key in (*PROMPT_KEYS, *_REQUEST_PROMPT_KEYS))
+    text = next((value for value in asked if isinstance(value, str) or is_chat(value)), None)
+    return Stated(_prompts(key, prompt), _sampling(request, reply), text)
+
+
+def _prompts(key: str, value: Any) -> list[Prompt]:
+    def is_one(item: Any) -> bool:
+        return isinstance(item, str) or is_token_ids(item) or is_chat(item)
+
+    if value is None or is_one(value):
+        return [value] if value else []
+    if isinstance(value, list) and all(map(is_one, value)):
+        return value
+    if key in _REQUEST_PROMPT_KEYS:
+        return []
+    raise UsageError(f"{key} must be text, token ids or chat messages, not {value!r:.40}")
+
+
+def _sampling(*holders: dict[str, Any]) -> Sampling:
+    found: dict[str, Any] = {}
+    for holder in holders:
+        for settings in (holder, *(holder.get(key) for key in SETTINGS_KEYS)):
+            if isinstance(settings, dict):
+                found |= {key: value for key, value in settings.items() if value is not None}
+    if "repeat_penalty" in found:
+        found.setdefault("repetition_penalty", found["repeat_penalty"])
+        found.setdefault("repeat_last_n", REPEAT_LAST_N)
+    stated: dict[str, Any] = {}
+    for key in (key for key in _SAMPLING_KEYS if key in found):
+        try:
+            value = convert(found[key], _Setting)
+        except ValueError:
+            if key == "top_k":  # SGLang's "all" is 2**30
+                continue
+            raise UsageError(f"{key} must be a finite number, not {found[key]!r:.40}") from None
+        stated[key] = int(value) if key in ("top_k", "repeat_last_n") else value
+    steering = (key for key in _STEERING_KEYS if found.get(key) and found[key] != {"type": "text"})
+    return Sampling(**stated, steered_by=tuple((key, repr(found[key])) for key in steering))

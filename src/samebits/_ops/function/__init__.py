@@ -1,5 +1,0 @@
-"""function: any function of example arguments, some of which have a batch axis."""
-
-from samebits._ops.function.op import FunctionOp
-
-__all__ = ["FunctionOp"]

@@ -1,0 +1,1 @@
+"""Every sentence and page: the terminal, Markdown, exports and the dashboard."""

@@ -1,0 +1,1 @@
+"""What `diagnose`, `calibrate` and `probe` found, in words."""

@@ -1,0 +1,1 @@
+"""What `explain` found, in words and as a page."""

@@ -1,0 +1,235 @@
+"""An order in words. A pattern is named only if building it gives the very same tree."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+from samebits._bench.explain.arithmetic import Arithmetic
+from samebits._bench.explain.findings import Tree, runs, subtree_sizes
+from samebits._core.text import listing
+
+_LEVELS = 3  # of parts within parts
+_SPELT_OUT = 16  # terms in a tree that may be written as a formula
+_RUNS = 3  # of like parts, in a cut that is worth telling
+_Steps = Iterable[tuple[int, ...]]
+
+
+def sentence(arithmetic: Arithmetic) -> str:
+    tree = arithmetic.tree
+    if not tree:
+        return "a single product, with nothing to add"
+    shape = _describe(tree, _LEVELS) or f"an irregular tree, {_depth(tree)} additions deep"
+    return f"{shape}; {', '.join(_roundings(arithmetic))}"
+
+
+def _roundings(found: Arithmetic) -> Iterator[str]:
+    sizes = subtree_sizes(found.tree)
+    counts = Counter(found.formats or ["fp32"]).most_common()
+    yield f"in {counts[0][0]}"
+    for name, count in counts[1:]:
+        least = min(sum(n) for n, kept in zip(sizes, found.formats, strict=False) if kept == name)
+        yield f"but in {name} for {count:,} of the partial sums (from {least:,} terms)"
+    if found.narrowing:
+        yield f"operands {found.narrowing}"
+    terms = _count(found.tree)
+    exact = terms - len(found.rounded)
+    if found.alignment:
+        yield f"each group aligned to {found.alignment} fraction bits and truncated"
+    elif not exact:
+        yield f"products rounded to {found.dtype} first"
+    elif exact < sum(1 in operands for operands in sizes):  # an addition fuses one product at most
+        yield f"by FMA for {exact:,} of the {terms:,} products"
+    elif counts[0][0] == found.dtype and not found.narrowing:
+        yield "by FMA"
+
+
+@lru_cache(maxsize=256)
+def _describe(tree: Tree, levels: int) -> str | None:
+    """The shortest account of `tree`."""
+    if names := _patterns(tree):
+        return names[0]
+    accounts = [_formula(tree)] if _count(tree) <= _SPELT_OUT else []
+    if chain := _as_chain(tree):
+        return min([*accounts, chain], key=len)
+    if levels:
+        cuts = (_as_parts(tree, limit, levels - 1) for limit in _part_limits(tree))
+        accounts += filter(None, [*cuts, _with_tail(tree, levels - 1)])
+    # Plain parts that are added in some nested way read better than nested parts.
+    return min(accounts, key=lambda x: len(x) + 20 * x.count("each ["), default=None)
+
+
+def _patterns(tree: Tree) -> list[str]:
+    """Every plain name that fits. Several do for a very small tree."""
+    n, widest = _count(tree), max(map(len, tree), default=2)
+    built = {
+        "left to right": ((0, k) for k in range(1, n)),
+        "right to left": ((k - 1, k) for k in range(n - 1, 0, -1)),
+        "pairwise": _neighbours(n),
+        "pairwise, splitting at the middle": _halves(0, n, 0),
+        "pairwise, splitting just past the middle": _halves(0, n, 1),
+        "pairwise, folding in half": _folds(n, padded=True),
+        "pairwise, folding in half with the odd one kept": _folds(n, padded=False),
+    }
+    if widest > 2:
+        built = {"one fused group": iter([tuple(range(n))])}
+    for size in (widest, 4, 8, 16, 32) if widest > 2 or n <= 2 else ():
+        groups = [(0, *range(k or 1, min(k + size, n))) for k in range(0, n, size)]
+        built[f"fused groups of {size}, left to right"] = (x for x in groups if n > 1)
+    return [name for name, steps in built.items() if _in_order(steps) == tree]
+
+
+def _neighbours(n: int) -> _Steps:
+    for step in (2**bit for bit in range(n.bit_length())):
+        yield from ((k, k + step) for k in range(0, n - step, 2 * step))
+
+
+def _halves(start: int, stop: int, up: int) -> _Steps:
+    if stop - start > 1:
+        middle = (start + stop + up) // 2
+        yield from (*_halves(start, middle, up), *_halves(middle, stop, up), (start, middle))
+
+
+def _folds(n: int, padded: bool) -> _Steps:
+    """Term i meets term i + n/2, as in a warp's shuffles."""
+    slots = list(range(n))
+    while len(slots) > 1:
+        half = 2 ** (len(slots) - 1).bit_length() // 2 if padded else len(slots) // 2
+        yield from zip(slots[:half], slots[half:], strict=False)
+        slots = slots[:half] + slots[2 * half :]
+
+
+def _part_limits(tree: Tree) -> list[int]:
+    """Sizes that the largest part may have: wherever two sums of like size meet, and at the top."""
+    largest = [sorted(sizes)[-2:] for sizes in subtree_sizes(tree)]
+    limits = {size for low, high in largest for size in (low, high if high < 2 * low else low)}
+    return sorted({*limits, largest[-1][1]} - {1})
+
+
+def _as_parts(tree: Tree, limit: int, levels: int) -> str | None:
+    """As the largest subtrees of at most `limit` terms, and the tree that adds those."""
+    members = {k: [k] for k in range(_count(tree))}
+    inner: dict[int, list[tuple[int, ...]]] = {k: [] for k in members}
+    top = []
+    for slots, sizes in zip(tree, subtree_sizes(tree), strict=True):
+        if sum(sizes) > limit:
+            top.append(slots)
+            continue
+        for slot in slots[1:]:
+            members[slots[0]] += members.pop(slot)
+            inner[slots[0]] += inner.pop(slot)
+        inner[slots[0]].append(slots)
+    parts = [sorted(part) for part in members.values()]
+    layout = _as_blocks(parts) or _as_lanes(parts)
+    each = layout and _each([_renumbered(inner[part[0]], part) for part in parts], levels)
+    added = each and _describe(_renumbered(top, list(members)), levels)
+    if not added:
+        return None
+    return f"{layout}, {each}, added {'together' if len(parts) == 2 else _nested(added)}"
+
+
+def _as_blocks(parts: list[list[int]]) -> str | None:
+    if any(part[-1] - part[0] >= len(part) for part in parts):
+        return None
+    lengths = [len(part) for part in parts]
+    alike = [(length, len(list(run))) for length, run in groupby(lengths)]
+    if lengths.count(1) > 1:
+        return None
+    if len(alike) > _RUNS:  # as when edges fall at multiples of K / parts
+        low, high = min(lengths), max(lengths)
+        return f"{len(parts)} parts of {low} or {high}" if high == low + 1 else None
+    if len(alike) == 1:
+        return f"{len(parts)} parts of {lengths[0]}"
+    if len(parts) == 2:
+        return f"2 parts of {lengths[0]} and {lengths[1]}"
+    if alike[0][1] == len(parts) - 1:
+        return f"{len(parts)} parts of {lengths[0]} (the last has {lengths[-1]})"
+    return f"{len(parts)} parts ({', then '.join(f'{n} of {length}' for length, n in alike)})"
+
+
+def _as_lanes(parts: list[list[int]]) -> str | None:
+    """Loops that are peeled for alignment give their odd terms, at either end, to one lane."""
+    lanes, terms = len(parts), sum(map(len, parts))
+    start, end = runs(parts[1])[0]
+    width, stop = end + 1 - start, max(part[-1] for part in parts[1:]) + 1
+    lane_of = {k: lane for lane, part in enumerate(parts) for k in part}
+    if min(len(parts[1]) - 2 * width, 2 * (stop - start + width) - terms) < 0 or any(
+        lane_of[k] != ((k - start) // width + 1) % lanes for k in range(start, stop)
+    ):
+        return None
+    rule = f"k mod {lanes}" if width == 1 else f"taking {width} terms in turn"
+    ends = [f"the first {start} terms"] * (start != width)
+    ends += [f"the last {terms - stop} terms"] * (
+        terms - stop > width * (lane_of[stop - 1] == lanes - 1)
+    )
+    return f"{lanes} lanes ({rule}{f'; one takes {listing(ends)}' if ends else ''})"
+
+
+def _each(trees: list[Tree], levels: int) -> str | None:
+    names = [_patterns(tree) for tree in dict.fromkeys(trees)]
+    if shared := [name for name in names[0] if all(name in each for each in names)]:
+        return f"each {_nested(shared[0])}"
+    accounts = [_describe(tree, levels) if tree else "alone" for tree in trees]
+    alike = [(account, len(list(run))) for account, run in groupby(accounts)]
+    if len(alike) > _RUNS or None in accounts:
+        return None
+    if len(alike) == 1:
+        return f"each {_nested(str(accounts[0]))}"
+    places = ["first", *["next"] * (len(alike) - 2), "last"]
+    return listing(
+        f"the {place}{f' {count}' * (count > 1)} {_nested(str(account))}"
+        for place, (account, count) in zip(places, alike, strict=True)
+    )
+
+
+def _with_tail(tree: Tree, levels: int) -> str | None:
+    body = len(tree)  # additions, and so one less than the terms that they hold
+    while tree[body - 1] == (0, body) and body > 1:
+        body -= 1
+    tail = len(tree) - body
+    if tail and (account := _describe(tree[:body], levels)):
+        rest = "the last one" if tail == 1 else f"the last {tail} one at a time"
+        return f"the first {body + 1} terms {_nested(account)}, then {rest}"
+    return None
+
+
+def _as_chain(tree: Tree) -> str | None:
+    if any(sorted(sizes) != [1, step] for step, sizes in enumerate(subtree_sizes(tree), 1)):
+        return None
+    order = dict.fromkeys(slot for slots in tree[:7] for slot in slots)
+    return f"one at a time, in the order {', '.join(map(str, order))}, …"
+
+
+def _formula(tree: Tree) -> str:
+    sums: dict[int, str] = {}
+    for slots in tree:
+        sums[slots[0]] = f"({'+'.join(sums.get(slot, str(slot)) for slot in slots)})"
+    return f"as {sums[0][1:-1]}"
+
+
+def _nested(account: str) -> str:
+    return f"[{account}]" if ", " in account and not account.startswith("pairwise") else account
+
+
+def _count(tree: Tree) -> int:
+    return 1 + sum(len(slots) - 1 for slots in tree)
+
+
+def _depth(tree: Tree) -> int:
+    depths: dict[int, int] = {}
+    for slots in tree:
+        depths[slots[0]] = 1 + max(depths.get(slot, 0) for slot in slots)
+    return depths[0]
+
+
+def _renumbered(steps: _Steps, names: Sequence[int]) -> Tree:
+    number = {name: place for place, name in enumerate(names)}
+    return _in_order(tuple(number[slot] for slot in slots) for slots in steps)
+
+
+def _in_order(steps: _Steps) -> Tree:
+    """Smaller sums first, as `recover_tree` gives them, so that equal trees compare equal."""
+    tree = tuple(steps)
+    return tuple(
+        slots for _, slots in sorted(zip(map(sum, subtree_sizes(tree)), tree, strict=True))
+    )

@@ -1,0 +1,1 @@
+"""The review of a run against its baseline, in words."""

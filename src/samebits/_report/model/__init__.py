@@ -1,0 +1,1 @@
+"""What `model` and `locate` found, in words and as a page."""

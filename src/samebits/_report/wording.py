@@ -1,0 +1,76 @@
+"""Figures and findings in words, shared by everything that reports a record."""
+
+from collections.abc import Iterable
+
+from samebits._core.records.record import CheckResult, Record, Speculation, trial_counts
+from samebits._core.text import figure, listing, plural
+
+
+def heading(record: Record) -> str:
+    env = record.env
+    if env.device_type == "server":
+        return env.device_name
+    where = f"{plural(env.threads, 'thread')}" if env.device_type == "cpu" else f"CUDA {env.cuda}"
+    emulated = f"An emulated {record.emulated}, not a GPU: " if record.emulated else ""
+    return f"{emulated}{env.device_name}, {where}, torch {env.torch}"
+
+
+def accuracy_problem(record: Record) -> str:
+    assert record.accuracy is not None
+    details = record.accuracy
+    if record.error is None:
+        finding = f"{plural(details.nonfinite, 'output')} not finite"
+    elif details.gain is not None and record.error <= details.bound:
+        finding = f"its outputs are {details.gain:.3g} times the exact ones, on average"
+    elif record.op == "function":
+        finding = (
+            f"error {record.error:.2g} against its reference, over the bound of {details.bound:.2g}"
+        )
+    else:
+        finding = (
+            f"error {record.error:.2g} against fp64, over the bound of {details.bound:.2g} "
+            f"(plain torch in {details.precision}: {details.torch_error:.2g})"
+        )
+    return f"wrong answer: {finding} [schedule {details.worst}]"
+
+
+def left_out(results: Iterable[CheckResult]) -> str | None:
+    """What one check's verdict, or several's, does not cover: "144 of 146 trials declined"."""
+    results = list(results)
+    counts = [trial_counts(result) for result in results]
+    planned, declined, cut = (sum(count[i] for count in counts) for i in range(3))
+    memory = sum(result.cut_for_memory for result in results)
+    lost = {"declined": declined, "cut for time": cut - memory, "cut for memory": memory}
+    if causes := [(count, cause) for cause, count in lost.items() if count]:
+        (count, cause), *rest = causes
+        first = f"{count:,} of {planned:,} trials {cause}"
+        return listing([first, *(f"{count:,} {cause}" for count, cause in rest)])
+    return None
+
+
+def record_left_out(record: Record) -> str | None:
+    """The same by check: "batch: 144 of 146 trials declined; layout: 8 of 90 trials declined"."""
+    notes = ((name, left_out([result])) for name, result in record.checks.items())
+    return "; ".join(f"{name}: {note}" for name, note in notes if note) or None
+
+
+def witness_lines(check: str, result: CheckResult) -> list[str]:
+    """The finding, then the command that replays it."""
+    assert result.witness is not None
+    command = result.witness.command or (
+        "(for a replay command, define the kernel in a module, or name the function in a suite)"
+    )
+    return [f"{check} differs: {result.witness.text}", f"  {command}"]
+
+
+def speculation_sentence(found: Speculation) -> str:
+    if found.identical_rows == found.rows and not found.max_ratio_error:
+        return f"all {found.rows} verified rows match plain decoding, and p/q is exactly 1"
+    margins = ", ".join(figure(flip.margin) for flip in found.flips)
+    return (
+        f"{found.identical_rows} of {found.rows} verified rows match plain decoding; "
+        f"{plural(len(found.flips), 'synthetic flip')}"
+        f"{f' (top-2 margins {margins})' if margins else ''}, {plural(found.ties, 'tie')}; "
+        f"p/q strays from 1 by up to {figure(found.max_ratio_error)}, which loses "
+        f"{figure(100 * found.acceptance_lost)}% of acceptance"
+    )

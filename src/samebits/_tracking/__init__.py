@@ -1,1 +1,0 @@
-"""The gate, the dashboard and exports. They read records, and import no torch."""

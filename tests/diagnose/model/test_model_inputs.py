@@ -1,0 +1,127 @@
+"""Bad models and prompt files: one message, exit 2, and nothing written."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from model_commands import commands  # noqa: F401
+
+from samebits import invariant
+from samebits._core.errors import UsageError
+from samebits._hf.prompts import read_prompts
+from tiny_models import tiny_model
+
+# ruff: noqa: F811
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", "\ufeffOne, two\r\n\r\n  \r\n{braces} too\r\n", ["One, two", "{braces} too"]),
+        ("a.txt", "42\n[1, 2]", ["42", "[1, 2]"]),
+        ("a.txt", '{"prompt": "a\\nb"}\n\n{"text": "é"}', ["a\nb", "é"]),
+        ("a.jsonl", '\ufeff"a"\r\n{"id": 1, "prompt_token_ids": [0, 2]}\r\n', ["a", [0, 2]]),
+        ("a.json", json.dumps([{"prompt": "a"}, {"messages": CHAT}], indent=2), ["a", CHAT]),
+        ("a.JSON", '["a", "b"]', ["a", "b"]),
+    ],
+)
+def test_prompt_files_as_people_save_them(tmp_path, name, content, expected):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_prompts(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "holds no prompts"),
+        (b" \r\n\n", "holds no prompts"),
+        (b'{"prompt": "a"}\n{"prompt": "b"', "line 2: not valid JSON"),
+        (b'{"prompt": "a"}\n\n{"question": "b"}', 'line 3: expected "prompt"'),
+        (b'{"prompt": ""}', "line 1: the prompt is empty"),
+        (b'{"prompt": [1.5]}', "list of integers"),
+        ("hello".encode("utf-16"), "not UTF-8"),
+        ("hello".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_bad_prompt_files(tmp_path, content, message):
+    (tmp_path / "prompts").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        read_prompts(tmp_path / "prompts")
+
+
+def refused(commands, *words):
+    status, text = commands.run(*words)
+    assert status == 2
+    assert not (commands.folder / "samebits-results").exists()
+    return text
+
+
+@pytest.mark.parametrize("command", ["model", "locate"])
+def test_bad_models_and_options(commands, command):
+    assert "no such folder" in refused(commands, command, "./absent")
+    assert "has no config.json" in refused(commands, command, commands.folder)
+    assert "is a file" in refused(commands, command, commands.prompts)
+    transformers.BertConfig().save_pretrained("bert")
+    assert "encoder-only" in refused(commands, command, "bert")
+    transformers.T5Config().save_pretrained("t5")
+    assert "encoder-decoder" in refused(commands, command, "t5")
+    transformers.LlamaConfig(num_hidden_layers=1).save_pretrained("bare")
+    assert "cannot load the weights" in refused(commands, command, "bare")
+
+    path = commands.save("llama")
+    assert "Did you mean 'chain'" in refused(commands, command, path, "--check", "chian")
+    assert "cannot run in fp8" in refused(commands, command, path, "--dtype", "fp8")
+    assert "--tokens" in refused(commands, command, path, "--tokens", 0)
+    for content, message in [("[5, 211]", "token id 211"), ('"text"', "has no tokenizer")]:
+        commands.prompts.write_text(content)
+        assert message in refused(commands, command, path, "--prompts", commands.prompts)
+
+
+def test_a_checkpoint_without_a_head_is_refused(commands):
+    transformers.AutoModel.from_pretrained(commands.save("llama")).save_pretrained("trunk")
+    assert "lacks lm_head.weight" in refused(commands, "model", "trunk")
+
+
+def test_a_missing_extra_is_named(commands, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert '".[models]"' in refused(commands, "model", "anything")
+
+
+@pytest.mark.parametrize("version", ["4.57.6", "5.2.0", "5.12.1"])
+def test_an_old_transformers_is_refused(commands, monkeypatch, version):
+    model = tiny_model("llama")
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
+    with pytest.raises(ValueError, match=f"{version} is installed"), invariant(model):
+        pass
+    bound = re.search(
+        r'"transformers>=.*?"', (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    )
+    assert f"{version} is installed. Run pip install --upgrade {bound[0]}" in refused(
+        commands, "model", "anything"
+    )
+
+
+def test_remote_code_runs_only_when_asked(commands, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", "modules")
+    monkeypatch.syspath_prepend(commands.folder / "modules")
+    path, marker = commands.save("llama"), commands.folder / "ran"
+    (path / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"open({str(marker)!r}, 'w').close()\n"
+        "class Config(LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
+    assert "--trust-remote-code" in refused(commands, "model", path)
+    assert not marker.exists()
+    assert commands.model(path, "--trust-remote-code", "--check", "cache")[0] == 0
+    assert marker.exists()

@@ -1,0 +1,55 @@
+"""What a probe leaves for the other commands."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from probing import WORK, probe, probe_url
+
+from command_line import samebits
+from stand_in_server import StandIn, by_batch, by_prefix
+
+
+def test_the_gate_and_the_dashboard_track_a_server():
+    with StandIn(owner="vllm", seconds=WORK) as server:
+        nights = [probe_url(server.url, out=f"nights/{n}.jsonl").record for n in (1, 2)]
+        server.flaws = (by_batch,)
+        probe_url(server.url, out="nights/3.jsonl")
+    assert nights[0].case == "server/vllm/served/tiny,prompts=2,tokens=4,concurrency=4"
+    assert nights[0].machine == server.url.removeprefix("http://")
+    assert nights[0].input_digest == nights[1].input_digest
+    assert nights[0].output_digest == nights[1].output_digest is not None
+    assert samebits("compare", "nights/1.jsonl", "nights/2.jsonl").status == 0
+    worse = samebits("compare", "nights/2.jsonl", "nights/3.jsonl")
+    assert worse.status == 1
+    assert "batch went from same to differs" in worse.words
+    assert samebits("report", *Path("nights").glob("*.jsonl"), "--out", "site").status == 0
+    assert "among others" in samebits("show", "nights/3.jsonl").words
+
+
+def test_diagnose_compares_two_servers_by_their_traces():
+    first, twin, other = probe(), probe(), probe(flaws=(lambda call: 2.0**-12,))
+    assert first.record.output_digest == twin.record.output_digest != other.record.output_digest
+    same = samebits("diagnose", first.trace("alone"), twin.trace("batch"), "--json")
+    assert same.json["verdict"] == "identical"
+    moved = samebits("diagnose", first.trace("alone"), other.trace("alone"), "--json")
+    assert moved.json["verdict"] != "identical"
+
+
+def test_the_suggested_traces_hold_the_difference():
+    found = probe(flaws=(by_prefix,))
+    assert f"diagnose {found.trace('cold')} {found.trace('cached')}" in found.ran.out
+    judged = samebits("diagnose", found.trace("cold"), found.trace("cached"), "--json")
+    assert judged.json["verdict"] != "identical"
+
+
+def test_a_probe_imports_neither_torch_nor_transformers():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with StandIn() as server:
+        command = [sys.executable, "-X", "importtime", "-m", "samebits", "probe", server.url]
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+    assert "httpx" in imported
+    assert not imported & {"torch", "transformers"}
+    assert len(list(Path("samebits-results").glob("*.jsonl"))) == 1

@@ -1,0 +1,109 @@
+"""Tiny random models of many architectures. Widths are odd on purpose: tails expose order."""
+
+from contextlib import suppress
+
+import torch
+import transformers
+
+from samebits._core.bits import same_bits
+from samebits._core.errors import Unsupported
+from samebits._diagnose.model.checks import CHECKS
+from samebits._diagnose.model.library_paths import paths_of
+from samebits._hf.paths import Text, decode
+
+VOCABULARY = 211
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.15,
+}
+_PLAIN = {"intermediate_size": 109, "max_position_embeddings": 256}
+_GROUPED = _PLAIN | {"num_key_value_heads": 2, "head_dim": 18}
+_MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+
+ARCHITECTURES = {
+    "llama": _GROUPED,
+    "qwen2": _GROUPED | _MIXED | {"use_sliding_window": True},
+    "qwen3": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": 6},
+    "gemma": _GROUPED,
+    "gemma2": _GROUPED | _MIXED | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": _GROUPED | _MIXED,
+    "gpt2": {"n_positions": 256, "n_inner": 109},
+    "gpt_neox": _PLAIN | {"hidden_size": 96},
+    "phi": _PLAIN | {"hidden_size": 80},
+    "phi3": _PLAIN | {"num_key_value_heads": 2},
+    "olmo2": _PLAIN,
+    "opt": {"ffn_dim": 109, "word_embed_proj_dim": 72, "init_std": 0.15},
+    "gptj": {"rotary_dim": 8, "n_positions": 256},
+    "falcon": {},
+    "bloom": {},
+    "mixtral": _GROUPED | {"num_local_experts": 4, "intermediate_size": 104},
+    "mamba": {"state_size": 8},
+}
+
+
+def tiny_model(kind, dtype=torch.float32, device="cpu", attention=None, **changes):
+    settings = _COMMON | ARCHITECTURES.get(kind, {}) | changes
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    if "attn_logit_softcapping" in settings:
+        attention = "eager"
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=dtype, attn_implementation=attention
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide mistakes
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.to(device).eval()
+
+
+def random_ids(count, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY, (count,), generator=generator).tolist()
+
+
+# The first repeats itself, so that prompt lookup has drafts accepted and rejected.
+TEXTS = [
+    Text(random_ids(4) * 2, [5, *random_ids(3), 6, 7, 8]),
+    Text(random_ids(11, 2), random_ids(5, 3)),
+]
+
+
+def differing_checks(model, checks=CHECKS):
+    """Of the checks that the model can take, those that lack plain decoding's bits."""
+    plain = {(row.text, row.step): row.logits.cpu() for row in decode(model, TEXTS)}
+    found = []
+    for check in checks:
+        if check == "backend" and getattr(model.config, "attn_logit_softcapping", None):
+            continue  # SDPA has no cap, and not every version of transformers says so
+        with suppress(Unsupported):
+            rows = list(paths_of(check)[0](model, TEXTS))
+            assert sorted((row.text, row.step) for row in rows) == sorted(plain)
+            if not all(same_bits(row.logits.cpu(), plain[row.text, row.step]) for row in rows):
+                found.append(check)
+    return found
+
+
+def generated(model, prompt, count=9, beside=None, **options):
+    """The logits of transformers' own generate, alone or left-padded beside another prompt."""
+    prompts = [prompt] if beside is None else [prompt, beside]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(own)) + own for own in prompts], device=model.device)
+    output = model.generate(
+        ids,
+        attention_mask=(ids != 0).long(),
+        max_new_tokens=count,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return torch.stack([step[0] for step in output.logits])
