@@ -7,17 +7,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from samebits._core.records.record import (
-    Accuracy,
-    CheckResult,
-    Decoding,
-    Divergence,
-    Drafting,
-    Env,
-    Record,
-    Timing,
-    Witness,
-)
+from samebits._core.records.model import Decoding, Divergence, Drafting
+from samebits._core.records.record import Accuracy, CheckResult, Env, Record, Timing, Witness
 from samebits._core.records.server import Server
 from samebits._core.suites.ops import checks_of
 

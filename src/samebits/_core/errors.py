@@ -23,6 +23,10 @@ class Unsupported(NotImplementedError):
     """samebits itself knows that a kernel cannot serve a call."""
 
 
+class NotEmulated(Unsupported):
+    """The emulator lacks what a kernel needs, so the case is skipped and not blamed."""
+
+
 def known(kind: str, name: str, choices: Collection[str]) -> str:
     """Return `name`, or raise an error that lists the choices."""
     if name in choices:

@@ -11,7 +11,8 @@ from samebits._bench.ops.sequences import Span
 from samebits._bench.ops.verify import Verify
 from samebits._core.bits import as_integers, count_nonfinite
 from samebits._core.drafts import draft_mismatch
-from samebits._core.records.record import Flip, Speculation
+from samebits._core.records.model import Flip
+from samebits._core.records.record import Speculation
 from samebits._core.suites.schedule import Schedule
 
 _REQUESTS = 4

@@ -7,6 +7,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from samebits._core.records.cause import Cause, Kind, find_cause
+from samebits._core.records.model import Decoding, Flip
+from samebits._core.records.selection import Selected
 from samebits._core.records.server import Server
 
 FORMAT = 1
@@ -22,74 +25,10 @@ class Witness(Struct, frozen=True, kw_only=True):
     command: str | None
 
 
-class Flip(Struct, frozen=True, kw_only=True):
-    request: int
-    position: int
-    margin: float  # between the top two logits of plain decoding; 0 is a tie
-
-
-class Divergence(Struct, frozen=True, kw_only=True):
-    """Where a real model's path would first have chosen another token than plain decoding."""
-
-    request: int
-    step: int  # among the new tokens, from 0
-    margin: float
-    context: str
-    plain: str
-    other: str
-
-
-class Drafting(Struct, frozen=True, kw_only=True):
-    """A real model as its own draft: q is the draft's distribution, and p the target's."""
-
-    drafted: int
-    accepted: int
-    max_ratio_error: float
-    acceptance_lost: float
-
-
-class Lookup(Struct, frozen=True, kw_only=True):
-    """Prompt lookup in a real model, at each of two n-gram lengths."""
-
-    lengths: tuple[int, ...]
-    aligned_sequences: tuple[int, ...]
-    disagreeing_sequences: int  # in which the lengths leave plain decoding at different tokens
-
-
-class Batched(Struct, frozen=True, kw_only=True):
-    """One schedule of a real model's check. Both sizes are None if texts share their batches."""
-
-    batch: int | None
-    padding: int | None
-    rows: int
-    identical_rows: int
-    max_abs: float
-    fault: bool = False
-
-
-class Decoding(Struct, frozen=True, kw_only=True):
-    """One path through a real model against plain decoding."""
-
-    rows: int
-    identical_rows: int
-    mean_kl: float
-    max_kl: float
-    flip_count: int
-    tied_flips: int
-    flips: tuple[Flip, ...]
-    sequences: int
-    aligned_sequences: int
-    first_divergence: Divergence | None
-    tokens_per_second: float
-    drafting: Drafting | None = None
-    lookup: Lookup | None = None
-    nonfinite_rows: int = 0
-    schedules: tuple[Batched, ...] = ()
-
-
 class CheckResult(Struct, frozen=True, kw_only=True):
     verdict: Literal["same", "differs", "skipped"]
-    reason: str | None = None
+    causes: tuple[Cause, ...] = ()
+    reason: str | None = None  # the causes in words
     compared: int = 0
     differing: int = 0
     nonfinite: int = 0
@@ -145,6 +84,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     throughput: float
     unit: str
     waited: float | None = None  # seconds that threads waited for a CPU, for each second timed
+    disturbed: bool = False  # the machine was busy each time it was timed, so it has no ratio
     vs_torch: float | None = None
     graph_seconds: float | None = None
     graph_vs_torch: float | None = None
@@ -192,9 +132,11 @@ class Record(Struct, frozen=True, kw_only=True):
     shape: dict[str, int]
     model: str | None = None
     run: str
+    selected: Selected | None = None  # without it, the run selected just what it holds
     machine: str
     status: Literal["ok", "skipped", "error"]
-    reason: str | None = None
+    causes: tuple[Cause, ...] = ()
+    reason: str | None = None  # the causes in words
     traceback: str | None = None
     fingerprint: str | None = None  # of the code that was measured, so that resuming sees an edit
     emulated: str | None = None  # the GPU whose arithmetic a CPU stood in for
@@ -245,6 +187,11 @@ def broken_claims(record: Record) -> list[str]:
 
 def faults(record: Record) -> list[str]:
     return [name for name, result in record.checks.items() if result.diagnosis == "fault"]
+
+
+def was_cut(record: Record) -> bool:
+    """Whether a time limit that the caller set cut the case short."""
+    return find_cause(record.causes, Kind.TIME_LIMIT) is not None
 
 
 def failed(record: Record) -> bool:

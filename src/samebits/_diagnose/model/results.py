@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from samebits._core.bits import Difference, digest
 from samebits._core.records.build import timing_of
-from samebits._core.records.record import Batched, CheckResult, Decoding, Divergence, Lookup, Timing
+from samebits._core.records.model import Batched, Decoding, Divergence, Lookup
+from samebits._core.records.record import CheckResult, Timing
 from samebits._diagnose.model.checks import NGRAMS
 from samebits._diagnose.model.comparison import PathComparison
 from samebits._diagnose.model.diagnosis import CheckDiagnosis, differs

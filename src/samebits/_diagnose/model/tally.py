@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits._core.bits import Difference, as_integers, difference
 from samebits._core.drafts import draft_mismatch
-from samebits._core.records.record import Drafting, Flip
+from samebits._core.records.model import Drafting, Flip
 from samebits._diagnose.judge.evidence import Rows
 from samebits._hf.batching import ALONE, Batching
 

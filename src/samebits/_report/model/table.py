@@ -4,7 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
-from samebits._core.records.record import CheckResult, Decoding, Record, with_verdict
+from samebits._core.records.model import Decoding
+from samebits._core.records.record import CheckResult, Record, with_verdict
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.model.versions import versions_line
 from samebits._report.terminal import say, say_verbatim, table

@@ -1,0 +1,49 @@
+"""Why a case or a check was skipped, cut short or failed, and what limits its verdict.
+
+Code branches on a cause's kind. `_report.causes` puts causes into words, which nothing reads back.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum, auto
+
+from msgspec import Struct
+
+
+class Kind(StrEnum):
+    # It was skipped, in whole or in part.
+    UNAVAILABLE = auto()  # this machine cannot run the kernel
+    NOT_APPLICABLE = auto()  # the check has no meaning for this kernel or device
+    TOO_LARGE = auto()  # `amount` bytes are needed, and `limit` are there
+    DECLINED = auto()  # the kernel raised NotImplementedError, or a server refused
+    NOT_EMULATED = auto()  # the emulator lacks an instruction
+    NOT_FINITE = auto()
+    NO_SIZES = auto()
+    # It was cut short.
+    TIME_LIMIT = auto()  # at a `limit` in seconds that the caller set
+    SAFETY_LIMIT = auto()  # at a `limit` in seconds that the caller did not set
+    MEMORY = auto()
+    # It failed.
+    RAISED = auto()  # the kernel raised, or broke its op's contract
+    CRASHED = auto()  # its process died of the kernel's own doing
+    KILLED = auto()  # its process was killed from outside
+    HUNG = auto()  # no progress for `limit` seconds
+    MISDESCRIBED = auto()  # the caller's arguments do not fit the function
+    INTERNAL = auto()  # samebits failed, outside the kernel
+    # The emulator cannot vouch for all that a GPU would do.
+    NO_LAUNCH = auto()
+    MAY_FUSE = auto()  # the two sides are different binaries, in which ptxas may still fuse
+    LOAD_OUTSIDE = auto()
+    UNCONFIRMED = auto()  # arithmetic that no real GPU's results have confirmed
+
+
+class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    kind: Kind
+    detail: str | None = None  # a name, or an exception's message: shown, never parsed
+    stage: str | None = None  # what was being done, or the schedule that was running
+    amount: float | None = None
+    limit: float | None = None
+
+
+def find_cause(causes: Iterable[Cause], *kinds: Kind) -> Cause | None:
+    """Return the first cause that is of one of these kinds."""
+    return next((cause for cause in causes if cause.kind in kinds), None)

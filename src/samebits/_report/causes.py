@@ -1,0 +1,42 @@
+"""Causes in words."""
+
+from collections.abc import Iterable
+
+from samebits._core.records.cause import Cause, Kind
+
+_SENTENCES = {
+    Kind.UNAVAILABLE: "{detail}",
+    Kind.NOT_APPLICABLE: "{detail}",
+    Kind.TOO_LARGE: "too large: it needs an estimated {amount_gib:,.1f} GiB of memory, "
+    "and a case may take {limit_gib:,.1f} GiB here",
+    Kind.DECLINED: "declined: {detail}",
+    Kind.NOT_EMULATED: "the emulator cannot run {detail}",
+    Kind.NOT_FINITE: "no output was finite",
+    Kind.NO_SIZES: "the sweep holds no size that this check can use",
+    Kind.TIME_LIMIT: "cut at its limit of {limit:.3g} s",
+    Kind.SAFETY_LIMIT: "stopped by the safety limit of {limit:,.0f} s",
+    Kind.MEMORY: "cut for lack of memory",
+    Kind.RAISED: "{detail}",
+    Kind.CRASHED: "the worker {detail}",
+    Kind.KILLED: "the worker was killed from outside by {detail}",
+    Kind.HUNG: "the worker hung: no progress within --hang-limit {limit:g} s",
+    Kind.MISDESCRIBED: "cannot check it: {detail}",
+    Kind.INTERNAL: "samebits itself failed, outside the kernel: {detail}",
+    Kind.NO_LAUNCH: "no Triton kernel ran, so these are the CPU's own bits",
+    Kind.MAY_FUSE: "{detail} compiles to several binaries, in which ptxas may still fuse a "
+    "multiply and an add differently",
+    Kind.LOAD_OUTSIDE: "a load outside every tensor gave garbage, at {detail}",
+    Kind.UNCONFIRMED: "no real GPU's results have confirmed the arithmetic of {detail}",
+}
+
+
+def cause_text(cause: Cause) -> str:
+    amount, limit = cause.amount or 0, cause.limit or 0
+    sentence = _SENTENCES[cause.kind].format(
+        detail=cause.detail, limit=limit, amount_gib=amount / 2**30, limit_gib=limit / 2**30
+    )
+    return f"{sentence} [during {cause.stage}]" if cause.stage else sentence
+
+
+def causes_text(causes: Iterable[Cause]) -> str | None:
+    return "; ".join(map(cause_text, causes)) or None
