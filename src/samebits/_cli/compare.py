@@ -61,7 +61,7 @@ def command(
 
 
 def _show(review: "Review", verdict: str, style: str) -> None:
-    from samebits._gate import summary
+    from samebits._report.gate import summary
     from samebits._report.terminal import say, say_command
 
     say(f"{verdict}: {summary.headline(review)}", style)

@@ -18,7 +18,7 @@ from samebits._core.files import write_files
 from samebits._core.groups import grouped
 from samebits._core.records import record as records
 from samebits._core.suites.checks import CHECKS
-from samebits._gate import cover, rules, summary
+from samebits._gate import cover, rules
 from samebits._gate.rules import Change
 from samebits._report import wording
 from samebits._report.cover import gaps
@@ -33,6 +33,7 @@ from samebits._report.dashboard.page import (
     in_order,
     page_of,
 )
+from samebits._report.gate import summary
 
 _MARK = '<meta name="generator" content="samebits">'
 _ASSETS = ("style.css", "view.js", "details.js", "page.js", "plots.js", "charts.js", "history.js")

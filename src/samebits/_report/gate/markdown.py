@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from samebits._gate import summary
 from samebits._gate.review import Review
+from samebits._report.gate import summary
 from samebits._report.gate.summary import Finding
 
 _SECTION_BYTES = 150_000  # GitHub drops a job summary of over 1 MiB
