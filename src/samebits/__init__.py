@@ -7,7 +7,7 @@ from samebits._api import assert_invariant, assert_same_bits, check, check_funct
 from samebits._bench.emulator import emulate
 from samebits._core.declare import declare
 from samebits._core.records.record import CheckResult, Record, Timing, Witness
-from samebits._invariant import Coverage, invariant
+from samebits._invariant import Coverage, NotInvariantError, invariant
 
 if TYPE_CHECKING:
     from samebits._diagnose.model.locate.location import Location
@@ -25,6 +25,7 @@ __all__ = [
     "CheckResult",
     "Coverage",
     "Location",
+    "NotInvariantError",
     "Record",
     "Timing",
     "Witness",

@@ -11,7 +11,7 @@ from torch.nn import functional
 from samebits._core.bits import same_bits
 from samebits._invariant import FAMILIES
 from samebits._invariant.mode import Mode
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 WIDTH = 173
@@ -85,10 +85,10 @@ def test_stock_activations_do_depend_on_their_place():
 
 def test_a_sum_has_no_order_and_keeps_what_is_not_finite():
     x = draw(50, 999) ** 3
-    assert same_bits(_routed.row_sum(x), _routed.row_sum(x.flip(1)))
+    assert same_bits(_dispatch.row_sum(x), _dispatch.row_sum(x.flip(1)))
     x[0, 5], x[1, 5] = torch.inf, torch.nan
     exact = x.double().sum(1, keepdim=True).float()
-    torch.testing.assert_close(_routed.row_sum(x), exact, equal_nan=True)
+    torch.testing.assert_close(_dispatch.row_sum(x), exact, equal_nan=True)
 
 
 def test_every_row_op_has_torchs_gradient():
@@ -163,12 +163,12 @@ def test_attention_depends_on_the_visible_keys_alone(dtype, threads):
     wide = q.double(), k.double(), v.double(), bias.double().where(visible[:, None], -torch.inf)
     exact = functional.scaled_dot_product_attention(*wide, enable_gqa=True)
     k[:, :, 7] = v[:, :, 7] = torch.nan
-    whole = _routed.attention(q, k, v, visible[:, None], bias)
+    whole = _dispatch.attention(q, k, v, visible[:, None], bias)
     assert (whole - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
     for at in (1, 77, 149):
         seen = visible[1, at]
         own = q[1:, :, at, None], k[1:, :, seen], v[1:, :, seen]
-        alone = _routed.attention(*own, None, bias=bias[1:, :, at, None, seen])
+        alone = _dispatch.attention(*own, None, bias=bias[1:, :, at, None, seen])
         assert same_bits(alone, whole[1:, :, at, None])
 
 

@@ -1,4 +1,4 @@
-"""Running a model on invariant kernels. docs/reference/api.md gives the limits."""
+"""Runs models on invariant kernels. docs/reference/invariant.md gives the rules."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -6,8 +6,32 @@ from contextlib import AbstractContextManager
 FAMILIES = ("matmul", "attention", "norm", "activation")
 
 
+class NotInvariantError(RuntimeError):
+    """Something inside `invariant` would give bits that depend on the schedule.
+
+    `op` says what it is, `module` where it ran (or None, outside any module), and `remedy` what
+    to do about it.
+    """
+
+    def __init__(self, op: str, module: str | None = None, remedy: str = "") -> None:
+        super().__init__(op, module, remedy)
+        self.op, self.module, self.remedy = op, module, remedy
+
+    @property
+    def gap(self) -> str:
+        """The entry that `Coverage.uncovered` has for this error."""
+        return self.op if self.module is None else f"{self.op} in {self.module}"
+
+    def __str__(self) -> str:
+        remedy = self.remedy or "Compute it outside the block, or from ops that are covered."
+        return (
+            f"samebits.invariant cannot cover {self.gap}. {remedy} "
+            "With strict=False it runs anyway, and its bits may depend on the schedule."
+        )
+
+
 class Coverage:
-    """`uncovered` names what was met so far that may still depend on the schedule."""
+    """`uncovered` lists what a block with `strict=False` has met so far and could not cover."""
 
     def __init__(self) -> None:
         self.uncovered: tuple[str, ...] = ()
@@ -16,24 +40,29 @@ class Coverage:
         return f"Coverage(uncovered={self.uncovered!r})"
 
 
-def invariant(model: object, *, grad: bool = False) -> AbstractContextManager[Coverage]:
-    """Within the block, a token's logits depend only on the tokens that it can see.
+def invariant(
+    *modules: object, strict: bool = True, grad: bool = True
+) -> AbstractContextManager[Coverage]:
+    """Within the block, a token's results depend only on the tokens that it can see.
 
-    `model` is any `torch.nn.Module`. Its logits have the same bits whatever the batch, padding,
-    cache, chunking or speculation. It runs without gradients unless `grad` is true, and is as it
-    was once the block ends.
+    Whatever is computed from `modules` has the same bits under any batch, padding, packing, cache,
+    chunking or speculation, or raises `NotInvariantError`:
 
-    Whatever cannot be covered runs as usual and is named, in a RuntimeWarning and in `uncovered`:
+        with samebits.invariant(policy, reference):
+            trainer.train()
 
-        with samebits.invariant(model) as block:
-            model.generate(ids, prompt_lookup_num_tokens=4)
-        assert not block.uncovered
+    With `strict=False` such an op runs as usual, and is named in a RuntimeWarning and in the
+    block's `uncovered`. Gradients flow as they do outside the block, unless `grad` is false.
     """
     from samebits._invariant.block import covering
 
-    return covering(model, on_gap=_warn, grad=grad)
+    return covering(modules, on_gap=_raise if strict else _warn, grad=grad)
+
+
+def _raise(gap: str) -> None:
+    raise NotInvariantError(*gap.rsplit(" in ", 1))
 
 
 def _warn(gap: str) -> None:
-    message = f"samebits.invariant cannot cover {gap}. Logits may still depend on the schedule."
+    message = f"samebits.invariant cannot cover {gap}. Results may depend on the schedule."
     warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samebits._invariant.gradients import with_gradient
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 from samebits_kernels._validate import require
 
 PLAIN = {torch.nn.Parameter, Tensor}  # a quantised or sharded tensor is of some other class
@@ -43,7 +43,7 @@ def attend(
             bias = mask.masked_fill(~visible, -torch.inf)
         visible = visible.any(1, keepdim=True) if mask.shape[1] > 1 else visible
     options = {"causal": causal and mask is None, "scale": scale, "softcap": softcap}
-    return with_gradient(_routed.attention, _stock, q, k, v, visible, bias, **options)
+    return with_gradient(_dispatch.attention, _stock, q, k, v, visible, bias, **options)
 
 
 def _stock(

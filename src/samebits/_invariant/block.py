@@ -102,6 +102,10 @@ def covering(
     grad: bool = False,
 ) -> Iterator[Coverage]:
     """`invariant`, for some op families only if asked. Without `on_gap`, it gives no warning."""
+    if isinstance(model, tuple):
+        with ExitStack() as stack:
+            yield [stack.enter_context(covering(m, families, on_gap, grad)) for m in model][0]
+        return
     if not isinstance(model, Module):
         raise UsageError(f"expected a torch.nn.Module, not a {type(model).__name__}")
     block = _Block(model, families, on_gap or (lambda _: None), grad)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits._core.declare import declare
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 
 _WIDTH = 577  # odd, so that an element's place in a vector changes from row to row
 
@@ -21,7 +21,7 @@ def activations(dtype: torch.dtype) -> dict[str, Any]:
 
     def every(x: Tensor) -> tuple[Tensor, ...]:
         positive = ("log", "sqrt", "rsqrt")
-        return tuple(_routed.activation(x.abs() if n in positive else x, n) for n in FORMULAS)
+        return tuple(_dispatch.activation(x.abs() if n in positive else x, n) for n in FORMULAS)
 
     return {"fn": every, "args": (2 * torch.randn(8, _WIDTH, dtype=dtype),)}
 
@@ -30,8 +30,8 @@ def activations(dtype: torch.dtype) -> dict[str, Any]:
 def reductions(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     def every(x: Tensor) -> tuple[Tensor, ...]:
         x = x.float()
-        variance = _routed.row_variance(x, 1)
-        return _routed.row_sum(x), _routed.row_mean(x), variance, _routed.row_logsumexp(x)
+        variance = _dispatch.row_variance(x, 1)
+        return _dispatch.row_sum(x), _dispatch.row_mean(x), variance, _dispatch.row_logsumexp(x)
 
     def reference(x: Tensor) -> tuple[Tensor, ...]:
         ops = torch.sum, torch.mean, torch.var, torch.logsumexp

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 
 Func = Callable[..., Any]
 
@@ -57,7 +57,7 @@ class _Recomputed(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if torch.is_grad_enabled() and _wanted(x, weight, bias):
         return _Linear.apply(x, weight, bias)
-    return _routed.linear(x, weight, bias)
+    return _dispatch.linear(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -67,7 +67,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for_x, for_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
-        return _routed.linear(x, weight, bias).detach()
+        return _dispatch.linear(x, weight, bias).detach()
 
     @staticmethod
     @once_differentiable
@@ -84,4 +84,4 @@ class _Linear(torch.autograd.Function):
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    return _routed.linear(a, b.T)
+    return _dispatch.linear(a, b.T)

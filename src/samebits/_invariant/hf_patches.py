@@ -17,7 +17,7 @@ from samebits._invariant.attention import fits_interface, interface
 from samebits._invariant.gradients import with_gradient
 from samebits._invariant.mode import unwatched, watching
 from samebits._invariant.shared import shared
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 from samebits_kernels._validate import FLOAT_DTYPES
 
 _BACKENDS = ("eager", "sdpa")
@@ -90,7 +90,7 @@ def _fused_norm(stock: Callable[..., Tensor], module: Any, hidden_states: Tensor
 
 def _one_kernel(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     if type(weight) is torch.nn.Parameter and weight.dtype == x.dtype in FLOAT_DTYPES:
-        return with_gradient(_routed.rmsnorm, _rmsnorm, x, weight, eps)
+        return with_gradient(_dispatch.rmsnorm, _rmsnorm, x, weight, eps)
     return None
 
 

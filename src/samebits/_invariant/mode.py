@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from samebits._invariant import attention, gradients, pointwise, rows
 from samebits._invariant.exact import EXACT
 from samebits._invariant.gradients import Func, with_gradient
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 from samebits_kernels._validate import require
 
 Rule = Callable[["Mode", Func, tuple[Any, ...], dict[str, Any]], Any]
@@ -116,7 +116,7 @@ def _by_matrix(x: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _batched(a: Tensor, b: Tensor) -> Tensor:
-    return with_gradient(_routed.batched_product, torch.matmul, a, b)
+    return with_gradient(_dispatch.batched_product, torch.matmul, a, b)
 
 
 def _matmul(mode: Mode, func: Func, args: Any, kwargs: Any) -> Any:

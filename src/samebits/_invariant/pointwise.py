@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits._invariant.gradients import with_gradient
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 from samebits_kernels._validate import FLOAT_DTYPES, require
 
 # Ours, with the same bits on every CPU.
@@ -47,7 +47,7 @@ def elementwise(func: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Any)
     def stock(x: Tensor, _: str) -> Tensor:
         return func(x.clone() if in_place else x, *rest, **kwargs)
 
-    result = with_gradient(_routed.activation, stock, x.clone() if in_place else x, name)
+    result = with_gradient(_dispatch.activation, stock, x.clone() if in_place else x, name)
     return x.copy_(result) if in_place else result
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits_kernels import _routed
+from samebits_kernels import _dispatch
 from samebits_kernels._validate import check_floats, require
 
 Axes = int | Sequence[int] | None
@@ -28,11 +28,11 @@ def _reduce(formula: Callable[[Tensor], Tensor], x: Tensor, dim: Axes, keepdim: 
 
 
 def total(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _reduce(_routed.row_sum, x if dtype is None else x.to(dtype), dim, keepdim)
+    return _reduce(_dispatch.row_sum, x if dtype is None else x.to(dtype), dim, keepdim)
 
 
 def mean(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return _reduce(_routed.row_mean, x if dtype is None else x.to(dtype), dim, keepdim)
+    return _reduce(_dispatch.row_mean, x if dtype is None else x.to(dtype), dim, keepdim)
 
 
 def var(
@@ -45,22 +45,22 @@ def var(
 ) -> Tensor:
     require(not isinstance(dim, bool), "no axis is named")
     lost = int(unbiased) if correction is None else correction
-    return _reduce(lambda rows: _routed.row_variance(rows, lost), x, dim, keepdim)
+    return _reduce(lambda rows: _dispatch.row_variance(rows, lost), x, dim, keepdim)
 
 
 def std(*args: Any, **kwargs: Any) -> Tensor:
-    return _routed.root(var(*args, **kwargs))
+    return _dispatch.root(var(*args, **kwargs))
 
 
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
-    return _reduce(_routed.row_logsumexp, x, dim, keepdim)
+    return _reduce(_dispatch.row_logsumexp, x, dim, keepdim)
 
 
 def vector_norm(x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
     require(ord in (1, 2), "only the 1-norm and the 2-norm are covered")
     if ord == 1:
         return total(x.abs(), dim, keepdim)
-    return _reduce(lambda rows: _routed.root(_routed.row_sum(rows * rows)), x, dim, keepdim)
+    return _reduce(lambda rows: _dispatch.root(_dispatch.row_sum(rows * rows)), x, dim, keepdim)
 
 
 def norm(x: Tensor, p: Any = "fro", dim: Axes = None, keepdim: bool = False, **rest: Any) -> Tensor:
@@ -82,7 +82,9 @@ def layer_norm(
 ) -> Tensor:
     check_floats(x)
     rows = x.float().flatten(-len(normalized_shape))
-    result = rms_norm((rows - _routed.row_mean(rows)).view(x.shape), normalized_shape, weight, eps)
+    result = rms_norm(
+        (rows - _dispatch.row_mean(rows)).view(x.shape), normalized_shape, weight, eps
+    )
     return (result if bias is None else result.add_(bias)).to(x.dtype)
 
 
@@ -98,13 +100,13 @@ def rms_norm(
     if gain.dtype != x.dtype:
         rows, gain = rows.float(), gain.float()
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _routed.rmsnorm(rows, gain, eps).view(x.shape).to(x.dtype)
+    return _dispatch.rmsnorm(rows, gain, eps).view(x.shape).to(x.dtype)
 
 
 def _along_an_axis(logarithm: bool) -> Callable[..., Tensor]:
     def call(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
         rows = (x if dtype is None else x.to(dtype)).movedim(dim, -1)
-        return _routed.softmax(rows, logarithm).movedim(-1, dim)
+        return _dispatch.softmax(rows, logarithm).movedim(-1, dim)
 
     return call
 
