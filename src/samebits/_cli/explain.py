@@ -42,7 +42,7 @@ def command(
     from samebits._core.suites.shapes import resolve_shape
     from samebits._report import terminal
     from samebits._report.explain import explanation
-    from samebits._report.output import check_page_name
+    from samebits._report.output import check_page
 
     if op == FUNCTION:
         raise UsageError("explain takes a built-in op; for a function, see its batch witness")
@@ -51,7 +51,7 @@ def command(
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
     if not time_limit > 0:
         raise UsageError("--time-limit must be more than 0 seconds")
-    check_page_name(out)
+    check_page(out, "explain")
     gpu = None if emulate is None else gpu_name(emulate)
     if gpu and device and device.lower() != "cpu":
         raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")

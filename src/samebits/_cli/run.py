@@ -16,6 +16,7 @@ from samebits._core.errors import UsageError
 
 if TYPE_CHECKING:
     from samebits._bench.harness.runner import RunResult
+    from samebits._core.records.record import Record
 
 
 def _names(metavar: str, text: str) -> object:
@@ -61,16 +62,20 @@ def command(
     ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
+    from msgspec.structs import replace
+
     from samebits._bench.harness.isolation import EXIT_GRACE, Isolation
     from samebits._bench.harness.resume import new_run, newest_file, resumed_run
     from samebits._bench.harness.runner import TimeBox, run_cases
     from samebits._core.gpus import gpu_name
+    from samebits._core.records.selection import Selected
     from samebits._core.suites import shards
     from samebits._core.suites.kernel_specs import split_outside_paths
     from samebits._core.suites.ops import FUNCTION
     from samebits._core.suites.suite import Selection, load_suite, with_ops
     from samebits._report import run as findings
     from samebits._report import terminal
+    from samebits._report.record import worded
 
     for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
         if seconds is not None and not seconds > 0:
@@ -89,6 +94,8 @@ def command(
     # No shipped suite can list a user's function, but each has a sweep for it.
     loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
     part = shards.parse_shard(shard)
+    filters = {key: tuple(names) for key, names in vars(chosen).items()}
+    selected = Selected(suite=Path(suite or loaded.name).name, shard=part, **filters)
     ops = chosen.op or [name for group in loaded.groups for name in group.op]
     if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:
         from samebits._bench.harness.ranks.torchrun import leading
@@ -114,7 +121,10 @@ def command(
                 if stage is None or sys.stderr.isatty():
                     show(f"{case}  {stage or ''}".rstrip())
 
-            result = run_cases(cases, isolation, destination, box, on_progress)
+            def finish(record: "Record") -> "Record":
+                return worded(replace(record, selected=selected))
+
+            result = run_cases(cases, isolation, destination, box, on_progress, finish)
         if not cases:
             terminal.say(f"Shard {shard} holds no case.")
         again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from samebits._core.errors import UsageError
+
+_HEAD = 2**16  # bytes at the start of a file, in which samebits looks for its own mark
 
 
 def read_text(path: Path, limit_mib: int = 1) -> str:
@@ -25,6 +28,34 @@ def read_text(path: Path, limit_mib: int = 1) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def check_replaceable(path: Path, kind: str, mark: str) -> None:
+    """Refuse an `--out` file that samebits may not or cannot replace. Call it before any work.
+
+    A file may be replaced if it is empty, or if samebits wrote it for the same purpose: `mark`, a
+    regular expression, then matches at its start. `kind` names such a file, as in "a CSV export".
+    """
+    try:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder; --out takes the name of a file")
+        if path.exists() and not path.is_file():  # a pipe or a device holds nothing to lose
+            return
+        if path.exists():
+            with path.open("rb") as file:
+                head = file.read(_HEAD).decode("utf-8-sig", errors="replace")
+            if head and not re.match(mark, head, re.DOTALL):
+                raise UsageError(
+                    f"{path} is not {kind} that samebits wrote, so it was left as it is. "
+                    "Choose another --out, or delete the file"
+                )
+        folder = next(above for above in Path(os.path.realpath(path)).parents if above.exists())
+        if not folder.is_dir():
+            raise UsageError(f"cannot write {path}: {folder} is not a folder")
+        if not all(os.access(place, os.W_OK) for place in (folder, path) if place.exists()):
+            raise UsageError(f"cannot write {path}: Permission denied")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 def write_files(contents: Iterable[tuple[Path, bytes]]) -> None:

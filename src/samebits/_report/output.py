@@ -5,11 +5,20 @@ import sys
 from pathlib import Path
 
 from samebits._core.errors import UsageError
+from samebits._core.files import check_replaceable
 
 
 def check_page_name(out: Path | None) -> None:
     if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
         raise UsageError(f"--out takes the name of an .html file, not {out}")
+
+
+def check_page(out: Path | None, command: str) -> None:
+    """Refuse an `--out` that is not a new .html file, or an earlier page of this command."""
+    check_page_name(out)
+    if out:
+        mark = rf"<!doctype html>.*?<title>[^<]* · samebits {command}</title>"
+        check_replaceable(out, f"a page of `{command}`", mark)
 
 
 def rendered(template: str, **values: object) -> str:

@@ -42,6 +42,7 @@ def run_cases(
     destination: Destination,
     box: TimeBox,
     on_progress: Callable[[str, str | None], None],
+    finish: Callable[[Record], Record],
 ) -> RunResult:
     """`on_progress` is told of each case, and then of each stage within it."""
     plan = plan_digest(cases)
@@ -68,7 +69,7 @@ def run_cases(
             on_stage(None)
             seconds, deadline = box.for_case(last_try), box.start + box.limit
             record = isolation.measure(case, destination.run, seconds, deadline, on_stage)
-            record = replace(record, fingerprint=stamp(case))
+            record = replace(finish(record), fingerprint=stamp(case))
             append_record(destination.path, record)
             records[case.id] = record
             if was_cut(record) and not (last_try or box.case_limit):

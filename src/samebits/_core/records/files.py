@@ -42,15 +42,39 @@ def read_records(path: Path, warn: Warn) -> Iterator[Record]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
+def time_of(record: Record) -> datetime:
+    """Return when the case was measured. A time without a zone is taken as UTC."""
+    try:
+        time = datetime.fromisoformat(record.env.time)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{record.case} has the time {record.env.time!r}, which is not ISO 8601"
+        ) from None
+
+
+def last_of_each_case(records: Iterable[Record]) -> list[Record]:
+    """Where a machine measured a case twice in one run, keep the later record in the first's place.
+
+    An emulated case never stands for a real one.
+    """
+    kept: dict[tuple[str, str, str, str | None], Record] = {}
+    for record in records:
+        key = record.run, record.machine, record.case, record.emulated
+        if key not in kept or time_of(record) >= time_of(kept[key]):
+            kept[key] = record
+    return list(kept.values())
+
+
 def latest_run(records: Iterable[Record]) -> list[Record]:
-    """The records of the run that ended last, one for each machine and case."""
-    runs: dict[str, dict[tuple[str, str], Record]] = {}
+    """Return the records of the run that ended last. Of two that tie, it is the later written."""
+    runs: dict[str, list[Record]] = {}
     latest = None
     for record in records:
-        runs.setdefault(record.run, {})[record.machine, record.case] = record
-        if latest is None or record.env.time >= latest.env.time:
+        runs.setdefault(record.run, []).append(record)
+        if latest is None or time_of(record) >= time_of(latest):
             latest = record
-    return list(runs[latest.run].values()) if latest else []
+    return last_of_each_case(runs[latest.run]) if latest else []
 
 
 def new_run_id() -> str:
