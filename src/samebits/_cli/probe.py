@@ -19,10 +19,7 @@ _TIMEOUT = 60
 def command(
     url: Annotated[
         str,
-        Argument(
-            help="An OpenAI-compatible server, such as http://localhost:8000. Its API key is taken "
-            "from OPENAI_API_KEY."
-        ),
+        Argument(help="An OpenAI-compatible server, such as http://localhost:8000."),
     ],
     model: Annotated[
         str | None, Option(metavar="NAME", help="By default the one that the server lists.")
@@ -43,10 +40,14 @@ def command(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The longest wait for one reply.")
     ] = _TIMEOUT,
+    api_key_env: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Send the server the key in this environment variable."),
+    ] = None,
 ) -> None:
     """Find out whether a running server is deterministic."""
     from samebits._core.records.files import append_record, new_run_id, results_path, start_results
-    from samebits._diagnose.probe.address import parse_address
+    from samebits._diagnose.probe.address import parse_address, public_model
     from samebits._diagnose.probe.probe import probe, record_of, save_traces
     from samebits._diagnose.probe.workload import PASSAGES, ProbePlan
     from samebits._hf.prompts import read_prompts
@@ -58,7 +59,7 @@ def command(
     }
     if not 0 < timeout <= 86_400:
         raise UsageError("--timeout must be more than 0 seconds, and at most a day")
-    address = parse_address(url)
+    address = parse_address(url, api_key_env)
     workload = ProbePlan(read_prompts(prompts) if prompts else list(PASSAGES), tokens, concurrency)
     run = new_run_id()
     if out:  # a bad file is refused before the probe, not after it
@@ -68,7 +69,8 @@ def command(
         probed = probe(address, model, workload, timeout, show, server.announce)
 
     traces = (out if out and out.is_file() else results_path(run)).parent / "traces" / run
-    changed = {"model": model, "prompts": prompts, "tokens": tokens != _TOKENS and tokens}
+    changed = {"model": model == public_model(model or "") and model, "api-key-env": api_key_env}
+    changed |= {"prompts": prompts, "tokens": tokens != _TOKENS and tokens}
     changed["concurrency"] = concurrency != _CONCURRENCY and concurrency
     changed["timeout"] = timeout != _TIMEOUT and f"{timeout:g}"
     options = [word for key, value in changed.items() if value for word in (f"--{key}", str(value))]

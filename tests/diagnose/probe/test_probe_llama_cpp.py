@@ -74,7 +74,7 @@ def test_slots_and_the_prompt_cache_change_the_bits_and_the_named_switches_cure_
 
 def test_a_key_and_a_model_name_are_checked(weights, monkeypatch):
     with llama_server(weights, "--api-key", "made-up-key") as url:
-        assert "Put its API key in OPENAI_API_KEY" in probe(url).message
+        assert "add --api-key-env NAME" in probe(url).message
         monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
         assert "It has tiny.gguf" in probe(url, "--model", "huge").message
-        assert probe_url(url).record.checks["rerun"].compared
+        assert probe_url(url, "--api-key-env", "OPENAI_API_KEY").record.checks["rerun"].compared

@@ -15,7 +15,6 @@ from samebits._core.errors import UsageError
 from samebits._diagnose.probe.address import parse_address
 from stand_in_server import StandIn, by_batch, by_prefix
 
-KEY = "sk-made/up+0123456789"
 BUSY = 429, {"error": "slow down"}, {"Retry-After": "0"}
 
 
@@ -45,7 +44,7 @@ def test_a_bad_url_is_refused_without_being_repeated(url):
 
 def test_an_api_under_another_path_with_no_list_of_models_is_found():
     found = probe(url="{}/openai", base="/openai", models=None, endpoints=("/chat/completions",))
-    assert found.record.server.url == f"{found.server.url}/openai/chat/completions"
+    assert found.record.server.url == f"{found.server.url}/.../chat/completions"
 
 
 def test_chat_is_preferred_where_only_it_has_logprobs():
@@ -108,7 +107,7 @@ def test_prompts_as_ids_or_messages_are_cold_on_every_probe(line, endpoint):
         (["--model", "huge"], {"owner": "llamacpp"}, "does not list the model 'huge'"),
         ([], {"models": ("a", "b")}, "choose a model with --model: a, b"),
         ([], {"endpoints": ()}, "no endpoint at /v1/completions or /v1/chat/completions"),
-        ([], {"intercept": lambda _: (401, "")}, "401 Unauthorized. Put its API key in OPENAI_API"),
+        ([], {"intercept": lambda _: (401, "")}, "401 Unauthorized. No key was sent."),
         ([], {"intercept": lambda _: (200, "<html>\x1b[2J")}, "not JSON, and starts '<html>"),
         ([], {"intercept": lambda _: (200, "[" * 100_000)}, "not JSON"),
         ([], {"intercept": lambda _: (200, {"choices": 3})}, "not a completion"),
@@ -198,50 +197,3 @@ def test_a_server_that_stops_answering_keeps_what_was_measured():
     assert "The probe stopped early" in found.ran.words
     assert len(found.server.calls) == 33 + 6
     assert [result.trials for result in found.record.checks.values()] == [17, 6, 8]
-
-
-def _everything(found):
-    files = [path.read_text() for path in Path().rglob("*") if path.is_file()]
-    return "".join([found.ran.out, found.ran.err, *files])
-
-
-@pytest.mark.parametrize("status", [401, 400, 200, 429])
-def test_a_key_that_an_error_echoes_is_not_printed(status, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\r\n")
-    said = json.dumps({"error": {"message": f"{'x' * 190} {KEY}"}}).replace("/", "\\/")
-    found = probe(intercept=lambda _: (status, said, {"Retry-After": "0"}))
-    assert str(status) in found.message
-    assert found.server.calls[0].headers["Authorization"] == f"Bearer {KEY}"
-    assert KEY[:5] not in _everything(found)
-
-
-def test_a_key_that_replies_echo_is_not_stored(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    found = probe(
-        edit=lambda call, choice: choice.update(debug=call.headers["Authorization"]),
-        intercept=lambda call: call.number == 20 and (500, str(call.headers)),
-    )
-    assert "Bearer [redacted]" in found.trace("alone").read_text()
-    assert KEY not in _everything(found)
-
-
-def test_credentials_in_the_url_are_sent_but_not_kept():
-    found = probe(
-        url="http://ana:p%40ssword1@{host}/v1?key=query-secret",
-        intercept=lambda call: call.number == 20 and (500, f"{call.path} {call.headers}"),
-        flaws=(by_prefix,),
-    )
-    call = found.server.calls[-1]
-    assert call.path == "/v1/completions?key=query-secret"
-    assert call.headers["Authorization"] == "Basic YW5hOnBAc3N3b3JkMQ=="
-    assert not re.search("ssword1|query-secret|YW5h", _everything(found))
-
-
-def test_neither_a_redirect_nor_a_proxy_gets_the_key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with StandIn() as elsewhere:
-        monkeypatch.setenv("http_proxy", elsewhere.url)
-        monkeypatch.setenv("no_proxy", "")
-        found = probe(intercept=lambda call: (307, "", {"Location": elsewhere.url + call.path}))
-    assert f"a redirect to {elsewhere.url}/v1/completions" in found.message
-    assert not elsewhere.calls

@@ -1,37 +1,49 @@
-"""Where a server is, and the credentials for it, kept apart so that they are never shown."""
+"""A server's address and credentials, and what of them may be shown or stored."""
 
 import os
+import re
 from base64 import b64encode
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import httpx
 
 from samebits._core.errors import UsageError
 
-KEY_VARIABLE = "OPENAI_API_KEY"
 COMPLETIONS, CHAT, MODELS = "/completions", "/chat/completions", "/models"
+_OPENAI, _OPENAI_KEY = httpx.URL("https://api.openai.com"), "OPENAI_API_KEY"
+_PLAIN_PATH = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?$")
+_FOLDERS = re.compile(r"""(?<![\w:/\\])(?:[A-Za-z]:|~|\.\.?)?(?:[/\\]+[^\s/\\"'`]+)+(?=[/\\]+\w)""")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:@-]+(?<!\.gguf)")
 
 
 @dataclass(frozen=True)
 class ServerAddress:
     origin: httpx.URL  # scheme, host and port
-    bases: tuple[str, ...]  # the paths under which the API may lie
+    bases: tuple[str, ...] = field(repr=False)  # the paths under which the API may lie
     endpoints: tuple[str, ...]  # one, if the URL names it
     query: bytes = field(repr=False)
     authorization: str | None = field(repr=False)
+    if_unauthorised: str  # what to do about a 401
+    key_variable: str | None  # if the user named one
     secrets: tuple[str, ...] = field(repr=False)
 
     @property
     def host(self) -> str:
         return self.origin.netloc.decode()
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the URL as shown still reaches the server, since nothing of it is hidden."""
+        login = (self.authorization or "").startswith("Basic")
+        return not (self.query or login or self.bases[-1].removesuffix("/v1"))
+
     def shown(self, path: str = "") -> str:
-        return f"{self.origin.scheme}://{self.host}{path}"
+        return f"{self.origin.scheme}://{self.host}{public_path(path)}"
 
     def redacted(self, value: Any, shortest: int = 3) -> Any:
-        """Text or JSON from the server, without the secrets of at least `shortest` characters."""
+        """Remove the secrets of at least `shortest` characters from a server's text or JSON."""
         if isinstance(value, list):
             return [self.redacted(item, shortest) for item in value]
         if isinstance(value, dict):
@@ -41,9 +53,32 @@ class ServerAddress:
                 value = value.replace(secret, "[redacted]") if len(secret) >= shortest else value
         return value
 
+    def quotable(self, text: str) -> str:
+        """Shorten a server's message to one line with no secret, URL path or folder in it."""
+        text = self.redacted(text).encode(errors="replace").decode()[:2000]
+        for part in filter(None, self.bases[-1].removesuffix("/v1").split("/")):
+            for spelling in (part, unquote(part)):
+                text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "...", text)
+        return " ".join(_FOLDERS.sub("...", text).split())[:200].rstrip(".")
 
-def parse_address(text: str) -> ServerAddress:
-    """No message repeats the URL, since it may hold a password."""
+
+def public_path(path: str) -> str:
+    """Keep only the standard end of a URL's path, since a gateway may put a token before it."""
+    standard = _PLAIN_PATH.search(path)
+    assert standard
+    return "/..." * (standard.start() > 0) + standard[0]
+
+
+def public_model(model: str) -> str:
+    """Drop the folders from a model's id, which is often a path on the server."""
+    model = model.encode(errors="replace").decode()
+    return model if _HUB_NAME.fullmatch(model) else re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+
+
+def parse_address(
+    text: str, key_variable: str | None = None, key_option: str = "--api-key-env"
+) -> ServerAddress:
+    """Parse a URL and find its key. No message repeats the URL, since it may hold a password."""
     text = text.strip()
     try:
         url = httpx.URL(text if "://" in text else f"http://{text}")
@@ -55,22 +90,36 @@ def parse_address(text: str) -> ServerAddress:
             "expected a URL such as http://localhost:8000. In a password, write / ? and # as "
             "%2F %3F and %23"
         )
+    origin = httpx.URL(scheme=url.scheme, host=url.host, port=url.port)
     path = url.raw_path.partition(b"?")[0].decode().rstrip("/")
     named = next((end for end in (CHAT, COMPLETIONS, MODELS) if path.endswith(end)), "")
     base = path.removesuffix(named)
 
-    key = os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{KEY_VARIABLE} holds a line break or a character that is not ASCII")
+    variable = key_variable or (_OPENAI_KEY if origin == _OPENAI else None)
+    key = os.environ.get(variable, "").strip() if variable else ""
     login = b64encode(f"{url.username}:{url.password}".encode()).decode() if url.userinfo else ""
+    if key_variable is not None and not key:  # not repeated either: it may be the key itself
+        raise UsageError(f"{key_option} takes the name of an environment variable that is set")
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError(f"{variable} holds a line break or a character that is not ASCII")
+    if login and key_variable:
+        raise UsageError(f"give a user and password in the URL or {key_option}, not both")
+    authorization = None
+    advice = f"No key was sent. Put it in an environment variable, and add {key_option} NAME"
+    if login:
+        authorization, advice = f"Basic {login}", "It does not take the URL's user and password"
+    elif key:
+        authorization, advice = f"Bearer {key}", f"It does not take the key in {variable}"
     values = [value for _, value in url.params.multi_items() if len(value) > 3]
     secrets = {key, login, url.password or url.username, *values} - {""}
     secrets |= {quote(secret, safe="") for secret in secrets}
     return ServerAddress(
-        origin=httpx.URL(scheme=url.scheme, host=url.host, port=url.port),
+        origin=origin,
         bases=(base,) if named or base.endswith("/v1") else (f"{base}/v1", base),
         endpoints=(named,) if named in (CHAT, COMPLETIONS) else (COMPLETIONS, CHAT),
         query=url.query,
-        authorization=f"Basic {login}" if login else f"Bearer {key}" if key else None,
+        authorization=authorization,
+        if_unauthorised=advice,
+        key_variable=key_variable,
         secrets=tuple(sorted(secrets, key=len, reverse=True)),
     )

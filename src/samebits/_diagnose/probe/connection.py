@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import ssl
 import time
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from typing import Any
 
 import httpx
 
-from samebits._diagnose.probe.address import KEY_VARIABLE, ServerAddress
+from samebits._diagnose.probe.address import ServerAddress, public_path
 
 RETRIES = 5
 _FIRST_WAIT = 0.5  # seconds, doubled each time, where the server names no wait
+_LOCATION = re.compile(r"([^/?#]*//[^/?#]*)?([^?#]*)")
 _BUSY = (429, 503)
 _SHORTEST_KEY = 9  # a shorter one, such as "anything", could be a word that the model wrote
 
@@ -122,15 +124,10 @@ class Connection:
     def _json(self, response: httpx.Response, content: bytes) -> Any:
         status = response.status_code
         if status in (401, 403):  # the body often quotes part of the key
-            scheme = (self.address.authorization or "").partition(" ")[0]
-            advice = {
-                "": f"Put its API key in {KEY_VARIABLE}",
-                "Basic": "It does not take the user and password in the URL",
-                "Bearer": f"It does not take the key in {KEY_VARIABLE}",
-            }
-            raise Declined(f"{_status(response)}. {advice[scheme]}", status)
+            raise Declined(f"{_status(response)}. {self.address.if_unauthorised}", status)
         if response.has_redirect_location:
-            target = self._brief(response.headers["Location"].partition("?")[0].rpartition("@")[2])
+            site, path = _LOCATION.match(response.headers["Location"]).groups("")  # type: ignore[union-attr]
+            target = self.address.quotable(re.sub("//.*@", "//", site)) + public_path(path)
             raise Declined(
                 f"a redirect to {target}, which is not followed, so that prompts and keys go "
                 "nowhere else. Probe that URL if you trust it",
@@ -141,7 +138,7 @@ class Connection:
         try:
             value = self.address.redacted(json.loads(content), _SHORTEST_KEY)
         except (ValueError, RecursionError):
-            start = self._brief(content.decode(errors="replace"))[:60]
+            start = self.address.quotable(content.decode(errors="replace"))[:60]
             raise Declined(f"the reply is not JSON, and starts {start!r}") from None
         if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
             raise Declined(self._error(response, content), status)
@@ -155,18 +152,14 @@ class Connection:
             said = self.address.redacted(said)  # before anything is escaped
         except (ValueError, RecursionError):
             said = content.decode(errors="replace")
-        return f"{_status(response)}: {self._brief(str(said))}".removesuffix(": ")
+        return f"{_status(response)}: {self.address.quotable(str(said))}".removesuffix(": ")
 
     def _cause(self, error: BaseException) -> str:
         while deeper := error.__cause__ or error.__context__:
             error = deeper.exceptions[0] if isinstance(deeper, ExceptionGroup) else deeper
         if isinstance(error, ConnectionError) and error.errno:
             return os.strerror(error.errno).lower()
-        return self._brief(str(error)) or type(error).__name__
-
-    def _brief(self, text: str) -> str:
-        text = self.address.redacted(text).encode(errors="replace").decode()
-        return " ".join(text[:1000].split())[:200].rstrip(".")
+        return self.address.quotable(str(error)) or type(error).__name__
 
 
 def _status(response: httpx.Response) -> str:

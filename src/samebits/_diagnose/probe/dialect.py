@@ -8,7 +8,7 @@ from msgspec import Struct, ValidationError, convert
 
 from samebits._core.errors import UsageError
 from samebits._core.files import is_chat, is_token_ids
-from samebits._diagnose.probe.address import CHAT, COMPLETIONS, MODELS, ServerAddress
+from samebits._diagnose.probe.address import CHAT, COMPLETIONS, MODELS, ServerAddress, public_path
 from samebits._diagnose.probe.answer import Answer, read_answer
 from samebits._diagnose.probe.connection import Connection, Declined
 from samebits._diagnose.probe.engines import ENGINES, OTHER, STANDARD, ServerEngine
@@ -100,7 +100,7 @@ def _why_none_works(
         if error.status not in _NO_ENDPOINT or "model" in str(error).lower()
     }
     if not telling:
-        return f"{address.shown()} has no endpoint at {' or '.join(failures)}"
+        return f"{address.shown()} has no endpoint at {' or '.join(map(public_path, failures))}"
     said = "; ".join(f"{address.shown(path)}: {error}" for error, path in reversed(telling.items()))
     return said + ". It may need --model" * (not model and "model" in said.lower())
 

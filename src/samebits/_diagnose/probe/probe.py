@@ -15,7 +15,7 @@ from samebits._core.records.build import timing_of
 from samebits._core.records.record import FORMAT, CheckResult, Env, Record, Timing
 from samebits._core.records.server import Server
 from samebits._core.text import plural
-from samebits._diagnose.probe.address import ServerAddress
+from samebits._diagnose.probe.address import ServerAddress, public_model, public_path
 from samebits._diagnose.probe.answer import Answer
 from samebits._diagnose.probe.connection import RETRIES, Connection, Unreachable
 from samebits._diagnose.probe.dialect import Dialect, learn_dialect
@@ -86,7 +86,10 @@ def save_traces(probed: Probed, folder: Path) -> None:
     except OSError as error:
         raise UsageError(f"cannot write {folder}: {error.strerror}") from None
     for name, answers in files.items():
-        lines = [(f"prompt-{n + 1}", answers[n].request, answers[n].reply) for n in sorted(answers)]
+        model = {"model": public_model(probed.dialect.model or "default")}
+        lines = [
+            (f"prompt-{n + 1}", a.request | model, a.reply) for n, a in sorted(answers.items())
+        ]
         if lines:
             save_trace(folder / f"{name}.jsonl", lines)
 
@@ -97,15 +100,15 @@ def record_of(
     """It says nothing of the client's machine, so that a server can be tracked from any."""
     dialect, seen, sifted, workload = probed.dialect, probed.seen, probed.sifted, probed.workload
     address, engine = probed.connection.address, dialect.engine
-    url = address.shown(dialect.path)
+    url, path = address.shown(dialect.path), public_path(dialect.path)
     command = shlex.join(["samebits", "probe", url, *options])
     checks = {name: result_of(name, sifted, seen, engine, command) for name in sifted}
     answers = [trial.base for name in sifted for trial in seen.completed(name)]
-    version = (answers[0].version or "")[:100].encode(errors="replace").decode() or None
+    version = address.quotable(answers[0].version or "")[:100] or None
     evidence = _evidence(answers)
     shape = {"prompts": len(workload.prompts), "tokens": workload.tokens}
     shape["concurrency"] = workload.concurrency
-    model = (dialect.model or "default").encode(errors="replace").decode()
+    model = public_model(dialect.model or "default")
     name = ",".join([model, *(f"{key}={value}" for key, value in shape.items())])
     drifts = [result.max_abs for result in checks.values() if result.max_abs is not None]
     return Record(
@@ -137,10 +140,10 @@ def record_of(
         claims=tuple(required),
         checks=checks,
         max_logit_drift=max(drifts, default=None),
-        input_digest=_digest((workload.prompts, workload.tokens, dialect.path, dialect.parameters)),
+        input_digest=_digest((workload.prompts, workload.tokens, path, dialect.parameters)),
         output_digest=_output_digest(probed, checks),
         timings=tuple(_timings(seen, workload.concurrency)),
-        env=_env(f"{engine.title} at {address.host}", {"endpoint": dialect.path}, version),
+        env=_env(f"{engine.title} at {address.host}", {"endpoint": path}, version),
     )
 
 
