@@ -31,7 +31,7 @@ def test_case(benchmark, measured, device, case_id, label):
     # pytest-benchmark never compares extra_info, so what must hold is asserted here.
     problems = [accuracy_problem(record)] if record.accurate is False else []
     for name in broken_claims(record):
-        problems += witness_lines(name, record.checks[name])
+        problems += witness_lines(record, name)
     if problems:
         pytest.fail("\n  ".join([case_id, *problems]), pytrace=False)
 

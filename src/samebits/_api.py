@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from samebits._core.errors import UsageError, known
 from samebits._core.gpus import emulated_gpu
+from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import Record, barely_tried, with_verdict
 from samebits._core.suites.case import LARGEST, Case, Sweep, parse_sweep
 from samebits._core.suites.dtypes import dtype_name
@@ -16,6 +17,7 @@ from samebits._core.suites.ops import FUNCTION, OPS, checks_of
 from samebits._core.suites.shapes import Shape, ShapeSpec, parse_spec, resolve_shape
 from samebits._core.suites.suite import Group, load_suite, shipped_suites
 from samebits._report.cover import drift_note, not_finite, tried_lines
+from samebits._report.record import worded
 from samebits._report.wording import accuracy_problem, left_out, record_left_out, witness_lines
 
 if TYPE_CHECKING:
@@ -130,7 +132,7 @@ def _problems(record: Record, *, named: bool) -> list[str]:
     problems = [] if record.status == "ok" else [f"{record.status}: {record.reason}"]
     problems += [accuracy_problem(record)] if record.accurate is False else []
     for name in with_verdict(record, "differs"):
-        problems += witness_lines(name, record.checks[name])
+        problems += witness_lines(record, name)
     for name, result in record.checks.items() if named else ():
         if result.verdict == "skipped":
             problems.append(f"{name} was skipped: {result.reason}")
@@ -235,7 +237,7 @@ def _chosen(op: str, checks: list[str] | None) -> tuple[str, ...]:
 
 
 def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
-    from samebits._bench.harness.case import MISDESCRIBED, Run, measure
+    from samebits._bench.harness.case import Run, measure
     from samebits._bench.harness.child import Child
     from samebits._bench.harness.ranks.joined import measure_together
     from samebits._bench.ops import forget_inputs
@@ -249,9 +251,9 @@ def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
             record = measure_together(alone, child.team, kernel, device) if together else alone()
     finally:
         forget_inputs()
-    if record.reason and record.reason.startswith(MISDESCRIBED):
-        raise UsageError(record.reason.removeprefix(MISDESCRIBED))
-    return record
+    if mistake := find_cause(record.causes, Kind.MISDESCRIBED):
+        raise UsageError(mistake.detail)
+    return worded(record)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from samebits._bench.harness.child import Child
 from samebits._core.suites.case import Case, Sweep
 from samebits._core.suites.ops import checks_of
 from samebits._core.suites.shapes import resolve_shape
+from samebits._report.record import worded
 
 HEADS = "heads=2,kv_heads=1,head_dim=16"
 SHAPES = {
@@ -42,7 +43,7 @@ def measured(op, kernel, checks=None, *, dtype="bf16", shape=None, device="cpu",
         tuple(checks_of(op) if checks is None else checks),
         msgspec.structs.replace(SWEEP, **sweep),
     )
-    return measure(case, found, Run(torch.device(device), CHILD))
+    return worded(measure(case, found, Run(torch.device(device), CHILD)))
 
 
 def verdicts(record):

@@ -12,6 +12,14 @@ _SENTENCES = {
     Kind.DECLINED: "declined: {detail}",
     Kind.NOT_EMULATED: "the emulator cannot run {detail}",
     Kind.NOT_FINITE: "no output was finite",
+    Kind.OUTPUT_NOT_FINITE: "no value of {detail} is finite on the example",
+    Kind.RANKS_UNTRIED: "{amount} or more ranks were not tried: {detail}",
+    Kind.NOT_WIDENED: "tried in 16 bits only, whose rounding can hide a change of order ({detail})",
+    Kind.SMALLEST_BATCH: "it takes no batch below {amount}, so batches are set against that",
+    Kind.OWN_ROWS_ONLY: "only the example's own rows were tried",
+    Kind.NOT_COMPARED: "what it writes to the unbatched argument {amount} was not compared",
+    Kind.ALL_ZERO: "its outputs are all zero, which hides any order",
+    Kind.NOT_JUDGED: "the reference does not give {detail}, so that was not judged",
     Kind.NO_SIZES: "the sweep holds no size that this check can use",
     Kind.TIME_LIMIT: "cut at its limit of {limit:.3g} s",
     Kind.SAFETY_LIMIT: "stopped by the safety limit of {limit:,.0f} s",
@@ -33,7 +41,11 @@ _SENTENCES = {
 def cause_text(cause: Cause) -> str:
     amount, limit = cause.amount or 0, cause.limit or 0
     sentence = _SENTENCES[cause.kind].format(
-        detail=cause.detail, limit=limit, amount_gib=amount / 2**30, limit_gib=limit / 2**30
+        detail=cause.detail,
+        amount=f"{amount:g}",
+        limit=limit,
+        amount_gib=amount / 2**30,
+        limit_gib=limit / 2**30,
     )
     return f"{sentence} [during {cause.stage}]" if cause.stage else sentence
 

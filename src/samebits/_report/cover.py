@@ -3,17 +3,21 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from samebits._core.records.record import CheckResult, Record, with_verdict
+from samebits._core.records.record import (
+    COMMON_SIZES,
+    CheckResult,
+    Record,
+    agreed_sizes,
+    with_verdict,
+)
 from samebits._core.text import figure, listing, plural
 from samebits._report.wording import left_out
-
-_BROAD = ("M", "B", "context")  # what every check counts; the rest is some one check's own
 
 
 def cover_of(counted: Mapping[str, Collection[int]]) -> str:
     """Such as "M ≤ 8,193 (212 sizes)". The count is of the first, which is what was swept."""
-    broad = [what for what in _BROAD if what in counted]
-    own = [what for what in counted if what not in (*_BROAD, "tokens")]
+    broad = [what for what in COMMON_SIZES if what in counted]
+    own = [what for what in counted if what not in (*COMMON_SIZES, "tokens")]
     order = own + sorted(broad, key=lambda what: -len(counted[what]))
     if max(counted.get("tokens", [0])) > max(counted.get("B", [0])):
         order.append("tokens")
@@ -26,22 +30,11 @@ def cover_of(counted: Mapping[str, Collection[int]]) -> str:
 
 
 def reach_of(largest: Mapping[str, int]) -> str:
-    return ", ".join(f"{what} ≤ {largest[what]:,}" for what in _BROAD if what in largest)
+    return ", ".join(f"{what} ≤ {largest[what]:,}" for what in COMMON_SIZES if what in largest)
 
 
 def record_cover(record: Record) -> str | None:
     return cover_of(agreed_sizes(record)) or None
-
-
-def agreed_sizes(record: Record) -> dict[str, set[int]]:
-    """How far the checks that agreed went. Batch sizes are those of `batch`, where it ran."""
-    counted: defaultdict[str, set[int]] = defaultdict(set)
-    same = {name: record.checks[name].counted for name in with_verdict(record, "same")}
-    for name, sizes in same.items():
-        for what in sizes.keys() & {*_BROAD, "ranks"}:
-            if what in ("context", "ranks") or name == "batch" or "batch" not in same:
-                counted[what].update(sizes[what])
-    return counted
 
 
 def gaps(results: Iterable[CheckResult]) -> str | None:

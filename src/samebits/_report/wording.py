@@ -1,8 +1,14 @@
 """Figures and findings in words, shared by everything that reports a record."""
 
+import shlex
 from collections.abc import Iterable
 
-from samebits._core.records.record import CheckResult, Record, Speculation, trial_counts
+import msgspec
+
+from samebits._core.records.record import CheckResult, Record, Speculation, oracle_dtype
+from samebits._core.suites.case import split_case
+from samebits._core.suites.ops import OPS
+from samebits._core.suites.schedule import Schedule
 from samebits._core.text import figure, listing, plural
 
 
@@ -15,6 +21,11 @@ def heading(record: Record) -> str:
     return f"{emulated}{env.device_name}, {where}, torch {env.torch}"
 
 
+def oracle_name(record: Record) -> str:
+    """Name what the record's error is measured against."""
+    return oracle_dtype(record) or "its reference"
+
+
 def accuracy_problem(record: Record) -> str:
     assert record.accuracy is not None
     details = record.accuracy
@@ -22,14 +33,14 @@ def accuracy_problem(record: Record) -> str:
         finding = f"{plural(details.nonfinite, 'output')} not finite"
     elif details.gain is not None and record.error <= details.bound:
         finding = f"its outputs are {details.gain:.3g} times the exact ones, on average"
-    elif record.op == "function":
+    elif oracle_dtype(record) is None:
         finding = (
             f"error {record.error:.2g} against its reference, over the bound of {details.bound:.2g}"
         )
     else:
         finding = (
-            f"error {record.error:.2g} against fp64, over the bound of {details.bound:.2g} "
-            f"(plain torch in {details.precision}: {details.torch_error:.2g})"
+            f"error {record.error:.2g} against {oracle_name(record)}, "
+            f"over the bound of {details.bound:.2g} (plain torch in {details.precision}: {details.torch_error:.2g})"
         )
     return f"wrong answer: {finding} [schedule {details.worst}]"
 
@@ -37,8 +48,9 @@ def accuracy_problem(record: Record) -> str:
 def left_out(results: Iterable[CheckResult]) -> str | None:
     """What one check's verdict, or several's, does not cover: "144 of 146 trials declined"."""
     results = list(results)
-    counts = [trial_counts(result) for result in results]
-    planned, declined, cut = (sum(count[i] for count in counts) for i in range(3))
+    planned = sum(result.trials for result in results)
+    declined = sum(result.declined for result in results)
+    cut = sum(result.cut for result in results)
     memory = sum(result.cut_for_memory for result in results)
     lost = {"declined": declined, "cut for time": cut - memory, "cut for memory": memory}
     if causes := [(count, cause) for cause, count in lost.items() if count]:
@@ -54,13 +66,36 @@ def record_left_out(record: Record) -> str | None:
     return "; ".join(f"{name}: {note}" for name, note in notes if note) or None
 
 
-def witness_lines(check: str, result: CheckResult) -> list[str]:
-    """The finding, then the command that replays it."""
-    assert result.witness is not None
-    command = result.witness.command or (
+def replay_command(record: Record, check: str) -> str | None:
+    """Build the command that replays a check's witness, or return None if there can be none.
+
+    A record may come from anywhere, so its stored command is never used, and words are quoted.
+    """
+    witness = record.checks[check].witness if check in record.checks else None
+    parts = split_case(witness.case) if witness and witness.case else None
+    if not (witness and parts and parts["op"] in OPS):
+        return None
+    try:
+        schedules = [msgspec.convert(side, Schedule) for side in (witness.base, witness.other)]
+    except msgspec.ValidationError:
+        return None
+    # To a part of the decoder that takes rows, drafts and chunks are only a larger batch.
+    check = check if check in OPS[parts["op"]].checks else "batch"
+    words = ["samebits", "replay", str(witness.case), check, *(side.text() for side in schedules)]
+    words += ["--device", record.env.device_type]
+    words += ["--realistic"] if witness.inputs == "realistic" else []
+    words += ["--emulate", record.emulated] if record.emulated else []
+    return shlex.join(words) if all(word.isprintable() for word in words) else None
+
+
+def witness_lines(record: Record, check: str) -> list[str]:
+    """Return the finding, and then the command that replays it."""
+    witness = record.checks[check].witness
+    assert witness is not None
+    command = replay_command(record, check) or (
         "(for a replay command, define the kernel in a module, or name the function in a suite)"
     )
-    return [f"{check} differs: {result.witness.text}", f"  {command}"]
+    return [f"{check} differs: {witness.text}", f"  {command}"]
 
 
 def speculation_sentence(found: Speculation) -> str:

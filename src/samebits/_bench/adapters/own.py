@@ -53,8 +53,8 @@ def _invariant_fp8(name: str, **limits: Any) -> Kernel:
     return Kernel("matmul", name, plan=plan, claims=claims, dtypes=("fp8",), **limits)
 
 
-def _routed(op: str, name: str, function: str) -> Kernel:
-    plan = partial(_plan_import, "_routed", function)
+def _dispatched(op: str, name: str, function: str) -> Kernel:
+    plan = partial(_plan_import, "_dispatch", function)
     return Kernel(op, name, plan=plan, claims=tuple(checks_of(op)), devices=("cpu",))
 
 
@@ -63,8 +63,8 @@ _ON_GPU: dict[str, Any] = {"devices": ("cuda",), "emulable": True}
 KERNELS = [
     *_invariant("cpu", devices=("cpu",)),
     # What `samebits.invariant` uses for a model's own masks, and for attention written by hand.
-    _routed("attention", "cpu-dense", "attention"),
-    _routed("matmul", "cpu-chain", "batched_product"),
+    _dispatched("attention", "cpu-dense", "attention"),
+    _dispatched("matmul", "cpu-chain", "batched_product"),
     *_invariant("portable"),
     _invariant_fp8("portable"),
     *_invariant("triton", missing=_needs_triton, **_ON_GPU),

@@ -24,19 +24,18 @@ from samebits._bench.ops import forget_inputs, make_op
 from samebits._bench.ops.base import Op
 from samebits._bench.ops.tp_matmul import TPMatmul
 from samebits._bench.ops.verify import Verify
-from samebits._core.errors import KernelError, Unsupported, UsageError, describe, root_traceback
+from samebits._core.errors import KernelError, Unsupported, cause_of, root_traceback
 from samebits._core.flags import with_flags
 from samebits._core.gpus import emulated_gpu, interpreting_triton
 from samebits._core.ranks import why_no_ranks
 from samebits._core.records.build import new_record
+from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.environment import describe_env, memory_limit
 from samebits._core.records.files import new_run_id
 from samebits._core.records.record import Record
 from samebits._core.suites.case import Case, Sweep
 from samebits._core.suites.ops import FUNCTION
-from samebits._report.cover import drift_note
 
-MISDESCRIBED = "cannot check it: "  # how a reason begins if the mistake is the caller's
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
 _TIMING_SHARE = 0.25  # of a case's limit, so that a first call's compiling cannot cost the timing
 
@@ -82,7 +81,7 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
     env = describe_env(run.device)
     results: dict[str, Any] = {"status": "ok"}
     if reason := why_refused(case, kernel, run.device):
-        results = {"status": "skipped", "reason": reason}
+        results = {"status": "skipped", "causes": (Cause(kind=Kind.UNAVAILABLE, detail=reason),)}
     else:
         forget_caveats()
         subject = None
@@ -97,7 +96,7 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
                     env, bandwidth_gb_s=peak.bandwidth / 1e9, matmul_tflop_s=peak.matmul / 1e12
                 )
         except Unsupported as refusal:
-            results = {"status": "skipped", "reason": describe(refusal)}
+            results = {"status": "skipped", "causes": (cause_of(refusal),)}
         except Exception as error:
             results = _crash(error)
             forget_inputs()
@@ -107,8 +106,7 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
         del subject
         if results["status"] == "error":
             gc.collect()  # a traceback's frames hold tensors, which the next case may need room for
-    record = record_of(case, kernel, run.device, run.id, env=env, **results)
-    return msgspec.structs.replace(record, drift_note=drift_note(record))
+    return record_of(case, kernel, run.device, run.id, env=env, **results)
 
 
 def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **results: Any) -> Record:
@@ -131,16 +129,9 @@ def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **resu
 
 
 def _crash(error: Exception) -> dict[str, Any]:
-    reason = describe(error)
-    if isinstance(error, UsageError):
-        return {"status": "error", "reason": _printable(f"{MISDESCRIBED}{reason}")}
-    if not isinstance(error, KernelError):
-        reason = f"samebits itself failed, outside the kernel: {reason}"
-    return {"status": "error", "reason": _printable(reason), "traceback": root_traceback(error)}
-
-
-def _printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate
+    cause = cause_of(error)
+    traceback = None if cause.kind == Kind.MISDESCRIBED else root_traceback(error)
+    return {"status": "error", "causes": (cause,), "traceback": traceback}
 
 
 def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
@@ -170,8 +161,9 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     subject.caller.check_weights()
 
     suspect = results["accurate"] is False or any(check.verdict == "differs" for check in checks)
+    if late or hurried:
+        results["causes"] = (Cause(kind=Kind.TIME_LIMIT, limit=run.seconds),)
     notes = [
-        (late or hurried) and f"cut at its limit of {run.seconds:.3g} s",
         interpreting_triton() and "not timed, because Triton's interpreter is on",
         caveat(suspect),
         results.get("reason"),

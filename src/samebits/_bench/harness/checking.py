@@ -17,6 +17,7 @@ from samebits._bench.ops.function import FunctionOp
 from samebits._bench.ops.sequences import SequenceOp, ending_at
 from samebits._bench.ops.tp_matmul import TPMatmul
 from samebits._core.bits import digest
+from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.record import CheckResult
 from samebits._core.suites.case import Case
 from samebits._core.suites.schedule import INPUTS, Schedule
@@ -64,7 +65,13 @@ def run_checks(
     subject.baselines.clear()
 
     results["checks"] = {
-        check: CheckResult(verdict="skipped", reason=reason) if reason else tallies[check].result()
+        check: CheckResult(
+            verdict="skipped",
+            reason=reason,
+            causes=(Cause(kind=Kind.NOT_APPLICABLE, detail=reason),),
+        )
+        if reason
+        else tallies[check].result()
         for check, reason in skipped.items()
     }
     if isinstance(op, FunctionOp) and isinstance(own.judge, ReferenceJudge):

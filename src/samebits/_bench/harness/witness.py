@@ -91,5 +91,6 @@ def witness_of(subject: Subject, check: str, found: Mismatch, where: str | None)
         other=msgspec.to_builtins(other),
         column=found.column,
         values=found.values,
+        case=case if spec else None,
         command=shlex.join(words) if spec else None,
     )

@@ -17,7 +17,9 @@ class Kind(StrEnum):
     DECLINED = auto()  # the kernel raised NotImplementedError, or a server refused
     NOT_EMULATED = auto()  # the emulator lacks an instruction
     NOT_FINITE = auto()
+    OUTPUT_NOT_FINITE = auto()  # a function's output `detail` has no finite value on the example
     NO_SIZES = auto()
+    RANKS_UNTRIED = auto()  # `amount` ranks, and any more, for the reason in `detail`
     # It was cut short.
     TIME_LIMIT = auto()  # at a `limit` in seconds that the caller set
     SAFETY_LIMIT = auto()  # at a `limit` in seconds that the caller did not set
@@ -29,6 +31,13 @@ class Kind(StrEnum):
     HUNG = auto()  # no progress for `limit` seconds
     MISDESCRIBED = auto()  # the caller's arguments do not fit the function
     INTERNAL = auto()  # samebits failed, outside the kernel
+    # What the verdicts of a user's function leave out.
+    NOT_WIDENED = auto()  # it was tried only in 16 bits
+    SMALLEST_BATCH = auto()  # it takes no batch below `amount`
+    OWN_ROWS_ONLY = auto()
+    NOT_COMPARED = auto()  # what it writes to the shared argument `amount`
+    ALL_ZERO = auto()
+    NOT_JUDGED = auto()  # the reference does not give the output `detail`
     # The emulator cannot vouch for all that a GPU would do.
     NO_LAUNCH = auto()
     MAY_FUSE = auto()  # the two sides are different binaries, in which ptxas may still fuse

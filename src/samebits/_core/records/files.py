@@ -10,6 +10,7 @@ import msgspec
 
 from samebits._core.errors import UsageError
 from samebits._core.records.record import FORMAT, Record
+from samebits._core.records.upgrade import upgraded
 
 Warn = Callable[[str], None]
 
@@ -144,7 +145,7 @@ def _parse(line: bytes, place: str) -> Record:
     try:
         version = msgspec.json.decode(line, type=_Versioned).format
         if version == FORMAT:
-            return _decode(line)
+            return upgraded(_decode(line))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{place}: not a samebits record on one UTF-8 line ({error})") from None
     except RecursionError:

@@ -1,7 +1,7 @@
 """All that was measured for one case. docs/reference/records.md describes every field."""
 
-import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -11,18 +11,30 @@ from samebits._core.records.cause import Cause, Kind, find_cause
 from samebits._core.records.model import Decoding, Flip
 from samebits._core.records.selection import Selected
 from samebits._core.records.server import Server
+from samebits._core.suites.checks import CHECKS
+from samebits._core.suites.kernel_specs import is_builtin
+from samebits._core.suites.ops import FUNCTION, OPS
 
 FORMAT = 1
+MAX_WAITED = 0.2  # a timing whose `waited` is higher was disturbed
+COMMON_SIZES = ("M", "B", "context")  # every check counts these; the rest belong to one check
+WIDENED = "-widened"  # follows the dtype in the id of a function that is given fp32 arguments
 
 
 class Witness(Struct, frozen=True, kw_only=True):
-    text: str
+    text: str = ""
     inputs: str
     base: dict[str, Any]
     other: dict[str, Any]
     column: int
     values: tuple[str, str]  # text, since either may be NaN
-    command: str | None
+    command: str | None = None  # for readers of the file; samebits builds its own from `case`
+    case: str | None = None  # the id to replay; None if no other process can find the kernel
+    target: str | None = None  # a key of `CheckResult.further`, if it was found there
+    row: int | None = None  # or request
+    token: int | None = None
+    output: str | None = None  # the name of a function's output, if it has several
+    variant: str | None = None  # the name of the variant that `other` calls
 
 
 class CheckResult(Struct, frozen=True, kw_only=True):
@@ -44,6 +56,8 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     wide: int = 0  # of those, in the wide sweep, which a kernel need not be able to take
     wide_lost: int = 0  # of the wide ones, declined or cut
     counted: dict[str, tuple[int, ...]] = {}  # the sizes that ran, by what they count
+    # The largest sizes that ran at other shapes, by "op/shape", or by WIDENED.
+    further: dict[str, dict[str, int]] = {}
     cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
     # Only for the op `model`:
     diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
@@ -57,6 +71,8 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     bound: float
     nonfinite: int
     worst: str
+    target: str | None = None  # as in a witness
+    output: str | None = None
     gain: float | None = None  # of the outputs over the exact ones, where that alone is wrong
 
 
@@ -164,21 +180,75 @@ def with_verdict(record: Record, verdict: str) -> list[str]:
 
 
 def trial_counts(result: CheckResult) -> tuple[int, int, int]:
-    """Planned, declined and cut. Records of version 0.1 give the first two only in `reason`."""
-    if not result.trials and (said := re.search(r"declined (\d+) of (\d+)", result.reason or "")):
-        return int(said[2]), int(said[1]), 0
     return result.trials, result.declined, result.cut
 
 
 def lost_most(name: str, result: CheckResult) -> bool:
-    """Whether most of a check's trials never ran. Layouts and the wide sweep may be declined."""
-    planned, declined, cut = trial_counts(result)
-    return name != "layout" and 2 * (declined + cut - result.wide_lost) > planned - result.wide
+    """Whether most of a check's basic trials never ran, in a check that a kernel must take."""
+    lost = result.declined + result.cut - result.wide_lost
+    optional = name in CHECKS and CHECKS[name].optional
+    return not optional and 2 * lost > result.trials - result.wide
 
 
 def barely_tried(record: Record) -> list[str]:
-    """The checks that found no difference, but ran under half of their trials."""
-    return [n for n, r in record.checks.items() if r.verdict != "differs" and lost_most(n, r)]
+    """Return the checks that found no difference, but ran under half of their basic trials."""
+    return [
+        name
+        for name, result in record.checks.items()
+        if result.verdict != "differs" and lost_most(name, result)
+    ]
+
+
+def unproven(record: Record) -> list[str]:
+    """Return the checks that apply and found no difference, and yet cannot count as a pass."""
+    barely = barely_tried(record)
+    return [
+        name
+        for name, result in record.checks.items()
+        if name in barely
+        or (
+            result.verdict == "skipped"
+            and find_cause(
+                result.causes, Kind.SAFETY_LIMIT, Kind.NOT_FINITE, Kind.OUTPUT_NOT_FINITE
+            )
+        )
+    ]
+
+
+def inconclusive(record: Record) -> bool:
+    """Whether the case must not pass, although it need not have failed: exit status 3.
+
+    A stock kernel is expected to decline what it has no support for, so only its claims count.
+    """
+    stock = record.op in OPS and is_builtin(record.kernel)
+    doubts = [name for name in unproven(record) if not stock or name in record.claims]
+    return bool(doubts or find_cause(record.causes, Kind.SAFETY_LIMIT))
+
+
+def applies(record: Record, name: str) -> bool:
+    """Whether the check has a meaning for the record's kernel and device, chosen or not."""
+    if result := record.checks.get(name):
+        return result.verdict != "skipped" or not find_cause(result.causes, Kind.NOT_APPLICABLE)
+    needs = CHECKS[name].needs if name in CHECKS else None
+    return needs not in ("cpu", "cuda") or needs == record.env.device_type
+
+
+def agreed_sizes(record: Record) -> dict[str, set[int]]:
+    """Return the sizes at which checks agreed. Batch sizes are those of `batch`, if it agreed."""
+    counted: defaultdict[str, set[int]] = defaultdict(set)
+    same = {name: record.checks[name].counted for name in with_verdict(record, "same")}
+    for name, sizes in same.items():
+        for what in sizes.keys() & {*COMMON_SIZES, "ranks"}:
+            if what in ("context", "ranks") or name == "batch" or "batch" not in same:
+                counted[what].update(sizes[what])
+    return counted
+
+
+def oracle_dtype(record: Record) -> str | None:
+    """Return the dtype that `error` is measured against, or None for a user's own reference."""
+    if record.op == FUNCTION:
+        return None
+    return "fp32" if record.op == "model" and record.dtype != "fp32" else "fp64"
 
 
 def broken_claims(record: Record) -> list[str]:
@@ -205,8 +275,8 @@ def shape_of(record: Record) -> str:
 
 
 def speed_ratio(timing: Timing) -> float | None:
-    """Against torch, by graph replay where both were timed that way."""
-    return timing.graph_vs_torch or timing.vs_torch
+    """Return the speed as a multiple of torch's, by graph replay if both were timed that way."""
+    return None if timing.disturbed else timing.graph_vs_torch or timing.vs_torch
 
 
 def mean_speed(timings: Iterable[Timing]) -> float | None:

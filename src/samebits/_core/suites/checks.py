@@ -10,6 +10,7 @@ class CheckSpec:
     change: str  # what differs between the two sides
     module: str  # in `samebits._bench.checks`; it holds a function of the check's name
     needs: Literal["cpu", "cuda", "importable", "paged", "variants"] | None = None
+    optional: bool = False  # a kernel may decline all of it, unless the caller named the check
 
 
 CHECKS = {
@@ -18,8 +19,8 @@ CHECKS = {
         CheckSpec("rerun", "nothing: the same call, many times", "execution"),
         CheckSpec("process", "a fresh process", "execution", "importable"),
         CheckSpec("threads", "the CPU thread count", "execution", "cpu"),
-        CheckSpec("graph", "eager launch against CUDA graph replay", "execution", "cuda"),
-        CheckSpec("layout", "strides and pointer alignment", "execution"),
+        CheckSpec("graph", "eager launch against CUDA graph replay", "execution", "cuda", True),
+        CheckSpec("layout", "strides and pointer alignment", "execution", optional=True),
         CheckSpec("batch", "how many rows or requests share the call", "batching"),
         CheckSpec("position", "where in the batch a row sits", "batching"),
         CheckSpec("neighbours", "the other rows' values, magnitudes and lengths", "batching"),
