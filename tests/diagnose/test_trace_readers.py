@@ -99,7 +99,6 @@ def test_a_servers_own_clamp_is_found(tmp_path):
         ('{"token_ids": [1, 2], "top_logprobs": [{"1": -1}]}', "1 entries for 2 tokens"),
         ('{"token_ids": [1], "top_logprobs": [{"the": -1}]}', "keyed by token id"),
         ('{"token_ids": [1], "top_logprobs": [{"1": NaN}]}', "step 0 has a NaN"),
-        ('{"choices": [{"text": "hi", "logprobs": null}]}', "Ask the server for logprobs"),
         ('{"error": {"message": "overloaded"}}', "overloaded"),
         ('data: {"choices": []}', "holds no tokens"),
         ('{"choices": [{"delta": {}}]}', "Ask the server for logprobs"),

@@ -1,6 +1,5 @@
 """samebits diagnose"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +7,6 @@ import typer
 from typer import Argument, Option
 
 from samebits._cli import model_options
-from samebits._core.errors import Unsupported, UsageError
-from samebits._core.suites.dtypes import FLOATS, dtype_name
-
-_EXIT = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
 
 
 def command(
@@ -53,51 +48,21 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""
-    from samebits._diagnose.judge.diagnosis import diagnose_without_model
-    from samebits._diagnose.judge.pairing import paired
-    from samebits._diagnose.traces.read import read_trace
-    from samebits._hf.prompts import read_prompts
-    from samebits._report import terminal
-    from samebits._report.diagnose import diagnosis
+    from samebits._diagnose.judge.diagnose import diagnose_files
+    from samebits._report.diagnose.diagnosis import tell_diagnosis
+    from samebits._report.terminal import progress
 
-    if quantised and other is None:
-        raise UsageError("--quantised judges one trace against another, so give two")
-    dtype = dtype and dtype_name(dtype)
-    if dtype and dtype not in FLOATS and not (quantised and dtype == "fp8"):
-        raise UsageError(
-            f"there is no baseline {dtype} path to compare with. Give the dtype of the engine's "
-            f"activations ({', '.join(FLOATS)}), or two traces and --quantised"
+    with progress() as on_progress:
+        diagnosis = diagnose_files(
+            [trace, other] if other else [trace],
+            model,
+            dtype,
+            prompts=prompts,
+            greedy=greedy,
+            quantised=quantised,
+            width=width,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            on_progress=on_progress,
         )
-    if model is not None and not dtype:
-        raise UsageError(f"--model needs --dtype, what the engine computed in: {', '.join(FLOATS)}")
-    traces = [read_trace(path, width) for path in (trace, other) if path is not None]
-    traces = paired(traces, read_prompts(prompts) if prompts else None, prompts)
-
-    if model is None or dtype is None:
-        found = diagnose_without_model(traces, dtype, quantised)
-    else:
-        from samebits._diagnose.judge.against_model import diagnose_with_model
-        from samebits._hf.loading import open_model
-
-        with terminal.progress() as report:
-            source = open_model(model, trust_remote_code)
-            try:
-                found = diagnose_with_model(
-                    traces,
-                    source,
-                    dtype,
-                    greedy=greedy,
-                    quantised=quantised,
-                    device=device,
-                    report=report,
-                )
-            except Unsupported as reason:
-                raise UsageError(str(reason)) from None
-
-    for warning in diagnosis.warnings(found):
-        terminal.warn(warning)
-    if as_json:
-        print(json.dumps(diagnosis.as_json(found), indent=2, allow_nan=False))
-    else:
-        diagnosis.tell(found)
-    raise typer.Exit(_EXIT[found.verdict])
+    raise typer.Exit(tell_diagnosis(diagnosis, as_json))

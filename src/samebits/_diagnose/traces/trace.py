@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median_high
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from samebits._hf.prompts import Prompt
@@ -15,6 +16,10 @@ UNDECODABLE = "\ufffd".encode()  # what most servers print for part of a charact
 SECOND_COPY = b"\xff again"  # the key of the chosen token's other logprob, where the two disagree
 UNLISTED = "tokens that the reply does not list"
 
+TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size
+BLOCK = 64  # rows of logits that are held at once
+
+Floats = NDArray[np.float64]
 Token = int | bytes  # an id, or its text where a reply has no ids
 Step = dict[Token, float]  # logprobs, or raw logits; empty if the engine recorded none
 
@@ -60,6 +65,7 @@ class Generation:
     prompt_text: Prompt | None = None  # the request's text or messages, even if `prompt` is ids
     text: tuple[str, ...] = ()  # that was generated, reasoning included; an item a piece
     prompt_length: int | None = None  # in tokens, as the reply counts them
+    counted: int | None = None  # the tokens that the server says it generated
     scored_prompt: "Generation | None" = None  # the prompt's last tokens, if they have logprobs
     name: str | None = None  # the request's id, and which of its choices this is
     borrowed: bool = False  # the prompt comes from another file
@@ -73,6 +79,10 @@ class Generation:
     unread: dict[str, str] = field(default_factory=dict)  # what cannot be judged, as text, by name
     clamped: tuple[tuple[int, float], ...] = ()  # the steps and values that were left out of `top`
     nonfinite: int = 0  # steps whose own token has no finite value
+
+    @property
+    def length(self) -> int:
+        return max(self.counted or 0, len(self.tokens))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A diagnosis in words, and as JSON."""
 
+import json
 from dataclasses import asdict, astuple
 from typing import Any
 
@@ -33,6 +34,17 @@ def summary(found: Diagnosis) -> str:
 
 def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
     return bool(finding.sampled_at) and not any(one.sampling.sampled for one in trace.generations)
+
+
+def tell_diagnosis(found: Diagnosis, in_json: bool = False) -> int:
+    """Print a diagnosis with its warnings, and return the exit status that goes with it."""
+    for warning in warnings(found):
+        terminal.warn(warning)
+    if in_json:
+        print(json.dumps(as_json(found), indent=2, allow_nan=False))
+    else:
+        tell(found)
+    return {"fault": 1, "inconclusive": 3}.get(found.verdict, 0)
 
 
 def tell(found: Diagnosis) -> None:

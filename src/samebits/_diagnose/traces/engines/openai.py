@@ -105,7 +105,8 @@ class OpenAiReply(EngineReply):
                 one = _with_scores(one, scored)
             if choice.bare_pieces:
                 one = replace(one, unread=one.unread | {UNLISTED: repr(choice.bare_pieces)})
-            prompt, one = prompt or one.prompt, replace(one, text=tuple(choice.pieces))
+            one = replace(one, text=tuple(choice.pieces), counted=usage.completion_tokens)
+            prompt = prompt or one.prompt
             found.append(replace(one, prompt=prompt, prompt_length=usage.prompt_tokens, chat=chat))
         return found
 
@@ -116,7 +117,7 @@ def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
         return base.from_entries(logprobs.content, ids, usage.completion_tokens)
     if logprobs.tokens:
         return _completion(logprobs, ids, prompt if is_token_ids(prompt) else None, usage)
-    if ids is None and not choice.prompt_logprobs:
+    if ids is None and not choice.prompt_logprobs and not any(choice.pieces):
         raise UsageError("the reply has text but no tokens. Ask the server for logprobs")
     return Generation(list(ids or ()))
 
