@@ -1,5 +1,4 @@
 import pytest
-
 from diagnose_testing import Engine
 
 

@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from diagnose_testing import write
 from engine_replies import (
     ECHO,
     NATIVE,
@@ -22,7 +23,6 @@ from engine_replies import (
     text_maps,
 )
 
-from diagnose_testing import write
 from samebits._core.errors import UsageError
 from samebits._diagnose.judge.diagnosis import diagnose_without_model
 from samebits._diagnose.judge.pairing import paired

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import transformers
+from diagnose_testing import generated, write
 
 from command_line import samebits
-from diagnose_testing import generated, write
 from samebits._diagnose.judge import faults
 
 PROCESSORS = {

@@ -21,7 +21,7 @@ from made_records import (
     unmeasured,
     write,
 )
-from samebits._core.records.runs import read_runs
+from samebits._gate.runs import read_runs
 from samebits._report.dashboard.data import history_data
 from samebits._report.dashboard.history import read_history
 from samebits._report.dashboard.page import page_of

@@ -32,8 +32,8 @@ def command(
     from same to differs or now tries much less, lost accuracy, a case that errors or vanished,
     logit drift that more than doubled, or a slow-down beyond the measured noise.
     """
-    from samebits._core.records.runs import read_runs
     from samebits._gate.review import compare
+    from samebits._gate.runs import read_runs
     from samebits._report.gate.markdown import to_markdown
     from samebits._report.output import write_output
     from samebits._report.terminal import warn

@@ -13,8 +13,8 @@ def command(
     ),
 ) -> None:
     """Build a dashboard that opens from disk, with no network."""
-    from samebits._core.records.runs import read_runs
     from samebits._core.text import plural
+    from samebits._gate.runs import read_runs
     from samebits._report.dashboard.history import read_history
     from samebits._report.dashboard.site import check_destination, write_site
     from samebits._report.output import write_output

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from samebits._core.records.record import Record, shape_of
-from samebits._core.records.runs import subject, time_of
 from samebits._gate.cover import narrowing
 from samebits._gate.environment import hardware
 from samebits._gate.rules import Baseline
+from samebits._gate.runs import subject, time_of
 
 _SAME_DAY = timedelta(hours=12)
 _STILL_OPEN = timedelta(hours=36)  # until then a rerun updates its night's findings

@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
 from samebits._core.records.record import Record, failed, with_verdict
-from samebits._core.records.runs import time_of
 from samebits._gate.cover import untried, without_bits
 from samebits._gate.environment import hardware
 from samebits._gate.ledger import Ledger, Track
 from samebits._gate.review import review
 from samebits._gate.rules import Change
+from samebits._gate.runs import time_of
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down

@@ -7,13 +7,13 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from samebits._core.records.record import Record, shape_of
-from samebits._core.records.runs import time_of
 from samebits._core.suites.dtypes import DTYPES
 from samebits._core.suites.ops import OPS
 from samebits._gate.environment import hardware
 from samebits._gate.ledger import Track
 from samebits._gate.review import Review, review
 from samebits._gate.rules import Change
+from samebits._gate.runs import time_of
 from samebits._report.dashboard.history import Event, History, Machine, Point, State, state_of
 from samebits._report.gate.summary import emulation, findings
 

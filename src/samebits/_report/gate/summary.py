@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from samebits._core.groups import grouped
 from samebits._core.records.record import Record, shape_of
-from samebits._core.records.runs import time_of
 from samebits._core.text import listing, plural
 from samebits._gate.cover import reach, shortfalls
 from samebits._gate.review import Review
 from samebits._gate.rules import TOPICS, Change, Kind, Topic
+from samebits._gate.runs import time_of
 
 TITLES: dict[Kind, str] = {
     "regression": "Regressions",
