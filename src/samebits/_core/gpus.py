@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from samebits._core.errors import known
+from samebits._core.errors import UsageError, known
 
 GPUS = {"a100": 80, "ada": 89, "h100": 90, "b200": 100}  # compute capabilities
 
@@ -30,3 +30,12 @@ def marked_as_emulated(gpu: str) -> Iterator[None]:
 
 def interpreting_triton() -> bool:
     return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+
+
+def refuse_interpreter() -> None:
+    """Raise if Triton would interpret its kernels, which gives bits that no GPU would."""
+    if interpreting_triton():
+        raise UsageError(
+            "TRITON_INTERPRET is set, and Triton's interpreter does not give a GPU's bits. Unset "
+            "it: --emulate and samebits.emulate run a kernel's compiled code without a GPU"
+        )

@@ -4,11 +4,28 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 
-from samebits._bench.emulator.caveats import caveat, forget_caveats
+from samebits._bench.emulator.launches import Launch, switches, watching_launches
+from samebits._bench.emulator.limits import adopt_caveats, caveats, forget_caveats
 from samebits._core.errors import UsageError
 from samebits._core.gpus import gpu_name, interpreting_triton, marked_as_emulated
 
-__all__ = ["caveat", "emulate", "forget_caveats"]
+__all__ = [
+    "Launch",
+    "adopt_caveats",
+    "caveats",
+    "emulate",
+    "forget_caveats",
+    "switches",
+    "watching_launches",
+]
+
+# Until the harness has switched to `caveats()`.
+vars(caveats).update(noted=set(), launched=set(), forget_caveats=forget_caveats)
+
+
+def caveat(suspect: bool) -> None:
+    return None
+
 
 # The interpreter has no public hooks, so each version's internals have to be tried.
 _TRITON_VERSIONS = ("3.6", "3.7", "3.8", "3.9")

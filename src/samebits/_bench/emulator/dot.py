@@ -1,10 +1,10 @@
 """Which instructions Triton's compiler gives a `tl.dot` on each GPU."""
 
 from dataclasses import dataclass, replace
+from warnings import warn as note
 
 import numpy as np
 
-from samebits._bench.emulator.caveats import note
 from samebits._bench.emulator.formats import FORMATS
 from samebits._bench.emulator.tensor_core import TensorCore, fma_chain, multiply_add
 

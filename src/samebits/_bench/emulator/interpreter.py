@@ -20,7 +20,7 @@ from triton.runtime.interpreter import (
     TensorHandle,
 )
 
-from samebits._bench.emulator import card, caveats
+from samebits._bench.emulator import card, limits
 from samebits._bench.emulator.dot import Product
 from samebits._bench.emulator.formats import HELD_AS_INTEGERS, decode, encode
 from samebits._bench.emulator.tensor_core import fma
@@ -65,7 +65,7 @@ def patched(gpu: str) -> Iterator[None]:
         Autotuner: {"_bench": _arbitrary_time},
         interpreter: {"_patch_lang_tensor": _patch_tensor},
     }
-    caveats.forget_caveats()
+    limits.forget_caveats()
     with ExitStack() as stack:
         for owner, attributes in (*replacements.items(), *card.answers(gpu)):
             stack.enter_context(patch.multiple(owner, create=True, **attributes))
@@ -195,7 +195,6 @@ def _refuse_dot_scaled(*_: Any) -> None:
 
 def _arbitrary_time(tuner: Any, *_: Any, config: Any, **options: Any) -> list[str]:
     """Nothing can be timed, so each key takes a configuration by a hash, as a GPU might."""
-    caveats.note("triton.autotune took an arbitrary configuration for each key")
     arguments = tuner.nargs | options
     key = [arguments.get(name) for name in tuner.keys]
     return [digest([f"{key} {config}"])]
@@ -209,7 +208,7 @@ def _patch_tensor(tensor: Any, scope: Any) -> None:
 
 def _launch(executor: Any, *args: Any, **options: Any) -> Any:
     _modules_patched_this_launch.clear()
-    caveats.launched.add(executor.fn.__name__)
+    limits.note_launch()
     with np.errstate(all="ignore"):  # a GPU overflows in silence
         return _stock_launch(executor, *args, **options)
 
