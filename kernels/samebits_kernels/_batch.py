@@ -1,4 +1,4 @@
-"""How a serving engine describes one attention call."""
+"""Describes one attention call as a serving engine does."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class PagedBatch:
-    """B requests whose T queries are packed along one axis and whose keys lie in a paged cache.
+    """Holds B requests, whose T queries are packed along one axis and whose keys lie in pages.
 
     A request's queries are its last cache entries, already written. Entry `i` of request `b` lies
     at `cache[block_table[b, i // page_size], i % page_size]`. All tensors are int32 and on the

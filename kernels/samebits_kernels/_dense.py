@@ -1,4 +1,4 @@
-"""Turn a call with a dense mask into one that a paged kernel can serve."""
+"""Turns a call with a dense mask into one that a paged kernel can serve."""
 
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from samebits_kernels._batch import PagedBatch
 def paged_from_mask(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, PagedBatch, Tensor]:
-    """q[B, H, L, D], k and v [B, Hkv, S, D] and a boolean mask[B, 1, L, S], in the serving form.
+    """Make a paged call of q[B, H, L, D], k and v [B, Hkv, S, D] and a boolean mask[B, 1, L, S].
 
     Returns the packed queries, both caches, the batch, and the packed queries' indices into B × L;
     a query that sees nothing is left out. Pages hold one key, so that a block table can list each

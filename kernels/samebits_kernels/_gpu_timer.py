@@ -16,7 +16,7 @@ def _flush_buffer(device: int) -> Tensor:
 
 
 def gpu_seconds(run: Callable[[], object], *, with_host: bool) -> float:
-    """One call's time between two events, starting from a cold L2.
+    """Time one call between two events, starting from a cold L2.
 
     With `with_host` the GPU is idle at the start, so it waits for the call's Python as it would in
     an eager engine. Without, the host queues the call while the GPU is still flushing L2.

@@ -1,4 +1,4 @@
-"""Argument checks that all the kernels share. None of them reads the device."""
+"""Checks the arguments of all the kernels. No check reads the device."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MAX_TERMS = 2**22  # in a sum of whole numbers up to 2^40, which must fit an int64
+LEAST_STATE = 2.0**-100  # linear attention flushes what would decay below this
+_FP32_MAX = torch.finfo(torch.float32).max
 
 
 def require(condition: bool, message: str) -> None:
@@ -59,10 +61,24 @@ def check_summable_rows(x: Tensor, weight: Tensor | None = None) -> None:
     require(x.shape[1] <= MAX_TERMS, "rows wider than 2^22 would overflow the integer sum")
 
 
+def check_scores(scale: float | None, softcap: float | None) -> None:
+    if scale is not None and not -_FP32_MAX <= scale <= _FP32_MAX:
+        raise ValueError(f"scale must be finite in fp32, not {scale}")
+    if softcap is not None and not 1 / _FP32_MAX <= softcap <= _FP32_MAX:
+        raise ValueError(f"softcap must be positive and finite in fp32, or None, not {softcap}")
+
+
 def check_attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, window: int | None, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: PagedBatch,
+    window: int | None,
+    softcap: float | None,
+    scale: float | None = None,
 ) -> None:
-    """In plain conditions, since a small call spends much of its time here."""
+    """Avoid `require` here, since a small call spends much of its time in these checks."""
+    check_scores(scale, softcap)
     check_floats(q, k, v)
     queries, cache, device = q.shape, k.shape, q.device
     if len(queries) != 3 or len(cache) != 4 or cache != v.shape or queries[2] != cache[3]:
@@ -74,16 +90,10 @@ def check_attention(
         raise ValueError("a page needs a slot, a head and a channel")
     if queries[1] % cache[2]:
         raise ValueError("query heads must be a multiple of key heads")
-    if window is not None and window < 1:
-        raise ValueError("window counts the query itself, so it is at least 1")
-    if softcap is not None and not softcap > 0:
-        raise ValueError("softcap must be positive")
-    table, starts, lengths, parents = (
-        batch.block_table,
-        batch.query_start,
-        batch.kv_len,
-        batch.parents,
-    )
+    if window is not None and (window < 1 or window % 1 != 0):
+        raise ValueError("window counts the query itself, so it is a whole number of at least 1")
+    table, starts, lengths = batch.block_table, batch.query_start, batch.kv_len
+    parents = batch.parents
     if parents is not None and parents.shape != (queries[0],):
         raise ValueError("parents must hold one entry for each query")
     for x in (table, starts, lengths, parents):
@@ -92,3 +102,25 @@ def check_attention(
     size = table.shape
     if len(size) != 2 or lengths.shape != (size[0],) or starts.shape != (size[0] + 1,):
         raise ValueError("expected block_table[B, pages], kv_len[B] and query_start[B + 1]")
+
+
+def check_linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor
+) -> None:
+    check_floats(q, k, v)
+    rates = g if beta is None else beta
+    if not (
+        q.ndim == v.ndim == 4
+        and q.shape == k.shape
+        and q.shape[:3] == v.shape[:3] == g.shape == rates.shape
+        and state.shape == (len(q), *q.shape[2:], v.shape[3])
+        and q.shape[3]
+    ):
+        shapes = [x if x is None else list(x.shape) for x in (q, k, v, g, beta, state)]
+        raise ValueError(
+            "expected q and k [B, L, H, Dk] with Dk > 0, v[B, L, H, Dv], g and beta [B, L, H] and "
+            f"state[B, H, Dk, Dv], not {shapes}"
+        )
+    require(g.dtype == state.dtype == torch.float32, "g and the state must be fp32")
+    require(rates.dtype in (q.dtype, torch.float32), "beta must be fp32 or have q's dtype")
+    require(q.device == g.device == rates.device == state.device, "operands must share a device")

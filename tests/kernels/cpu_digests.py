@@ -45,6 +45,16 @@ def _attention(dtype):
         yield cpu.attention(q, k, v, batch, window=33, softcap=2.0)
 
 
+def _linear_attention(dtype):
+    for dim, value_dim in ((128, 128), (21, 75)):
+        q, k = ((draws.normal(seed, 2, 19, 3, dim) / 16).to(dtype) for seed in "qk")
+        v, state = draws.normal("v", 2, 19, 3, value_dim), draws.normal("s", 2, 3, dim, value_dim)
+        g, beta = -draws.normal("g", 2, 19, 3).abs(), draws.normal("b", 2, 19, 3).abs() / 4
+        g[0, 5, 0], g[0, 9, 1], g[1, 7:9], k[1, 7:9] = -69, -95, 0, 0  # two flushes, and padding
+        yield from cpu.linear_attention(q, k, v.to(dtype), g, beta.to(dtype), state)
+        yield from cpu.linear_attention(q, k, v.to(dtype), g, None, state)
+
+
 def _activations(dtype):
     x = draws.spread("x", 7, 3001).to(dtype)
     names = FORMULAS if dtype == torch.float32 else ["silu"]  # the dtypes share every formula
@@ -64,7 +74,7 @@ def _model(dtype):
         return [model(draws.integers("ids", 211, 2, 37)).logits]
 
 
-FAMILIES = (_matmul, _rows, _attention, _activations, _model)
+FAMILIES = (_matmul, _rows, _attention, _linear_attention, _activations, _model)
 
 
 def digest(tensors):

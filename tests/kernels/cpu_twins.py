@@ -90,3 +90,20 @@ def attention(q, k, v, softcap=None):
         _, weights, total = exponentials(scores)
         out.append(chain(weights, wide(v)[:, head]) / f32(total) + f32(0))
     return rounded(np.concatenate(out), q)
+
+
+def linear_attention(q, k, v, g, beta, state):
+    out, state = np.zeros(v.shape, f32), state.numpy().copy()
+    for request, t, head in np.ndindex(*g.shape):
+        query, key, update, log_decay = (wide(x[request, t, head]) for x in (q, k, v, g))
+        rate, memory = None if beta is None else wide(beta[request, t, head]), state[request, head]
+        if log_decay != 0 or (key.any() and rate != 0):
+            decay = f32(np.exp(f64(log_decay)))
+            with np.errstate(divide="ignore", over="ignore"):
+                least = f32(2.0**-100 / f64(decay))
+            memory = np.where(np.abs(memory) < least, f32(0), memory) * decay
+            if beta is not None:
+                update = (update - chain(key[None], memory)[0]) * rate
+            state[request, head] = memory = fma(key[:, None], update, memory)
+        out[request, t, head] = chain(query[None], memory)[0]
+    return rounded(out, q), torch.from_numpy(state)

@@ -1,9 +1,13 @@
 """Inputs and comparisons that the tests of `cpu` and `portable` share."""
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from samebits_kernels import cpu, portable
+
+both = pytest.mark.parametrize("kernels", [cpu, portable], ids=["cpu", "portable"])
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 dtypes = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 seeds = st.integers(0, 2**16)
@@ -15,6 +19,10 @@ def draw(seed, dtype, *shape):
 
 def bits(x):
     return x.contiguous().view(torch.uint8)
+
+
+def same(a, b):
+    return a.shape == b.shape and torch.equal(bits(a), bits(b))
 
 
 def with_threads(count, function, *args):

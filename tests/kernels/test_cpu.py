@@ -16,7 +16,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from kernel_testing import bits, cancelling, draw, dtypes, indices, quick, seeds, with_threads
+from kernel_testing import cancelling, draw, dtypes, indices, quick, same, seeds, with_threads
 from torch.nn import functional
 
 from samebits_kernels import PagedBatch, cpu
@@ -26,10 +26,6 @@ from samebits_kernels.cpu._matmul import linear
 
 HERE = Path(__file__).parent
 GOLDEN = json.loads((HERE / "cpu_digests.json").read_text())
-
-
-def same(a, b):
-    return a.shape == b.shape and torch.equal(bits(a), bits(b))
 
 
 def python(*arguments, kernels=HERE.parents[1] / "kernels", **variables):
@@ -70,7 +66,7 @@ def test_bf16_keeps_its_order_where_a_cpu_may_multiply_pairs(left, right, m, k, 
     a, weight = left * draw(0, torch.bfloat16, m, k), right * draw(1, torch.bfloat16, n, k)
     a[:, ::5] = 0
     # In fp32, which shows every bit of the sum.
-    found = linear(a, weight, dtype=torch.float32)
+    found = linear(a, weight, out_dtype=torch.float32)
     assert found.any() and same(found, cpu_twins.matmul(a.float(), weight.float().T))
 
 

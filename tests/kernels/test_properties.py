@@ -7,12 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import bits, cancelling, draw, dtypes, indices, quick, seeds, with_threads
+from kernel_testing import bits, both, cancelling, draw, dtypes, indices, quick, seeds, with_threads
 
 from samebits_kernels import PagedBatch, cpu, portable
 from samebits_kernels._dense import paged_from_mask
-
-both = pytest.mark.parametrize("kernels", [cpu, portable], ids=["cpu", "portable"])
 
 
 def assert_rows_stand_alone(kernel, x):

@@ -1,4 +1,4 @@
-"""Activations, and rotary sines and cosines: in fp64, rounded to fp32 and then to the dtype."""
+"""Computes activations, sines and cosines in fp64, rounded to fp32 and then to the dtype."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
 from samebits_kernels._validate import check_floats, require
 from samebits_kernels.cpu import _functions as f
+from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu._launch import Launcher, Vector, inlined, view
-from samebits_kernels.cpu._memory import claim
 
 _TASK = 4096  # elements
 _MAX_ANGLE = 2.0**27
@@ -42,24 +43,26 @@ FORMULAS: dict[str, Callable[[float], float]] = {
 def _launcher(name: str) -> Launcher:
     formula, largest = inlined(FORMULAS[name]), _MAX_ANGLE if name in ("sin", "cos") else 0.0
 
-    def kernel(board: Any, x: Vector, out: Vector, count: int) -> int:
+    def kernel(shared_state: Any, x: Vector, out: Vector, count: int) -> int:
         refused = False
         while True:
-            start = claim(board) * _TASK
+            start = memory.claim(shared_state) * _TASK
             if start >= count:
-                return 1 if refused else 0
-            own, target = x[start:], out[start:]
+                break
+            source, target = x[start:], out[start:]
             for i in range(min(_TASK, count - start)):
-                refused |= largest > 0 and largest < abs(own[i]) < float("inf")
-                target[i] = formula(own[i] * 1.0)
+                refused |= largest > 0 and largest < abs(source[i]) < float("inf")
+                target[i] = formula(source[i] * 1.0)
+        return 1 if refused else 0
 
     # Cached code is linked by name, so two functions must not share one.
     formula.py_func.__qualname__, kernel.__name__, kernel.__qualname__ = f"{name}_of", name, name
     return Launcher(kernel)
 
 
+@guarded
 def activation(x: Tensor, name: str) -> Tensor:
-    """One of `FORMULAS` on each element."""
+    """Apply one of `FORMULAS` to each element."""
     check_floats(x)
     require(name in FORMULAS, f"there is no activation {name!r}")
     x = x.contiguous()

@@ -1,4 +1,4 @@
-"""Attention over a paged or a dense cache. `cpu.attention` states its order."""
+"""Computes attention over a paged or a dense cache. `cpu.attention` states its order."""
 
 import math
 from typing import Any
@@ -8,19 +8,14 @@ import torch
 from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
-from samebits_kernels._validate import FLOAT_DTYPES, MAX_TERMS, check_floats, require
+from samebits_kernels._guard import guarded
+from samebits_kernels._validate import FLOAT_DTYPES, MAX_TERMS, check_floats, check_scores, require
+from samebits_kernels.cpu import _keys as paging
+from samebits_kernels.cpu import _memory as memory
+from samebits_kernels.cpu import _tiles as tiles
+from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import tanh
-from samebits_kernels.cpu._keys import (
-    PROBLEMS,
-    check_batch,
-    earliest,
-    locate,
-    mark_masked,
-    mark_path,
-    masked_range,
-)
 from samebits_kernels.cpu._launch import (
-    ABSENT,
     OUT_OF_MEMORY,
     THREADS,
     Axes3,
@@ -31,19 +26,8 @@ from samebits_kernels.cpu._launch import (
     compiled,
     view,
 )
-from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
-from samebits_kernels.cpu._rows import STEP, exponentiate, highest, in_units
-from samebits_kernels.cpu._tiles import (
-    FEW_ROWS,
-    PANEL,
-    ceil_div,
-    clear,
-    multiply,
-    multiply_in_place,
-    widen_rows,
-    widen_transposed,
-)
-from samebits_kernels.cpu._vector import full, if_above, load, store
+from samebits_kernels.cpu._rows import STEP, exponentiate, from_units, highest
+from samebits_kernels.cpu._tiles import FEW_ROWS, PANEL, ceil_div
 
 _UNLIMITED = 2**40  # as a window
 # None of these changes the bits.
@@ -57,37 +41,37 @@ def _score(
     q: Any, keys: Any, scores: Any, scratch: Any, rows: int, dim: int, low: int, high: int
 ) -> None:
     cache, table, request, page_size = keys
-    panel = carve(scratch, PANEL)
+    panel = memory.carve(scratch, PANEL)
     for start in range(low, high, PANEL):
         count, done = min(PANEL, high - start), 0
-        clear(panel, dim if count < PANEL else 0)
+        tiles.clear(panel, dim if count < PANEL else 0)
         while done < count:
-            run, left = locate(cache, table, request, start + done, page_size)
+            run, left = paging.locate(cache, table, request, start + done, page_size)
             taken = min(left, count - done)
-            widen_transposed(run, panel[:, done:], taken, dim)
+            tiles.widen_transposed(run, panel[:, done:], taken, dim)
             done += taken
-        multiply(q, panel, scores[:, start - low :], rows, dim, False, 0, 0)
+        tiles.multiply(q, panel, scores[:, start - low :], rows, dim, False, 0, 0)
 
 
 @compiled
 def _weigh(
     scores: Any, seen: Any, bias: Any, biased: bool, count: int, scale: float, cap: float
 ) -> float:
-    """Turns one row of q·k into weights, and returns their sum. A hidden key's weight is 0."""
+    """Turn one row of q·k into weights, and return their sum. A hidden key's weight is 0."""
     row, factor = scores[0], np.float32(scale)
     if cap:
         for j in range(count):
-            put(row, j, cap * tanh(row[j] * factor / cap))
+            memory.put(row, j, cap * tanh(row[j] * factor / cap))
         factor = np.float32(1)
     if biased:
         for j in range(count):
-            put(row, j, row[j] * factor + bias[j] if bias[j] != -np.inf else bias[j])
+            memory.put(row, j, row[j] * factor + bias[j] if bias[j] != -np.inf else bias[j])
         factor = np.float32(1)
-    like = full(0, 1, STEP)
+    like = simd.full(0, 1, STEP)
     for j in range(0, count, STEP):
-        scaled = load(scores[:, j:], like) * factor
-        store(scores[:, j:], if_above(load(seen[:, j:], like), 0, scaled, -np.inf))
-    return in_units(exponentiate(scores, highest(scores, count), scores, count, True))
+        scaled = simd.load(scores[:, j:], like) * factor
+        simd.store(scores[:, j:], simd.if_above(simd.load(seen[:, j:], like), 0, scaled, -np.inf))
+    return from_units(exponentiate(scores, highest(scores, count), scores, count, True))
 
 
 @compiled
@@ -102,34 +86,40 @@ def _mix(
     high: int,
     skip: bool,
 ) -> None:
-    """sums = weights @ values. With `skip`, for one row, a value whose weight is 0 counts as 0."""
+    """Set sums to weights @ values. `skip`, for one row, leaves out values whose weight is 0."""
     cache, table, request, page_size = values
     width = ceil_div(dim, PANEL) * PANEL
-    wide = carve(scratch, width)
-    if rows <= FEW_ROWS and dim == width and stride(cache[0, 0]) == 1 and low < high and not skip:
+    wide = memory.carve(scratch, width)
+    if (
+        rows <= FEW_ROWS
+        and dim == width
+        and memory.stride(cache[0, 0]) == 1
+        and low < high
+        and not skip
+    ):
         start = low
         while start < high:
-            run, left = locate(cache, table, request, start, page_size)
-            count, own = min(left, high - start, _VALUES), weights[:, start - low :]
-            multiply_in_place(own, run, sums, rows, dim, (count, start > low, 0, 0))
+            run, left = paging.locate(cache, table, request, start, page_size)
+            count, block = min(left, high - start, _VALUES), weights[:, start - low :]
+            tiles.multiply_in_place(block, run, sums, rows, dim, (count, start > low, 0, 0))
             start += count
         return
     for start in range(low, max(high, low + 1), _VALUES):
-        count, done, own = min(_VALUES, high - start), 0, weights[:, start - low :]
+        count, done, block = min(_VALUES, high - start), 0, weights[:, start - low :]
         while done < count:
-            run, left = locate(cache, table, request, start + done, page_size)
-            widen_rows(run, wide[done:], min(left, count - done), dim, width)
+            run, left = paging.locate(cache, table, request, start + done, page_size)
+            tiles.widen_rows(run, wide[done:], min(left, count - done), dim, width)
             done += left
         for j in range(count if skip else 0):
-            if own[0, j] == 0:
-                widen_rows(cache[0], wide[j:], 1, 0, width)
+            if block[0, j] == 0:
+                tiles.widen_rows(cache[0], wide[j:], 1, 0, width)
         for j in range(0, dim, PANEL):
-            multiply(own, wide[:, j:], sums[:, j:], rows, count, start > low, 0, 0)
+            tiles.multiply(block, wide[:, j:], sums[:, j:], rows, count, start > low, 0, 0)
 
 
 @Launcher
 def _attention(
-    board: Any,
+    shared_state: Any,
     q: Axes4,  # [request, token, head, channel], as are out and, by page, k and v
     k: Axes4,
     v: Axes4,
@@ -155,89 +145,82 @@ def _attention(
 ) -> int:
     """A task is a block of one request's queries, for the heads that share one head of keys."""
     step = max(1, min(most_queries, min(_ROWS, _SCORES // most_keys) // group))
-    threads = board[THREADS]
+    threads, biased = shared_state[THREADS], memory.exists(bias)
     if step == most_queries >= 2 * threads and requests * kv_heads < 2 * threads:
         step = ceil_div(step, threads)  # or a thread would stand idle
     blocks, most_rows = ceil_div(most_queries, step), step * group
     width, reach = ceil_div(value_dim, PANEL) * PANEL, ceil_div(most_keys, STEP) * STEP + 16
     copies = max(dim * PANEL, _VALUES * width)
-    memory = allocate(copies + (most_rows + 1) * reach + most_rows * (width + dim + 1) + 16)
-    if not exists(memory):
+    buffer = memory.allocate(copies + (most_rows + 1) * reach + most_rows * (width + dim + 1) + 16)
+    if not memory.exists(buffer):
         return OUT_OF_MEMORY
-    scratch = carve(memory, 0)[0]
-    scores = carve(scratch[copies:], reach)
-    seen, sums = scores[most_rows:], carve(scores[most_rows + 1], width)
-    wide = carve(sums[most_rows], dim)
+    scratch = memory.carve(buffer, 0)[0]
+    scores = memory.carve(scratch[copies:], reach)
+    seen, sums = scores[most_rows:], memory.carve(scores[most_rows + 1], width)
+    wide = memory.carve(sums[most_rows], dim)
     masses = wide[most_rows]
     while True:
-        task = claim(board)
+        task = memory.claim(shared_state)
         if task >= requests * kv_heads * blocks:
             break
         request, head = task // (kv_heads * blocks), task // blocks % kv_heads
         first = (blocks - 1 - task % blocks) * step  # the last queries have the most work
         token, queries, keys, prefix = 0, most_queries, page_size, shift
-        if exists(table):
+        if memory.exists(table):
             token, keys = starts[request], lengths[request]
             queries = starts[request + 1] - token
             prefix = keys - queries
         count = min(step, queries - first)
         if count <= 0:
             continue
-        low, high = (
-            earliest(prefix, first, window, exists(parents)),
-            min(keys, prefix + first + count),
-        )
-        if exists(mask):
-            low, high = masked_range(mask[request, first:], count, keys)
-        own_q, own_out = (
-            q[request, token + first :, head * group :],
-            out[request, token + first :, head * group :],
-        )
-        tree, rows = parents[token if exists(parents) else 0 :], count * group
+        low = paging.earliest(prefix, first, window, memory.exists(parents))
+        high = min(keys, prefix + first + count)
+        if memory.exists(mask):
+            low, high = paging.masked_range(mask[request, first:], count, keys)
+        block_q = q[request, token + first :, head * group :]
+        block_out = out[request, token + first :, head * group :]
+        tree, rows = parents[token if memory.exists(parents) else 0 :], count * group
 
         for i in range(count):
-            widen_rows(own_q[i], wide[i * group :], group, dim, 0)
-        _score(
-            wide, (k[:, :, head], table, request, page_size), scores, scratch, rows, dim, low, high
-        )
+            tiles.widen_rows(block_q[i], wide[i * group :], group, dim, 0)
+        head_keys = k[:, :, head], table, request, page_size
+        _score(wide, head_keys, scores, scratch, rows, dim, low, high)
         for i in range(count):
             for j in range(0, high - low, STEP):
-                store(seen[:, j:], full(0, 1, STEP))
-            if exists(mask):
-                mark_masked(seen[0], mask[request, first + i, low:], high - low)
+                simd.store(seen[:, j:], simd.full(0, 1, STEP))
+            if memory.exists(mask):
+                paging.mark_masked(seen[0], mask[request, first + i, low:], high - low)
             else:
-                mark_path(seen[0], low, high, prefix, first + i, tree, window)
+                paging.mark_path(seen[0], low, high, prefix, first + i, tree, window)
             for g in range(group):
                 row, added = i * group + g, bias[request, head * group + g, first + i, low:]
-                put(
-                    masses,
-                    row,
-                    _weigh(scores[row:], seen, added, exists(bias), high - low, scale, cap),
-                )
+                mass = _weigh(scores[row:], seen, added, biased, high - low, scale, cap)
+                memory.put(masses, row, mass)
         values = v[:, :, head], table, request, page_size
         _mix(scores, values, sums, scratch, rows, value_dim, low, high, False)
         for row in range(rows):
-            target = own_out[row // group, row % group]
+            target = block_out[row // group, row % group]
             if not _finish(sums[row], masses[row], target, value_dim):  # 0 times NaN is NaN
                 _mix(scores[row:], values, sums[row:], scratch, 1, value_dim, low, high, True)
                 _finish(sums[row], masses[row], target, value_dim)
-    release(memory)
+    memory.release(buffer)
     return 0
 
 
 @compiled
 def _finish(sums: Any, mass: float, out: Any, dim: int) -> bool:
-    """Whether no sum was NaN. Adding 0 clears the sign of a zero, which a hidden key can change."""
+    """Write sums / mass to `out`, and return whether no sum was NaN."""
     divisor, spoilt = np.float32(1) if mass == 0 else mass, False
     for j in range(dim):
-        out[j] = sums[j] / divisor + np.float32(0)
+        out[j] = sums[j] / divisor + np.float32(0)  # a hidden key can change a zero's sign
         spoilt |= math.isnan(sums[j])
     return not spoilt
 
 
 _TABLES = (torch.int32,) * 4
-_DTYPES = {own: (own,) * 4 + _TABLES + (torch.bool, torch.float32) for own in FLOAT_DTYPES}
-_NO_MASKS = ABSENT[3] + ABSENT[4]
+_DTYPES = {dtype: (dtype,) * 4 + _TABLES + (torch.bool, torch.float32) for dtype in FLOAT_DTYPES}
+_NO_MASKS = view(None, 3) + view(None, 4)
+_NO_TABLES = view(None, 2) + view(None) * 3
 
 
 def paged(
@@ -250,14 +233,17 @@ def paged(
     softcap: float | None,
 ) -> Tensor:
     (tokens, heads, dim), (pages, page_size, kv_heads, _) = q.shape, k.shape
-    (requests, columns), window = batch.block_table.shape, min(window or _UNLIMITED, _UNLIMITED)
-    parents = ABSENT[1] if batch.parents is None else view(batch.parents)
-    tables = view(batch.block_table) + view(batch.query_start) + view(batch.kv_len) + parents
+    (requests, columns), window = (
+        batch.block_table.shape,
+        int(min(window or _UNLIMITED, _UNLIMITED)),
+    )
+    tables = view(batch.block_table) + view(batch.query_start) + view(batch.kv_len)
+    tables += view(batch.parents)
     sizes = requests, tokens, columns, pages, page_size, window
     bounds = min(batch.max_query_len, _UNLIMITED), min(batch.max_kv_len, _UNLIMITED)
-    _, problem, queries, keys, scores = check_batch(_TABLES, 1, tables + sizes + bounds)[:5]
+    _, problem, queries, keys, scores = paging.check_batch(_TABLES, 1, tables + sizes + bounds)[:5]
     if problem:
-        raise ValueError(PROBLEMS[problem])
+        raise ValueError(paging.PROBLEMS[problem])
     if keys > MAX_TERMS:
         raise ValueError("more than 2^22 keys would overflow the integer sum")
     (start, token, head, channel), out = view(q), q.new_empty(tokens, heads, dim)
@@ -273,6 +259,7 @@ def paged(
     return out
 
 
+@guarded
 def dense(
     q: Tensor,
     k: Tensor,
@@ -284,12 +271,13 @@ def dense(
     scale: float | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """q[B, H, L, D] over k[B, Hkv, S, D] and v[B, Hkv, S, Dv], with the bits of `paged`.
+    """Attend from q[B, H, L, D] over k[B, Hkv, S, D] and v[B, Hkv, S, Dv], with `paged`'s bits.
 
     A boolean `mask` broadcasts to [B, 1, L, S]. Without one, `causal` aligns at the top left.
     `bias` broadcasts to [B, H, L, S], and is added to the scores. Seeing no key gives zeros.
     """
     check_floats(q, k, v)
+    check_scores(scale, softcap)
     require(q.ndim == k.ndim == v.ndim == 4, "attention needs [batch, heads, tokens, width]")
     (size, heads, length, dim), (_, kv_heads, keys, value_dim) = q.shape, v.shape
     fitting = k.shape == (size, kv_heads, keys, dim) and len(v) == size
@@ -306,9 +294,7 @@ def dense(
         cycles = size * length * keys * (heads + 4 * kv_heads) * dim // 6
         arguments = (
             *(*_tokens_first(q), *_tokens_first(k), *_tokens_first(v), *view(out)),
-            *(*ABSENT[2], *ABSENT[1] * 3),
-            *(ABSENT[3] if mask is None else view(mask)),
-            *(ABSENT[4] if bias is None else view(bias)),
+            *(*_NO_TABLES, *view(mask, 3), *view(bias, 4)),
             *(size, length, keys, keys, kv_heads, heads // kv_heads, dim, value_dim),
             *(0 if causal else keys, _UNLIMITED),
             *(1 / math.sqrt(dim) if scale is None else scale, softcap or 0),

@@ -1,19 +1,19 @@
-"""Between fp32 and the dtypes in memory, for one number or a vector, as LLVM code."""
+"""Emits LLVM code that converts between fp32 and the dtypes in memory."""
 
 import platform
 from typing import Any
 
 from llvmlite import ir
 
+from samebits_kernels.cpu._intrinsics import F32, FEATURES, I16, I32, filled, like
 from samebits_kernels.cpu._pairs import PAIR, read_pairs
-from samebits_kernels.cpu._words import F32, FEATURES, I16, I32, filled, like
 
 _HAS_FP16 = "+f16c" in FEATURES or platform.machine().lower() in ("arm64", "aarch64")
 _FP16_TO_FP32_EXPONENT = (127 - 15) << 23
 
 
 def widened(b: Any, stored: Any, dtype: str) -> Any:
-    """Exact. 16-bit floats come as integers."""
+    """Convert a number or a vector to fp32, exactly. 16-bit floats arrive as integers."""
     if dtype == "float32":
         return stored
     if dtype == PAIR:
@@ -33,7 +33,7 @@ def widened(b: Any, stored: Any, dtype: str) -> Any:
 
 
 def rounded(b: Any, x: Any, dtype: str) -> Any:
-    """One number, to nearest even. Every NaN becomes the same one, since CPUs make their own."""
+    """Round one number to nearest even. Every NaN gets the same bits, since CPUs differ there."""
     bits = b.select(b.fcmp_unordered("uno", x, x), I32(0x7FC00000), b.bitcast(x, I32))
     if dtype == "float32":
         return b.bitcast(bits, F32)

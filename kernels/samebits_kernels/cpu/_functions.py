@@ -1,4 +1,4 @@
-"""Elementary functions in fp64, from +, −, × and ÷ alone, since libraries' last bits differ.
+"""Computes elementary functions in fp64 from +, −, × and ÷, since libraries' last bits differ.
 
 They are for fp32 arguments, and are right to far less than an fp32 rounding.
 """
@@ -40,7 +40,7 @@ def _polynomial(x: float, coefficients: tuple[float, ...]) -> float:
 
 @inlined
 def _exp_parts(x: float) -> tuple[float, float]:
-    """2^n and e^r − 1, where x = n ln 2 + r."""
+    """Return 2^n and e^r − 1, where x = n ln 2 + r."""
     x = -700.0 if x < -700 else 700.0 if x > 700 else x
     shifted = x * (1 / _LN2) + _ROUNDER
     r = x - (shifted - _ROUNDER) * _LN2
@@ -62,7 +62,7 @@ def expm1(x: float) -> float:
 
 @inlined
 def log(x: float) -> float:
-    """x = 2^n m with m near 1, and log m = 2 atanh((m − 1) / (m + 1))."""
+    """Split x into 2^n m with m near 1, and use log m = 2 atanh((m − 1) / (m + 1))."""
     bits = np.float64(x).view(np.int64)
     n = (bits - np.float64(_ROOT_HALF).view(np.int64)) >> 52
     m = np.int64(bits - (n << 52)).view(np.float64)
@@ -96,7 +96,7 @@ def sigmoid(x: float) -> float:
 
 @inlined
 def sine(x: float, half_turns: float) -> float:
-    """sin(x + π half_turns), for |x| up to 2^27."""
+    """Return sin(x + π half_turns), for |x| up to 2^27."""
     shifted = x * (1 / math.pi) + half_turns + _ROUNDER
     count = shifted - _ROUNDER - half_turns
     r = x - count * _PI[0] - count * _PI[1] - count * _PI[2]

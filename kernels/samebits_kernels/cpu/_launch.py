@@ -1,13 +1,11 @@
-"""From a Python function to a compiled kernel that is cached on disk, and calling it."""
+"""Turns a Python function into a compiled kernel, and launches it on tensors."""
 
 import ctypes
 import inspect
 import platform
 import struct
-import sys
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -16,13 +14,14 @@ from typing import Annotated, Any
 
 import torch
 from llvmlite import ir
-from numba import cfunc, njit, types
-from numba.core import cgutils, event
+from numba import njit, types
+from numba.core import cgutils
 from torch import Tensor
 
+from samebits_kernels.cpu._cache import load_or_compile
+from samebits_kernels.cpu._intrinsics import I8, I32, I64, call, intrinsic_op, packed
 from samebits_kernels.cpu._memory import View
 from samebits_kernels.cpu._threads import run_on, threads_for
-from samebits_kernels.cpu._words import I8, I32, I64, call, packed, word
 
 # A kernel's tensors, by their number of axes. Its other arguments are `int` or `float`.
 Vector = Annotated[Any, 1]
@@ -32,16 +31,15 @@ Axes4 = Annotated[Any, 4]
 
 Dtypes = tuple[torch.dtype | str, ...]
 
-ABSENT = {axes: (0,) * (1 + axes) for axes in range(1, 5)}  # in place of an optional tensor
 OUT_OF_MEMORY = -1
-_BOARD = 8  # int64 words that the threads share: the task counter, the status, and any results
-THREADS = 7  # the word that holds their number
+_SHARED_WORDS = 8  # int64s that the threads share: the task counter, the status, any results
+THREADS = 7  # the index, among those, of the number of threads
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IEEE_MODE = 0x1F80  # round to nearest, keep subnormals, raise no traps
 
 
 def compiled(function: Callable[..., Any], inline: bool = False) -> Any:
-    """A function that kernels can call. Never `fastmath`, which would reorder sums."""
+    """Make a function callable from kernels. `fastmath` stays off, since it reorders sums."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": inline}
     dispatcher = njit(error_model="numpy", **options)(function)
     # Numba would compile it again for each constant that it is called with.
@@ -54,21 +52,19 @@ def inlined(function: Callable[..., Any]) -> Any:
     return compiled(function, inline=True)
 
 
-def view(x: Tensor) -> tuple[int, ...]:
-    """The tensor as a kernel's argument."""
-    try:
-        start = x.data_ptr()
-        if x.is_cpu and not x.is_neg() and (start or not x.numel()):
-            return (start,) + x.stride()  # noqa: RUF005 (unpacking takes twice as long)
-    except RuntimeError:  # sparse or nested
-        pass
-    raise ValueError(f"expected a dense tensor in CPU memory, not {x.layout} on {x.device}")
+def view(x: Tensor | None, axes: int = 1) -> tuple[int, ...]:
+    """Return the tensor's address and strides, or zeros for an absent tensor of so many `axes`."""
+    if x is None:
+        return (0,) * (1 + axes)
+    if not x.is_cpu:
+        raise ValueError(f"expected a dense tensor in CPU memory, not on {x.device}")
+    return (x.data_ptr(),) + x.stride()  # noqa: RUF005 (unpacking takes twice as long)
 
 
 class Launcher:
-    """A kernel: `function(board, *arguments)`, which every thread runs, and which returns a status.
+    """Runs `function(shared_state, *arguments)` on every thread. The function returns a status.
 
-    It is compiled for each set of dtypes that it meets.
+    It is compiled once for each set of dtypes that it meets.
     """
 
     def __init__(self, function: Callable[..., int]) -> None:
@@ -77,54 +73,50 @@ class Launcher:
         self.kinds = [p.annotation for p in inspect.signature(function).parameters.values()][1:]
         codes = {int: "q", float: "d"}
         layout = "".join(codes.get(kind) or f"{1 + kind.__metadata__[0]}q" for kind in self.kinds)
-        self.pack = struct.Struct(f"{8 * _BOARD}x{layout}").pack
+        self.pack = struct.Struct(f"{8 * _SHARED_WORDS}x{layout}").pack
 
     def __call__(self, dtypes: Dtypes, cycles: int, arguments: tuple[Any, ...]) -> Any:
-        """`dtypes` are those of the tensors, each of which is given as its `view`.
+        """Run the kernel, and return its shared state. Each tensor is passed as its `view`.
 
-        `cycles` is a guess at the work, which decides the number of threads.
+        `dtypes` are the tensors'. `cycles` estimates the work, and decides the number of threads.
         """
         entry = self.entries.get(dtypes) or self.entries.setdefault(dtypes, self._compile(dtypes))
-        board = array("q", self.pack(*arguments))
-        board[THREADS] = threads = threads_for(cycles)
-        run_on(threads, cycles, entry[0], board.buffer_info()[0])
-        if board[1] == OUT_OF_MEMORY:
+        shared_state = array("q", self.pack(*arguments))
+        shared_state[THREADS] = threads = threads_for(cycles)
+        run_on(threads, cycles, entry[0], shared_state.buffer_info()[0])
+        if shared_state[1] == OUT_OF_MEMORY:
             raise MemoryError("a kernel could not allocate its scratch memory")
-        return board
+        return shared_state
 
     def _compile(self, dtypes: Dtypes) -> tuple[Any, Any]:
         names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
         numbers, elements = {int: types.int64, float: types.float64}, iter(names)
         kinds = [numbers.get(k) or View(next(elements), k.__metadata__[0]) for k in self.kinds]
-        job = types.Tuple([types.UniTuple(types.int64, _BOARD), types.Tuple(kinds)])
+        job = types.Tuple([types.UniTuple(types.int64, _SHARED_WORDS), types.Tuple(kinds)])
         signature = types.void(types.CPointer(job))
         entry = FunctionType(_entry.__code__, globals() | {"_kernel": self.function})
         # Numba would notice an edit to this file alone, so the cache's name covers them all.
         entry.__qualname__ = f"{self.name}_{_digest(*names)}"
-        with event.install_listener("numba:compile", _Notice(f"{self.name} for {names[0]}")):
-            try:
-                code = cfunc(signature, cache=True)(entry)
-            except (OSError, RuntimeError):  # no folder can take the cache
-                code = cfunc(signature)(entry)
+        code = load_or_compile(entry, signature, f"{self.name} for {names[0]}")
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address), code
 
 
 def _entry(job: Any) -> None:
     mode = _swap_float_mode(_IEEE_MODE)  # torch.set_flush_denormal reaches only some threads
-    board = _board(job)
-    status = _kernel(board, *job[0][1])  # type: ignore[name-defined]  # noqa: F821
+    shared_state = _shared_state(job)
+    status = _kernel(shared_state, *job[0][1])  # type: ignore[name-defined]  # noqa: F821
     if status:
-        board[1] = status
+        shared_state[1] = status
     _swap_float_mode(mode)
 
 
-@word(lambda _: View("int64", 1))
-def _board(b: Any, job: Any) -> Any:
+@intrinsic_op(lambda _: View("int64", 1))
+def _shared_state(b: Any, job: Any) -> Any:
     start = b.bitcast(job, I8.as_pointer())
     return packed(b, ir.LiteralStructType([start.type, I64]), [start, I64(1)])
 
 
-@word(lambda _: types.int64)
+@intrinsic_op(lambda _: types.int64)
 def _swap_float_mode(b: Any, mode: int) -> Any:
     if not _X86:
         return mode
@@ -140,19 +132,3 @@ def _swap_float_mode(b: Any, mode: int) -> Any:
 def _digest(*names: str) -> str:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return sha256(repr((sources, names)).encode()).hexdigest()[:16]
-
-
-class _Notice(event.Listener):
-    """One line, and only if the cache did not have the kernel."""
-
-    def __init__(self, what: str) -> None:
-        self.what = what
-
-    def on_start(self, _: Any) -> None:
-        if self.what:
-            with suppress(OSError):
-                print(f"samebits: compiling the CPU kernel {self.what}, once", file=sys.stderr)
-        self.what = ""
-
-    def on_end(self, _: Any) -> None:
-        pass

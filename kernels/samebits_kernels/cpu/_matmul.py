@@ -1,50 +1,31 @@
-"""a @ b, with K cut into equal parts that a fixed tree adds. `cpu.matmul` states the order."""
+"""Computes a @ b with K cut into parts that a fixed tree adds. `cpu.matmul` states the order."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
+from samebits_kernels._tensor_parallel import PARTS
 from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
+from samebits_kernels.cpu import _memory as memory
+from samebits_kernels.cpu import _tiles as tiles
+from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._launch import (
-    ABSENT,
     OUT_OF_MEMORY,
     THREADS,
     Axes3,
     Launcher,
+    Matrix,
     Vector,
     compiled,
     inlined,
     view,
 )
-from samebits_kernels.cpu._memory import (
-    allocate,
-    carve,
-    claim,
-    exists,
-    for_copies_of,
-    holds_pairs,
-    per_line,
-    prefetch,
-    release,
-    stride,
-    transposed,
-)
 from samebits_kernels.cpu._pairs import HAS_PAIRS, PAIR
-from samebits_kernels.cpu._tiles import (
-    FEW_ROWS,
-    PANEL,
-    ceil_div,
-    clear,
-    multiply,
-    multiply_in_place,
-    multiply_thin,
-    widen_rows,
-    widen_transposed,
-)
-from samebits_kernels.cpu._vector import LANES, full, lanes_of, load, store
+from samebits_kernels.cpu._tiles import FEW_ROWS, PANEL, ceil_div
+from samebits_kernels.cpu._vector import LANES
 
-PARTS = 8  # of K. Each of up to this many tensor-parallel ranks owns a subtree.
 _LEVELS = 4  # partial sums that a tree over PARTS holds at once
 
 # None of these changes the bits.
@@ -61,7 +42,7 @@ _NOT_FINITE = 1
 
 @inlined
 def _tree_place(part: int) -> tuple[int, int]:
-    """How many partial sums wait when `part` is done, and how many of them it is added to."""
+    """Return how many partial sums are waiting after `part`, and to how many it is added."""
     waiting = (part & 1) + (part >> 1 & 1) + (part >> 2)
     return waiting, (part & 1) + (part & 3 == 3) + (part & 7 == 7)
 
@@ -70,36 +51,36 @@ def _tree_place(part: int) -> tuple[int, int]:
 def _thin_tiles(zeros: Any, operands: Any, sizes: Any) -> None:
     (a, weight, sums), (height, columns, k, parts) = operands, sizes
     depth = k // parts
-    lanes, fetch = lanes_of(zeros), k <= _SHORT_ROW * per_line(weight)
+    lanes, fetch = simd.lanes_of(zeros), k <= _SHORT_ROW * memory.per_line(weight)
     for j in range(0, columns, lanes):
         for part in range(parts):
-            own, ahead = weight[j:, part * depth :], weight[j + lanes, lanes * part * depth :]
-            tile = multiply_thin(zeros, a[part * height :], own, depth, ahead, fetch)
+            block, ahead = weight[j:, part * depth :], weight[j + lanes, lanes * part * depth :]
+            tile = tiles.multiply_thin(zeros, a[part * height :], block, depth, ahead, fetch)
             level, merges = _tree_place(part)
             for back in range(1, merges + 1):
-                tile = load(sums[(level - back) * height :, j:], tile) + tile
-            store(sums[(level - merges) * height :, j:], tile)
+                tile = simd.load(sums[(level - back) * height :, j:], tile) + tile
+            simd.store(sums[(level - merges) * height :, j:], tile)
 
 
 @compiled
 def _thin_span(operands: Any, sizes: Any) -> None:
     if sizes[0] == 1:
-        _thin_tiles(full(0, 1, 16), operands, sizes)  # one chain alone would wait for each FMA
+        _thin_tiles(simd.full(0, 1, 16), operands, sizes)  # one chain alone would wait for each FMA
     elif sizes[0] == 3:
-        _thin_tiles(full(0, 3, LANES), operands, sizes)
+        _thin_tiles(simd.full(0, 3, LANES), operands, sizes)
     elif sizes[0] == 5:
-        _thin_tiles(full(0, 5, LANES), operands, sizes)
+        _thin_tiles(simd.full(0, 5, LANES), operands, sizes)
     else:
-        _thin_tiles(full(0, 8, LANES), operands, sizes)
+        _thin_tiles(simd.full(0, 8, LANES), operands, sizes)
 
 
 @compiled
 def _span(a: Any, b: Any, sums: Any, scratch: Any, height: int, sizes: Any) -> None:
-    """sums[rows, columns] = a @ b. Each part of `a` is widened already, `height` rows apart."""
+    """Set sums[rows, columns] to a @ b. The parts of `a` are in fp32, `height` rows apart."""
     rows, columns, k, parts = sizes
-    by_rows = stride(b) == 1  # as nn.Linear keeps its weight
-    panels = carve(scratch, PANEL if by_rows else ceil_div(columns, PANEL) * PANEL + PANEL)
-    in_place = rows <= FEW_ROWS and stride(b[0]) == 1 and columns % PANEL == 0
+    by_rows = memory.stride(b) == 1  # as nn.Linear keeps its weight
+    panels = memory.carve(scratch, PANEL if by_rows else ceil_div(columns, PANEL) * PANEL + PANEL)
+    in_place = rows <= FEW_ROWS and memory.stride(b[0]) == 1 and columns % PANEL == 0
     step = _STREAMS if in_place else _DEPTH if by_rows else _DEPTH // 4
     for part in range(parts):
         first, end = part * k // parts, (part + 1) * k // parts
@@ -110,27 +91,27 @@ def _span(a: Any, b: Any, sums: Any, scratch: Any, height: int, sizes: Any) -> N
             left = a[part * height :, start - first :]
             if in_place:
                 target, rest = sums[level * height :], (depth, start > first, merges, height)
-                multiply_in_place(left, b[start:], target, rows, columns, rest)
+                tiles.multiply_in_place(left, b[start:], target, rows, columns, rest)
                 continue
             if not by_rows:
-                widen_rows(b[start:], panels, depth, columns, stride(panels))
+                tiles.widen_rows(b[start:], panels, depth, columns, memory.stride(panels))
             for j in range(0, columns, PANEL):
                 if by_rows:
-                    clear(panels, depth if j + PANEL > columns else 0)
-                    widen_transposed(
-                        transposed(b[start:, j:]), panels, min(PANEL, columns - j), depth
+                    tiles.clear(panels, depth if j + PANEL > columns else 0)
+                    tiles.widen_transposed(
+                        memory.transposed(b[start:, j:]), panels, min(PANEL, columns - j), depth
                     )
                     ahead = b[start:, j + PANEL :] if j + PANEL < columns else b[start + depth :]
                     for column in range(PANEL):
-                        for line in range(0, depth, per_line(b)):
-                            prefetch(ahead[line:, column])
+                        for line in range(0, depth, memory.per_line(b)):
+                            memory.prefetch(ahead[line:, column])
                 panel, target = panels[:, 0 if by_rows else j :], sums[level * height :, j:]
-                multiply(left, panel, target, rows, depth, start > first, merges, height)
+                tiles.multiply(left, panel, target, rows, depth, start > first, merges, height)
 
 
 @Launcher
 def _matmul(
-    board: Any,
+    shared_state: Any,
     a: Axes3,
     b: Axes3,
     bias: Vector,
@@ -142,7 +123,7 @@ def _matmul(
     parts: int,
 ) -> int:
     """A task is a block of rows by a share of the columns."""
-    by_rows, blocks, threads = stride(b[0]) == 1, ceil_div(m, _ROWS), board[THREADS]
+    by_rows, blocks, threads = memory.stride(b[0]) == 1, ceil_div(m, _ROWS), shared_state[THREADS]
     thin = m <= _THIN_ROWS and by_rows and k % (8 * parts) == 0
     block_rows = ceil_div(m, blocks)
     height = (m | 1 if m <= 5 else 8) if thin else block_rows
@@ -150,14 +131,14 @@ def _matmul(
     share = ceil_div(n, shares * PANEL) * PANEL
     span = min(share, _SPAN if by_rows else _WIDE_SPAN if m <= FEW_ROWS else 4 * _SPAN)
     depth, panels = ceil_div(k, parts), max(_DEPTH * PANEL, _DEPTH // 4 * (span + PANEL))
-    memory = allocate(_LEVELS * height * span + panels + parts * height * depth)
-    if not exists(memory):
+    buffer = memory.allocate(_LEVELS * height * span + panels + parts * height * depth)
+    if not memory.exists(buffer):
         return OUT_OF_MEMORY
-    sums = carve(memory, span)
+    sums = memory.carve(buffer, span)
     scratch = sums[_LEVELS * height]
-    wide, held, status = for_copies_of(carve(scratch[panels:], depth), a), -1, 0
+    wide, held, status = memory.for_copies_of(memory.carve(scratch[panels:], depth), a), -1, 0
     while not status:
-        task = claim(board)
+        task = memory.claim(shared_state)
         block, first = task // shares, task % shares * share
         item, row = block // blocks, block % blocks * block_rows
         if item >= batch:
@@ -167,19 +148,21 @@ def _matmul(
             held = block
             for part in range(parts):
                 start, stop = part * k // parts, (part + 1) * k // parts
-                own = wide[part * height :]
-                widen_rows(a[item, row:, start:], own, rows, stop - start, 0)
-                widen_rows(a[item], own[rows:], height - rows, 0, depth)
+                wide_part = wide[part * height :]
+                tiles.widen_rows(a[item, row:, start:], wide_part, rows, stop - start, 0)
+                tiles.widen_rows(a[item], wide_part[rows:], height - rows, 0, depth)
         for column in range(first, min(n, first + share), span):
             columns, right = min(span, min(n, first + share) - column), b[item, :, column:]
             if thin and columns % 16 == 0:
-                _thin_span((wide, transposed(right), sums), (height, columns, k, parts))
+                _thin_span((wide, memory.transposed(right), sums), (height, columns, k, parts))
             else:
                 _span(wide, right, sums, scratch, height, (rows, columns, k, parts))
-            _finish(sums, bias[column:], exists(bias), out[item, row:, column:], rows, columns)
-            if holds_pairs(a) and not _finite(sums, rows, columns):
+            _finish(
+                sums, bias[column:], memory.exists(bias), out[item, row:, column:], rows, columns
+            )
+            if memory.holds_pairs(a) and not _finite(sums, rows, columns):
                 status = _NOT_FINITE
-    release(memory)
+    memory.release(buffer)
     return status
 
 
@@ -208,7 +191,7 @@ def _finish(sums: Any, bias: Any, biased: bool, out: Any, rows: int, columns: in
 def _in_pairs(
     operands: tuple[int, ...], target: tuple[int, ...], sizes: tuple[int, ...]
 ) -> tuple[int, ...] | None:
-    """The kernel's arguments with K counted in pairs, where pairs fit and are faster."""
+    """Return the kernel's arguments with K counted in pairs, if pairs fit and are faster."""
     left, _, a_row, a_step, right, _, b_row, b_step, *bias = operands
     batch, m, n, k, parts = sizes
     if m <= _THIN_ROWS or (batch, a_step, b_row) != (1, 1, 1):
@@ -220,15 +203,15 @@ def _in_pairs(
 
 
 def _run(
-    own: torch.dtype, operands: tuple[int, ...], out: Tensor, sizes: tuple[int, ...]
+    dtype: torch.dtype, operands: tuple[int, ...], out: Tensor, sizes: tuple[int, ...]
 ) -> Tensor:
     batch, m, n, k, _ = sizes
     if batch and m and n:
         cycles = (m + 5) * batch * n * k // 16
         target = out.data_ptr(), m * n, n, 1
-        paired = HAS_PAIRS and own == torch.bfloat16 and _in_pairs(operands, target, sizes)
-        if not paired or _matmul((PAIR, PAIR, own, out.dtype), cycles, paired)[1] == _NOT_FINITE:
-            _matmul((own, own, own, out.dtype), cycles, operands + target + sizes)
+        paired = HAS_PAIRS and dtype == torch.bfloat16 and _in_pairs(operands, target, sizes)
+        if not paired or _matmul((PAIR, PAIR, dtype, out.dtype), cycles, paired)[1] == _NOT_FINITE:
+            _matmul((dtype, dtype, dtype, out.dtype), cycles, operands + target + sizes)
     return out
 
 
@@ -239,44 +222,67 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _run(a.dtype, operands, a.new_empty(m, n), (1, m, n, k, PARTS))
 
 
+@guarded
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     parts: int = PARTS,
-    dtype: torch.dtype | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """x[..., K] @ weight[N, K].T + bias[N]. The bias is added in fp32, before the one rounding.
+    """Return x[..., K] @ weight[N, K].T + bias[N]. The bias is added before the one rounding.
 
-    `parts` is 1, 2, 4 or 8: with fewer, and an fp32 `dtype`, this is one rank's subtree.
+    `parts` is 1, 2, 4 or 8: with fewer, and an fp32 `out_dtype`, this is one rank's subtree.
     """
     *outer, k = x.shape
-    own, size = x.dtype, weight.shape
-    if own not in FLOAT_DTYPES or weight.dtype != own:
+    dtype, size = x.dtype, weight.shape
+    if dtype not in FLOAT_DTYPES or weight.dtype != dtype:
         check_floats(x, weight)
     if len(size) != 2 or size[1] != k or not k:
         raise ValueError(f"cannot multiply {x.shape} by a weight of {size}")
     n = size[0]
-    if bias is not None and (bias.dtype != own or bias.shape != (n,)):
-        raise ValueError(f"expected a bias[{n}] in {own}, not {bias.shape} in {bias.dtype}")
+    if bias is not None and (bias.dtype != dtype or bias.shape != (n,)):
+        raise ValueError(f"expected a bias[{n}] in {dtype}, not {bias.shape} in {bias.dtype}")
     if len(outer) == 1:
         left, a_row, a_step = view(x)
     else:
         x = x.contiguous()
         left, a_row, a_step = view(x)[0], k, 1
     right, b_step, b_row = view(weight)
-    added = ABSENT[1] if bias is None else view(bias)
-    operands = left, 0, a_row, a_step, right, 0, b_row, b_step, *added
-    out = x.new_empty(*outer, n) if dtype is None else x.new_empty(*outer, n, dtype=dtype)
-    return _run(own, operands, out, (1, x.numel() // k, n, k, parts))
+    operands = left, 0, a_row, a_step, right, 0, b_row, b_step, *view(bias)
+    out = x.new_empty(*outer, n) if out_dtype is None else x.new_empty(*outer, n, dtype=out_dtype)
+    return _run(dtype, operands, out, (1, x.numel() // k, n, k, parts))
 
 
+@guarded
 def sequential_product(a: Tensor, b: Tensor) -> Tensor:
-    """a[B, M, K] @ b[B, K, N] as one chain of FMAs, in which a zero term may stand anywhere."""
+    """Return a[B, M, K] @ b[B, K, N] by one chain of FMAs, so that zero terms change nothing."""
     check_floats(a, b)
     fitting = a.ndim == b.ndim == 3 and (len(a), a.shape[2]) == b.shape[:2]
     require(fitting, "the shapes do not match")
     (batch, m, k), n = a.shape, b.shape[2]
-    operands = view(a) + view(b) + ABSENT[1]
+    operands = view(a) + view(b) + view(None)
     return _run(a.dtype, operands, a.new_empty(batch, m, n), (batch, m, n, k, 1))
+
+
+@Launcher
+def _add_pairwise(shared_state: Any, sums: Matrix, out: Vector, parts: int, count: int) -> int:
+    for level in range(_LEVELS - 1):
+        for part in range(0, parts - (1 << level), 2 << level):
+            left, right = sums[part], sums[part + (1 << level)]
+            for j in range(count):
+                memory.put(left, j, left[j] + right[j])
+    tiles.write_row(sums[0], out, count)
+    return 0
+
+
+def add_pairwise(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finish `matmul`'s tree over dense fp32 sums[parts, ...], which are overwritten.
+
+    torch's own addition may flush subnormals, and its NaN depends on the CPU.
+    """
+    out = sums.new_empty(sums.shape[1:], dtype=dtype)
+    operands = sums.data_ptr(), out.numel(), 1, out.data_ptr(), 1
+    _add_pairwise((torch.float32, dtype), 0, (*operands, len(sums), out.numel()))
+    return out

@@ -1,4 +1,4 @@
-"""Tensors as a kernel sees them: an address and strides, indexed as in NumPy, with no bounds.
+"""A kernel sees a tensor as an address and strides, indexed as in NumPy but with no bounds check.
 
 Reading a float gives fp32, and writing one rounds it to the view's dtype. A slice has only a start.
 """
@@ -11,8 +11,18 @@ from numba import types
 from numba.extending import models, register_model
 
 from samebits_kernels.cpu._floats import rounded, widened
+from samebits_kernels.cpu._intrinsics import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    call,
+    intrinsic_op,
+    members,
+    packed,
+)
 from samebits_kernels.cpu._pairs import PAIR
-from samebits_kernels.cpu._words import F32, I8, I16, I32, I64, call, members, packed, word
 
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "bool": I8, "int32": I32, "int64": I64}
 STORED[PAIR] = F32
@@ -51,7 +61,7 @@ def _indexed(view: View, index: Any) -> Any:
 
 
 def _located(b: Any, view: Any, index: Any) -> tuple[Any, list[Any]]:
-    """The address that `index` starts at, and the strides of the axes that it keeps."""
+    """Return the address that `index` starts at, and the strides of the axes that it keeps."""
     indices = members(b, index) if isinstance(index.kind, types.BaseTuple) else [index]
     starts = [i if i.type == I64 else b.extract_value(i, 0) for i in indices]
     strides = enumerate(members(b, view)[1:])
@@ -59,7 +69,7 @@ def _located(b: Any, view: Any, index: Any) -> tuple[Any, list[Any]]:
     return address(b, view, *starts), kept
 
 
-@word(_indexed, operator.getitem, View)
+@intrinsic_op(_indexed, operator.getitem, View)
 def _read(b: Any, view: Any, index: int) -> Any:
     start, strides = _located(b, view, index)
     if strides:
@@ -68,7 +78,7 @@ def _read(b: Any, view: Any, index: int) -> Any:
     return widened(b, stored, element) if "float" in element else b.sext(stored, I64)
 
 
-@word(lambda *_: types.void, operator.setitem, View)
+@intrinsic_op(lambda *_: types.void, operator.setitem, View)
 def _write(b: Any, view: Any, index: int, value: Any) -> None:
     element = view.kind.element
     if "float" in element:
@@ -76,73 +86,75 @@ def _write(b: Any, view: Any, index: int, value: Any) -> None:
     b.store(value, _located(b, view, index)[0], align=1)
 
 
-@word(lambda *_: types.void)
+@intrinsic_op(lambda *_: types.void)
 def put(b: Any, row: Any, index: int, value: float) -> None:
-    """row[index] = value in fp32 scratch, where a NaN need not be made the standard one."""
+    """Set row[index] in fp32 scratch, where a NaN may keep whatever bits it has."""
     b.store(value, address(b, row, index))
 
 
-@word(lambda view: view)
+@intrinsic_op(lambda view: view)
 def transposed(b: Any, matrix: Any) -> Any:
     start, rows, columns = members(b, matrix)
     return packed(b, matrix.type, [start, columns, rows])
 
 
-@word(lambda _: types.int64)
+@intrinsic_op(lambda _: types.int64)
 def stride(b: Any, view: Any) -> Any:
-    """Of the first axis, in elements."""
+    """Return the stride of the first axis, in elements."""
     return b.extract_value(view, 1)
 
 
-@word(lambda _: types.int64)
+@intrinsic_op(lambda _: types.int64)
 def per_line(b: Any, floats: Any) -> Any:
-    """How many elements a cache line holds."""
+    """Return how many elements a cache line holds."""
     return I64(16 if STORED[floats.kind.element] == F32 else 32)
 
 
-@word(lambda _: types.boolean)
+@intrinsic_op(lambda _: types.boolean)
 def exists(b: Any, view: Any) -> Any:
-    """False for an optional tensor that was left out, and for memory that could not be had."""
+    """Return False for an optional tensor that was left out, and for an allocation that failed."""
     return b.icmp_unsigned("!=", b.extract_value(view, 0), _BYTES(None))
 
 
-@word(lambda _: View("float32", 1))
+@intrinsic_op(lambda _: View("float32", 1))
 def allocate(b: Any, count: int) -> Any:
     memory = call(b, "malloc", _BYTES, b.add(b.mul(count, I64(4)), I64(64)))
     return packed(b, _layout(1), [memory, I64(1)])
 
 
-@word(lambda _: types.void)
+@intrinsic_op(lambda _: types.void)
 def release(b: Any, memory: Any) -> None:
     call(b, "free", ir.VoidType(), b.extract_value(memory, 0))
 
 
-@word(lambda *_: View("float32", 2))
+@intrinsic_op(lambda *_: View("float32", 2))
 def carve(b: Any, memory: Any, width: int) -> Any:
-    """Rows of `width` in allocated memory, from its next cache line on."""
+    """View allocated memory as rows of `width`, starting at its next cache line."""
     start = b.extract_value(memory, 0)
     start = b.gep(start, [b.and_(b.neg(b.ptrtoint(start, I64)), I64(63))])
     return packed(b, _layout(2), [start, width, I64(1)])
 
 
-@word(lambda _: types.boolean)
+@intrinsic_op(lambda _: types.boolean)
 def holds_pairs(b: Any, view: Any) -> Any:
     return ir.IntType(1)(view.kind.element == PAIR)
 
 
-@word(lambda scratch, source: View(PAIR, scratch.axes) if source.element == PAIR else scratch)
+@intrinsic_op(
+    lambda scratch, source: View(PAIR, scratch.axes) if source.element == PAIR else scratch
+)
 def for_copies_of(b: Any, scratch: Any, source: Any) -> Any:
-    """fp32 scratch, marked as holding pairs if `source` does."""
+    """Return the fp32 scratch, marked as holding bf16 pairs if `source` does."""
     return scratch
 
 
-@word(lambda _: types.void)
+@intrinsic_op(lambda _: types.void)
 def prefetch(b: Any, view: Any) -> None:
     """Start loading the view's first cache line. Any address is safe."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), b.extract_value(view, 0), I32(0), I32(2), I32(1))
 
 
-@word(lambda _: types.int64)
+@intrinsic_op(lambda _: types.int64)
 def claim(b: Any, counter: Any) -> Any:
-    """The next task, counted from 0, that no other thread has taken."""
+    """Take the next task, counted from 0, that no other thread has taken."""
     return b.atomic_rmw("add", address(b, counter), I64(1), "monotonic")

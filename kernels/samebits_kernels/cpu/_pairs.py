@@ -1,4 +1,4 @@
-"""bf16 products two at a time, by `vdpbf16ps`, with the bits of two fused multiply-adds.
+"""Multiplies bf16 two at a time, by `vdpbf16ps`, with the bits of two fused multiply-adds.
 
 That instruction takes the upper half of each word first, and flushes subnormals. So the halves are
 swapped as they are read, and a number small enough to lead to a subnormal is read as NaN. Whoever
@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import binding, ir
 
-from samebits_kernels.cpu._words import F32, FEATURES, I16, I32, call, filled, like, pick
+from samebits_kernels.cpu._intrinsics import F32, FEATURES, I16, I32, call, filled, like, pick
 
 PAIR = "bfloat16x2"  # as a view's element: two neighbours along K, in the place of one fp32
 
@@ -32,7 +32,7 @@ def read_pairs(b: Any, stored: Any) -> Any:
 
 
 def add_pair_products(b: Any, x: Any, y: Any, sums: Any) -> Any:
-    """For vectors of 8, 16 or 32 lanes."""
+    """Add both products of each pair to `sums`, which has 8, 16 or 32 lanes."""
     lanes = sums.type.count
     if lanes == 32:
         low, high = (

@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and RMSNorm. `__init__.py` states their order."""
+"""Computes softmax, log-softmax and RMSNorm. The docstrings in `cpu` state their order."""
 
 import math
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
+from samebits_kernels.cpu import _memory as memory
+from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import log
 from samebits_kernels.cpu._launch import (
     OUT_OF_MEMORY,
@@ -16,21 +19,8 @@ from samebits_kernels.cpu._launch import (
     inlined,
     view,
 )
-from samebits_kernels.cpu._memory import allocate, carve, claim, exists, put, release, stride
 from samebits_kernels.cpu._tiles import ceil_div
-from samebits_kernels.cpu._vector import (
-    LANES,
-    add_bits,
-    as_exponent,
-    fma,
-    full,
-    if_above,
-    largest,
-    load,
-    store,
-    total,
-    total_bits,
-)
+from samebits_kernels.cpu._vector import LANES
 
 STEP = 32  # lanes. A row in scratch is filled up to a multiple of this.
 _TASK = 8192  # elements
@@ -46,81 +36,86 @@ _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.428606765330187e-06
 
 @inlined
 def _exp(x: Any) -> Any:
-    """e^x for x ≤ 0, as 2^n times a polynomial in r = x − n ln 2. It is 0 below −87."""
-    shifted = fma(x, 1.4426950408889634, _ROUNDER)
+    """Return e^x for x ≤ 0, as 2^n times a polynomial in r = x − n ln 2. It is 0 below −87."""
+    shifted = simd.fma(x, 1.4426950408889634, _ROUNDER)
     n = shifted - _ROUNDER
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    series = fma(fma(r, _C6, _C5), r, _C4)
-    series = fma(fma(fma(fma(series, r, _C3), r, _C2), r, 1), r, 1)
-    return if_above(full(-87, 1, STEP), x, 0, series * as_exponent(shifted))
+    r = simd.fma(n, -_LN2_LOW, simd.fma(n, -_LN2_HIGH, x))
+    series = simd.fma(simd.fma(r, _C6, _C5), r, _C4)
+    series = simd.fma(simd.fma(simd.fma(simd.fma(series, r, _C3), r, _C2), r, 1), r, 1)
+    return simd.if_above(simd.full(-87, 1, STEP), x, 0, series * simd.as_exponent(shifted))
 
 
 @compiled
 def highest(x: Any, count: int) -> float:
-    """Of x[1, count], or the lowest finite number if all are -inf."""
-    top = full(_LOWEST, 1, STEP)
+    """Return the maximum of x[1, count], or the lowest finite number if all are -inf."""
+    top = simd.full(_LOWEST, 1, STEP)
     for j in range(0, count, STEP):
-        part = load(x[:, j:], top)
-        top = if_above(part, top, part, top)
-    return largest(top)
+        part = simd.load(x[:, j:], top)
+        top = simd.if_above(part, top, part, top)
+    return simd.largest(top)
 
 
 @compiled
 def exponentiate(x: Any, top: float, terms: Any, count: int, keep: bool) -> int:
-    """The sum of e^(x − top) over x[1, count] in units of 2^-40, or below 0 if there is a NaN.
+    """Sum e^(x − top) over x[1, count] in units of 2^-40. A NaN makes the result negative.
 
     Each term is rounded to a whole number of units, so the sum has no order. With `keep`, the terms
     are left in `terms`.
     """
-    whole, like = 0, full(0, 1, STEP)
+    units, like = 0, simd.full(0, 1, STEP)
     for start in range(0, count, _PIECE):
-        size, own = min(_PIECE, count - start), terms[:, start if keep else 0 :]
+        size, piece = min(_PIECE, count - start), terms[:, start if keep else 0 :]
         for j in range(0, size, STEP):
-            store(own[:, j:], _exp(load(x[:, start + j :], like) - top))
-        high, low, spoilt = full(0, 1, LANES), full(0, 1, LANES), like
+            simd.store(piece[:, j:], _exp(simd.load(x[:, start + j :], like) - top))
+        high, low, spoilt = simd.full(0, 1, LANES), simd.full(0, 1, LANES), like
         for j in range(0, size, STEP):
-            term = load(own[:, j:], like)
+            term = simd.load(piece[:, j:], like)
             coarse = term + _HIGH
-            high, low = add_bits(high, coarse), add_bits(low, term - (coarse - _HIGH) + _LOW)
+            high, low = (
+                simd.add_bits(high, coarse),
+                simd.add_bits(low, term - (coarse - _HIGH) + _LOW),
+            )
             spoilt = spoilt + term
         added = ceil_div(size, STEP) * STEP
-        whole += (total_bits(high, _HIGH, added) << 20) + total_bits(low, _LOW, added)
-        if math.isnan(total(spoilt)):
+        units += (simd.total_bits(high, _HIGH, added) << 20) + simd.total_bits(low, _LOW, added)
+        if math.isnan(simd.total(spoilt)):
             return _SPOILT
-    return whole
+    return units
 
 
 @inlined
-def in_units(whole: int) -> float:
-    return np.nan if whole < 0 else whole * 2.0**-40
+def from_units(units: int) -> float:
+    return np.nan if units < 0 else units * 2.0**-40
 
 
 @inlined
 def _fetch(x: Any, row: Any, width: int, filler: float) -> None:
     for j in range(width):
-        put(row, j, x[j])
+        memory.put(row, j, x[j])
     for j in range(width, ceil_div(width, STEP) * STEP):
-        put(row, j, filler)
+        memory.put(row, j, filler)
 
 
 @Launcher
-def _softmax(board: Any, x: Matrix, out: Matrix, rows: int, width: int, logarithm: int) -> int:
-    memory, step = allocate(width + STEP), ceil_div(_TASK, width)
-    if not exists(memory):
+def _softmax(
+    shared_state: Any, x: Matrix, out: Matrix, rows: int, width: int, logarithm: int
+) -> int:
+    buffer, step = memory.allocate(width + STEP), ceil_div(_TASK, width)
+    if not memory.exists(buffer):
         return OUT_OF_MEMORY
-    body = width // STEP * STEP if stride(x[0]) == 1 else 0  # read where it lies
-    scratch = carve(memory, 0)
+    body = width // STEP * STEP if memory.stride(x[0]) == 1 else 0  # read where it lies
+    scratch = memory.carve(buffer, 0)
     terms, tail = scratch[0], scratch[:, body:]
     while True:
-        first = claim(board) * step
+        first = memory.claim(shared_state) * step
         if first >= rows:
             break
         for i in range(first, min(rows, first + step)):
             source, target = x[i], out[i]
             _fetch(source[body:], tail[0], width - body, -np.inf)
             top = max(highest(x[i:], body), highest(tail, width - body))
-            whole = exponentiate(x[i:], top, scratch, body, not logarithm)
-            mass = in_units(whole + exponentiate(tail, top, tail, width - body, True))
+            units = exponentiate(x[i:], top, scratch, body, not logarithm)
+            mass = from_units(units + exponentiate(tail, top, tail, width - body, True))
             if logarithm:
                 offset = np.float32(log(mass))
                 for j in range(width):
@@ -129,33 +124,33 @@ def _softmax(board: Any, x: Matrix, out: Matrix, rows: int, width: int, logarith
                 factor = np.float32(1 / mass)
                 for j in range(width):
                     target[j] = terms[j] * factor
-    release(memory)
+    memory.release(buffer)
     return 0
 
 
 @Launcher
 def _rmsnorm(
-    board: Any, x: Matrix, weight: Vector, out: Matrix, rows: int, width: int, eps: float
+    shared_state: Any, x: Matrix, weight: Vector, out: Matrix, rows: int, width: int, eps: float
 ) -> int:
-    memory, step = allocate(width + STEP), ceil_div(_TASK, width)
-    if not exists(memory):
+    buffer, step = memory.allocate(width + STEP), ceil_div(_TASK, width)
+    if not memory.exists(buffer):
         return OUT_OF_MEMORY
-    scratch = carve(memory, 0)
+    scratch = memory.carve(buffer, 0)
     row = scratch[0]
     while True:
-        first = claim(board) * step
+        first = memory.claim(shared_state) * step
         if first >= rows:
             break
         for i in range(first, min(rows, first + step)):
             _fetch(x[i], row, width, 0)
-            squares = full(0, 1, STEP)
+            squares = simd.full(0, 1, STEP)
             for j in range(0, width, STEP):
-                part = load(scratch[:, j:], squares)
-                squares = fma(part, part, squares)
-            factor, target = np.float32(1 / math.sqrt(total(squares) / width + eps)), out[i]
+                part = simd.load(scratch[:, j:], squares)
+                squares = simd.fma(part, part, squares)
+            factor, target = np.float32(1 / math.sqrt(simd.total(squares) / width + eps)), out[i]
             for j in range(width):
                 target[j] = row[j] * factor * weight[j]
-    release(memory)
+    memory.release(buffer)
     return 0
 
 
@@ -166,8 +161,9 @@ def softmax(x: Tensor, logarithm: bool) -> Tensor:
     return out
 
 
+@guarded
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Of x[..., W], which has been checked."""
+    """Normalise the last axis of x[..., W]. The caller has checked the shapes and dtypes."""
     x = x if x.ndim == 2 else x.contiguous()
     size, source = x.shape, view(x)
     width = size[-1]

@@ -1,6 +1,6 @@
-"""The vector vocabulary. A tile is a few rows of fp32 lanes, held in registers.
+"""SIMD operations on tiles. A tile is a few rows of fp32 lanes, held in registers.
 
-Every word is IEEE 754 arithmetic on each lane, and LLVM may not reorder it. So a tile's shape
+Every operation is IEEE 754 arithmetic on each lane, and LLVM may not reorder it. So a tile's shape
 changes the speed, and never the bits. Arithmetic takes a number in place of any tile but the first.
 """
 
@@ -13,9 +13,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from samebits_kernels.cpu._floats import widened
-from samebits_kernels.cpu._memory import STORED, address
-from samebits_kernels.cpu._pairs import PAIR, add_pair_products
-from samebits_kernels.cpu._words import (
+from samebits_kernels.cpu._intrinsics import (
     F32,
     FEATURES,
     I16,
@@ -23,12 +21,14 @@ from samebits_kernels.cpu._words import (
     I64,
     call,
     filled,
+    intrinsic_op,
     like,
     members,
     packed,
     pick,
-    word,
 )
+from samebits_kernels.cpu._memory import STORED, address
+from samebits_kernels.cpu._pairs import PAIR, add_pair_products
 
 LANES = 16 if "+avx512f" in FEATURES else 8  # in one register
 
@@ -84,31 +84,31 @@ for _operator, _name in ((operator.add, "fadd"), (operator.sub, "fsub"), (operat
 
         return emit
 
-    word(_first, _operator, Tile)(_arithmetic(_name))
+    intrinsic_op(_first, _operator, Tile)(_arithmetic(_name))
 
 
-@word(_shaped)
+@intrinsic_op(_shaped)
 def full(b: Any, number: float, rows: Any, lanes: Any) -> Any:
     return _tile(b, [_splat(b, number, lanes.kind.literal_value)] * rows.kind.literal_value)
 
 
-@word(lambda _, tile: tile)
+@intrinsic_op(lambda _, tile: tile)
 def load(b: Any, view: Any, tile: Any) -> Any:
-    """A tile like `tile`, from rows whose elements are adjacent."""
+    """Load a tile of the shape of `tile`, from rows whose elements are adjacent."""
     element, rows = view.kind.element, range(tile.kind.rows)
     stored = ir.VectorType(STORED[element], tile.kind.lanes)
     return _tile(b, [widened(b, b.load(_row(b, view, i, stored), align=1), element) for i in rows])
 
 
-@word(lambda *_: types.void)
+@intrinsic_op(lambda *_: types.void)
 def store(b: Any, view: Any, tile: Any) -> None:
     for row, vector in enumerate(members(b, tile)):
         b.store(vector, _row(b, view, row, vector.type), align=1)
 
 
-@word(lambda _, tile: Tile(8, tile.lanes))
+@intrinsic_op(lambda _, tile: Tile(8, tile.lanes))
 def load_transposed(b: Any, matrix: Any, tile: Any) -> Any:
-    """The first 8 columns, each as a row, of 8 or 16 rows: as many as `tile` has lanes."""
+    """Load the transpose of matrix[:lanes, :8], where `tile` has 8 or 16 lanes."""
     blocks = [_eight_columns(b, matrix, first) for first in range(0, tile.kind.lanes, 8)]
     columns, element = blocks[0], matrix.kind.element
     if len(blocks) == 2:
@@ -121,7 +121,7 @@ def load_transposed(b: Any, matrix: Any, tile: Any) -> Any:
 
 
 def _eight_columns(b: Any, matrix: Any, first: int) -> list[Any]:
-    """Of 8 rows whose elements are adjacent, as 32-bit words: 16-bit columns come in twos."""
+    """Transpose 8 contiguous rows as 32-bit words, so that 16-bit columns come in twos."""
     element, quad, columns = matrix.kind.element, ir.VectorType(F32, 4), []
     starts = [_row(b, matrix, first + i, quad) for i in range(8)]
     for offset in range(2 if STORED[element] == F32 else 1):  # 16 bytes of each row at a time
@@ -136,14 +136,14 @@ def _eight_columns(b: Any, matrix: Any, first: int) -> list[Any]:
     return columns
 
 
-@word(lambda _: types.int64)
+@intrinsic_op(lambda _: types.int64)
 def lanes_of(b: Any, tile: Any) -> Any:
     return I64(tile.kind.lanes)
 
 
-@word(lambda _, __, sums: sums)
+@intrinsic_op(lambda _, __, sums: sums)
 def dot(b: Any, matrix: Any, tile: Any, sums: Any) -> Any:
-    """sums[i] + matrix[i, k] * tile[k] for each k in turn, by fused multiply-add."""
+    """Add matrix[i, k] * tile[k] to sums[i] for each k in turn, by fused multiply-add."""
     rows, add = members(b, sums), add_pair_products if matrix.kind.element == PAIR else _fma
     for k, vector in enumerate(members(b, tile)):
         factors = [b.gep(address(b, matrix, i), [I64(k)]) for i in range(len(rows))]
@@ -154,15 +154,15 @@ def dot(b: Any, matrix: Any, tile: Any, sums: Any) -> Any:
     return _tile(b, rows)
 
 
-@word(_first)
+@intrinsic_op(_first)
 def fma(b: Any, x: Any, y: float, z: float) -> Any:
-    """x * y + z, rounded once."""
+    """Return x * y + z, rounded once."""
     return _lanewise(b, lambda *row: _fma(b, *row), x, y, z)
 
 
-@word(_first)
+@intrinsic_op(_first)
 def if_above(b: Any, x: Any, limit: float, then: float, otherwise: float) -> Any:
-    """`then` where x > limit, which is false for NaN."""
+    """Select `then` where x > limit, which is false for NaN, and `otherwise` elsewhere."""
 
     def choose(x: Any, limit: Any, *choices: Any) -> Any:
         return b.select(b.fcmp_ordered(">", x, limit), *choices)
@@ -170,9 +170,20 @@ def if_above(b: Any, x: Any, limit: float, then: float, otherwise: float) -> Any
     return _lanewise(b, choose, x, limit, then, otherwise)
 
 
-@word(_first)
+@intrinsic_op(_first)
+def flush_below(b: Any, x: Any, least: float) -> Any:
+    """Replace by 0 each lane whose magnitude is less than `least`."""
+
+    def flush(x: Any, least: Any) -> Any:
+        size = call(b, f"llvm.fabs.v{x.type.count}f32", x.type, x)
+        return b.select(b.fcmp_ordered("<", size, least), filled(x, 0), x)
+
+    return _lanewise(b, flush, x, least)
+
+
+@intrinsic_op(_first)
 def as_exponent(b: Any, x: Any) -> Any:
-    """The powers of two whose biased exponents are the low bits of x."""
+    """Return the powers of two whose biased exponents are the low bits of x."""
 
     def shift(row: Any) -> Any:
         bits = b.bitcast(row, like(row, I32))
@@ -188,31 +199,31 @@ def _folded(b: Any, tile: Any, combine: Any) -> Any:
     return b.extract_element(x, I32(0))
 
 
-@word(lambda _: types.float32)
+@intrinsic_op(lambda _: types.float32)
 def total(b: Any, row: Any) -> Any:
-    """The upper half of the lanes is added to the lower, until one is left."""
+    """Sum a row by adding the upper half of its lanes to the lower, until one is left."""
     return _folded(b, row, b.fadd)
 
 
-@word(lambda _: types.float32)
+@intrinsic_op(lambda _: types.float32)
 def largest(b: Any, row: Any) -> Any:
     return _folded(b, row, lambda x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
 
-@word(_first)
+@intrinsic_op(_first)
 def add_bits(b: Any, sums: Any, x: Any) -> Any:
-    """Adds the bits of x's lanes to `sums` as 32-bit integers. x may have more lanes."""
-    whole, wide, lanes = b.extract_value(sums, 0), b.extract_value(x, 0), sums.kind.lanes
+    """Add the bits of x's lanes to `sums` as 32-bit integers. x may have more lanes."""
+    running, wide, lanes = b.extract_value(sums, 0), b.extract_value(x, 0), sums.kind.lanes
     parts = [pick(b, wide, wide, [*range(j, j + lanes)]) for j in range(0, x.kind.lanes, lanes)]
-    added = reduce(b.add, (b.bitcast(part, like(whole, I32)) for part in (*parts, whole)))
-    return _tile(b, [b.bitcast(added, whole.type)])
+    added = reduce(b.add, (b.bitcast(part, like(running, I32)) for part in (*parts, running)))
+    return _tile(b, [b.bitcast(added, running.type)])
 
 
-@word(lambda *_: types.int64)
+@intrinsic_op(lambda *_: types.int64)
 def total_bits(b: Any, sums: Any, offset: float, count: int) -> Any:
-    """The sum of what `add_bits` added, less `count` times the bits of `offset`."""
+    """Return the sum of what `add_bits` added, less `count` times the bits of `offset`."""
     row = b.extract_value(sums, 0)
-    whole = call(
+    running = call(
         b, f"llvm.vector.reduce.add.v{row.type.count}i32", I32, b.bitcast(row, like(row, I32))
     )
-    return b.sext(b.sub(whole, b.mul(b.bitcast(offset, I32), b.trunc(count, I32))), I64)
+    return b.sext(b.sub(running, b.mul(b.bitcast(offset, I32), b.trunc(count, I32))), I64)

@@ -1,12 +1,14 @@
-"""Attention whose sums are exact, so that only the set of visible keys decides the bits."""
+"""Computes attention whose sums are exact, so that only the visible keys decide the bits."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
+from samebits_kernels._guard import guarded
 from samebits_kernels._validate import MAX_TERMS, check_attention, require
 from samebits_kernels.portable._exact import exact_matmul, sum_fractions, to_whole
 
@@ -15,7 +17,7 @@ _GPU_BLOCK = 2**25
 _MIN_QUERIES = 16  # fewer at a time would read the keys again for too little work
 
 
-@torch.no_grad()
+@guarded
 def attention(
     q: Tensor,
     k_cache: Tensor,
@@ -26,7 +28,7 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Paged attention: q[T, H, D] and two caches [pages, page_size, Hkv, D] give [T, H, D].
+    """Attend from q[T, H, D] over two caches [pages, page_size, Hkv, D], as `batch` describes.
 
     `scale` defaults to 1/√D. `window` keeps the last keys that a query sees, itself included.
     `softcap` turns a score s into softcap * tanh(s / softcap).
@@ -35,12 +37,12 @@ def attention(
     the softmax's sum are then exact, so they have no order. The rest is elementwise fp64, rounded
     to q's dtype at the end.
     """
-    check_attention(q, k_cache, v_cache, batch, window, softcap)
+    check_attention(q, k_cache, v_cache, batch, window, softcap, scale)
     total, heads, dim = q.shape
     page_size = k_cache.shape[1]
     block = _CPU_BLOCK if q.is_cpu else _GPU_BLOCK
     out = q.new_empty(total + 1, heads, dim)  # padding queries write to the spare last row
-    for requests, queries, keys in _groups(batch, block // (k_cache.shape[2] * dim)):
+    for requests, queries, keys in _groups(batch, total, block // (k_cache.shape[2] * dim)):
         require(keys <= MAX_TERMS, "more than 2^22 keys would overflow the integer sum")
         first, end = batch.query_start[:-1][requests, None], batch.query_start[1:][requests, None]
         kv_len = batch.kv_len[requests, None]
@@ -68,14 +70,14 @@ def attention(
                 on_path = ancestors[:, part].gather(2, node.expand_as(visible))
                 visible &= on_path | (slots < (kv_len - (end - first))[:, :, None])
             if window is not None:
-                visible &= visible.sum(-1, keepdim=True) - visible.cumsum(-1) < window
+                visible &= visible.sum(-1, keepdim=True) - visible.cumsum(-1) < min(window, keys)
             result = context.attend(q[rows[:, part]].transpose(1, 2), visible, scale, softcap)
             out[rows[:, part].masked_fill(padding[:, part], total)] = result.transpose(1, 2)
     return out[:total]
 
 
 class WholeKeys:
-    """k and v [B, Hkv, S, D] as whole numbers, ready for any number of queries."""
+    """Holds k and v [B, Hkv, S, D] as whole numbers, ready for any number of queries."""
 
     def __init__(self, k: Tensor, v: Tensor) -> None:
         self.bits, self.slices = (28, 2) if k.dtype == torch.float32 else (20, 1)
@@ -85,7 +87,7 @@ class WholeKeys:
     def attend(
         self, q: Tensor, visible: Tensor, scale: float | None, softcap: float | None
     ) -> Tensor:
-        """q[B, H, L, D] over the first n keys, where visible[B, L, n]. Seeing none gives zeros."""
+        """Attend from q[B, H, L, D] to keys that are visible[B, L, n]. Seeing none gives zeros."""
         (size, _, length, dim), kv_heads, keys = q.shape, self.k.shape[1], visible.shape[-1]
         k, k_unit, v, v_unit = (x[:, :, :keys] for x in (self.k, self.k_unit, self.v, self.v_unit))
         hidden = ~visible[:, None, None]
@@ -106,8 +108,10 @@ class WholeKeys:
         return mixed.add_(0.0).view(q.shape).to(q.dtype)
 
 
-def _groups(batch: PagedBatch, key_budget: int) -> Iterator[tuple[Tensor | slice, int, int]]:
-    """Requests to compute together, with their query and key counts. No grouping changes bits."""
+def _groups(
+    batch: PagedBatch, tokens: int, key_budget: int
+) -> Iterator[tuple[Tensor | slice, int, int]]:
+    """Yield requests to compute together, with their query and key counts. Bits do not change."""
     if batch.kv_len.is_cuda and torch.cuda.is_current_stream_capturing():
         # A CUDA graph may not read lengths back, so every request is padded to the bounds.
         keys = max(batch.max_kv_len, batch.max_query_len)
@@ -115,9 +119,10 @@ def _groups(batch: PagedBatch, key_budget: int) -> Iterator[tuple[Tensor | slice
         for start in range(0, len(batch.kv_len), size):
             yield slice(start, start + size), batch.max_query_len, keys
         return
-    kv_len = batch.kv_len.tolist()
+    kv_len, starts = batch.kv_len.tolist(), batch.query_start.tolist()
+    require((starts[0], starts[-1]) == (0, tokens), "query_start must rise from 0 to len(q)")
     alike = defaultdict(list)
-    for request, queries in enumerate(batch.query_start.diff().tolist()):
+    for request, queries in enumerate(end - start for start, end in pairwise(starts)):
         require(0 <= queries <= kv_len[request], "kv_len must count the request's own queries")
         if queries:
             alike[queries].append(request)
@@ -131,7 +136,7 @@ def _groups(batch: PagedBatch, key_budget: int) -> Iterator[tuple[Tensor | slice
 
 
 def _ancestors(parents: Tensor) -> Tensor:
-    """parents[B, L] to [B, L, L]: true where the column is the row itself or its ancestor."""
+    """Turn parents[B, L] into [B, L, L], true where the column is the row or its ancestor."""
     nodes = torch.arange(parents.shape[1], device=parents.device)
     reach = (nodes == nodes[:, None]) | (nodes == parents[:, :, None])
     for _ in range((len(nodes) - 1).bit_length()):  # each squaring doubles the depth covered

@@ -1,4 +1,4 @@
-"""Sums that no order can change, because every term is first made a whole number."""
+"""Computes sums that no order can change, by first making every term a whole number."""
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ def to_whole(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
 
 
 def exact_matmul(left: Tensor, whole: Tensor, bits: int, slices: int) -> Tensor:
-    """left[..., m, n] @ whole[..., n, p] in fp64, where `whole` came from `to_whole(_, bits)`.
+    """Return left[..., m, n] @ whole[..., n, p] in fp64, for a `whole` from `to_whole(_, bits)`.
 
     Each row of `left` is rounded to whole numbers whose magnitudes sum to about 2^(51 - bits), and
     at worst twice that. Every partial sum is then a whole number below 2^53, which fp64 holds

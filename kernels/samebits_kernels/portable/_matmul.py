@@ -1,8 +1,9 @@
-"""Matmul as BLAS calls whose shapes depend on the weight alone."""
+"""Computes a matmul by BLAS calls whose shapes depend on the weight alone."""
 
 import torch
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
 from samebits_kernels._validate import FP8, FP8_MAX, check_matmul, check_matmul_fp8, check_rows
 
 # MKL shares one large product among threads in ways that change its order, and treats the rows of
@@ -14,9 +15,9 @@ _CPU_GROUP = 2**20  # weights widened at a time, so that the fp32 copy is read b
 _GPU_GROUP = 2**26
 
 
-@torch.no_grad()
+@guarded
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """a[M, K] @ b[K, N], accumulated in fp32 and rounded once to a's dtype.
+    """Return a[M, K] @ b[K, N], accumulated in fp32 and rounded once to a's dtype.
 
     Rows are padded to whole tiles. Every tile goes through the same BLAS call, with the same
     shapes, strides and alignment, so the order along K is BLAS's choice for (N, K) alone.
@@ -25,18 +26,18 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _tiled_product(a, b.T, a.dtype)
 
 
-@torch.no_grad()
+@guarded
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x[M, K] as float8_e4m3fn values and an fp32 scale[M]: the row's largest magnitude / 448."""
+    """Return x[M, K] as float8_e4m3fn, and an fp32 scale[M]: each row's amax / 448."""
     check_rows(x)
     top = x.abs().amax(-1).float()
     scale = torch.where(top == 0, 1.0, top / FP8_MAX)
     return (x.float() / scale[:, None]).clamp_(-FP8_MAX, FP8_MAX).to(FP8), scale
 
 
-@torch.no_grad()
+@guarded
 def matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    """a[M, K] @ (b[K, N] * b_scale[N]) for an fp8 `b`, each row of `a` quantised to fp8 by itself.
+    """Return a[M, K] @ (b[K, N] * b_scale[N]) for an fp8 `b`, quantising each row of `a` alone.
 
     Ordered as `matmul`. The fp32 sum is scaled by row, then by column, then rounded to a's dtype.
     """
@@ -66,7 +67,7 @@ def _tiled_product(a: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _as_slabs(weight: Tensor) -> Tensor:
-    """weight[n, K] as aligned, contiguous fp32 [slabs, 32, K], copied only where it must be."""
+    """Return weight[n, K] as aligned, contiguous fp32 [slabs, 32, K], copying only if needed."""
     n, k = weight.shape
     count = max(2, -(-n // _SLAB))  # torch sends a batch of one down the ordinary, threaded path
     if (

@@ -1,10 +1,11 @@
-"""Softmax, log-softmax and RMSNorm, with row sums taken in integers."""
+"""Computes softmax, log-softmax and RMSNorm, with row sums taken in integers."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
 from samebits_kernels._validate import check_summable_rows
 from samebits_kernels.portable._exact import sum_fractions
 
@@ -12,7 +13,6 @@ _CPU_BLOCK = 2**18  # elements at a time: the temporaries stay in cache
 _GPU_BLOCK = 2**26
 
 
-@torch.no_grad()
 def _by_blocks(x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
     rows = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // x.shape[1])
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
@@ -21,10 +21,11 @@ def _by_blocks(x: Tensor, formula: Callable[[Tensor], Tensor]) -> Tensor:
     return out
 
 
+@guarded
 def softmax(x: Tensor) -> Tensor:
-    """exp(x - max) / sum over the last axis of x[M, W].
+    """Return exp(x - max) / sum over the last axis of x[M, W].
 
-    In fp32, rounded once to x's dtype. The sum is exact in units of 2^-40, so it has no order.
+    It is computed in fp32 and rounded once. The sum is exact in units of 2^-40, so it has no order.
     """
     check_summable_rows(x)
 
@@ -35,8 +36,9 @@ def softmax(x: Tensor) -> Tensor:
     return _by_blocks(x, formula)
 
 
+@guarded
 def log_softmax(x: Tensor) -> Tensor:
-    """(x - max) - log(sum) over the last axis of x[M, W]. Sums and rounds as `softmax` does."""
+    """Return (x - max) - log(sum) for each row of x[M, W], summed and rounded as in `softmax`."""
     check_summable_rows(x)
 
     def formula(block: Tensor) -> Tensor:
@@ -46,10 +48,11 @@ def log_softmax(x: Tensor) -> Tensor:
     return _by_blocks(x, formula)
 
 
+@guarded
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """x / sqrt(mean(x²) + eps) * weight over the last axis of x[M, W].
+    """Return x / sqrt(mean(x²) + eps) * weight over the last axis of x[M, W].
 
-    In fp32, rounded once to x's dtype. The sum is exact in units of 2^-40 of the largest square.
+    It is computed in fp32 and rounded once. The sum is exact, in 2^-40ths of the largest square.
     """
     check_summable_rows(x, weight)
 

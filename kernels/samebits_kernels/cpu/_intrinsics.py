@@ -1,4 +1,4 @@
-"""How a word of the kernels' vocabulary is taught to Numba."""
+"""Defines operations that Numba compiles straight to LLVM IR. `b` is always LLVM's IR builder."""
 
 import inspect
 from collections.abc import Callable
@@ -15,8 +15,10 @@ F32, F64, I8, I16, I32, I64 = ir.FloatType(), ir.DoubleType(), *map(ir.IntType, 
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 
-def word(result: Callable[..., Any], operator: Any = None, on: Any = None) -> Callable[..., Any]:
-    """Makes `emit(builder, *values)` callable in a kernel, or what `operator` does `on` a type.
+def intrinsic_op(
+    result: Callable[..., Any], operator: Any = None, on: Any = None
+) -> Callable[..., Any]:
+    """Make `emit(builder, *values)` callable in a kernel, or let it define `operator` `on` a type.
 
     `result` gives the result's type from the arguments' types. Each value carries its type as
     `.kind`, and a number is first cast to the `int` or `float` that `emit` is annotated with.
@@ -38,8 +40,8 @@ def word(result: Callable[..., Any], operator: Any = None, on: Any = None) -> Ca
         def lower(context: Any, builder: Any, called: Any, values: Any) -> Any:
             for value, kind in zip(values, called.args, strict=True):
                 value.kind = kind
-            made = emit(builder, *values)
-            return context.get_dummy_value() if called.return_type == types.void else made
+            emitted = emit(builder, *values)
+            return context.get_dummy_value() if called.return_type == types.void else emitted
 
         key = operator or emit
         typing = {"key": key, "generic": signature, "prefer_literal": True}
@@ -51,33 +53,35 @@ def word(result: Callable[..., Any], operator: Any = None, on: Any = None) -> Ca
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """One of LLVM's intrinsics, or a function of the C library."""
+    """Call one of LLVM's intrinsics, or a function of the C library."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def like(value: Any, element: Any) -> Any:
-    """`element`, or a vector of them if `value` is a vector."""
+    """Return the type `element`, or a vector of it if `value` is a vector."""
     vector = isinstance(value.type, ir.VectorType)
     return ir.VectorType(element, value.type.count) if vector else element
 
 
 def filled(value: Any, number: float) -> Any:
-    """A constant of `value`'s type."""
+    """Return a constant of `value`'s type."""
     return value.type([number] * value.type.count if hasattr(value.type, "count") else number)
 
 
 def pick(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
-    """Lanes of two vectors, counted through the first and then the second."""
+    """Select lanes of two vectors, counted through the first and then the second."""
     return builder.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(lanes))
 
 
 def packed(builder: Any, kind: Any, members: Any) -> Any:
-    whole = kind(ir.Undefined)
+    aggregate = kind(ir.Undefined)
     for place, member in enumerate(members):
-        whole = builder.insert_value(whole, member, place)
-    return whole
+        aggregate = builder.insert_value(aggregate, member, place)
+    return aggregate
 
 
-def members(builder: Any, whole: Any) -> list[Any]:
-    return [builder.extract_value(whole, place) for place in range(len(whole.type.elements))]
+def members(builder: Any, aggregate: Any) -> list[Any]:
+    return [
+        builder.extract_value(aggregate, place) for place in range(len(aggregate.type.elements))
+    ]
