@@ -46,7 +46,7 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(capability)),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(_device, "_describe", lambda _: device),
+        mock.patch.object(_device, "_describe", lambda *_: device),
     ):
         yield compiled
 

@@ -1,6 +1,6 @@
 """Which GPU a tensor is on, and the one way that kernels are launched there."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,25 +18,17 @@ class Device(NamedTuple):
         return self.capability == 90
 
 
-INTERPRETED = triton.knobs.runtime.interpret  # fixed once the kernels are defined
-
-
 def device_of(tensor: torch.Tensor) -> Device:
-    """Describes the tensor's device, or refuses one that these kernels are not written for."""
-    return _interpreted_device() if INTERPRETED else _describe(tensor.device)
+    """Describe the tensor's device, or refuse one that these kernels are not written for."""
+    # An emulator is a Triton driver that launches on CPU tensors, and answers for its GPU.
+    driver = None if tensor.is_cuda else triton.runtime.driver._active
+    emulated = driver and driver.get_active_torch_device() == tensor.device
+    return _describe(tensor.device, driver if emulated else None)
 
 
-def _interpreted_device() -> Device:
-    """The GPU whose paths the interpreter takes: the one that it emulates, or else an H100."""
-    from triton.runtime.interpreter import interpreter_builder
-
-    arch = interpreter_builder.options.arch or "sm90"
-    return Device(f"interpreted {arch}", int(arch.removeprefix("sm")), processors=132)
-
-
-@cache
-def _describe(device: torch.device) -> Device:
-    if device.type != "cuda" or torch.version.hip:
+@lru_cache(64)
+def _describe(device: torch.device, emulator: object) -> Device:
+    if not emulator and (device.type != "cuda" or torch.version.hip):
         raise ValueError(
             f"the Triton kernels need tensors on an NVIDIA GPU, not on {device}; "
             "samebits_kernels.portable runs anywhere"
@@ -49,13 +41,13 @@ def _describe(device: torch.device) -> Device:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """Runs `kernel` on the device of its first argument.
+    """Run `kernel` on the device of its first argument.
 
     Whether a multiply and an add are fused depends on the code around them, so two variants of a
     kernel could round differently. Fusion is therefore off, and kernels ask for `tl.fma` by name.
     """
     described = isinstance(args[0], TensorDescriptor)
-    index = (args[0].base if described else args[0]).get_device()  # -1 in the interpreter
+    index = (args[0].base if described else args[0]).get_device()  # -1 under emulation
     with torch.cuda.device(index):
         if described and index >= 0:
             # Triton encodes descriptors before it makes sure that this thread has a CUDA context.

@@ -3,10 +3,25 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from samebits._core.errors import UsageError, known
 
-GPUS = {"a100": 80, "ada": 89, "h100": 90, "b200": 100}  # compute capabilities
+
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_memory: int  # the most bytes that one program may have
+    memory_gib: int
+
+
+CARDS = {
+    "a100": Card(80, 108, 163 * 1024, 80),
+    "ada": Card(89, 128, 99 * 1024, 24),  # an RTX 4090
+    "h100": Card(90, 132, 227 * 1024, 80),
+    "b200": Card(100, 148, 227 * 1024, 180),
+}
+GPUS = {name: card.capability for name, card in CARDS.items()}
 
 _entered: list[str] = []
 

@@ -5,6 +5,7 @@ Cores". One step aligns a group of exact products and the accumulator to the lar
 them, truncates each, adds them exactly, and truncates the sum.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,26 +29,38 @@ class TensorCore:
 def multiply_add(
     core: TensorCore, a: np.ndarray, b: np.ndarray, c: np.ndarray, a_format: str, b_format: str
 ) -> np.ndarray:
-    """c[M, N] + a[M, K] @ b[K, N] in c's dtype, for operands whose values fit those formats."""
+    """Return c[..., M, N] + a[..., M, K] @ b[..., K, N] in c's dtype.
+
+    The values of a and b must fit their formats.
+    """
     half = c.dtype == np.float16
     result = FORMATS["fp16" if half else "fp32"]
-    # In a decode step most of a tile is padding, whose rows are all alike.
-    fresh = np.append(True, (a[1:] != a[:-1]).any(1) | (c[1:] != c[:-1]).any(1))
-    a, b, out = (np.array(x, np.float64, order="C") for x in (a[fresh], b, c[fresh]))
+    a, b, before = (
+        np.ascontiguousarray(x, np.float32).reshape(-1, *x.shape[-2:]) for x in (a, b, c)
+    )
+    out = np.empty_like(before)
     _steps(
         *(a, 2.0 ** FORMATS[a_format].min_exponent),
         *(b, 2.0 ** FORMATS[b_format].min_exponent),
-        *(out, 2.0**result.min_exponent, result.largest),
+        *(before, out, 2.0**result.min_exponent, result.largest),
         *(core.group, 2.0**core.kept_bits, 2.0 ** min(core.kept_bits, result.fraction_bits), half),
     )
-    return np.where(np.isnan(out), _NAN, out.astype(np.float32)).astype(c.dtype)[fresh.cumsum() - 1]
+    return out.astype(c.dtype, copy=False).reshape(c.shape)
 
 
-@numba.njit
+@numba.njit(inline="always")
 def _binade(x: float, smallest_normal: float) -> float:
-    """2 to the power of x's exponent field. A zero has none, and takes no part in the alignment."""
+    """Return 2 to the power of x's exponent field. A zero takes no part in the alignment."""
     power = np.int64(np.float64(x).view(np.int64) & _EXPONENT_FIELD).view(np.float64)
     return min(max(power, smallest_normal), 2.0**127) if x != 0 else 0.0
+
+
+@numba.njit(inline="always")
+def _repeats_last_row(x: np.ndarray, tile: int, row: int) -> bool:
+    different = False
+    for column in range(x.shape[2]):
+        different |= x[tile, row, column] != x[tile, row - 1, column]
+    return not different
 
 
 @numba.njit(cache=True, error_model="numpy")
@@ -56,6 +69,7 @@ def _steps(
     a_normal: float,
     b: np.ndarray,
     b_normal: float,
+    c: np.ndarray,
     out: np.ndarray,
     out_normal: float,
     out_largest: float,
@@ -65,35 +79,45 @@ def _steps(
     to_nearest: bool,
 ) -> None:
     """Every value here is exact in fp64, which also carries infinities and NaN as a GPU does."""
-    (rows, depth), columns = a.shape, b.shape[1]
-    b_binades = np.empty_like(b)
-    for k in range(depth):
-        for n in range(columns):
-            b_binades[k, n] = _binade(b[k, n], b_normal)
-    scale, total = np.empty(columns), np.empty(columns)
-    for m in range(rows):
-        acc = out[m]
-        for first in range(0, depth, group):
-            end = min(first + group, depth)
+    (tiles, rows, depth), columns = a.shape, b.shape[2]
+    b_values, b_binades = np.empty((depth, columns)), np.empty((depth, columns))
+    acc, scale, total = np.empty(columns), np.empty(columns), np.empty(columns)
+    for tile in range(tiles):
+        for k in range(depth):
             for n in range(columns):
-                scale[n] = max(_binade(acc[n], out_normal), _LOWEST_ALIGNMENT)
-            for k in range(first, end):
-                binade = _binade(a[m, k], a_normal)
-                if binade != 0:
+                b_values[k, n] = b[tile, k, n]
+                b_binades[k, n] = _binade(b_values[k, n], b_normal)
+        for m in range(rows):
+            # In a decode step most of a tile is padding, whose rows are all alike.
+            if m and _repeats_last_row(a, tile, m) and _repeats_last_row(c, tile, m):
+                for n in range(columns):
+                    out[tile, m, n] = out[tile, m - 1, n]
+                continue
+            for n in range(columns):
+                acc[n] = c[tile, m, n]
+            for first in range(0, depth, group):
+                end = min(first + group, depth)
+                for n in range(columns):
+                    scale[n] = max(_binade(acc[n], out_normal), _LOWEST_ALIGNMENT)
+                for k in range(first, end):
+                    binade = _binade(a[tile, m, k], a_normal)
                     for n in range(columns):
                         scale[n] = max(scale[n], binade * b_binades[k, n])
-            for n in range(columns):
-                scale[n] = aligned_units / scale[n]
-                total[n] = np.trunc(acc[n] * scale[n])
-            for k in range(first, end):
-                factor = a[m, k]
                 for n in range(columns):
-                    total[n] += np.trunc(factor * b[k, n] * scale[n])
+                    scale[n] = aligned_units / scale[n]
+                    total[n] = np.trunc(acc[n] * scale[n])
+                for k in range(first, end):
+                    factor = np.float64(a[tile, m, k])
+                    for n in range(columns):
+                        total[n] += np.trunc(factor * b_values[k, n] * scale[n])
+                for n in range(columns):
+                    exact = total[n] / scale[n]
+                    unit = max(_binade(exact, out_normal), out_normal) / out_units
+                    units = exact / unit
+                    rounded = (np.rint(units) if to_nearest else np.trunc(units)) * unit
+                    acc[n] = rounded * np.inf if abs(rounded) > out_largest else rounded + 0.0
             for n in range(columns):
-                exact = total[n] / scale[n]
-                unit = max(_binade(exact, out_normal), out_normal) / out_units
-                rounded = (np.rint(exact / unit) if to_nearest else np.trunc(exact / unit)) * unit
-                acc[n] = rounded * np.inf if abs(rounded) > out_largest else rounded + 0.0
+                out[tile, m, n] = np.float32(acc[n]) if acc[n] == acc[n] else _NAN
 
 
 @intrinsic
@@ -101,14 +125,31 @@ def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return z(x, y, z), lambda _, builder, __, operands: builder.fma(*operands)
 
 
-@numba.vectorize(cache=True)
-def fma(x: Any, y: Any, z: Any) -> Any:
-    return _fma(x, y, z)
+@numba.njit(cache=True)
+def _fma_loop(x: np.ndarray, y: np.ndarray, z: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(out)):
+        out[i] = _fma(x[i], y[i], z[i])
+
+
+def fma(x: Any, y: Any, z: Any) -> np.ndarray:
+    """Return x * y + z, rounded once."""
+    return elementwise(_fma_loop, (x, y, z))
+
+
+def elementwise(loop: Callable[..., None], operands: tuple, *options: Any) -> np.ndarray:
+    """Broadcast operands, and call a compiled loop on flat copies of them and on the result."""
+    shape = np.broadcast(*operands).shape
+    arrays = np.empty((len(operands), *shape), np.result_type(*operands))
+    for index, operand in enumerate(operands):
+        arrays[index] = operand
+    out = np.empty(shape, arrays.dtype)
+    loop(*arrays.reshape(len(operands), -1), out.ravel(), *options)
+    return out
 
 
 @numba.njit(cache=True)
 def fma_chain(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """Adds a[M, K] @ b[K, N] to `out`, one fused multiply-add after another along K."""
+    """Add a[M, K] @ b[K, N] to `out`, one fused multiply-add after another along K."""
     for m in range(a.shape[0]):
         for k in range(a.shape[1]):
             factor = a[m, k]
