@@ -155,7 +155,7 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
             raise KernelError(f"in the built-in decoder, {error}") from error
     if isinstance(op, Verify) and not late:
         results["speculation"] = _speculation(subject, op, sweep)
-    if sweep.timed_seconds and not late and not interpreting_triton():
+    if sweep.timed_seconds and not late and not emulated_gpu():
         run.on_stage("timing")
         results["timings"] = time_workloads(subject, sweep)
     subject.caller.check_weights()

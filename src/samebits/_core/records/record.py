@@ -155,6 +155,7 @@ class Record(Struct, frozen=True, kw_only=True):
     reason: str | None = None  # the causes in words
     traceback: str | None = None
     fingerprint: str | None = None  # of the code that was measured, so that resuming sees an edit
+    kernel_version: str | None = None  # of the package that it comes from, as in "vllm 0.32.0"
     emulated: str | None = None  # the GPU whose arithmetic a CPU stood in for
     server: Server | None = None
     claims: tuple[str, ...] = ()
