@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -7,3 +9,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="module")
+def emulation():
+    import samebits
+
+    with samebits.emulate(os.environ.get("EMULATE", "h100")):
+        yield

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
-from triton_testing import DEVICE, gaussian
 
 from samebits_kernels import PagedBatch
 from samebits_kernels.triton._tuning.probes import cancelling_keys
+from triton_testing import DEVICE, gaussian
 
 
 @dataclass(frozen=True)

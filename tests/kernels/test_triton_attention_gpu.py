@@ -10,7 +10,11 @@ from dataclasses import replace
 import pytest
 import torch
 from paged_requests import Pool, Request, make_pool, pack, reference, span
+
+from samebits_kernels.triton import _attention, attention
+from samebits_kernels.triton._configs import default_attention_config
 from triton_testing import (
+    NEEDS_COMPILING,
     RUNS_KERNELS,
     assert_accurate,
     assert_same_bits,
@@ -20,10 +24,7 @@ from triton_testing import (
     this_gpu,
 )
 
-from samebits_kernels.triton import _attention, attention
-from samebits_kernels.triton._configs import default_attention_config
-
-pytestmark = RUNS_KERNELS
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
 both_ways = pytest.mark.parametrize("split_kv", [False, True], ids=["folded", "split_kv"])
 
 

@@ -9,11 +9,11 @@ import torch
 pytest.importorskip("triton")
 
 import offline_compiler as offline
-from triton_testing import forget_tuning_tables
 
 from samebits_kernels import PagedBatch
 from samebits_kernels import triton as kernels
 from samebits_kernels.triton import _parts, _table, controls
+from triton_testing import forget_tuning_tables
 
 pytestmark = pytest.mark.slow
 FP32, FP16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn

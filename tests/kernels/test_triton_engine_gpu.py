@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 from paged_requests import make_pool, pack, span
+
+from samebits_kernels import triton as kernels
+from samebits_kernels.triton import controls
 from triton_testing import (
     DEVICE,
-    INTERPRETED,
+    EMULATED,
+    NEEDS_COMPILING,
     RUNS_KERNELS,
     assert_same_bits,
     gaussian,
@@ -16,12 +20,9 @@ from triton_testing import (
     this_gpu,
 )
 
-from samebits_kernels import triton as kernels
-from samebits_kernels.triton import controls
-
-pytestmark = RUNS_KERNELS
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
 BF16 = torch.bfloat16
-HAS_FP8 = (INTERPRETED or torch.cuda.is_available()) and this_gpu().capability >= 89
+HAS_FP8 = EMULATED or this_gpu().capability >= 89
 
 
 def every_kernel(x, weight, q, k, v, batch):
@@ -92,7 +93,7 @@ def test_a_new_thread_can_launch(operands):
 
 def huge(*shape):
     """On a CPU, only the pages that are touched take memory."""
-    if not INTERPRETED:
+    if not EMULATED:
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < 12 * 2**30:
             pytest.skip("needs 12 GiB of free GPU memory")

@@ -4,6 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+
+from samebits_kernels.triton import _matmul, controls, matmul, matmul_fp8, quantize_fp8
+from samebits_kernels.triton._configs import default_matmul_config
+from samebits_kernels.triton._fp8 import quantize_fp8_per_tensor
+from samebits_kernels.triton._tuning.probes import cancelling_fp8_product, cancelling_product
 from triton_testing import (
     DEVICE,
     RUNS_KERNELS,
@@ -12,16 +17,10 @@ from triton_testing import (
     differing,
     every_dtype,
     gaussian,
-    gpu_only,
     other_layouts,
     require_fp8,
     this_gpu,
 )
-
-from samebits_kernels.triton import _matmul, controls, matmul, matmul_fp8, quantize_fp8
-from samebits_kernels.triton._configs import default_matmul_config
-from samebits_kernels.triton._fp8 import quantize_fp8_per_tensor
-from samebits_kernels.triton._tuning.probes import cancelling_fp8_product, cancelling_product
 
 pytestmark = RUNS_KERNELS
 FP8 = torch.float8_e4m3fn
@@ -175,7 +174,6 @@ def test_the_split_k_control_changes_with_the_batch():
     assert differing(four, five).any()
 
 
-@gpu_only  # the interpreter runs programs one at a time
 def test_the_atomic_control_changes_between_runs():
     a, b = cancelling_product(256, 1024, 4096, torch.bfloat16, DEVICE)
     first = controls.matmul_atomic(a, b)

@@ -1,21 +1,13 @@
 """The public functions at llama-3-8b's shapes, where they switch tiles and fill a GPU.
 
-These see what the interpreter cannot: the compiler, the tensor cores, races, and any installed
-tuning table. The interpreter is given a small model instead, to test the tests themselves.
+These see what emulation cannot: ptxas, the real tensor cores, races, and any installed
+tuning table. The emulator is given a small model instead, to test the tests themselves.
 """
 
 import pytest
 import torch
 import torch.nn.functional as F
 from paged_requests import make_pool, pack, reference, span
-from triton_testing import (
-    DEVICE,
-    INTERPRETED,
-    RUNS_KERNELS,
-    assert_accurate,
-    assert_same_bits,
-    require_fp8,
-)
 
 from samebits_kernels import triton as kernels
 from samebits_kernels.triton._tuning.probes import (
@@ -23,13 +15,22 @@ from samebits_kernels.triton._tuning.probes import (
     cancelling_product,
     gaussian,
 )
+from triton_testing import (
+    DEVICE,
+    EMULATED,
+    NEEDS_COMPILING,
+    RUNS_KERNELS,
+    assert_accurate,
+    assert_same_bits,
+    require_fp8,
+)
 
-pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
 BF16 = torch.bfloat16
 BATCHES = (1, 2, 16, 17, 33, 64, 65, 128, 129, 256, 257, 513, 1025, 4096)
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]
 HEADS, CONTEXT, VOCABULARY, RERUNS = (32, 8, 128), 2070, 128256, 8
-if INTERPRETED:
+if EMULATED:
     BATCHES, WEIGHTS = (1, 65), [(130, 1024), (24576, 16)]
     HEADS, CONTEXT, VOCABULARY, RERUNS = (4, 1, 16), 278, 16400, 0
 
@@ -101,7 +102,7 @@ def test_a_tree_of_64_nodes():
     pool = make_pool(length, *HEADS, BF16, cancelling=True)
     tree = span(length, 64, [(node - 1) // 3 for node in range(64)])
     decoded = attend(pool, tree.as_decodes())
-    for requests in (1,) if INTERPRETED else (1, 8):
+    for requests in (1,) if EMULATED else (1, 8):
         assert_same_bits(attend(pool, [tree] * requests), decoded.repeat(requests, 1, 1))
 
 

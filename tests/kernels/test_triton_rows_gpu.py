@@ -3,6 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+
+from samebits_kernels.triton import _rows, log_softmax, rmsnorm, softmax
+from samebits_kernels.triton._rows import CHUNK
 from triton_testing import (
     DEVICE,
     RUNS_KERNELS,
@@ -13,9 +16,6 @@ from triton_testing import (
     gaussian,
     other_layouts,
 )
-
-from samebits_kernels.triton import _rows, log_softmax, rmsnorm, softmax
-from samebits_kernels.triton._rows import CHUNK
 
 pytestmark = RUNS_KERNELS
 both_softmaxes = pytest.mark.parametrize(

@@ -5,9 +5,16 @@ from functools import partial
 import pytest
 import torch
 from paged_requests import make_pool, pack, span
+
+from samebits_kernels import triton as kernels
+from samebits_kernels.triton import _attention, _matmul, _table
+from samebits_kernels.triton._tuning import attention, matmul
+from samebits_kernels.triton._tuning.probes import cancelling_product
+from samebits_kernels.triton._tuning.run import gpu_timer, tune_into
 from triton_testing import (
     DEVICE,
-    INTERPRETED,
+    EMULATED,
+    NEEDS_COMPILING,
     RUNS_KERNELS,
     assert_same_bits,
     forget_tuning_tables,
@@ -15,13 +22,7 @@ from triton_testing import (
     this_gpu,
 )
 
-from samebits_kernels import triton as kernels
-from samebits_kernels.triton import _attention, _matmul, _table
-from samebits_kernels.triton._tuning import attention, matmul
-from samebits_kernels.triton._tuning.probes import cancelling_product
-from samebits_kernels.triton._tuning.run import gpu_timer, tune_into
-
-pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
 BF16 = torch.bfloat16
 
 
@@ -35,7 +36,7 @@ def tune(tmp_path, monkeypatch):
 
     def tune_one(make_problem):
         path = tmp_path / _table.file_name(this_gpu().name)
-        timer, threads = (untimed, 1) if INTERPRETED else (gpu_timer, 4)
+        timer, threads = (untimed, 1) if EMULATED else (gpu_timer, 4)
         assert tune_into(path, [make_problem], timer, threads=threads) == 0
         forget_tuning_tables()
         (choices,) = _table.read(path).values()
@@ -51,7 +52,7 @@ def test_tuning_a_matmul(tune, monkeypatch, capsys, dtype):
     monkeypatch.setattr(matmul, "TILES", ((16, 64, 256, 4, 3), (64, 64, 128, 4, 3)))
     if dtype != BF16:
         require_fp8()
-    if INTERPRETED:
+    if EMULATED:
         monkeypatch.setattr(matmul, "PROBE_ROWS", 3)
     choices = tune(partial(matmul.MatmulProblem, 48, 1024, dtype, DEVICE, sizes=(1, 16)))
     report = capsys.readouterr().out
@@ -69,7 +70,7 @@ def test_tuning_a_matmul(tune, monkeypatch, capsys, dtype):
 def test_tuning_attention(tune, monkeypatch, capsys):
     monkeypatch.setattr(attention, "ORDERS", ((512, 64),))
     monkeypatch.setattr(attention, "TILES", ((64, 4, 2),))
-    if INTERPRETED:
+    if EMULATED:
         monkeypatch.setattr(attention, "PROBE_QUERIES", 10)
         monkeypatch.setattr(attention, "PROBE_CONTEXT", 516)
     batches = {1: [(2, 300)], 64: [(1, 70)]}

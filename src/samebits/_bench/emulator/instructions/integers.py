@@ -34,6 +34,8 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "abs": np.abs,
     "min": np.minimum,
     "max": np.maximum,
+    "min.relu": lambda a, b: np.maximum(np.minimum(a, b), 0),
+    "max.relu": lambda a, b: np.maximum(np.maximum(a, b), 0),
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,

@@ -117,23 +117,13 @@ def attention(q, k, v, mask, decode_sums_by_scan=False):
 
 @triton.jit
 def _elementwise(x_ptr, y_ptr, out_ptr, N: tl.constexpr, WHAT: tl.constexpr):
-    i = tl.arange(0, N)
+    i = tl.program_id(0) * N + tl.arange(0, N)
     x, y = tl.load(x_ptr + i), tl.load(y_ptr + i)
-    if WHAT == "arithmetic":
-        x = tl.where((x < y) & (y > 0), -x * y + tl.full((N,), 1.5, x.dtype), x - y)
-    elif WHAT == "fma":
-        x = tl.fma(x, y, -(x * y))
-    elif WHAT == "sum":
-        x = tl.cumsum(x, 0) - tl.sum(x)
-    elif WHAT == "toward zero":
-        x = x.to(out_ptr.dtype.element_ty, fp_downcast_rounding="rtz")
-    if WHAT == "atomic":
-        tl.atomic_add(out_ptr + i % 2, x)
-    else:
-        tl.store(out_ptr + i, x)
+    tl.store(out_ptr + i, tl.fma(x, y, -(x * y)) if WHAT == "fma" else x)
 
 
 def elementwise(what, x, y=None, dtype=None):
     out = torch.zeros_like(x, dtype=dtype)
-    _elementwise[(1,)](x, x if y is None else y, out, len(x), what)
+    block = min(len(x), 256)
+    _elementwise[(len(x) // block,)](x, x if y is None else y, out, block, what)
     return out

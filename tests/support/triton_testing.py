@@ -1,31 +1,22 @@
 """What the Triton kernels' tests share.
 
-The tests in test_triton_*_gpu.py run on a GPU. test_triton_interpreter.py runs them again in a
-process that emulates the GPU named in $EMULATE, all but those that are marked `gpu_only`.
+They run on the GPU if there is one. Otherwise they run on an emulated H100, or on the GPU named in
+$EMULATE, all but those that are marked `gpu_only`.
 """
-
-import os
 
 import pytest
 import torch
 
-import samebits
-
 triton = pytest.importorskip("triton")
 
-INTERPRETED = triton.knobs.runtime.interpret
-DEVICE = "cpu" if INTERPRETED else "cuda"
-RUNS_KERNELS = (
-    pytest.mark.filterwarnings("error::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
-)
-gpu_only = pytest.mark.skipif(INTERPRETED, reason="the interpreter cannot show this")
-emulated_only = pytest.mark.skipif(not INTERPRETED, reason="a test of emulation itself")
+EMULATED = not torch.cuda.is_available()
+DEVICE = "cpu" if EMULATED else "cuda"
+RUNS_KERNELS = pytest.mark.usefixtures("emulation") if EMULATED else pytest.mark.gpu
+NEEDS_COMPILING = pytest.mark.slow if EMULATED else pytest.mark.gpu  # of many variants
+gpu_only = pytest.mark.gpu
+emulated_only = pytest.mark.skipif(not EMULATED, reason="a test of emulation itself")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp32", "fp16", "bf16"])
-
-if INTERPRETED:
-    EMULATION = samebits.emulate(os.environ.get("EMULATE", "h100"))
-    EMULATION.__enter__()  # for as long as this process lasts
 
 
 def this_gpu():

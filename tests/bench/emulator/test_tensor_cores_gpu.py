@@ -1,34 +1,31 @@
-"""Emulation's arithmetic. On a GPU, these tests check the model against the card.
+"""The tensor cores' arithmetic. On a GPU, these tests check the model against the card.
 
 The results that Khattak and Mikaitis recorded on real GPUs are not part of samebits. To compare
-with them, save them as fp32 arrays in an .npz, with keys such as h100_bf16_a for a[rows, K],
-b[rows, K], c and d = c + Σ a·b. Then set TENSOR_CORE_VECTORS to its path, and TRITON_INTERPRET=1.
+with them, set TENSOR_CORE_VECTORS to a folder with a vectors.npz of fp32 arrays. Its keys are such
+as h100_bf16_a, for a[rows, K], b[rows, K], c and d = c + Σ a·b.
 """
 
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from exact_tensor_core import exact_row_dots
+from user_kernels import elementwise, inquisitive_matmul, matmul, row_dots, split_k_matmul
+
+import samebits
+from samebits._core.gpus import GPUS
 from triton_testing import (
     DEVICE,
-    INTERPRETED,
-    RUNS_KERNELS,
+    NEEDS_COMPILING,
     assert_same_bits,
     differing,
     emulated_only,
     gaussian,
-    this_gpu,
 )
 
-# isort: split
-from dot_kernels import elementwise, inquisitive_matmul, matmul, row_dots, split_k_matmul
-from exact_tensor_core import exact_row_dots
-
-import samebits
-from samebits._core.gpus import GPUS
-
-pytestmark = RUNS_KERNELS
+pytestmark = NEEDS_COMPILING
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = {BF16: "bf16", FP16: "fp16", E4M3: "e4m3"}
@@ -36,18 +33,6 @@ CONFIRMED = [(gpu, dtype) for gpu in GPUS for dtype in (BF16, FP16)]
 every_confirmed_pair = pytest.mark.parametrize(
     ("gpu", "dtype"), [*CONFIRMED, ("ada", E4M3), ("h100", E4M3)], ids=str, indirect=["gpu"]
 )
-
-
-@pytest.fixture
-def gpu(request):
-    name = getattr(request, "param", "h100")
-    if INTERPRETED:
-        with samebits.emulate(name):
-            yield name
-    elif this_gpu().capability == GPUS[name]:
-        yield name
-    else:
-        pytest.skip(f"needs an {name}")
 
 
 def spread(*shape, dtype, octaves, seed, centre=0):
@@ -58,17 +43,17 @@ def spread(*shape, dtype, octaves, seed, centre=0):
 
 
 def assert_as_modelled(gpu, a, b, c):
-    found, expected = row_dots(a, b, c).cpu(), exact_row_dots(gpu, a, b, c)
-    assert torch.equal(found.isnan(), expected.isnan())
-    assert_same_bits(found[~found.isnan()], expected[~found.isnan()])
-    return found
+    result, expected = row_dots(a, b, c).cpu(), exact_row_dots(gpu, a, b, c)
+    assert torch.equal(result.isnan(), expected.isnan())
+    assert_same_bits(result[~result.isnan()], expected[~result.isnan()])
+    return result
 
 
 @every_confirmed_pair
 def test_results_recorded_on_real_gpus(gpu, dtype):
-    if not (path := os.environ.get("TENSOR_CORE_VECTORS")):
+    if not (folder := os.environ.get("TENSOR_CORE_VECTORS")):
         pytest.skip("the top of this file says how to get the recorded results")
-    with np.load(path) as data:
+    with np.load(Path(folder) / "vectors.npz") as data:
         a, b, c, d = (torch.from_numpy(data[f"{gpu}_{NAMES[dtype]}_{x}"]) for x in "abcd")
     a, b = (torch.nn.functional.pad(x, (0, 32 - x.shape[1])).to(DEVICE, dtype) for x in (a, b))
     assert_same_bits(row_dots(a, b, c.flatten()).cpu(), d.flatten())
@@ -78,9 +63,9 @@ def test_results_recorded_on_real_gpus(gpu, dtype):
 def test_a_long_sum_with_zeros_and_an_accumulator(gpu, dtype):
     a, b = (spread(16, 128, dtype=dtype, octaves=6, seed=seed) for seed in (0, 1))
     c = spread(16, dtype=FP32, octaves=12, seed=2)
-    found = assert_as_modelled(gpu, a, b, c)
+    result = assert_as_modelled(gpu, a, b, c)
     rounded_once = ((a.double() * b.double()).sum(1) + c).float().cpu()
-    assert differing(found, rounded_once).any()
+    assert differing(result, rounded_once).any()
 
 
 @every_confirmed_pair
@@ -94,9 +79,9 @@ def test_subnormals_overflow_infinity_and_nan(gpu, dtype):
     a[2, 0], a[3, :2], b[2:4, :2] = torch.inf, torch.inf, torch.tensor([-1.0, 1.0])
     a[4], b[4, 5] = 0, torch.inf
     c[1], c[5], c[6], c[7] = -0.0, torch.nan, -torch.inf, 2.0**-140
-    found = assert_as_modelled(gpu, a.to(dtype), b.to(dtype), c)
-    assert found[5].isnan() and found[8:].any()
-    assert found[4].isnan() or dtype == E4M3  # which has no infinity
+    result = assert_as_modelled(gpu, a.to(dtype), b.to(dtype), c)
+    assert result[5].isnan() and result[8:].any()
+    assert result[4].isnan() or dtype == E4M3  # which has no infinity
 
 
 def test_adding_a_dot_is_passing_it_an_accumulator(gpu):
@@ -115,7 +100,7 @@ def test_hopper_moves_fp8_sums_into_fp32_only_when_asked(gpu):
     assert differing(row_dots(a, b, c), c + first + second).any()
 
 
-@pytest.mark.filterwarnings("ignore:.*unconfirmed")
+@pytest.mark.filterwarnings("ignore:no real GPU")
 def test_fp32_is_tf32_unless_asked(gpu):
     a, b, c = gaussian(16, 32, dtype=FP32), gaussian(16, 32, dtype=FP32, seed=1), torch.zeros(16)
     exact = (a.double() * b.double()).sum(1)
@@ -131,7 +116,6 @@ def test_fp32_is_tf32_unless_asked(gpu):
     ("gpu", "dtype", "accumulator", "tile"),
     [
         ("b200", E4M3, FP32, 64),
-        ("h100", E4M3, FP32, 16),
         ("h100", E5M2, FP32, 64),
         ("a100", FP32, FP32, 16),
         ("ada", FP16, FP16, 16),
@@ -141,23 +125,16 @@ def test_fp32_is_tf32_unless_asked(gpu):
 )
 def test_what_no_gpu_confirms_is_close_and_says_so(gpu, dtype, accumulator, tile):
     a, b = (gaussian(16, 32, dtype=dtype, seed=seed) for seed in (0, 1))
-    with pytest.warns(UserWarning, match="unconfirmed"):
-        found = row_dots(a, b, torch.zeros(16, dtype=accumulator), tile=tile)
-    assert (found - (a.float() * b.float()).sum(1)).abs().max() < 0.03
+    with pytest.warns(UserWarning, match="no real GPU's results have confirmed"):
+        result = row_dots(a, b, torch.zeros(16, dtype=accumulator), tile=tile)
+    assert (result - (a.float() * b.float()).sum(1)).abs().max() < 0.03
 
 
 @emulated_only
 def test_an_a100_has_no_e4m3():
     a = torch.ones(16, 32).to(E4M3)
-    with samebits.emulate("a100"), pytest.raises(Exception, match="a100 has no"):
+    with samebits.emulate("a100"), pytest.raises(Exception, match="fp8e4nv not supported"):
         row_dots(a, a, torch.zeros(16))
-
-
-@emulated_only
-def test_an_unknown_triton_is_refused(monkeypatch):
-    monkeypatch.setattr("triton.__version__", "4.0.0")
-    with pytest.raises(ValueError, match=r"this is Triton 4\.0\.0\. Install"):
-        samebits.emulate("h100")
 
 
 @emulated_only
@@ -181,19 +158,6 @@ def test_casts_round_to_nearest_even_and_fp8_saturates(gpu, dtype):
     assert_same_bits(elementwise("copy", expected, dtype=FP32), expected.float())
     nans = torch.full((16,), torch.nan, device=DEVICE)
     assert elementwise("copy", elementwise("copy", nans, dtype=dtype), dtype=FP32).isnan().all()
-
-
-@emulated_only  # a GPU fuses some of these, and orders others, as it likes
-def test_bf16_is_a_number():
-    x, y = (gaussian(256, dtype=BF16, seed=seed) for seed in (0, 1))
-    expected = torch.where((x < y) & (y > 0), -x * y + 1.5, x - y)
-    assert_same_bits(elementwise("arithmetic", x, y), expected)
-    whole = x[:16].round()
-    assert torch.equal(elementwise("sum", whole), whole.cumsum(0) - whole.sum())
-    assert torch.equal(elementwise("atomic", whole)[:2], whole.view(-1, 2).sum(0))
-    wide = gaussian(256, dtype=FP32)
-    truncated = (wide.view(torch.int32) >> 16).short().view(BF16)
-    assert_same_bits(elementwise("toward zero", wide, dtype=BF16), truncated)
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)

@@ -14,7 +14,7 @@ from samebits._core.records.files import read_records
 
 pytest.importorskip("triton")
 
-MINE = Path(__file__).with_name("dot_kernels.py")
+MINE = Path(__file__).with_name("user_kernels.py")
 
 
 def measure(folder, *options, k=256):

@@ -4,18 +4,23 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
-from triton_testing import DEVICE, INTERPRETED, RUNS_KERNELS, emulated_only, require_fp8
-
-# isort: split
-import dot_kernels
+import user_kernels
 
 import samebits
 from samebits._core.suites.ops import checks_of
 from samebits_kernels import triton as kernels
 from samebits_kernels.triton._configs import MatmulConfig
 from samebits_kernels.triton._matmul import multiply_into
+from triton_testing import (
+    DEVICE,
+    EMULATED,
+    NEEDS_COMPILING,
+    RUNS_KERNELS,
+    emulated_only,
+    require_fp8,
+)
 
-pytestmark = [RUNS_KERNELS, *[pytest.mark.slow] * INTERPRETED]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
 SWEEP = {
     "batch": [1, 5],
     "sizes": [2],
@@ -28,7 +33,7 @@ SWEEP = {
     "timed_seconds": 0,
 }
 # A fresh process takes seconds to start, and no kernel here runs on CPU threads.
-LEFT_OUT = {"process", "threads", *(["graph"] if INTERPRETED else [])}
+LEFT_OUT = {"process", "threads", *(["graph"] if EMULATED else [])}
 
 
 def measured(op, kernel, dtype, shape, checks=None, **sweep):
@@ -105,7 +110,7 @@ def test_a_record_says_when_no_triton_kernel_ran():
 @emulated_only
 @pytest.mark.filterwarnings("ignore:triton.autotune")
 def test_autotuning_on_the_batch_size_is_caught():
-    case = "matmul", dot_kernels.autotuned_matmul, "bf16", "k=256,n=16", ["batch"]
+    case = "matmul", user_kernels.autotuned_matmul, "bf16", "k=256,n=16", ["batch"]
     record = measured(*case, batch=[1, 2, 3, 4, 5, 6, 7, 8])
     assert (record.checks["batch"].verdict, "autotune" in record.reason) == ("differs", True)
 
@@ -130,7 +135,7 @@ def test_split_k_shows_in_fp8(split, verdict):
 @pytest.mark.parametrize(("scan", "verdict"), [(False, "same"), (True, "differs")])
 def test_a_reordered_softmax_sum_shows_when_p_has_16_bits(scan, verdict):
     """A tensor core truncates P·V, which moves a sum off a tie that exact arithmetic keeps."""
-    kernel = partial(dot_kernels.attention, decode_sums_by_scan=scan)
+    kernel = partial(user_kernels.attention, decode_sums_by_scan=scan)
     shape = "heads=1,kv_heads=1,head_dim=128,context=64"
     found = verdicts("attention", kernel, "bf16", shape, ["cache"], lengths=[33, 48, 56])
     assert found == {"cache": verdict}
