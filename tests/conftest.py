@@ -17,3 +17,9 @@ def emulation():
 
     with samebits.emulate(os.environ.get("EMULATE", "h100")):
         yield
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """Keep the other tests that are running from deciding whether a timing here has a ratio."""
+    monkeypatch.setattr("samebits._core.busy.Watch.read", lambda _: (0.0, False))

@@ -1,5 +1,6 @@
 """Other libraries' kernels, with stand-ins for flash-attn's and FlashInfer's documented calls."""
 
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from command_line import samebits
+from samebits._bench.adapters.compiled import _ONE_TEMPLATE
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.adapters.stock_attention import _faults_when_fused
 from samebits._bench.harness.case import Run, measure
 from samebits._bench.ops.layouts import LAYOUTS, arrange
-from samebits._core.records.record import trial_counts
 from samebits._core.suites.case import Case
 from samebits._core.suites.shapes import resolve_shape
 from small import SWEEP, measured, verdicts
@@ -56,7 +58,10 @@ def with_kvcache_3(q, k, v, *, cache_seqlens, page_table, cu_seqlens_q, max_seql
     return paged(q, k, v, cu_seqlens_q, page_table, cache_seqlens, **rest)
 
 
-def varlen_4(q, k, v, *, cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqused_k, page_table, **rest):
+def varlen_4(
+    q, k, v, *, cu_seqlens_q, max_seqlen_q, max_seqlen_k, seqused_k, page_table, num_splits, **rest
+):
+    assert num_splits == 0  # its own choice; the default of 1 never splits
     return paged(q, k, v, cu_seqlens_q, page_table, seqused_k, **rest), None
 
 
@@ -141,19 +146,50 @@ def test_the_adapters_compute_attention(name, extra, libraries):
 def test_flashinfer_is_spared_unequal_strides(libraries):
     record = measured_on_cpu("flashinfer", "layout")
     assert record.status == "ok", record.reason
-    assert trial_counts(record.checks["layout"])[1]  # were declined
+    assert record.checks["layout"].declined
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_absent_library_gives_a_reason(name, monkeypatch):
     for module in MODULES:
         monkeypatch.setitem(sys.modules, module, None)
-    assert reason_for(name) == f"{name} is not installed"
+    assert re.search("is not installed: (pip install|build it)", reason_for(name))
 
 
 def test_flash_attn_4_is_not_taken_for_2(libraries, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())  # 4 has no __init__.py
-    assert [reason_for(name) for name in NAMES[:3]] == ["flash-attn is not installed", None, None]
+    assert [bool(reason_for(name)) for name in NAMES[:3]] == [True, False, False]
+
+
+def test_flash_attn_2_is_not_taken_for_4(libraries, monkeypatch):
+    early = SimpleNamespace(flash_attn_varlen_func=lambda q, k, v, page_table=None: None)
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", early)
+    assert reason_for("flash-attn") is None
+    assert reason_for("flash-attn-4").startswith("flash-attn-4 is not installed")
+
+
+def test_a_library_that_breaks_on_import_is_listed(tmp_path, monkeypatch):
+    (tmp_path / "flashinfer.py").write_text("raise AttributeError('no ThrMma')")
+    (tmp_path / "flashinfer_python-9.dist-info").mkdir()
+    (tmp_path / "flashinfer_python-9.dist-info/METADATA").write_text("Version: 9")
+    monkeypatch.syspath_prepend(tmp_path)
+    ran = samebits("list")
+    assert ran.status == 0
+    assert "flashinfer-python 9 cannot be used: AttributeError: no ThrMma" in ran.words
+    assert "flash-attn-4 is not installed: pip install --pre flash-attn-4" in ran.words
+
+
+def test_flex_takes_one_template_at_every_batch_size():
+    """Asks Inductor itself, for one request of 33 tokens at Llama's heads."""
+    from torch._inductor.kernel.flex.flex_decoding import _use_flex_decoding
+    from torch._inductor.virtualized import V
+
+    shapes = [1, 32, 33, 128], [1, 1, 1, 1], [1, 8, 33, 128]
+    tensors = [SimpleNamespace(get_size=shape.copy) for shape in shapes]
+    sizes = SimpleNamespace(evaluate_expr=bool, guard_or_false=bool)
+    with V.set_graph_handler(SimpleNamespace(sizevars=sizes)):
+        chosen = [_use_flex_decoding(*tensors, options, True) for options in ({}, _ONE_TEMPLATE)]
+    assert chosen == [True, False]
 
 
 @pytest.mark.slow

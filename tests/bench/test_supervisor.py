@@ -44,7 +44,7 @@ def wait_until(condition):
     [
         ("segfault", "was killed by SIGSEGV", "in segfault"),
         ("abort", "was killed by SIGABRT", "the last words"),
-        ("killed", "was killed by SIGKILL", ""),
+        ("killed", "SIGKILL", ""),
         ("vanish", "exited with status 0", ""),
         ("exit", "was ended by SystemExit: 0", "in exit"),
         ("interrupt", "was ended by KeyboardInterrupt", "in interrupt"),
@@ -55,23 +55,38 @@ def test_a_death_is_told_with_its_cause(worker, misdeed, cause, output):
     with pytest.raises(WorkerLost, match=cause) as lost:
         worker.call(misdeed)
     assert output in lost.value.output
+    assert lost.value.cause.kind == ("killed" if misdeed == "killed" else "crashed")
+
+
+def test_the_next_call_starts_a_new_process(worker):
+    first = worker.call("pid")
+    assert worker.call("pid") == first
+    with pytest.raises(WorkerLost):
+        worker.call("vanish")
+    second = worker.call("pid")
+    psutil.Process(second).kill()  # between two calls, so that neither is to blame
+    wait_until(lambda: worker._keeper.poll() is not None)
+    assert len({first, second, worker.call("pid")}) == 3
 
 
 @pytest.mark.parametrize("misdeed", ["sleep", "spin", "hold_gil", "wait_for_a_sleeper"])
 def test_a_hang_is_told_with_its_place(worker, misdeed):
-    with pytest.raises(WorkerLost, match=r"hung: .* --hang-limit 0\.6 s") as lost:
-        worker.call(misdeed, hang_limit=0.6)
+    worker.hang_limit = 0.6
+    with pytest.raises(WorkerLost, match=r"hung for 0\.6 s") as lost:
+        worker.call(misdeed)
     assert f"in {misdeed}" in lost.value.output
 
 
 @pytest.mark.parametrize("work", ["plod", "compile"])
 def test_slow_work_is_no_hang(worker, work):
-    worker.call(work, 4, hang_limit=2)
+    worker.hang_limit = 2
+    assert worker.call(work, 4) is None
 
 
 def test_a_compiler_that_never_ends_is_a_hang(worker):
+    worker.hang_limit = 0.3
     with pytest.raises(WorkerLost, match="hung"):
-        worker.call("compile", 600, hang_limit=0.3)
+        worker.call("compile", 600)
 
 
 def test_a_deadline_holds_despite_progress(worker):
@@ -90,8 +105,9 @@ def test_printing_reading_and_refusing_leave_it_usable(worker, capsys):
 
 @pytest.mark.parametrize("then", ["segfault", "hold_gil"])
 def test_nothing_that_a_lost_worker_started_is_left(worker, then):
+    worker.hang_limit = 2
     with pytest.raises(WorkerLost):
-        worker.call("breed", then, hang_limit=2)
+        worker.call("breed", then)
     assert running() == []
 
 

@@ -15,6 +15,9 @@ SPIN = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: 
 
 
 class Unruly:
+    def pid(self):
+        return os.getpid()
+
     def segfault(self):
         ctypes.string_at(0)
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,11 @@ import torch
 
 import command_line
 import in_process
-from samebits._bench.adapters.registry import find_kernel
+from samebits._bench.adapters.registry import find_kernel, kernel_names
 from samebits._core.records.files import read_records
+from samebits._core.records.selection import Selected
+from samebits._core.suites.case import default_lengths
+from samebits._core.suites.suite import Selection, list_cases, load_suite
 
 SPECIMENS = Path(__file__).parents[1] / "support/specimens.py"
 SUITE = """
@@ -33,7 +37,7 @@ boastful = samebits.declare(claims="all")(lambda a, b: varying(a, b))
 def crashing(a, b): raise RuntimeError("[bold]no[/bold] \\x1b[2J")
 def nan(a, b): return a.new_full((len(a), 4), float("nan"))
 def fussy(a, b):
-    if len(a) > 2: raise NotImplementedError("at most 2 rows")
+    if len(a) > 1: raise NotImplementedError("at most 1 row")
     return specimens.matmul(a, b)
 def stuck(a, b):
     if os.environ.get("STUCK"): open("stuck", "w").close(); time.sleep(600)
@@ -49,7 +53,7 @@ def samebits(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("samebits._bench.harness.isolation.Worker", in_process.InProcess)
+    monkeypatch.setattr("samebits._bench.harness.runner.Worker", in_process.InProcess)
 
     return lambda command: command_line.samebits(*shlex.split(command))
 
@@ -80,28 +84,30 @@ def test_a_run_is_summarised_saved_and_shown(samebits):
 
 
 def test_a_table_says_how_far_a_same_goes_and_what_it_left_out(samebits):
-    _, out, _ = samebits("run tiny.toml --op matmul --kernel portable,mine:fussy,mine:nan")
+    status, out, _ = samebits("run tiny.toml --op matmul --kernel portable,mine:fussy")
+    assert status == 3
     assert "same for M ≤ 8 (2 sizes)" in out
-    assert "same for M = 2" in out
-    assert "2 of 4 trials declined" in out
-    assert "The bits of mine:nan are unchecked: no output was finite." in out
-    assert "glance" not in out
+    assert out.count("  inconclusive") == 1 and "mine:fussy gave the same" not in out
+    assert "mine:fussy/bf16/k=32,n=4: too little of batch was tried" in out
+    assert "quick" not in out
     _, out, _ = samebits(f"{printed(out, 'show')} --case fussy")
-    assert "batch: same for M = 2; the kernel declined 2 of 4 trials" in out
+    assert "at most 1 row" in " ".join(out.split())
 
 
 def test_quick_calls_itself_a_glance(samebits):
     chosen = "--op rmsnorm --kernel portable --dtype bf16 --shape width=32 --check batch"
     status, out, _ = samebits(f"run {chosen}")
     assert (status, printed(out, "run")) == (0, f"run full {chosen}")
-    assert "quick is a glance" in out
+    assert "quick tries few sizes" in out
 
 
 @pytest.mark.parametrize("kernel", ["mine:varying", "./mine.py:varying"])
 def test_the_printed_command_replays_the_witness(samebits, kernel):
     status, out, _ = samebits(f"run tiny.toml --op matmul --kernel {kernel} --out out.jsonl")
     assert status == 0  # it claims nothing
-    assert "row 0 changes when M goes from 3 to 4" in out
+    assert "row 0 changes when M goes from 3 to 4" in " ".join(out.split())
+    assert out.count("samebits ") == 1  # the one next step
+    out = samebits(printed(out, "show")).out
     assert printed(out, "explain").endswith(":varying --dtype bf16 --shape k=32,n=4 --device cpu")
     command = printed(out, "replay")
     status, out, _ = samebits(command)
@@ -113,7 +119,7 @@ def test_the_printed_command_replays_the_witness(samebits, kernel):
 def test_a_broken_claim_exits_1(samebits):
     status, out, _ = samebits("run tiny.toml --op matmul --kernel mine:boastful")
     assert (status, "BROKEN: batch" in out) == (1, True)
-    assert samebits(printed(out, "replay"))[0] == 1
+    assert samebits(printed(samebits(printed(out, "show")).out, "replay"))[0] == 1
 
 
 def test_other_cases_go_on_after_a_crash(samebits):
@@ -155,7 +161,7 @@ def test_any_path_may_hold_a_kernel(samebits, file, written):
     assert status == 0
     found = [(record.kernel, record.checks["batch"].verdict) for record in records("o")]
     assert found == [(f"{written}:f", "differs"), ("portable", "same")]
-    assert samebits(printed(out, "replay"))[1].startswith("differs")
+    assert samebits(printed(samebits(printed(out, "show")).out, "replay"))[1].startswith("differs")
     in_a_set = find_kernel("verify", f"matmul={written}:f+rmsnorm=torch", "bf16", Path("x=1,y"))
     assert in_a_set.parts["matmul"].function is sys.modules["mine"].varying
     assert in_a_set.parts["rmsnorm"].name == "torch"
@@ -171,6 +177,38 @@ def test_a_case_that_two_tables_list_gets_all_that_both_ask(samebits):
         "rerun": "same",
         "batch": "differs",
     }
+
+
+def test_a_table_without_lengths_loses_none_that_another_lists(samebits):
+    top = 'op = "attention"\nkernel = "torch"\ndtype = "bf16"\n'
+    tables = ['[[case]]\ncheck = "cache"\nsweep.lengths = [100, 500]\n', "[[case]]\n"]
+    for text in (tables, tables[::-1]):
+        Path("s.toml").write_text(top + "".join(text))
+        (case,) = list_cases(load_suite("s.toml"), Selection(), False, kernel_names)
+        assert set(case.sweep.lengths) == {100, 500, *default_lengths(case.shape["context"])}
+
+
+def test_every_record_states_what_the_run_selected(samebits):
+    samebits(
+        "run ./tiny.toml --kernel portable,triton --dtype bfloat16 --shard 1/2 --out out.jsonl"
+    )
+    wanted = {"kernel": ("portable", "triton"), "dtype": ("bf16",), "shard": (1, 2), "cases": 4}
+    assert [record.selected for record in records()] == [Selected(suite="tiny.toml", **wanted)] * 2
+
+
+def test_a_run_that_compares_nothing_is_no_pass(samebits):
+    status, out, _ = samebits("run tiny.toml --op matmul --kernel portable --check graph")
+    assert (status, "No chosen check could run" in out) == (3, True)
+
+
+def test_the_interpreter_is_refused(samebits, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    status, _, err = samebits("run tiny.toml")
+    assert (status, "Unset it" in err) == (2, True)
+
+
+def test_version(samebits):
+    assert samebits("--version")[:2] == (0, f"samebits {metadata.version('samebits')}\n")
 
 
 @pytest.mark.parametrize(

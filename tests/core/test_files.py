@@ -1,13 +1,14 @@
 """Suites, config.json files and results files, as people save them."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from samebits._bench.adapters.registry import kernel_names, registered
 from samebits._core.errors import UsageError
-from samebits._core.files import write_files
+from samebits._core.files import check_replaceable, write_files
 from samebits._core.records.files import latest_run, open_results, read_records
 from samebits._core.suites.ops import DECODER_OPS
 from samebits._core.suites.presets import _DEFAULTS
@@ -240,3 +241,18 @@ def test_a_failed_write_leaves_every_old_file(tmp_path):
     (tmp_path / "link").symlink_to(page)
     write_files([(tmp_path / "link", b"new")])
     assert page.read_bytes() == b"new"
+
+
+@pytest.mark.parametrize(
+    ("content", "allowed"),
+    [(b"", True), (b"run,time\n1,2", True), (b"my run,time", False), (b"\xff\x00", False)],
+)
+def test_only_an_empty_file_or_our_own_may_be_replaced(tmp_path, content, allowed):
+    (tmp_path / "file").write_bytes(content)
+    (tmp_path / "link").symlink_to("file")
+    for name in ("file", "link"):
+        with nullcontext() if allowed else pytest.raises(UsageError, match="left as it is"):
+            check_replaceable(tmp_path / name, "an export", "run,time")
+    for name, cause in (("", "is a folder"), ("file/below/new", "is not a folder")):
+        with pytest.raises(UsageError, match=cause):
+            check_replaceable(tmp_path / name, "an export", "run,time")

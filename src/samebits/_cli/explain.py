@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import KernelError, UsageError, known
 
 
@@ -36,7 +37,6 @@ def command(
     """List the batch sizes that share their bits, and a matmul's order of summation in each."""
     from samebits._bench.explain.driver import explain
     from samebits._core.files import write_files
-    from samebits._core.gpus import gpu_name
     from samebits._core.suites.dtypes import dtype_name
     from samebits._core.suites.ops import FUNCTION, OPS
     from samebits._core.suites.shapes import resolve_shape
@@ -52,24 +52,22 @@ def command(
     if not time_limit > 0:
         raise UsageError("--time-limit must be more than 0 seconds")
     check_page(out, "explain")
-    gpu = None if emulate is None else gpu_name(emulate)
-    if gpu and device and device.lower() != "cpu":
-        raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")
+    gpu = gpu_to_emulate(emulate, device)
 
     try:
         with terminal.progress() as show:
-            found = explain((op, kernel, precision, sizes), device, gpu, time_limit, show)
+            result = explain((op, kernel, precision, sizes), device, gpu, time_limit, show)
     except KernelError as error:
         terminal.warn(f"nothing was found that would hold: {error}")
         raise typer.Exit(1) from None
     if as_json:
-        print(explanation.as_json(found))
+        print(explanation.as_json(result))
     else:
-        explanation.tell(found)
+        explanation.tell(result)
     if out:
         from samebits._report.explain.page import page
 
-        write_files([(out, page(found).encode(errors="backslashreplace"))])
+        write_files([(out, page(result).encode(errors="backslashreplace"))])
         if not as_json:
             terminal.say(f"Drawn in {out}")
-    raise typer.Exit(1 if found.failed else 0 if found.regimes else 3)
+    raise typer.Exit(1 if result.failed else 0 if result.regimes else 3)

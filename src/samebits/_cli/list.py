@@ -3,6 +3,7 @@
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.ops import OPS
 from samebits._core.suites.presets import PRESETS
+from samebits._core.text import listing
 
 
 def command() -> None:
@@ -18,14 +19,20 @@ def command() -> None:
     say()
     device = pick_device(None)
     rows: dict[tuple[str, str, str, str], list[str]] = {}
+    lacking: dict[str, list[str]] = {}
     for kernel in registered():
         claims = "control" if kernel.control else "all" if kernel.claims else "-"
         here = kernel.unavailable(device) or "available"
+        if lack := kernel.missing():
+            lacking.setdefault(lack, []).append(kernel.name)
+            here = "see below" if here == lack else here
         rows.setdefault((kernel.name, " ".join(kernel.dtypes), claims, here), []).append(kernel.op)
     table(
         ["kernel", "ops", "dtypes", "claims", f"here ({device.type})"],
         ([name, _ops(ops), *rest] for (name, *rest), ops in sorted(rows.items())),
     )
+    for lack, names in lacking.items():
+        say(f"{listing(names)}: {lack}")
     say("Your own needs no registering: samebits run --op matmul --kernel module:function")
     say()
     having = {name: [op for op in OPS if name in OPS[op].checks] for name in CHECKS}

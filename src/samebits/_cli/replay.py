@@ -1,11 +1,13 @@
 """samebits replay"""
 
-import os
 from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
+
+from samebits._core.errors import KernelError, UsageError
+from samebits._core.gpus import gpu_name, refuse_interpreter
 
 
 def command(
@@ -21,31 +23,28 @@ def command(
         str | None, Option(metavar="GPU", help="Run Triton kernels on the CPU as this GPU.")
     ] = None,
 ) -> None:
-    """Run a witness again, as `run` and `show` print it."""
-    from samebits._core.errors import KernelError
-    from samebits._core.gpus import gpu_name
+    """Run a witness again, as `show` prints it."""
     from samebits._core.suites.schedule import parse_schedule
     from samebits._core.text import figure, plural
     from samebits._report.terminal import say
 
     schedules = parse_schedule(base), parse_schedule(other)
-    if emulate is not None:
-        emulate, os.environ["TRITON_INTERPRET"] = gpu_name(emulate), "1"
+    gpu = gpu_to_emulate(emulate, device)
 
     from samebits._bench import emulator as emulation
     from samebits._bench.harness.replay import replay
 
     try:
-        with emulation.emulate(emulate) if emulate else nullcontext():
-            found = replay(
+        with emulation.emulate(gpu) if gpu else nullcontext():
+            replayed = replay(
                 case, check, *schedules, device, "realistic" if realistic else "sensitive"
             )
     except KernelError as error:
         say(f"error: {error}")
         raise typer.Exit(1) from None
-    total = found.difference
-    if found.mismatch is None:
-        say(f"same: all {total.compared:,} elements agree, in {plural(found.tries, 'attempt')}.")
+    total = replayed.difference
+    if replayed.mismatch is None:
+        say(f"same: all {total.compared:,} elements agree, in {plural(replayed.tries, 'attempt')}.")
         if total.nonfinite:
             say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
         return
@@ -54,9 +53,18 @@ def command(
         f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
         f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
     )
-    say(f"The first is in {found.mismatch.place}, column {found.mismatch.column}:")
-    for value, schedule in zip(found.mismatch.values, schedules, strict=True):
+    say(f"The first is in {replayed.mismatch.place}, column {replayed.mismatch.column}:")
+    for value, schedule in zip(replayed.mismatch.values, schedules, strict=True):
         say(f"{value:<24} with {schedule.text()}", indent=2)
-    if found.claimed:
+    if replayed.claimed:
         say(f"The kernel claims {check}, so this is a broken claim.", "bold red")
         raise typer.Exit(1)
+
+
+def gpu_to_emulate(emulate: str | None, device: str | None) -> str | None:
+    """Check the options that say where kernels run, for each command that runs one."""
+    refuse_interpreter()
+    gpu = None if emulate is None else gpu_name(emulate)
+    if gpu and device and device.lower() != "cpu":
+        raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")
+    return gpu

@@ -1,22 +1,25 @@
 """samebits run"""
 
 import os
-import shlex
 import sys
 from collections.abc import Callable
-from contextlib import closing
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 from typer import Argument, Option
 
+from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import UsageError
-
-if TYPE_CHECKING:
-    from samebits._bench.harness.runner import RunResult
-    from samebits._core.records.record import Record
+from samebits._core.records.record import Record, failed, inconclusive, was_cut
+from samebits._core.suites import shards
+from samebits._core.suites.case import Case
+from samebits._core.suites.kernel_specs import split_outside_paths
+from samebits._core.suites.ops import FUNCTION
+from samebits._core.suites.suite import Selection, load_suite, selected, with_ops
+from samebits._core.text import plural
 
 
 def _names(metavar: str, text: str) -> object:
@@ -62,20 +65,11 @@ def command(
     ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
-    from msgspec.structs import replace
-
-    from samebits._bench.harness.isolation import EXIT_GRACE, Isolation
-    from samebits._bench.harness.resume import new_run, newest_file, resumed_run
-    from samebits._bench.harness.runner import TimeBox, run_cases
-    from samebits._core.gpus import gpu_name
-    from samebits._core.records.selection import Selected
-    from samebits._core.suites import shards
-    from samebits._core.suites.kernel_specs import split_outside_paths
-    from samebits._core.suites.ops import FUNCTION
-    from samebits._core.suites.suite import Selection, load_suite, with_ops
-    from samebits._report import run as findings
-    from samebits._report import terminal
+    from samebits._bench.harness import resume as resuming
+    from samebits._bench.harness.runner import EXIT_GRACE, Runner, TimeBox
+    from samebits._report import run as report
     from samebits._report.record import worded
+    from samebits._report.terminal import progress, say, warn
 
     for flag, seconds in (("time", time_limit), ("case", case_limit), ("hang", hang_limit)):
         if seconds is not None and not seconds > 0:
@@ -85,17 +79,13 @@ def command(
     for text in (run_id or "", *(kernel or ())):
         if text != text.encode(errors="replace").decode():
             raise UsageError(f"{text!a} is not UTF-8, so a record cannot hold it")
-    gpu = None if emulate is None else gpu_name(emulate)
-    if gpu and device and device.lower() != "cpu":
-        raise UsageError(f"--emulate runs on the CPU, so leave out --device {device}")
+    gpu = gpu_to_emulate(emulate, device)
     loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
     kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
     chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
     # No shipped suite can list a user's function, but each has a sweep for it.
     loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
     part = shards.parse_shard(shard)
-    filters = {key: tuple(names) for key, names in vars(chosen).items()}
-    selected = Selected(suite=Path(suite or loaded.name).name, shard=part, **filters)
     ops = chosen.op or [name for group in loaded.groups for name in group.op]
     if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:
         from samebits._bench.harness.ranks.torchrun import leading
@@ -103,70 +93,69 @@ def command(
         if not context.with_resource(leading()):
             return
     if resume and not out:
-        newest_file(run_id)  # there being none is said at once
+        resuming.newest_file(run_id)  # there being none is said at once
 
-    place = "cpu" if gpu else device or loaded.device
-    with closing(Isolation(place, loaded.folder, gpu, hang_limit)) as isolation:
-        every, machine = isolation.plan(loaded, chosen)
-        box = TimeBox(time_limit or inf, case_limit)
-        isolation.check_kernels(every, min(box.for_case(), box.limit))
-        cases = shards.shard(every, *part)
-        if resume:
-            destination = resumed_run(out, run_id, cases, machine, terminal.warn)
-        else:
-            destination = new_run(out, run_id, terminal.warn)
-        with terminal.progress() as show:
+    runner = Runner("cpu" if gpu else device or loaded.device, loaded.folder, gpu, hang_limit)
+    context.call_on_close(runner.worker.stop)
+    every, box = runner.plan(loaded, chosen), TimeBox(time_limit or inf, case_limit)
+    runner.find_kernels(every, min(box.for_case(), box.limit))
+    if all(blank.causes for blank in runner.blanks.values()):
+        raise UsageError(
+            f"cannot measure {every[0].id}: {worded(runner.blanks[every[0].id]).reason}"
+        )
+    cases, selection = shards.shard(every, *part), selected(loaded, chosen, part, len(every))
+    blanks = {case.id: runner.blanks[case.id] for case in cases}
+    if resume:
+        saving = resuming.resumed_run(out, run_id, blanks, hang_limit, warn)
+    else:
+        saving = resuming.new_run(out, run_id, blanks, warn)
+    records = saving.unchanged(blanks)
+    final = {case for case, record in records.items() if resuming.is_final(record, hang_limit)}
+    outdated = len(saving.earlier.keys() & blanks.keys() - records.keys())
+    numbers, stopped = {case.id: number for number, case in enumerate(cases, start=1)}, None
+    with progress() as show:
 
-            def on_progress(case: str, stage: str | None) -> None:
-                if stage is None or sys.stderr.isatty():
-                    show(f"{case}  {stage or ''}".rstrip())
+        def on_progress(case: Case, stage: str | None) -> None:
+            if stage is None or sys.stderr.isatty():
+                show(f"[{numbers[case.id]}/{len(cases)}] {case.id}  {stage or ''}".rstrip())
 
-            def finish(record: "Record") -> "Record":
-                return worded(replace(record, selected=selected))
+        waiting = [case for case in cases if case.id not in final]
+        try:
+            for record in runner.measure_all(waiting, set(records), saving.run, box, on_progress):
+                record = worded(replace(record, selected=selection))
+                saving.store(record)
+                records[record.case] = record
+        except KeyboardInterrupt:
+            stopped = "interrupt"
+        except TimeoutError:
+            stopped = "time"
 
-            result = run_cases(cases, isolation, destination, box, on_progress, finish)
-        if not cases:
-            terminal.say(f"Shard {shard} holds no case.")
-        again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
-        again += [] if out else ["--out", str(destination.path)]
-        again += [] if run_id else ["--run-id", destination.run]
-        status = _tell(result, len(cases), destination.path, again)
-        if result.records and (suite == "quick" or (suite is None and not gpu)):
-            flags = [
-                word for key, own in vars(chosen).items() for x in own for word in (f"--{key}", x)
-            ]
-            findings.glance(
-                ["samebits", "run", "full", *flags, *(["--device", device] if device else [])]
-            )
-        isolation.close(0 if result.stopped else EXIT_GRACE)
-    raise typer.Exit(status)
+    done = [records[case.id] for case in cases if case.id in records]
+    if done:
+        report.summarise(done)
+    if resume:
+        reused = sum(record is saving.earlier.get(record.case) for record in done)
+        changed = f" For {outdated}, code, settings or environment had changed." * bool(outdated)
+        say(f"Reused {reused} of {plural(len(cases), 'case')} from earlier in this run.{changed}")
+    again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
+    again += [] if out else ["--out", str(saving.path)]
+    again += [] if run_id else ["--run-id", saving.run]
+    full = ["samebits", "run", "full", *chosen.options(), *(["--device", device] if device else [])]
+    if cases:
+        quick = selection.suite == "quick" and not gpu
+        report.next_step(done, len(cases), saving.path, stopped, again, full if quick else None)
+    else:
+        say(f"Shard {shard} holds no case.")
+    runner.worker.stop(0 if stopped else EXIT_GRACE)
+    raise typer.Exit(130 if stopped == "interrupt" else _status(done, stopped is not None))
 
 
-def _tell(result: "RunResult", planned: int, path: Path, again: list[str]) -> int:
-    """Print the findings and how to go on, and return the exit status."""
-    from samebits._bench.harness.resume import was_cut
-    from samebits._core.records.record import failed
-    from samebits._core.text import plural
-    from samebits._report.run import summarise
-    from samebits._report.terminal import say, say_command
-
-    records = result.records
-    if records:
-        summarise(records)
-        say()
-        say(f"Saved {plural(len(records), 'record')}. For every witness and timing:")
-        say_command(f"samebits show {shlex.quote(str(path))}")
-    cut = sum(map(was_cut, records))
-    if result.stopped:
-        cause = "Interrupted" if result.stopped == "interrupt" else "The time limit ran out"
-        say(f"{cause} after {len(records) - cut} of {planned} cases. To go on:")
-        say_command(shlex.join(again))
-    elif cut:
-        say(f"The case limit cut {plural(cut, 'case')} short. To measure in full:")
-        say_command(shlex.join([*again, "--case-limit", "inf"]))
-    if result.stopped == "interrupt":
-        return 130
-    return 1 if any(map(failed, records)) else 3 if result.stopped or cut else 0
+def _status(records: list[Record], stopped: bool) -> int:
+    if any(map(failed, records)):
+        return 1
+    unfinished = stopped or any(was_cut(record) or inconclusive(record) for record in records)
+    verdicts = {result.verdict for record in records for result in record.checks.values()}
+    return 3 if unfinished or (records and verdicts <= {"skipped"}) else 0
 
 
 def _split(

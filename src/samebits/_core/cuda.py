@@ -1,11 +1,15 @@
 """Everything that the harness does only on a CUDA GPU."""
 
 import os
+import shutil
 import subprocess
+import sysconfig
+import time
 import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,19 +19,76 @@ from samebits._core.errors import Unsupported, describe
 from samebits._core.gpus import GPUS, emulated_gpu
 
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
+_IDLE_PERCENT = 10  # a GPU that only drives a display stays under this
+_SETTLING = 1.5  # seconds; nvidia-smi averages over a period of up to one
+
+_failed_captures: list[str] = []
 
 
-@cache
-def driver_version() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+def _query(field: str, *options: str) -> str | None:
+    """Ask nvidia-smi for one field of the first GPU that `options` choose."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits", *options]
     try:
-        return subprocess.check_output(query, text=True, timeout=20).split()[0]
+        return subprocess.check_output(command, text=True, timeout=20).split()[0]
     except (OSError, subprocess.SubprocessError, IndexError):
         return None
 
 
+def _query_device(field: str, device: torch.device) -> str | None:
+    if device.type != "cuda" or driver_version() is None:
+        return None
+    # By UUID, since nvidia-smi numbers GPUs otherwise than CUDA does.
+    return _query(field, f"--id=GPU-{torch.cuda.get_device_properties(device).uuid}")
+
+
+@cache
+def driver_version() -> str | None:
+    return _query("driver_version")
+
+
+def used_by_others(device: torch.device) -> bool:
+    """Whether the GPU keeps working while this process leaves it idle."""
+    deadline = time.monotonic() + _SETTLING
+    while (percent := _query_device("utilization.gpu", device) or "").isdigit():
+        if int(percent) <= _IDLE_PERCENT:
+            break
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.1)
+    return False
+
+
+@cache
+def why_no_second_process(device: torch.device) -> str | None:
+    if _query_device("compute_mode", device) == "Exclusive_Process":
+        return "the GPU is in exclusive-process mode, so no second process can use it"
+    return None
+
+
+def why_triton_cannot_launch() -> str | None:
+    """Say what is lacking for the C launcher that Triton builds at its first launch on a GPU."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    # Debian's own scheme names a folder under /usr/local, and Triton looks past that too.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not any(map(shutil.which, compilers)):
+        lack = f"a C compiler ({' or '.join(compilers)}): install gcc, or set CC"
+    elif not Path(sysconfig.get_path("include", scheme), "Python.h").exists():
+        lack = "Python.h: install Python's headers, such as the package python3-dev"
+    else:
+        return None
+    return f"no Triton kernel can launch without {lack}" if find_spec("triton") else None
+
+
+def needs_triton() -> str | None:
+    """Say why the project's Triton kernels cannot run on this GPU, or on the emulated one."""
+    if not find_spec("triton"):
+        return "triton is not installed: pip install triton"
+    launches = torch.cuda.is_available() and not emulated_gpu()
+    return needs_capability(8, 0) or (why_triton_cannot_launch() if launches else None)
+
+
 def why_unusable() -> str | None:
-    """Why torch finds no GPU where the NVIDIA driver does, and what to install."""
+    """Say why torch finds no GPU where the NVIDIA driver does, and what to install."""
     driver = driver_version()
     if driver is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
@@ -50,7 +111,7 @@ def why_unusable() -> str | None:
 
 
 def tuning_table() -> str:
-    """A digest of the Triton kernels' table for this GPU, since a table can change their bits."""
+    """Digest the Triton kernels' table for this GPU, since a table can change their bits."""
     if not find_spec("triton"):
         return "none"
     from samebits_kernels.triton import _table
@@ -65,14 +126,26 @@ def free_memory() -> int:
 
 
 def needs_capability(major: int, minor: int) -> str | None:
-    gpu = emulated_gpu()
-    if (divmod(GPUS[gpu], 10) if gpu else torch.cuda.get_device_capability()) >= (major, minor):
+    """Say why the GPU, real or emulated, is too old. Without either, there is nothing to say."""
+    if gpu := emulated_gpu():
+        capability = divmod(GPUS[gpu], 10)
+    elif not torch.cuda.is_available():
+        return None
+    elif torch.version.hip:  # ROCm reports a capability too, which means something else
+        return "needs an NVIDIA GPU, and this torch is for ROCm"
+    else:
+        capability = torch.cuda.get_device_capability()
+    if capability >= (major, minor):
         return None
     return f"needs a GPU of compute capability {major}.{minor} or later"
 
 
 def is_broken() -> bool:
-    """After an illegal access or a device assert, every later call in this process fails."""
+    """Whether an illegal access, a device assert or a failed capture has spoilt this process."""
+    return bool(_failed_captures) or _context_is_lost()
+
+
+def _context_is_lost() -> bool:
     try:
         torch.cuda.synchronize()
         torch.ones(1, device="cuda").item()
@@ -89,7 +162,7 @@ def capture(run: Callable[[], Tensor], *, trusted: bool) -> tuple[Callable[[], N
     A capture that fails can leave torch's allocator and generator in capture mode. So unless the
     kernel is `trusted` to be capturable, it is first run with synchronising made an error.
     """
-    stream = torch.cuda.Stream()
+    stream = _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
@@ -98,17 +171,34 @@ def capture(run: Callable[[], Tensor], *, trusted: bool) -> tuple[Callable[[], N
             if not trusted:
                 _run_without_syncing(run)
             torch.cuda.synchronize()
-            graph.capture_begin()
-            try:
-                out = run()
-            finally:
-                graph.capture_end()
+            # A capture allocates from a pool of its own, and cannot free what torch has cached.
+            # This also releases the pools of earlier graphs.
+            torch.cuda.empty_cache()
+            out = _record(graph, run)
         except RuntimeError as error:
             if trusted:
                 raise
             raise Unsupported(f"cannot be captured in a CUDA graph: {describe(error)}") from error
     torch.cuda.current_stream().wait_stream(stream)
     return graph.replay, out
+
+
+@cache
+def _capture_stream(device: int) -> "torch.cuda.Stream":
+    """Keep one stream for each GPU, since every stream holds a cuBLAS workspace for good."""
+    return torch.cuda.Stream()
+
+
+def _record(graph: "torch.cuda.CUDAGraph", run: Callable[[], Tensor]) -> Tensor:
+    try:
+        graph.capture_begin()
+        try:
+            return run()
+        finally:
+            graph.capture_end()
+    except Exception as error:
+        _failed_captures.append(describe(error))
+        raise
 
 
 def replayed(run: Callable[[], Tensor], *, trusted: bool) -> Tensor:

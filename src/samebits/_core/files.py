@@ -86,7 +86,7 @@ def write_files(contents: Iterable[tuple[Path, bytes]]) -> None:
 
 
 def json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line. A value may span lines, and an array gives its items."""
+    """Yield each JSON value with its line. A value may span lines, and an array gives its items."""
     decode, start, line = json.JSONDecoder().raw_decode, 0, 1
     while start < len(text):
         if text[start].isspace():

@@ -5,6 +5,8 @@ import os
 import torch
 import torch.distributed as dist
 
+from samebits._core.cuda import why_no_second_process
+
 RANKS = (1, 2, 4, 8)
 AGENTS = "SAMEBITS_TORCHRUN"  # set while torchrun's other processes wait to start ranks for us
 
@@ -14,7 +16,7 @@ def in_a_group() -> bool:
 
 
 def most_ranks(device: torch.device) -> tuple[int, str]:
-    """And what sets that limit."""
+    """Return the largest number of ranks, and what sets that limit."""
     limits = [(RANKS[-1], "")]
     if in_a_group():
         size = dist.get_world_size()
@@ -31,9 +33,10 @@ def most_ranks(device: torch.device) -> tuple[int, str]:
 
 def why_no_ranks(device_type: str) -> str | None:
     backend = backend_for(device_type)
-    if dist.is_available() and dist.is_backend_available(backend):
-        return None
-    return f"torch {torch.__version__} was built without {backend}"
+    if not (dist.is_available() and dist.is_backend_available(backend)):
+        return f"torch {torch.__version__} was built without {backend}"
+    # Outside a user's own group, rank 0 shares its GPU with the process that measures.
+    return None if in_a_group() else why_no_second_process(torch.device(device_type))
 
 
 def backend_for(device_type: str) -> str:

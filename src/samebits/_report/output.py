@@ -1,24 +1,29 @@
 """Whole documents: pages made from templates, and writing to standard output."""
 
+import errno
+import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any, TextIO
 
 from samebits._core.errors import UsageError
 from samebits._core.files import check_replaceable
 
 
-def check_page_name(out: Path | None) -> None:
-    if out and (out.is_dir() or out.suffix.lower() not in (".html", ".htm")):
-        raise UsageError(f"--out takes the name of an .html file, not {out}")
-
-
 def check_page(out: Path | None, command: str) -> None:
     """Refuse an `--out` that is not a new .html file, or an earlier page of this command."""
-    check_page_name(out)
+    if out and out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"--out takes the name of an .html file, not {out}")
     if out:
         mark = rf"<!doctype html>.*?<title>[^<]* · samebits {command}</title>"
         check_replaceable(out, f"a page of `{command}`", mark)
+
+
+def check_page_name(out: Path | None) -> None:
+    check_page(out, "locate")
 
 
 def rendered(template: str, **values: object) -> str:
@@ -30,16 +35,55 @@ def rendered(template: str, **values: object) -> str:
 
 
 def write_output(text: str) -> None:
-    """As bytes, so that neither the locale nor the platform's line ends alter it."""
-    if sys.stdout is None:
-        raise UsageError("cannot write to standard output: it is closed")
-    rest = memoryview(text.encode())
+    """Write as bytes, so that neither the locale nor the platform's line ends alter the text."""
+    sys.stdout.buffer.write(text.encode())
+
+
+@contextmanager
+def checked_output() -> Iterator[None]:
+    """Raise UsageError at the end if a write to standard output failed, whatever else happened.
+
+    The write itself does not raise: rich and typer would turn a closed pipe into exit status 1.
+    """
+    out, err = _Stream(sys.stdout), _Stream(sys.stderr)
     try:
-        sys.stdout.flush()
-        while rest:  # unbuffered, as under `python -u`, a write may take only a part
-            rest = rest[sys.stdout.buffer.write(rest) :]
-        sys.stdout.buffer.flush()
-    except OSError as error:
-        # Or Python would try again as it exits, and print a traceback.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise UsageError(f"cannot write to standard output: {error.strerror}") from None
+        with redirect_stdout(out.as_text()), redirect_stderr(err.as_text()):
+            yield
+    finally:
+        if out.failure:
+            raise UsageError(f"cannot write to standard output: {out.failure}") from None
+
+
+class _Stream(io.RawIOBase):
+    """Passes bytes on to a standard stream, and keeps the reason why that first failed."""
+
+    def __init__(self, target: TextIO | None) -> None:
+        self._target = target
+        self.failure: str | None = None
+
+    def as_text(self) -> TextIO:
+        encoding = getattr(self._target, "encoding", None)  # which may lack × or µ
+        return io.TextIOWrapper(self, encoding, "backslashreplace", write_through=True)  # type: ignore[type-var]
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return bool(self._target and self._target.isatty())
+
+    def fileno(self) -> int:
+        return self._target.fileno() if self._target else super().fileno()
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data)
+        try:
+            if self._target is None:
+                raise OSError(errno.EBADF, "it is closed")
+            while rest and not self.failure:  # under `python -u`, a write may take only a part
+                rest = rest[self._target.buffer.write(rest) :]
+                self._target.buffer.flush()
+        except OSError as error:
+            self.failure = error.strerror or "it failed"
+            if self._target:  # or Python would try again as it exits, and print a traceback
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._target.fileno())
+        return len(data)

@@ -1,117 +1,143 @@
-"""A run's records as a compact table and a few sentences."""
+"""What `samebits run` prints: a table, a few lines of conclusion, and one next step."""
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from rich.text import Text
 
 from samebits._core.groups import grouped
+from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import (
     Record,
-    barely_tried,
     broken_claims,
     failed,
+    inconclusive,
     mean_speed,
     shape_of,
+    unproven,
+    was_cut,
     with_verdict,
 )
-from samebits._core.suites.case import split_case
-from samebits._core.suites.ops import DECODER_OPS
 from samebits._core.text import figure, listing, plural
-from samebits._report.cover import drift_note, not_finite, record_cover
+from samebits._report.cover import gaps, record_cover
 from samebits._report.terminal import Cell, printable, say, say_command, table
-from samebits._report.wording import accuracy_problem, heading, left_out, speculation_sentence
+from samebits._report.wording import accuracy_problem, heading
 
-_BITS_WIDTH = 38
-_FULL_DETAIL = 3  # up to this many cases, every witness is shown
+BUSY = "the machine was busy each time, or has fewer free cores than threads"
+_NAME_WIDTH, _BITS_WIDTH = 20, 38  # a longer name gets a line to itself
+_MOST_TOLD = 3  # kernels or cases that get a sentence each; any more are told together
 # The checks whose witness says most about an inference engine come first.
 _TELLING = ("rerun", "batch", "cache", "chain", "tree")
+_LEGEND = {
+    "error": "error: relative to a wider reference.",
+    "drift": "drift: of logits.",
+    "speed": "speed: times torch's, on average.",
+}
 
 
 def summarise(records: Sequence[Record]) -> None:
     say(heading(records[0]), "bold")
     say()
     _table([record for record in records if record.status != "skipped"])
-    for kernel, own in grouped(records, lambda record: record.kernel).items():
-        measured = [record for record in own if record.status == "ok"]
-        if measured:
-            say(_verdict(kernel, measured))
-    _notes([record for record in records if record.status == "ok"])
-    for record in records:
-        if record.speculation and with_verdict(record, "differs"):
-            found = speculation_sentence(record.speculation)
-            say(f"Speculation with {record.kernel} in {record.dtype}: {found}.")
-    skipped = [record for record in records if record.status == "skipped"]
-    for reason, own in grouped(skipped, lambda record: record.reason).items():
-        say(f"Skipped {plural(len(own), 'case')} of {listing(r.kernel for r in own)}: {reason}.")
-    _witnesses([record for record in records if not failed(record)], len(records) <= _FULL_DETAIL)
-    _failures([record for record in records if failed(record)])
+    for line in (*_verdicts([r for r in records if r.status == "ok"]), *_omissions(records)):
+        say(line)
+    doubts = [record for record in records if inconclusive(record) and not failed(record)]
+    for word, style, cases in (
+        ("inconclusive", "yellow", doubts),
+        ("failed", "bold red", list(filter(failed, records))),
+    ):
+        if cases:
+            say(f"{plural(len(cases), 'case')} {word}:", style)
+        for record in cases[:_MOST_TOLD]:
+            say(f"{record.case}: {_problem(record)}", indent=2)
+        if cases[_MOST_TOLD:]:
+            say(f"and {len(cases) - _MOST_TOLD:,} more.", indent=2)
 
 
-def glance(full_sweep: Sequence[str]) -> None:
+def next_step(
+    records: Sequence[Record],
+    planned: int,
+    path: Path,
+    stopped: str | None,
+    resume: Sequence[str],
+    full: Sequence[str] | None,
+) -> None:
+    """End with one command: to `resume`, to run the `full` suite after `quick`, or to show."""
+    cut, saved = sum(map(was_cut, records)), f"Saved {plural(len(records), 'record')} in {path}."
+    findings = any(failed(r) or inconclusive(r) or with_verdict(r, "differs") for r in records)
     say()
-    say("quick is a glance at a few sizes. Before you rely on a same, run the full sweep:")
-    say_command(shlex.join(full_sweep))
-
-
-def _notes(records: Sequence[Record]) -> None:
-    for record in records:
-        for name in barely_tried(record):
-            result = record.checks[name]
-            say(f"{record.case}: {name} was barely tried: {result.reason}", "yellow")
-    for reason, own in grouped(records, lambda record: record.reason).items():
-        if reason:
-            say(f"{plural(len(own), 'case')} of {listing(r.kernel for r in own)}: {reason}.")
-    noted = [record for record in records if drift_note(record)]
-    for own in grouped(noted, lambda record: bool(record.max_logit_drift)).values():
-        first = max(own, key=lambda record: record.max_logit_drift or 0)
-        say(f"{listing(f'{r.kernel} {r.op} in {r.dtype}' for r in own)}: {drift_note(first)}")
+    if stopped:
+        cause = "Interrupted" if stopped == "interrupt" else "The time limit ran out"
+        text, command = f"{cause} after {len(records) - cut} of {planned} cases. To go on:", resume
+    elif cut:
+        text = f"The case limit cut {plural(cut, 'case')} short. To measure in full:"
+        command = [*resume, "--case-limit", "inf"]
+    elif full and not findings:
+        text, command = f"{saved} quick tries few sizes, so before you rely on it:", full
+    else:
+        text = "quick tries few sizes, and the suite full many more. " * bool(full)
+        text, command = (
+            f"{text}For witnesses, caveats and timings:",
+            ["samebits", "show", str(path)],
+        )
+    say(text)
+    say_command(shlex.join(command))
 
 
 def _table(records: Sequence[Record]) -> None:
-    rows: list[list[Cell]] = []
-    for (op, shape), own in grouped(records, lambda record: (record.op, shape_of(record))).items():
-        rows.append([Text(printable(op), "bold"), "", Text(printable(shape), "dim"), *[""] * 4])
-        for record in own:
-            peak = max(record.timings, key=lambda timing: timing.throughput, default=None)
-            speed = mean_speed(record.timings)
-            rows.append(
-                [
-                    f"  {record.kernel}" + " (emulated)" * bool(record.emulated),
-                    record.dtype,
-                    _bits(record),
-                    Text("WRONG", "bold red") if record.accurate is False else figure(record.error),
-                    figure(record.max_logit_drift),
-                    f"{figure(peak.throughput)} {peak.unit}" if peak else "-",
-                    f"{speed:.2f}×" if speed else "-",
-                ]
-            )
-            # Where `poison` differs, its NaNs are the finding and not a gap.
-            agreed = (result for result in record.checks.values() if result.verdict != "differs")
-            for lost in filter(None, (left_out(record.checks.values()), not_finite(agreed))):
-                rows.append(["", "", Text(lost, "yellow"), *[""] * 4])
-    if rows:
-        table(["kernel", "dtype", "bits", ">error", ">drift", ">peak", ">speed"], rows)
-        say(
-            "error: relative, against fp64. drift: of logits. speed: times torch's, on average.",
-            "dim",
-        )
-        say()
+    if not records:
+        return
+    figures = {record.case: _figures(record) for record in records}
+    names = ("error", "drift", "peak", "speed")
+    columns = [name for name in names if any(row[name] != "-" for row in figures.values())]
+    rows: list[Sequence[Cell]] = []
+    for (op, shape), alike in grouped(records, lambda r: (r.op, shape_of(r))).items():
+        rows.append([Text.assemble((printable(op), "bold"), "  ", (printable(shape), "dim"))])
+        for kernel, cases in grouped(alike, lambda record: record.kernel).items():
+            fits = len(kernel) <= _NAME_WIDTH
+            rows += [] if fits else [[f"  {kernel}"]]
+            for record in cases:
+                cells = (figures[record.case][name] for name in columns)
+                rows.append([f"  {kernel}" * fits, record.dtype, _bits(record), *cells])
+    bits = f"bits, on an emulated {records[0].emulated}" if records[0].emulated else "bits"
+    table(["kernel", "dtype", bits, *(f">{name}" for name in columns)], rows)
+    if legend := " ".join(_LEGEND[name] for name in columns if name in _LEGEND):
+        say(legend, "dim")
+    say()
+
+
+def _figures(record: Record) -> dict[str, Cell]:
+    peak = max(record.timings, key=lambda timing: timing.throughput, default=None)
+    speed, busy = mean_speed(record.timings), _disturbed(record)
+    return {
+        "error": Text("WRONG", "bold red") if record.accurate is False else figure(record.error),
+        "drift": figure(record.max_logit_drift),
+        "peak": f"{figure(peak.throughput)} {peak.unit}" if peak and not busy else "-",
+        "speed": "busy" if busy else f"{speed:.2f}×" if speed else "-",
+    }
+
+
+def _disturbed(record: Record) -> bool:
+    return any(timing.disturbed for timing in record.timings)
 
 
 def _bits(record: Record) -> Text:
     if record.status == "error":
         return Text("ERROR", "bold red")
-    same, differs = with_verdict(record, "same"), _by_interest(with_verdict(record, "differs"))
+    same, differs = with_verdict(record, "same"), with_verdict(record, "differs")
+    if not differs and inconclusive(record):
+        return Text("inconclusive", "yellow")
     if not differs and not same:
         return Text("not checked")
     if not differs:
         cover = record_cover(record)
         text = f"same for {cover}" if cover else f"same in {plural(len(same), 'check')}"
-        return Text(printable(text), "yellow" if barely_tried(record) else "green")
-    broken = _by_interest(broken_claims(record))
-    word, names = ("BROKEN", broken) if broken else ("differs", differs)
+        partly = gaps(record.checks.values())
+        return Text(printable(text + ", with gaps" * bool(partly)), "yellow" if partly else "green")
+    broken = broken_claims(record)
+    word, names = "BROKEN" if broken else "differs", _by_interest(broken or differs)
     for shown in range(len(names), 0, -1):
         text = f"{word}: {', '.join(names[:shown])}"
         text += f" +{len(names) - shown}" if shown < len(names) else ""
@@ -124,81 +150,80 @@ def _by_interest(checks: list[str]) -> list[str]:
     return sorted(checks, key=lambda check: (*_TELLING, check).index(check))
 
 
-def _verdict(kernel: str, records: Sequence[Record]) -> str:
+def _verdicts(records: Sequence[Record]) -> Iterator[str]:
+    """Yield what holds of each kernel as a whole. One with a case in doubt is not called same."""
+    varying, steady = [], []
+    for cases in grouped(records, lambda record: record.kernel).values():
+        if any(with_verdict(record, "differs") for record in cases):
+            varying.append(cases)
+        elif any(with_verdict(r, "same") for r in cases) and not any(map(inconclusive, cases)):
+            steady.append(cases)
+    for kernels, sentence, together in (
+        (varying, _varying, "{} change their bits."),
+        (steady, _steady, "{} gave the same bits in all that was tried."),
+    ):
+        if len(kernels) > _MOST_TOLD:
+            yield together.format(_some([cases[0].kernel for cases in kernels], "kernels"))
+        else:
+            yield from map(sentence, kernels)
+
+
+def _varying(records: Sequence[Record]) -> str:
     varying = [record for record in records if with_verdict(record, "differs")]
-    wrong = sum(record.accurate is False for record in records)
-    if varying:
-        counts = Counter(check for r in varying for check in with_verdict(r, "differs"))
-        causes = listing(check for check, _ in counts.most_common(3))
-        text = f"{kernel} changes its bits in {len(varying)} of {plural(len(records), 'case')}, "
-        text += f"{'most often ' * (len(counts) > 3)}with {causes}."
-        worst = max(varying, key=lambda record: record.max_logit_drift or 0)
-        if worst.max_logit_drift:
-            text += f" Logits move by up to {figure(worst.max_logit_drift)}"
-            text += f" ({worst.op}, {worst.dtype})."
-    elif any(with_verdict(record, "same") for record in records):
-        speed = mean_speed(timing for record in records for timing in record.timings)
-        results = [result for record in records for result in record.checks.values()]
-        same = {name for record in records for name in with_verdict(record, "same")}
-        named = (
-            listing(_by_interest(sorted(same))) if len(same) <= 3 else plural(len(same), "check")
+    counts = Counter(check for record in varying for check in with_verdict(record, "differs"))
+    worst = max(varying, key=lambda record: record.max_logit_drift or 0)
+    text = f"{worst.kernel} changes its bits in {len(varying)} of {plural(len(records), 'case')}, "
+    text += f"{'most often ' * (len(counts) > 3)}with {listing(dict(counts.most_common(3)))}."
+    if worst.max_logit_drift:
+        text += (
+            f" Logits move by up to {figure(worst.max_logit_drift)} ({worst.op}, {worst.dtype})."
         )
-        text = f"{kernel} gave the same bits in {named}, over {plural(len(records), 'case')}"
-        text += f", but with {lost}" if (lost := left_out(results)) else ""
-        text += f", at {speed:.2f}× torch's speed." if speed and kernel != "torch" else "."
-    else:
-        results = [result for record in records for result in record.checks.values()]
-        tried = [result for result in results if result.trials]
-        why = tried[0].reason if tried else "no chosen check applies here"
-        text = f"The bits of {kernel} are unchecked: {why}."
-    return text + (f" Its answer is wrong in {plural(wrong, 'case')}." if wrong else "")
+    witness = worst.checks[_by_interest(with_verdict(worst, "differs"))[0]].witness
+    if witness and len(records) <= _MOST_TOLD and not failed(worst):
+        text += f" In {worst.op} ({worst.dtype}), {witness.text}."
+    return text
 
 
-def show_witness(record: Record, check: str, label: str) -> None:
-    if witness := record.checks[check].witness:
-        say(f"{label}: {witness.text}", indent=2)
-        if witness.command:
-            say_command(witness.command)
-            if check == "batch" and (command := _explain_command(witness.command)):
-                say_command(command)
+def _steady(records: Sequence[Record]) -> str:
+    kernel, speed = records[0].kernel, mean_speed(t for record in records for t in record.timings)
+    same = sorted({name for record in records for name in with_verdict(record, "same")})
+    checks = listing(_by_interest(same)) if len(same) <= 3 else plural(len(same), "check")
+    text = f"{kernel} gave the same bits in {checks}, over {plural(len(records), 'case')}"
+    if lost := gaps(result for record in records for result in record.checks.values()):
+        text += f", but with {lost}"
+    if speed and kernel != "torch" and not any(map(_disturbed, records)):
+        text += f", at {speed:.2f}× torch's speed"
+    return f"{text}."
 
 
-def _explain_command(replay: str) -> str | None:
-    """For the case that the witness is in, which may be an added shape or a part of a set."""
-    words = shlex.split(replay)
-    parts = split_case(words[2]) if words[1:2] == ["replay"] and len(words) > 2 else None
-    if not parts or parts["op"] not in DECODER_OPS:
-        return None
-    options = [word for key, value in parts.items() for word in (f"--{key}", value)]
-    place = [word for word in words[6:] if word != "--realistic"]
-    return shlex.join(["samebits", "explain", *options, *place])
+def _omissions(records: Sequence[Record]) -> Iterator[str]:
+    if busy := sum(map(_disturbed, records)):
+        yield f"No speed is given for {plural(busy, 'case')} that were timed again: {BUSY}."
+    if unlaunched := [r.kernel for r in records if find_cause(r.causes, Kind.NO_LAUNCH)]:
+        yield f"No Triton kernel ran in {_some(unlaunched, 'kernels')}, so the bits are a CPU's."
+    measured = [record for record in records if record.status == "ok" and not inconclusive(record)]
+    if idle := [r.case for r in measured if len(with_verdict(r, "skipped")) == len(r.checks)]:
+        yield f"No chosen check could run for {_some(idle, 'cases')}."
+    skipped = [record for record in records if record.status == "skipped"]
+    reasons = grouped(skipped, lambda record: record.reason)
+    if len(reasons) > _MOST_TOLD:
+        reasons = {f"for {len(reasons)} different reasons": skipped}
+    for reason, cases in reasons.items():
+        kernels = _some([record.kernel for record in cases], "kernels")
+        yield f"Skipped {plural(len(cases), 'case')} of {kernels}: {reason}."
 
 
-def _witnesses(records: Sequence[Record], every: bool) -> None:
-    varying = [record for record in records if with_verdict(record, "differs")]
-    if not varying:
-        return
-    say()
-    say("Smallest witnesses, each with the command that replays it:", "bold")
-    if not every:
-        groups = grouped(varying, lambda record: (record.op, record.kernel)).values()
-        varying = [max(own, key=lambda record: record.max_logit_drift or 0) for own in groups]
-    for record in varying:
-        for check in _by_interest(with_verdict(record, "differs"))[: None if every else 1]:
-            show_witness(record, check, f"{record.op}, {record.kernel}, {record.dtype}, {check}")
+def _some(names: Sequence[str], noun: str) -> str:
+    """List the names, or count them if the list would be too long to read."""
+    return text if len(text := listing(names)) <= 120 else f"{len(set(names))} {noun}"
 
 
-def _failures(records: Sequence[Record]) -> None:
-    if records:
-        say()
-        say(f"{plural(len(records), 'case')} failed:", "bold red")
-    for record in records:
-        if record.status == "error":
-            say(f"{record.case}: {record.reason}", indent=2)
-            frames = [line for line in (record.traceback or "").splitlines() if 'File "' in line]
-            if frames:
-                say(frames[-1].strip(), "dim", indent=4)
-        if record.accurate is False and record.accuracy:
-            say(f"{record.case}: {accuracy_problem(record)}", indent=2)
-        for check in broken_claims(record):
-            show_witness(record, check, f"{record.case} breaks its claim to {check}")
+def _problem(record: Record) -> str:
+    if record.accurate is False and record.accuracy:
+        return accuracy_problem(record)
+    for check in _by_interest(broken_claims(record)):
+        witness = record.checks[check].witness
+        return f"it breaks its claim to {check}" + (f": {witness.text}" if witness else "")
+    if record.status == "ok" and (checks := unproven(record)):
+        return f"too little of {listing(checks)} was tried: {record.checks[checks[0]].reason}"
+    return str(record.reason)

@@ -3,36 +3,22 @@
 import re
 from html.parser import HTMLParser
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 
 from command_line import samebits
+from in_process import InProcess
 from samebits._bench.explain import driver, host
-from samebits._bench.explain.findings import Sighting
 from samebits._bench.explain.ranges import Scan
 
 KERNELS = Path(__file__).with_name("ordered_kernels.py")
 HEADS = "heads=2,kv_heads=1,head_dim=16"
 
 
-class HostHere:
-    """In place of a worker, where the kernel does not crash."""
-
-    def __init__(self, name, *arguments, gpu):
-        self._host = resolve_name(name)(*arguments)
-
-    def call(self, method, *arguments, **_):
-        return getattr(self._host, method)(*arguments)
-
-    def stop(self, grace):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def fewer_sizes(monkeypatch, request):
     if "isolated" not in request.node.name:
-        monkeypatch.setattr(driver, "Worker", HostHere)
+        monkeypatch.setattr(driver, "Worker", InProcess)
     monkeypatch.setattr(host, "_EVERY_SIZE", 96)
     monkeypatch.setattr(host, "_LARGEST", 2048)
 
@@ -103,7 +89,7 @@ def test_a_kernel_that_declines_everything_is_inconclusive():
 
 def test_a_short_time_limit_says_what_was_not_tried():
     ran = explain("left_to_right", "--time-limit", 1e-9)
-    assert "Nothing is known past 1." in ran.words and "time for trying sizes ran out" in ran.words
+    assert "Nothing is known past 1." in ran.words and "were tried: the time ran out" in ran.words
     assert "order unknown: the time ran out" in ran.words
 
 
@@ -122,7 +108,7 @@ def test_attention_says_which_kind_of_call_changed(monkeypatch):
 
 def test_an_edge_that_time_left_open_is_not_closed_by_guessing():
     allowed = {1, 100, 50}
-    scan = Scan(lambda size, _: Sighting({"": bytes([size > 70])}), allowed.__contains__)
+    scan = Scan(lambda size, _: {"": bytes([size > 70])}, allowed.__contains__)
     scan.visit([1, 100])
     assert [regime.sizes for regime in scan.regimes] == [[1, 50], [100]]
 
@@ -134,3 +120,15 @@ def test_an_edge_that_time_left_open_is_not_closed_by_guessing():
 def test_bad_usage(words):
     ran = explain("torch", *words)
     assert ran.status == 2 and ran.err.startswith("samebits: ")
+
+
+@pytest.mark.parametrize(
+    "content", ["<html>My notes</html>", "<!doctype html><title>m · samebits locate</title>"]
+)
+def test_out_replaces_only_its_own_page(tmp_path, content):
+    page = tmp_path / "page.html"
+    page.write_text(content, encoding="utf-8")
+    ran = explain("declines", "--out", page)
+    assert (ran.status, ran.out, page.read_text(encoding="utf-8")) == (2, "", content)
+    page.write_text("")
+    assert [explain("declines", "--out", page).status for _ in range(2)] == [3, 3]

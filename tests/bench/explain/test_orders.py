@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import ordered_kernels as k
@@ -12,6 +13,7 @@ from samebits._bench.explain import orders
 from samebits._bench.explain.host import ExplainHost
 from samebits._bench.explain.tree import recover_tree
 from samebits._core.suites.shapes import resolve_shape
+from samebits._report.explain.explanation import obstacle_text, order_text
 from samebits._report.explain.order import _in_order
 
 ROUNDED = "in fp32, products rounded to fp32 first"
@@ -19,7 +21,10 @@ ROUNDED = "in fp32, products rounded to fp32 first"
 
 def recovered(kernel, dtype="fp32", shape="k=64,n=48", sizes=(1, 2, 5), positional=False):
     host = ExplainHost("matmul", kernel, dtype, resolve_shape("matmul", shape), "cpu")
-    return host.recover(list(sizes), positional, 600)
+    result = host.recover(list(sizes), positional, 600)
+    return SimpleNamespace(
+        order=order_text(result), reason=obstacle_text(result), replayed=result.replayed
+    )
 
 
 def with_tail(terms):

@@ -44,7 +44,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "engine.py").write_text(ENGINE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path, str(Path(__file__).parent)])
-    monkeypatch.setattr("samebits._bench.harness.isolation.Worker", InProcess)
+    monkeypatch.setattr("samebits._bench.harness.runner.Worker", InProcess)
     yield
     sys.modules.pop("engine", None)
 

@@ -84,7 +84,7 @@ def test_a_rank_that_hangs_costs_one_case_and_a_witness_replays(tmp_path):
     job = start(tmp_path, ["hangs", "rank_by_rank"], "--hang-limit", 15, "--device", "cpu")
     assert job.finish() == 1
     hung, after = records(tmp_path)
-    assert "of 4 hung: no progress within --hang-limit 15 s" in hung["reason"]
+    assert "--hang-limit 15 s" in hung["reason"] and hung["causes"][0]["stage"].endswith(" of 4")
     words = after["checks"]["ranks"]["witness"]["command"].split()
     replayed = subprocess.run(
         [sys.executable, "-m", *words], capture_output=True, text=True, cwd=tmp_path
@@ -105,7 +105,7 @@ def test_under_torchrun_a_rank_that_dies_costs_one_case(tmp_path):
     job = start(tmp_path, ["dies", "gathered"], "--device", "cpu", launcher=torchrun(2))
     assert job.finish() == 1
     dead, after = records(tmp_path)
-    assert dead["reason"].startswith("rank 1 was killed by SIGKILL")
+    assert dead["causes"] == [{"kind": "killed", "detail": "SIGKILL", "stage": "a call on rank 1"}]
     result = after["checks"]["ranks"]
     assert (result["verdict"], result["sizes"]) == ("same", [2])
     assert result["reason"] == "4 and 8 ranks were not tried: torchrun started 2 processes"

@@ -20,6 +20,7 @@ from samebits._core.suites.schedule import Schedule
 from samebits._core.suites.shapes import resolve_shape
 from samebits._core.suites.suite import Selection, list_cases, load_suite, with_ops
 from samebits._report.cover import record_cover
+from samebits._report.record import worded
 from samebits_kernels import _tensor_parallel, cpu
 
 OP, CPU = "tp_matmul", torch.device("cpu")
@@ -36,7 +37,7 @@ def measured(child, kernel, checks=None, dtype="fp32", shape="k=32,n=8", **sweep
     found = find_kernel(OP, kernel, dtype)
     checks = tuple(checks or checks_of(OP))
     case = Case(OP, found.name, dtype, resolve_shape(OP, shape), checks, SMALL.but(**sweep))
-    return measure(case, found, Run(CPU, child))
+    return worded(measure(case, found, Run(CPU, child)))
 
 
 def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
@@ -48,7 +49,7 @@ def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
     assert record.accurate and record.checks["ranks"].sizes == (2, 4, 8)
     assert record_cover(record).startswith("ranks ≤ 8")
     assert record.timings[0].label.endswith(" ranks")
-    assert all(timing.vs_torch > 0 for timing in record.timings)
+    assert all(timing.disturbed == (timing.vs_torch is None) for timing in record.timings)
 
 
 # 8 divides neither 20 nor 6, and the large results take two exchanges, the last with padding.
@@ -149,7 +150,8 @@ def test_a_rank_that_dies_in_the_wide_sweep_is_no_refusal():
     before = set(psutil.Process().children(recursive=True))
     with Child() as own:
         record = measured(own, k.dies_when_wide, ["batch"], wide=True, wide_batch=33)
-        assert record.status == "error" and "rank 1 exited with status 0" in record.reason
+        assert (record.status, record.causes[0].stage) == ("error", "a call on rank 1")
+        assert record.causes[0].detail == "exited with status 0"
         assert set(psutil.Process().children(recursive=True)) <= before
 
 

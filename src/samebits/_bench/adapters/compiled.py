@@ -11,12 +11,18 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.kernel import Function, Kernel
+from samebits._core import cuda
 from samebits._core.errors import Unsupported
+
+# On a GPU, Inductor picks its decoding template only for a batch size that is static, which under
+# `dynamic=True` is 1 alone, so the bits would change for a reason of ours. That template also has
+# no valid configuration once tokens × query heads per key head pass 128.
+_ONE_TEMPLATE = {"FORCE_USE_FLEX_ATTENTION": True}
 
 
 @contextmanager
 def _no_silent_fallback() -> Iterator[None]:
-    """Past its limit on recompiling, dynamo would run eagerly under the compiled kernel's name."""
+    """Keep dynamo from running eagerly, under this kernel's name, past its recompile limit."""
     from torch._dynamo import config
 
     with config.patch(
@@ -27,7 +33,7 @@ def _no_silent_fallback() -> Iterator[None]:
 
 @cache
 def _compile(function: Function, *key: object) -> Function:
-    """One compiled function for each weight shape and dtype, with the number of rows dynamic.
+    """Compile `function` once for each weight shape and dtype, with the number of rows dynamic.
 
     dynamo keys what it has compiled by code object. A copy of the code for each `key` keeps one
     case's shapes from deciding how another is compiled.
@@ -41,6 +47,8 @@ def _compile(function: Function, *key: object) -> Function:
 
 
 def _plan_rows(function: Function, x: Tensor, *rest: Any) -> Function:
+    if x.is_cuda and x.dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+        raise Unsupported("torch.compile takes bf16 only on a GPU that has it in hardware")
     weights = tuple(arg.shape for arg in rest if isinstance(arg, Tensor))
     compiled = _compile(function, x.shape[1], x.dtype, x.device, weights)
 
@@ -64,6 +72,8 @@ def _plan_flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Function:
     has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if q.is_cpu and (not has_avx or sys.platform == "darwin"):
         raise Unsupported("on a CPU, torch's FlexAttention needs AVX2 and does not run on macOS")
+    if q.is_cuda and not torch.version.hip and (too_old := cuda.needs_capability(8, 0)):
+        raise Unsupported(too_old)
     if q.shape[-1] < 16:
         raise Unsupported("FlexAttention needs a head of at least 16 channels")
     if not all(x.is_contiguous() for x in (q, k, v)):
@@ -82,16 +92,18 @@ def _plan_flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Function:
         return flat[request * strides[0] + query * strides[1] + key]
 
     blocks = create_block_mask(visible, size, None, length, keys, device=q.device)
-    return lambda q, k, v, _: _compiled_flex()(q, k, v, block_mask=blocks, enable_gqa=True)
+    options = {"block_mask": blocks, "kernel_options": _ONE_TEMPLATE if q.is_cuda else None}
+    return lambda q, k, v, _: _compiled_flex()(q, k, v, enable_gqa=True, **options)
 
 
 def _needs_compiler() -> str | None:
-    found = any(map(shutil.which, ("g++", "clang++")))
-    return None if found else "torch.compile needs a C++ compiler"
+    if not any(map(shutil.which, ("g++", "clang++"))):
+        return "torch.compile needs a C++ compiler: install g++"
+    return cuda.why_triton_cannot_launch() if torch.cuda.is_available() else None
 
 
 def kernels(baselines: dict[str, Function]) -> list[Kernel]:
-    """`baselines` holds torch's plain function for each op that has one."""
+    """Return FlexAttention, and a compiled kernel for each op's plain torch function."""
     compiled = partial(Kernel, settings=_no_silent_fallback, missing=_needs_compiler)
     return [
         *(

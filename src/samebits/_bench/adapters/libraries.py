@@ -1,14 +1,17 @@
 """Paged attention from flash-attn and FlashInfer, where they are installed."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from importlib import import_module
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module, metadata
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits._bench.adapters.kernel import Function, Kernel
+from samebits._core import cuda
 from samebits._core.errors import Unsupported, describe
 from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
@@ -17,21 +20,58 @@ _FLASH_PAGE = 256
 _WORKSPACE_BYTES = 256 * 2**20
 
 
-def _needs(package: str, module: str, name: str) -> str | None:
-    """flash-attn 4 alone makes `flash_attn` importable too, so a name in the module is sought."""
-    try:
-        found = hasattr(import_module(module), name)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            return describe(error)
-        found = False
-    except (ImportError, OSError, RuntimeError) as error:  # built for another torch or CUDA
-        return f"{package} cannot be imported: {describe(error)}"
-    return None if found else f"{package} is not installed"
+@dataclass(frozen=True)
+class Library:
+    """A package that a kernel comes from. `missing` suits a `Kernel`'s field of that name."""
+
+    distribution: str
+    entry: str  # module:name of something that only a version that will do has
+    install: str  # the command, as `samebits list` prints it
+    keyword: str | None = None  # that `entry` must take, where versions differ only in that
+    capability: tuple[int, int] = (8, 0)
+
+    def missing(self) -> str | None:
+        """Say why the library cannot be used here, and what to install."""
+        if unfit := cuda.needs_capability(*self.capability):
+            return unfit
+        try:
+            module, _, name = self.entry.partition(":")
+            entry = getattr(import_module(module), name)
+            if self.keyword:
+                signature(entry).bind_partial(**{self.keyword: None})
+        except Exception as error:  # a build for another torch or CUDA may raise anything
+            try:
+                version = metadata.version(self.distribution)
+            except metadata.PackageNotFoundError:
+                return f"{self.distribution} is not installed: {self.install}"
+            return f"{self.distribution} {version} cannot be used: {describe(error)}"
+        return None
+
+
+_FLASH_2 = Library(
+    "flash-attn", "flash_attn:flash_attn_varlen_func", "pip install flash-attn --no-build-isolation"
+)
+_FLASH_3 = Library(
+    "flash-attn-3",
+    "flash_attn_interface:flash_attn_with_kvcache",
+    "build it from hopper/ in the flash-attention repository",
+)
+# flash-attn 2.8.3 holds an early `flash_attn.cute`, which cannot split the keys.
+_FLASH_4 = Library(
+    "flash-attn-4",
+    "flash_attn.cute:flash_attn_varlen_func",
+    "pip install --pre flash-attn-4",
+    keyword="num_splits",
+)
+_FLASHINFER = Library(
+    "flashinfer-python",
+    "flashinfer:BatchPrefillWithPagedKVCacheWrapper",
+    "pip install flashinfer-python",
+)
 
 
 def _require_aligned(*tensors: Tensor) -> None:
-    """These libraries load 16 bytes at a time. A misaligned load would end the whole process."""
+    """Decline tensors that are not aligned to 16 bytes, whose load would end the whole process."""
     for x in tensors:
         steps = [stride * x.element_size() for stride in x.stride()[:-1]]
         if x.stride(-1) != 1 or any(offset % 16 for offset in (x.data_ptr(), *steps)):
@@ -88,6 +128,8 @@ def _plan_flash_attn_4(q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, **how
     _require_aligned(q, k, v)
     options = _flash_options(batch, **how) | _paging(batch)
     options |= {"seqused_k": batch.kv_len, "max_seqlen_k": batch.max_kv_len}
+    # As engines do, and versions 2 and 3 by default, let it choose how to split a long context.
+    options["num_splits"] = 0
     return lambda q, k, v, _, **__: attend(q, k, v, **options)[0]
 
 
@@ -162,26 +204,21 @@ def _plan_flashinfer_invariant(*args: Any, **how: Any) -> Function:
     return attend
 
 
-def _kernel(name: str, plan: Callable[..., Function], needs: str, **limits: Any) -> Kernel:
+def _kernel(name: str, plan: Callable[..., Function], library: Library, **limits: Any) -> Kernel:
     limits = {"dtypes": ("fp16", "bf16"), "devices": ("cuda",), "serving": True, **limits}
-    missing = partial(_needs, name, *needs.split(":"))
-    return Kernel("attention", name, plan=plan, missing=missing, **limits)
+    return Kernel("attention", name, plan=plan, missing=library.missing, **limits)
 
 
 KERNELS = [
-    _kernel(
-        "flash-attn", _plan_flash_attn_2, "flash_attn:flash_attn_varlen_func", page_size=_FLASH_PAGE
-    ),
-    _kernel("flash-attn-3", _plan_flash_attn_3, "flash_attn_interface:flash_attn_with_kvcache"),
+    _kernel("flash-attn", _plan_flash_attn_2, _FLASH_2, page_size=_FLASH_PAGE),
+    _kernel("flash-attn-3", _plan_flash_attn_3, _FLASH_3),
     # Its pages load by TMA only if each holds a whole tile of keys.
-    _kernel(
-        "flash-attn-4", _plan_flash_attn_4, "flash_attn.cute:flash_attn_varlen_func", page_size=128
-    ),
-    _kernel("flashinfer", _plan_flashinfer, "flashinfer:BatchPrefillWithPagedKVCacheWrapper"),
+    _kernel("flash-attn-4", _plan_flash_attn_4, _FLASH_4, page_size=128),
+    _kernel("flashinfer", _plan_flashinfer, _FLASHINFER),
     _kernel(
         "flashinfer-invariant",
         _plan_flashinfer_invariant,
-        "flashinfer.batch_invariant:BatchInvariantUnsupportedError",
+        replace(_FLASHINFER, entry="flashinfer.batch_invariant:BatchInvariantUnsupportedError"),
         dtypes=("bf16",),
         # As its documentation promises. A tree's mask selects other arithmetic.
         claims=("rerun", "batch", "position", "neighbours", "cache", "chunk", "chain"),

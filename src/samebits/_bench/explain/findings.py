@@ -1,35 +1,69 @@
-"""What `explain` finds."""
+"""What `explain` finds, as data. `_report.explain` puts it into words."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Literal
+
+from samebits._core.records.cause import Cause, Kind
 
 # A sum of the terms 0 to K − 1, as additions in place: (i, j, ...) does x[i] += x[j] + ..., and i
 # is the least of them. More than two are a fused group.
 Tree = tuple[tuple[int, ...], ...]
-Cause = Literal["declined", "not finite", "failed"]
-OUT_OF_TIME = "the time ran out first; raise --time-limit"
+RowHashes = dict[str, bytes]  # for each kind of call, a checksum of each row in turn
+REFUSALS = (Kind.DECLINED, Kind.UNAVAILABLE, Kind.NOT_EMULATED)
+
+
+class Why(Enum):
+    """Why sizes were left untried, or why no order can be given."""
+
+    OUT_OF_TIME = auto()
+    OUT_OF_MEMORY = auto()
+    KEEPS_DYING = auto()
+    PROBES_FAILED = auto()  # with the Cause
+    FP8 = auto()
+    RANDOM = auto()
+    FOLLOWS_VALUES = auto()
+    TOO_MANY_ORDERS = auto()  # with their number among the rows, and among the columns
+    HIDDEN_FROM_PROBES = auto()
+    OVERFLOW = auto()
+    NOTHING_LOST = auto()  # with the octaves between the probes' terms
+    EXACT_SUM = auto()  # likewise
+    CONTRADICTORY = auto()
+    NO_REPLAY = auto()
+    NO_REPLAY_ELSEWHERE = auto()  # with the size that was probed, and the other
 
 
 class NoOrder(Exception):
-    """Why no order can be given."""
+    """Its arguments are a `Why`, and then what goes with that."""
 
 
 @dataclass(frozen=True)
-class Summation:
-    """An order that replayed to the kernel's own bits."""
+class Arithmetic:
+    """A sum's tree, and where it rounds."""
 
-    sentence: str
+    dtype: str  # of the operands and the result
     tree: Tree
+    formats: tuple[str, ...]  # in which each addition but the last hands on its sum
+    rounded: frozenset[int]  # products that are rounded to `dtype` before they are added
+    alignment: int | None = None  # if it runs on a tensor core
+    tf32: Literal["cut", "rounded"] | None = None  # how fp32 operands are narrowed
+
+
+@dataclass(frozen=True)
+class Order:
+    """How some outputs of a call are added. It has replayed to the kernel's own bits."""
+
+    arithmetic: Arithmetic
+    rows: list[int] | None  # None stands for all
+    columns: list[int] | None
 
 
 @dataclass(frozen=True)
 class Recovered:
-    order: str | None = None
-    reason: str | None = None  # why there is none
-    summations: tuple[Summation, ...] = ()  # several where rows or columns differ
+    orders: tuple[Order, ...] = ()  # several where rows or columns differ
     replayed: tuple[int, ...] = ()  # at these sizes
+    obstacle: tuple[object, ...] = ()  # the arguments of a NoOrder
 
 
 @dataclass
@@ -38,29 +72,18 @@ class Regime:
 
     kind: Literal["fixed", "positional", "random"]
     sizes: list[int]
-    prints: dict[str, bytes] = field(default_factory=dict)  # as in a Sighting, for the largest size
+    row_hashes: RowHashes = field(default_factory=dict)  # at the largest size
     recovered: Recovered = Recovered()
-    note: str | None = None
-
-
-@dataclass(frozen=True)
-class Sighting:
-    """The outputs at one size: for each kind of call, a checksum of each row in turn."""
-
-    prints: dict[str, bytes] = field(default_factory=dict)
-    cause: Cause | None = None  # why there are none
-    reason: str = ""
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    cause: Cause
+    cause: Cause  # for the first of these sizes that was tried
     sizes: list[int]
-    reason: str  # for the first that was tried
 
 
 @dataclass(frozen=True)
-class Brief:
+class CaseInfo:
     """What is known of a case before its kernel is called."""
 
     case: str
@@ -68,24 +91,24 @@ class Brief:
     letter: str  # for the batch size
     claimed: bool  # that no size changes the bits
     passes: list[list[int]]  # of sizes to try, the most telling first
-    limit: str | None  # why the largest are not among them
+    shortened: Why | None  # why the largest are not among them
 
 
 @dataclass(frozen=True)
 class Explanation:
-    brief: Brief
+    info: CaseInfo
     regimes: list[Regime]
     left_out: list[LeftOut]
-    stopped: str | None  # why some planned sizes were not tried
-    caveat: str | None
+    stopped: Why | None  # why some of the usual sizes were not tried
+    caveats: tuple[Cause, ...]
 
     @property
     def broken_claim(self) -> bool:
-        return self.brief.claimed and len(self.regimes) > 1
+        return self.info.claimed and len(self.regimes) > 1
 
     @property
     def failed(self) -> bool:
-        return self.broken_claim or any(each.cause != "declined" for each in self.left_out)
+        return self.broken_claim or any(lost.cause.kind not in REFUSALS for lost in self.left_out)
 
     @cached_property
     def tried(self) -> list[int]:
@@ -94,25 +117,10 @@ class Explanation:
 
 
 def subtree_sizes(tree: Tree) -> list[list[int]]:
-    """For each addition, how many terms each of its operands holds."""
+    """Return, for each addition, how many terms each of its operands holds."""
     held: dict[int, int] = {}
     sizes = []
     for slots in tree:
         sizes.append([held.pop(slot, 1) for slot in slots])
         held[slots[0]] = sum(sizes[-1])
     return sizes
-
-
-def runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
-    found: list[tuple[int, int]] = []
-    for number in numbers:
-        first = found.pop()[0] if found and found[-1][1] == number - 1 else number
-        found.append((first, number))
-    return found
-
-
-def spans_text(spans: Sequence[tuple[int, int]], most: int = 6) -> str:
-    """As in "1–4, 9, 17–64". Of many spans, only the first few and the last."""
-    words = [str(first) if first == last else f"{first}–{last}" for first, last in spans]
-    return ", ".join(words if len(words) <= most else [*words[: most - 2], "…", words[-1]])

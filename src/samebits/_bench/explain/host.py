@@ -4,9 +4,9 @@ import numpy as np
 
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.checks.batching import _uses
-from samebits._bench.emulator import caveat
-from samebits._bench.explain.findings import Brief, Recovered, Sighting
-from samebits._bench.explain.orders import OrderFinder, row_prints
+from samebits._bench.emulator import caveats
+from samebits._bench.explain.findings import CaseInfo, Recovered, RowHashes, Why
+from samebits._bench.explain.orders import OrderFinder, row_hashes
 from samebits._bench.harness.case import why_refused
 from samebits._bench.harness.child import Child
 from samebits._bench.harness.subject import Subject
@@ -14,7 +14,8 @@ from samebits._bench.ops import make_op
 from samebits._bench.ops.sequences import MAX_REQUESTS, SequenceOp
 from samebits._core import cuda
 from samebits._core.bits import count_nonfinite
-from samebits._core.errors import KernelError, UsageError, describe
+from samebits._core.errors import KernelError, UsageError, cause_of, describe
+from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.environment import machine_name, memory_limit, pick_device
 from samebits._core.suites.case import Case, Sweep, around_powers_of_two
 from samebits._core.suites.schedule import INPUTS, Schedule
@@ -27,16 +28,16 @@ _OUTPUTS = 256  # the fewest to compare at a size
 
 
 class ExplainHost:
-    def __init__(self, op: str, kernel: str, dtype: str, shape: Shape, device: str | None) -> None:
-        place, found = pick_device(device), find_kernel(op, kernel, dtype)
-        self._case = Case(op, found.name, dtype, shape, ("batch",), _up_to(1))
-        if reason := why_refused(self._case, found, place):
+    def __init__(self, op: str, spec: str, dtype: str, shape: Shape, device: str | None) -> None:
+        place, kernel = pick_device(device), find_kernel(op, spec, dtype)
+        self._case = Case(op, kernel.name, dtype, shape, ("batch",), _up_to(1))
+        if reason := why_refused(self._case, kernel, place):
             raise UsageError(f"cannot explain {self._case.id}: {reason}")
-        self._subject = Subject(make_op(op, shape, dtype, place), found, Child())
+        self._subject = Subject(make_op(op, shape, dtype, place), kernel, Child())
         self._uses = _uses(self._subject.op, Sweep(), [1])
         self._finder = OrderFinder(self._subject) if op == "matmul" else None
 
-    def brief(self) -> Brief:
+    def info(self) -> CaseInfo:
         op, kernel = self._subject.op, self._subject.kernel
         passes, limit = [list(range(1, MAX_REQUESTS + 1))], None
         if isinstance(op, SequenceOp):
@@ -51,66 +52,64 @@ class ExplainHost:
             ]
             room = min(op.memory(_up_to(1)) + _MEMORY, memory_limit(op.device) // 2)
             fitting = [
-                [n for n in each if n == 1 or op.memory(_up_to(n)) <= room] for each in passes
+                [n for n in sizes if n == 1 or op.memory(_up_to(n)) <= room] for sizes in passes
             ]
             if fitting != passes:
-                passes, limit = fitting, "larger ones take too much memory at this shape"
+                passes, limit = fitting, Why.OUT_OF_MEMORY
         claimed = "batch" in kernel.claims
-        return Brief(
+        return CaseInfo(
             self._case.id, machine_name(op.device), self._uses[0].letter, claimed, passes, limit
         )
 
-    def look(self, size: int, shift: int) -> Sighting:
-        prints, refusal = {}, ""
+    def run_size(self, size: int, shift: int) -> RowHashes | Cause:
+        """Return the outputs' hashes at one batch size, or the reason why there are none."""
+        hashes, refusals = {}, []
         least = -(-_OUTPUTS // self._case.shape.sizes.get("n", _OUTPUTS))
         for use in self._uses:
             schedule = use.at(self._subject.op, size)
             schedule = schedule.but(count=max(schedule.count, least), shift=shift)
             try:
-                prints[use.context] = self._prints(schedule)
+                hashes[use.context] = self._hashes(schedule)
             except NotImplementedError as error:
-                prints[use.context], refusal = b"", describe(error)
+                hashes[use.context] = b""
+                refusals.append(cause_of(error))
             except FloatingPointError:
-                return Sighting(cause="not finite", reason="the outputs hold NaN or infinity")
+                return Cause(kind=Kind.NOT_FINITE)
             except KernelError as error:
-                return Sighting(cause="failed", reason=self._survived(error))
-        if not any(prints.values()):
-            return Sighting(cause="declined", reason=refusal)
-        return Sighting(prints)
+                return self._survived(error)
+        return hashes if any(hashes.values()) else refusals[0]
 
     def recover(self, sizes: list[int], positional: bool, seconds: float) -> Recovered:
         assert self._finder is not None
         try:
             return self._finder.recover(sizes, positional, seconds)
-        except NotImplementedError as refusal:
-            return Recovered(reason=f"the kernel declines the probes: {describe(refusal)}")
-        except KernelError as error:
-            return Recovered(reason=f"on the probes, {self._survived(error)}")
+        except (NotImplementedError, KernelError) as error:
+            return Recovered(obstacle=(Why.PROBES_FAILED, self._survived(error)))
 
-    def finish(self, suspect: bool) -> str | None:
-        """What must be said beside the findings."""
+    def finish(self) -> tuple[Cause, ...]:
+        """Check that the weights are intact, and return the emulator's caveats."""
         self._subject.caller.check_weights()
-        return caveat(suspect)
+        return caveats()
 
-    def _prints(self, schedule: Schedule) -> bytes:
-        """Row by row, so that a smaller size's are the start of a larger one's if they agree."""
+    def _hashes(self, schedule: Schedule) -> bytes:
+        """Hash row by row, so that a smaller size's start a larger one's if the two agree."""
         columns = []
         for inputs in INPUTS:
             outputs = self._subject.outputs(inputs, schedule)
             if count_nonfinite(outputs.values):
                 raise FloatingPointError
-            by_key = sorted(zip(outputs.keys, row_prints(outputs.values), strict=True))
+            by_key = sorted(zip(outputs.keys, row_hashes(outputs.values), strict=True))
             columns.append([mark for _, mark in by_key])
         return np.array(columns, np.uint32).T.tobytes()
 
-    def _survived(self, error: KernelError) -> str:
-        """The error in words. It is raised again if it has spoilt what later calls need."""
+    def _survived(self, error: Exception) -> Cause:
+        """Return the error's cause, or raise if it has spoilt what later calls need."""
         if self._subject.op.device.type == "cuda" and cuda.is_broken():
             raise RuntimeError(describe(error))  # which ends this worker, and another takes over
         self._subject.caller.check_weights()
-        return describe(error)
+        return cause_of(error)
 
 
 def _up_to(size: int) -> Sweep:
-    """By which to estimate memory."""
+    """Return a sweep by which to estimate the memory that `size` takes."""
     return Sweep(batch=(size,), sizes=(1,), timed_batch=(1,), timed_prefill=(1,))

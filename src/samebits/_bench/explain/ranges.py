@@ -1,24 +1,25 @@
 """Sorting batch sizes into those that share their bits."""
 
+from bisect import insort
 from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 
-from samebits._bench.explain.findings import Cause, LeftOut, Regime, Sighting
+from samebits._bench.explain.findings import REFUSALS, LeftOut, Regime, RowHashes
+from samebits._core.records.cause import Cause, Kind
 
-Prints = dict[str, bytes]
 _RERUNS = 2  # before bits that were not seen yet are believed
 _WARY_RERUNS = 6  # at every size, once any call has been seen to change
 
 
 class Scan:
-    """`look(size, shift)` runs the kernel. `may_try(size)` says whether there is time for it."""
+    """`run_size(size, shift)` runs the kernel, and `may_try(size)` says whether it may."""
 
     def __init__(
-        self, look: Callable[[int, int], Sighting], may_try: Callable[[int], bool]
+        self, run_size: Callable[[int, int], RowHashes | Cause], may_try: Callable[[int], bool]
     ) -> None:
-        self._look, self._may_try = look, may_try
+        self._run_size, self._may_try = run_size, may_try
         self.regimes: list[Regime] = []
-        self.left_out: dict[Cause, LeftOut] = {}
+        self.left_out: dict[Hashable, LeftOut] = {}
         self._labels: dict[int, Hashable] = {}
         self._wary = False
 
@@ -38,54 +39,54 @@ class Scan:
         try:
             regime = self._regime_of(size)
         except _Unseen as unseen:
-            cause, reason = unseen.args
-            self.left_out.setdefault(cause, LeftOut(cause, [], reason)).sizes.append(size)
-            return cause
+            (cause,) = unseen.args
+            label = cause.kind in REFUSALS, cause.kind == Kind.NOT_FINITE
+            insort(self.left_out.setdefault(label, LeftOut(cause, [])).sizes, size)
+            return label
         if not regime.sizes:
             self.regimes.append(regime)
-        regime.sizes.append(size)
+        insort(regime.sizes, size)
         return id(regime) if regime.kind == "fixed" else regime.kind
 
     def _regime_of(self, size: int) -> Regime:
-        prints = self._prints(size)
-        regime = self._matching("fixed", prints)
+        hashes = self._hashes(size)
+        regime = self._matching("fixed", hashes)
         # Rows that equal known ones need no more. Otherwise, one rotation sets each place in the
         # call against the next, and so shows whether all places are alike.
-        known = regime is not None and _length(regime.prints) >= _length(prints)
-        alike = known or size == 1 or self._prints(size, shift=1) == prints
+        known = regime is not None and _length(regime.row_hashes) >= _length(hashes)
+        alike = known or size == 1 or self._hashes(size, shift=1) == hashes
         if not alike:
-            regime = self._matching("positional", prints)
+            regime = self._matching("positional", hashes)
         reruns = _WARY_RERUNS if self._wary else _RERUNS if regime is None else 0
-        if any(self._prints(size) != prints for _ in range(reruns)):
+        if any(self._hashes(size) != hashes for _ in range(reruns)):
             self._wary = True
             return Regime("random", [])
         regime = regime or Regime("fixed" if alike else "positional", [])
-        regime.prints = max(regime.prints, prints, key=_length)
+        regime.row_hashes = max(regime.row_hashes, hashes, key=_length)
         return regime
 
-    def _matching(self, kind: str, prints: Prints) -> Regime | None:
-        alike = (each for each in self.regimes if each.kind == kind)
-        return next((each for each in alike if not differing_views(each.prints, prints)), None)
+    def _matching(self, kind: str, hashes: RowHashes) -> Regime | None:
+        alike = (regime for regime in self.regimes if regime.kind == kind)
+        return next((r for r in alike if not differing_calls(r.row_hashes, hashes)), None)
 
-    def _prints(self, size: int, shift: int = 0) -> Prints:
-        seen = self._look(size, shift)
-        if seen.cause:
-            raise _Unseen(seen.cause, seen.reason)
-        return seen.prints
+    def _hashes(self, size: int, shift: int = 0) -> RowHashes:
+        if isinstance(hashes := self._run_size(size, shift), Cause):
+            raise _Unseen(hashes)
+        return hashes
 
 
 class _Unseen(Exception):
-    pass
+    """A size gave no outputs to compare. Its argument is the Cause."""
 
 
-def _length(prints: Prints) -> int:
-    return sum(map(len, prints.values()))
+def _length(hashes: RowHashes) -> int:
+    return sum(map(len, hashes.values()))
 
 
-def differing_views(a: Prints, b: Prints) -> list[str]:
-    """Those in which the rows that both hold differ. A view that was declined holds none."""
+def differing_calls(a: RowHashes, b: RowHashes) -> list[str]:
+    """Return the kinds of call whose shared rows differ. A call that was declined has no rows."""
     return [
-        view
-        for view, rows in a.items()
-        if bool(rows) != bool(b[view]) or not (rows.startswith(b[view]) or b[view].startswith(rows))
+        call
+        for call, rows in a.items()
+        if bool(rows) != bool(b[call]) or not (rows.startswith(b[call]) or b[call].startswith(rows))
     ]

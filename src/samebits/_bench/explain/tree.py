@@ -13,17 +13,16 @@ from itertools import groupby
 
 import numpy as np
 
-from samebits._bench.explain.findings import NoOrder, Tree
+from samebits._bench.explain.findings import NoOrder, Tree, Why
 
 # The terms of one sum: these places get these values, in turn, and all others are zero.
 Terms = Sequence[tuple[int | np.ndarray, float]]
 Sums = Callable[[list[Terms]], np.ndarray]
 
 _EXACT = 128  # counts below this survive any rounding to bf16
-_NO_TREE = "no fixed tree fits: the probes contradict one another"
 
 
-class NothingLost(NoOrder):
+class NothingLost(Exception):
     """The accumulator holds the huge and the small terms side by side."""
 
 
@@ -44,7 +43,7 @@ class _Question:
 
 
 def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
-    """Each round puts all open questions at once, since a matmul computes many sums in a call."""
+    """Recover the tree. Each round puts all open questions, as a call computes many sums."""
     # A pivot at random keeps the probes near K log K, where the first would take K² on some trees.
     choose = random.Random(0).randrange
     joins: list[tuple[int, int, int]] = []  # the size of the subtree in which two terms meet
@@ -61,7 +60,7 @@ def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
             if question.outsider and farther == 1 and count == 0:
                 size = question.outsider[1]
             elif count != farther and min(count, farther) < _EXACT:
-                raise NoOrder(_NO_TREE)
+                raise NoOrder(Why.CONTRADICTORY)
             if count >= _EXACT and len(group) > 1:  # rounding may have merged several counts
                 yield _Question(question.pivot, group, nearer)
                 continue
@@ -71,20 +70,18 @@ def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
 
     questions = [about(np.arange(terms), None)] if terms > 1 else []
     while questions:
-        counts = sums([probe for each in questions for probe in each.probes(huge, one)]) / one
+        counts = sums([probe for q in questions for probe in q.probes(huge, one)]) / one
         if not np.isfinite(counts).all():
-            raise NoOrder("the kernel overflows on the probes' huge terms")
+            raise NoOrder(Why.OVERFLOW)
         if not joins and len(counts) > 1 and counts.min() >= 0.99 * (len(counts) - 1):
             raise NothingLost
-        answers = np.split(
-            counts, np.cumsum([len(each.others) for each in questions[:-1]], dtype=int)
-        )
+        answers = np.split(counts, np.cumsum([len(q.others) for q in questions[:-1]], dtype=int))
         questions = [new for pair in zip(questions, answers, strict=True) for new in follow(*pair)]
     return _assemble(joins, terms)
 
 
 def _assemble(joins: list[tuple[int, int, int]], terms: int) -> Tree:
-    """From the smallest subtrees up. Joins of one size that share a term are one fused group."""
+    """Build from the smallest subtrees up. Joins of one size that share a term are one group."""
     leader, held = list(range(terms)), [1] * terms
 
     def slot_of(term: int) -> int:
@@ -103,6 +100,6 @@ def _assemble(joins: list[tuple[int, int, int]], terms: int) -> Tree:
         for first, slots in sorted(groups.items()):
             held[first] = sum(held[slot] for slot in slots)
             if held[first] != size:
-                raise NoOrder(_NO_TREE)
+                raise NoOrder(Why.CONTRADICTORY)
             tree.append(tuple(sorted(slots)))
     return tuple(tree)

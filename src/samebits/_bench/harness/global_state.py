@@ -36,7 +36,7 @@ def snapshot(device: torch.device) -> dict[str, Any]:
         "torch's operators": {key for key in torch.library._impls if key.startswith("aten/")},
         "the CUDA stream": torch.cuda.current_stream() if device.type == "cuda" else None,
         "the CPU's rounding": _rounded(1.0, 2.0**-60, 5e-324),
-        "the threads": {each for each in threading.enumerate() if each.name != THREAD_NAME},
+        "the threads": {thread for thread in threading.enumerate() if thread.name != THREAD_NAME},
         "Python's hooks": (sys.gettrace(), sys.getprofile()),
     } | {
         f"the functions of {space.__name__}": {
@@ -54,5 +54,5 @@ def has_changed(before: dict[str, Any], device: torch.device) -> bool:
 
 
 def _rounded(one: float, tiny: float, subnormal: float) -> list[str]:
-    """Results that tell the rounding mode, and whether subnormals are flushed."""
+    """Return results that show the rounding mode, and whether subnormals are flushed."""
     return [x.hex() for x in (one + tiny, one - tiny, subnormal * one)]

@@ -1,13 +1,15 @@
-"""What `samebits run` does inside its worker. All that needs torch, or a user's code, is here."""
+"""What `samebits run` does inside its workers: all that needs torch or a user's code."""
 
 import os
-from collections.abc import Sequence
+import sys
 from contextlib import chdir
+from functools import lru_cache
 from math import inf
 from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel, user_modules
@@ -15,17 +17,27 @@ from samebits._bench.harness import fingerprint, global_state
 from samebits._bench.harness.case import Run, measure, record_of, why_refused
 from samebits._bench.harness.child import Child
 from samebits._bench.harness.plan import chosen_cases
+from samebits._bench.harness.subject import Subject
+from samebits._bench.ops import make_op
 from samebits._core import cuda
+from samebits._core.bits import as_integers
+from samebits._core.flags import with_flags
 from samebits._core.pulse import beat
-from samebits._core.records.environment import describe_env, machine_name, pick_device
+from samebits._core.records.cause import Cause, Kind
+from samebits._core.records.environment import describe_env, pick_device
 from samebits._core.records.record import Record
 from samebits._core.suites.case import Case
 from samebits._core.suites.kernel_specs import is_builtin
+from samebits._core.suites.schedule import Inputs, Schedule
+from samebits._core.suites.shapes import Shape
 from samebits._core.suites.suite import Selection, Suite
 
 
 class CaseHost:
-    """Measures built-in kernels, or else one kernel of a user's."""
+    """Measures built-in kernels, or else one kernel of a user's.
+
+    The parent keeps a blank record of each case, to fill in should this process not survive it.
+    """
 
     def __init__(self, device: str | None, folder: Path, hang_limit: float) -> None:
         self._device, self._folder, self._cwd = pick_device(device), folder, os.getcwd()
@@ -33,32 +45,35 @@ class CaseHost:
         self._code = fingerprint.of_harness(describe_env(self._device))
         self._state: dict[str, Any] | None = None  # as a user's module left it on import
 
-    def plan(self, suite: Suite, chosen: Selection) -> tuple[list[Case], str]:
-        return chosen_cases(suite, chosen, self._device), machine_name(self._device)
+    def plan(self, suite: Suite, chosen: Selection) -> list[tuple[Case, Record]]:
+        """Return each case with a blank record. This imports no user's module."""
+        cases = chosen_cases(suite, chosen, self._device)
+        if self._device.type == "cuda" and (lack := cuda.why_triton_cannot_launch()):
+            print(f"samebits: warning: {lack}", file=sys.stderr)
+        return [(case, self._blank(case, Kernel(case.op, case.kernel))) for case in cases]
 
-    def load(self, cases: Sequence[Case]) -> tuple[str, list[str | None]]:
-        """Finds the kernels. Returns the digest of their code, and why each case is refused."""
-        refusals = [why_refused(case, self._kernel(case), self._device) for case in cases]
-        if self._state is None and not is_builtin(cases[0].kernel):
-            with chdir(self._cwd):
-                modules = user_modules(cases[0].kernel, self._folder)
-            self._code = fingerprint.of_modules(modules, self._code)
-            self._state = global_state.snapshot(self._device)
-        return self._code, refusals
-
-    def blank(self, case: Case, run: str) -> Record:
-        """The record for the parent to fill in, should this process not live to send another."""
-        loaded = self._state or is_builtin(case.kernel)
-        kernel = self._kernel(case) if loaded else Kernel(case.op, case.kernel)
-        return record_of(case, kernel, self._device, run, status="error")
+    def load(self, case: Case) -> Record:
+        """Find the kernel. The blank record now has its claims, and the cause of any refusal."""
+        kernel = self._kernel(case)
+        reason = why_refused(case, kernel, self._device)
+        return self._blank(
+            case, kernel, *[Cause(kind=Kind.UNAVAILABLE, detail=reason)] * bool(reason)
+        )
 
     def measure(self, case: Case, run: str, seconds: float) -> tuple[Record, bool]:
-        """The record, and whether the case has spoilt this process for the next."""
-        limit = seconds if seconds < inf else None
+        """Return the record, and whether the case has spoilt this process for the next."""
+        blank, limit = self.load(case), seconds if seconds < inf else None
         record = measure(case, self._kernel(case), Run(self._device, self._child, run, beat, limit))
+        record = replace(record, fingerprint=blank.fingerprint)
         if record.status == "error" or (self._device.type == "cuda" and cuda.is_broken()):
             return record, True
         return record, global_state.has_changed(self._state, self._device) if self._state else False
+
+    def _blank(self, case: Case, kernel: Kernel, *refusal: Cause) -> Record:
+        work = fingerprint.digest([], case, self._code, bool(refusal))
+        return record_of(
+            case, kernel, self._device, "", status="error", causes=refusal, fingerprint=work
+        )
 
     def _kernel(self, case: Case) -> Kernel:
         beat()
@@ -67,4 +82,24 @@ class CaseHost:
             kernel = find_kernel(case.op, case.kernel, case.dtype, self._folder)
         if torch.get_num_threads() != threads:  # they are part of the machine's name
             torch.set_num_threads(threads)
+        if self._state is None and not is_builtin(case.kernel):
+            with chdir(self._cwd):
+                modules = user_modules(case.kernel, self._folder)
+            self._code = fingerprint.of_modules(modules, self._code)
+            self._state = global_state.snapshot(self._device)
         return kernel
+
+
+class ChildHost:
+    """Runs schedules in the fresh process of the `process` check."""
+
+    def outputs(self, case: Any, flags: Any, inputs: Inputs, schedule: Schedule) -> Any:
+        subject = _subject(*case)
+        with with_flags(**flags):
+            outputs = subject.outputs(inputs, schedule)
+        return outputs.keys, as_integers(outputs.values).cpu().numpy()
+
+
+@lru_cache(maxsize=1)
+def _subject(spec: str, op: str, shape: Shape, dtype: str, device: str) -> Subject:
+    return Subject(make_op(op, shape, dtype, pick_device(device)), find_kernel(op, spec, dtype))

@@ -12,18 +12,18 @@ from samebits._core.suites.suite import Selection, Suite, list_cases
 
 
 def plan(suite: Suite, chosen: Selection, device: torch.device) -> list[tuple[Case, Kernel]]:
-    """Each case with its kernel, for measuring in this process."""
+    """Return each case with its kernel, for measuring in this process."""
     cases = chosen_cases(suite, chosen, device)
     return [(case, find_kernel(case.op, case.kernel, case.dtype, suite.folder)) for case in cases]
 
 
 def chosen_cases(suite: Suite, chosen: Selection, device: torch.device) -> list[Case]:
-    """This imports no user's module."""
+    """Return the cases that the suite and the options select. This imports no user's module."""
     cases = list_cases(suite, chosen, device.type == "cuda" or bool(emulated_gpu()), kernel_names)
     if not cases:
-        asked = [f"--{key} {value}" for key, values in vars(chosen).items() for value in values]
+        asked = " ".join(chosen.options()) or "on this device"
         raise UsageError(
-            f"no case of the suite {suite.name} matches {' '.join(asked) or 'on this device'}. "
+            f"no case of the suite {suite.name} matches {asked}. "
             "`samebits list` shows which kernels, dtypes and checks each op has."
         )
     for name in chosen.kernel:

@@ -1,88 +1,89 @@
 """Which run a command belongs to, and which of that run's records still hold."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 
-from samebits._bench.harness.isolation import CUT
+from msgspec.structs import replace
+
 from samebits._core.errors import UsageError
-from samebits._core.records.files import (
-    RESULTS,
-    Warn,
-    latest_run,
-    new_run_id,
-    open_results,
-    results_path,
-    start_results,
-)
+from samebits._core.records import files
+from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import Record
-from samebits._core.suites.case import Case
+
+Records = Mapping[str, Record]  # by case
 
 
 @dataclass(frozen=True)
 class Destination:
+    """A run's file and id. A stored fingerprint is the case's own, a slash, and then `plan`."""
+
     path: Path
     run: str
-    earlier: Mapping[str, Record] = field(default_factory=dict)  # by case, when resuming
+    plan: str  # a digest of the cases that the run was given
+    earlier: Records = field(default_factory=dict)  # when resuming
+
+    def store(self, record: Record) -> None:
+        stamped = replace(record, fingerprint=f"{record.fingerprint}/{self.plan}")
+        files.append_record(self.path, stamped)
+
+    def unchanged(self, blanks: Records) -> dict[str, Record]:
+        """Return the earlier records whose code, settings and environment are today's."""
+        return {
+            case: record
+            for case, record in self.earlier.items()
+            if case in blanks
+            and (record.fingerprint or "").partition("/")[0] == blanks[case].fingerprint
+        }
 
 
-def plan_digest(cases: Sequence[Case]) -> str:
-    return _digest(sorted(case.id for case in cases))
-
-
-def fingerprint(case: Case, code: str | None, plan: str) -> str:
-    """All that decides the case's record, and then the list of cases that its run was given."""
-    return f"{_digest((case, code))}/{plan}"
-
-
-def same_work(record: Record, wanted: str) -> bool:
-    return (record.fingerprint or "").partition("/")[0] == wanted.partition("/")[0]
-
-
-def was_cut(record: Record) -> bool:
-    return (record.reason or "").startswith(CUT)
+def is_final(record: Record, hang_limit: float) -> bool:
+    """Whether measuring again would only repeat the record. A kernel's own crash would recur."""
+    hung = find_cause(record.causes, Kind.HUNG)
+    stopped = find_cause(record.causes, Kind.TIME_LIMIT, Kind.SAFETY_LIMIT, Kind.KILLED)
+    return not stopped and (hung is None or hung.limit == hang_limit)
 
 
 def newest_file(run: str | None) -> Path:
-    files = RESULTS.glob(results_path(run).name if run else "*.jsonl")
-    if newest := max(files, key=lambda path: path.stat().st_mtime, default=None):
+    paths = files.RESULTS.glob(files.results_path(run).name if run else "*.jsonl")
+    if newest := max(paths, key=lambda path: path.stat().st_mtime, default=None):
         return newest
-    raise UsageError(f"there is no run to resume in {RESULTS}/; name its file with --out")
+    raise UsageError(f"there is no run to resume in {files.RESULTS}/; name its file with --out")
 
 
-def new_run(out: Path | None, run: str | None, warn: Warn) -> Destination:
-    run = run or new_run_id()
-    return Destination(start_results(out, run, warn), run)
+def new_run(out: Path | None, run: str | None, blanks: Records, warn: files.Warn) -> Destination:
+    run = run or files.new_run_id()
+    return Destination(files.start_results(out, run, warn), run, _plan(blanks))
 
 
 def resumed_run(
-    out: Path | None, run: str | None, cases: Sequence[Case], machine: str, warn: Warn
+    out: Path | None, run: str | None, blanks: Records, hang_limit: float, warn: files.Warn
 ) -> Destination:
-    """The run named, or else the file's last one, if that was left short of these very cases."""
-    path = out or newest_file(run)
-    last = latest_run(record for record in open_results(path, warn) if run in (None, record.run))
-    here = {record.case: record for record in last if record.machine == machine}
+    """Continue the run named, or else the file's last, if that was left short of these cases."""
+    path, plan = out or newest_file(run), _plan(blanks)
+    last = files.latest_run(r for r in files.open_results(path, warn) if run in (None, r.run))
+    machines = {blank.machine for blank in blanks.values()}
+    here = {record.case: record for record in last if record.machine in machines}
     if run or not last:
-        return Destination(path, run or new_run_id(), here)
-    plan, name = plan_digest(cases), last[0].run
+        return Destination(path, run or files.new_run_id(), plan, here)
     if not any((record.fingerprint or "").endswith(f"/{plan}") for record in last):
         obstacle = "was not given these cases"
     elif not here:
         raise UsageError(
-            f"the last run in {path} was on {last[0].machine}, and this is {machine}. "
+            f"the last run in {path} was on {last[0].machine}, and this is {min(machines)}. "
             "Leave out --resume to start a new run."
         )
-    elif all(case.id in here and not was_cut(here[case.id]) for case in cases):
+    elif all(case in here and is_final(here[case], hang_limit) for case in blanks):
         obstacle = "is finished"
     else:
-        return Destination(path, name, here)
+        return Destination(path, last[0].run, plan, here)
     warn(
         f"the last run in {path} {obstacle}, so this is a new run. "
-        f"To measure only what that one lacks or what has changed, add --run-id {name}"
+        f"To measure only what that one lacks or what has changed, add --run-id {last[0].run}"
     )
-    return new_run(out, None, warn)
+    return new_run(out, None, blanks, warn)
 
 
-def _digest(value: object) -> str:
-    return sha256(repr(value).encode()).hexdigest()[:16]
+def _plan(blanks: Records) -> str:
+    return sha256(repr(sorted(blanks)).encode()).hexdigest()[:16]

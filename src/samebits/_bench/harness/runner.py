@@ -1,23 +1,31 @@
-"""Measuring a list of cases into a results file, in a way that can stop and go on."""
+"""Measuring cases in a worker, within limits of time, with a record whatever the kernel does."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import partial
 from math import inf
-from typing import Literal
+from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from samebits._bench.harness.isolation import Isolation, source_of
-from samebits._bench.harness.resume import Destination, fingerprint, plan_digest, same_work, was_cut
-from samebits._bench.harness.supervisor import HUNG, hang_cause
-from samebits._core.records.files import append_record
-from samebits._core.records.record import Record
+from samebits._bench.harness.supervisor import Worker, WorkerLost
+from samebits._core.errors import UsageError, describe
+from samebits._core.groups import grouped
+from samebits._core.records.cause import Cause, Kind
+from samebits._core.records.record import Record, was_cut
 from samebits._core.suites.case import Case
+from samebits._core.suites.kernel_specs import is_builtin
+from samebits._core.suites.suite import Selection, Suite
 
+EXIT_GRACE = 3  # seconds
 _SHARE = 1 / 3  # of a run's time limit, for a case while others wait
+_OVERRUN = 1.5  # a case cuts its own trials to fit its limit; at this many times that, it is killed
+_BUILTIN = ""
 
 
 @dataclass(frozen=True)
@@ -30,57 +38,111 @@ class TimeBox:
         return self.case_limit or (inf if last_try else _SHARE * self.limit)
 
 
-@dataclass(frozen=True)
-class RunResult:
-    records: list[Record]  # in the order of the cases
-    stopped: Literal["interrupt", "time"] | None
+class Runner:
+    """Built-in kernels share a worker, and so their inputs. A user's kernel shares with none."""
 
+    def __init__(self, device: str | None, folder: Path, gpu: str | None, hang_limit: float):
+        host = f"{__package__}.host:CaseHost"
+        self.worker = Worker(host, device, folder, hang_limit, hang_limit=hang_limit, gpu=gpu)
+        self.blanks: dict[str, Record] = {}  # by case: its record, before anything is measured
+        self._unloadable: dict[str, WorkerLost] = {}  # by source
+        self._has_run: set[str] = set()  # the sources and kernels that the worker has run
 
-def run_cases(
-    cases: Sequence[Case],
-    isolation: Isolation,
-    destination: Destination,
-    box: TimeBox,
-    on_progress: Callable[[str, str | None], None],
-    finish: Callable[[Record], Record],
-) -> RunResult:
-    """`on_progress` is told of each case, and then of each stage within it."""
-    plan = plan_digest(cases)
+    def plan(self, suite: Suite, chosen: Selection) -> list[Case]:
+        try:
+            planned = self.worker.call("plan", suite, chosen)
+        except WorkerLost as lost:
+            raise UsageError(f"before any kernel ran, {lost}") from None
+        self.blanks = {case.id: blank for case, blank in planned}
+        return [case for case, _ in planned]
 
-    def stamp(case: Case) -> str:
-        return fingerprint(case, isolation.code.get(source_of(case)), plan)
+    def find_kernels(self, cases: Sequence[Case], seconds: float) -> None:
+        """Find every kernel now, so that a mistyped name costs no measuring."""
+        by_source = grouped(cases, _source_of)
+        # Finding built-in kernels spoils no worker, and the last one here can stay to measure.
+        for source in sorted(by_source, key=lambda source: source == _BUILTIN)[::-1]:
+            self._prepare_for({source} - {_BUILTIN})
+            deadline = time.monotonic() + seconds
+            try:
+                with suppress(TimeoutError):  # each of its records will say so
+                    for case in by_source[source]:
+                        self.blanks[case.id] = self.worker.call("load", case, deadline=deadline)
+            except WorkerLost as lost:
+                if source != _BUILTIN:  # there is no need to see that again
+                    self._unloadable[source] = lost
 
-    records = {
-        case.id: record
-        for case in cases
-        if (record := destination.earlier.get(case.id))
-        and same_work(record, stamp(case))
-        and not _hung_at_another_limit(record, isolation.hang_limit)
-    }
-    numbered = list(enumerate(cases, start=1))
-    waiting = deque(pair for pair in numbered if pair[1].id not in records)
-    waiting += (pair for pair in numbered if pair[1].id in records and was_cut(records[pair[1].id]))
-    stopped: Literal["interrupt", "time"] | None = None
-    try:
+    def measure_all(
+        self,
+        cases: Sequence[Case],
+        tried: Collection[str],
+        run: str,
+        box: TimeBox,
+        on_progress: Callable[[Case, str | None], None],
+    ) -> Iterator[Record]:
+        """Yield a record for each case, and raise TimeoutError at the run's limit.
+
+        A case that was `tried` before, or is cut now, goes last and then has all the time left.
+        """
+        waiting = deque((case, case.id in tried) for case in cases if case.id not in tried)
+        waiting += ((case, True) for case in cases if case.id in tried)
         while waiting:
-            number, case = waiting.popleft()
-            last_try = case.id in records or not waiting
-            on_stage = partial(on_progress, f"[{number}/{len(cases)}] {case.id}")
-            on_stage(None)
+            case, again = waiting.popleft()
+            on_progress(case, None)
+            last_try = again or not waiting
             seconds, deadline = box.for_case(last_try), box.start + box.limit
-            record = isolation.measure(case, destination.run, seconds, deadline, on_stage)
-            record = replace(finish(record), fingerprint=stamp(case))
-            append_record(destination.path, record)
-            records[case.id] = record
+            record = self._measure(case, run, seconds, deadline, partial(on_progress, case))
+            yield record
             if was_cut(record) and not (last_try or box.case_limit):
-                waiting.append((number, case))
-    except KeyboardInterrupt:
-        stopped = "interrupt"
-    except TimeoutError:
-        stopped = "time"
-    return RunResult([records[case.id] for case in cases if case.id in records], stopped)
+                waiting.append((case, True))
+
+    def _measure(
+        self, case: Case, run: str, seconds: float, deadline: float, on_stage: Callable[[str], None]
+    ) -> Record:
+        source, stages = _source_of(case), ["import"]
+
+        def note(stage: str) -> None:
+            stages.append(stage)
+            on_stage(stage)
+
+        def ended(cause: Cause, **fields: Any) -> Record:
+            blank, now = self.blanks[case.id], datetime.now(UTC).isoformat(timespec="milliseconds")
+            causes = (replace(cause, stage=stages[-1]),)
+            return replace(
+                blank, run=run, causes=causes, env=replace(blank.env, time=now), **fields
+            )
+
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        try:
+            if source in self._unloadable:
+                raise self._unloadable[source]
+            self._prepare_for({source, source and case.kernel})
+            cut = min(deadline, time.monotonic() + _OVERRUN * seconds)
+            record, spoilt = self.worker.call(
+                "measure", case, run, seconds, deadline=cut, on_stage=note
+            )
+        except WorkerLost as lost:
+            return ended(lost.cause, traceback=lost.output or None)
+        except UsageError as error:  # the kernel's module was edited during the run
+            if source == _BUILTIN:
+                raise
+            record, spoilt = ended(Cause(kind=Kind.RAISED, detail=describe(error))), True
+        except TimeoutError:
+            if cut == deadline:
+                raise
+            return ended(Cause(kind=Kind.TIME_LIMIT, limit=seconds), status="skipped")
+        if spoilt:
+            self.worker.stop(EXIT_GRACE)
+        return record
+
+    def _prepare_for(self, code: set[str]) -> None:
+        """Have a worker running that has run nothing but `code`. Starting it is not timed."""
+        if not self._has_run <= code:
+            self.worker.stop(EXIT_GRACE)
+        self._has_run = code
+        self.worker.start()
 
 
-def _hung_at_another_limit(record: Record, limit: float) -> bool:
-    """Any other crash is kept, or it would only recur."""
-    return HUNG in (record.reason or "") and hang_cause(limit) not in (record.reason or "")
+def _source_of(case: Case) -> str:
+    """Return what has to be imported for the case's kernel."""
+    return _BUILTIN if is_builtin(case.kernel) else case.kernel.rpartition(":")[0] or case.kernel

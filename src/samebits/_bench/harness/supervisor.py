@@ -20,96 +20,120 @@ from typing import IO, Any
 
 import psutil
 
-from samebits._core.errors import KernelError
+from samebits._bench.harness.worker import Message
+from samebits._core.errors import KernelError, UsageError
+from samebits._core.gpus import emulated_gpu
 from samebits._core.pulse import beat
+from samebits._core.records.cause import Cause, Kind
 
-HUNG = "hung: no progress within --hang-limit"
 THREAD_NAME = "samebits-supervisor"
 _TICK = 0.25  # seconds
 _COMPILING = 10  # times the hang limit, while a program that the kernel started is at work
 _LAST_LINES, _LINE = 150, 400
+# Sent by a user, a job scheduler or the out-of-memory killer, and not by a fault in the code.
+_FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGXCPU")
 
 
 class WorkerLost(KernelError):
     """The worker died or hung. `output` is the last that it printed, which ends with its stack."""
 
-    def __init__(self, cause: str, output: str = "") -> None:
-        super().__init__(cause)
-        self.output = output
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(f"a worker was lost: {cause.detail or f'it hung for {cause.limit:g} s'}")
+        self.cause, self.output = cause, ""
 
 
-def hang_cause(limit: float) -> str:
-    return f"{HUNG} {limit:g} s"
+class RemoteTraceback(Exception):
+    """Carries the traceback of an exception in another process."""
 
 
 class Worker:
-    """Holds `host(*arguments)`, named as module:Class, in a fresh Python process.
+    """Holds `host(*arguments)`, named as module:Class, in a Python process of its own. `stop` it.
 
-    Not multiprocessing, which would run the user's script again, and leaves orphans.
-    Whoever makes one must `stop` it.
+    A call starts a new process if there is none, or if the last was stopped or lost. This is not
+    multiprocessing, which would run the user's script again, and leaves orphans.
     """
 
     def __init__(
         self,
         host: str,
         *arguments: Any,
-        gpu: str | None = None,  # to emulate
+        hang_limit: float = inf,
+        gpu: str | None = None,  # to emulate; by default, the one that this process emulates
         cwd: str | None = None,
         variables: Mapping[str, str] = {},
     ) -> None:
+        self.hang_limit, self.cwd = hang_limit, cwd or os.getcwd()
+        self._host, self._arguments, self._gpu, self._variables = host, arguments, gpu, variables
+        self._keeper: subprocess.Popen[bytes] | None = None
         self._pid: int | None = None
+        self._printed: deque[str] = deque(maxlen=_LAST_LINES)
+
+    def start(self) -> None:
+        """Start a process unless one is running. Importing torch is slow, so this has no limit."""
+        if self._keeper and self._keeper.poll() is None:
+            return
+        self.stop()
+        gpu = self._gpu or emulated_gpu()
         # The standard library goes first, since a kernel's folder may hold a types.py.
         path = [sysconfig.get_path("stdlib"), *map(os.path.abspath, sys.path)]
-        environment = {**os.environ, **variables, "PYTHONPATH": os.pathsep.join(path)}
+        environment = {**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(path)}
         keeper = [sys.executable, "-PS", str(Path(__file__).with_name("keeper.py"))]
         self._keeper = subprocess.Popen(
             [*keeper, str(os.getpid()), sys.executable, "-Pum", f"{__package__}.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            cwd=cwd,
-            env=environment | ({"TRITON_INTERPRET": "1"} if gpu else {}),
+            cwd=self.cwd,
+            env=environment,
             # Ctrl-C is for this process to handle.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self._messages: SimpleQueue[tuple[str, Any]] = SimpleQueue()
-        self._printed: deque[str] = deque(maxlen=_LAST_LINES)
+        self._messages: SimpleQueue[Message] = SimpleQueue()
         self._readers = [
             Thread(target=read, args=(pipe,), name=THREAD_NAME, daemon=True)
             for read, pipe in ((self._read, self._keeper.stdout), (self._echo, self._keeper.stderr))
         ]
         for reader in self._readers:
             reader.start()
-        self.send(host, gpu, os.environ.get("PYTHONPATH", ""), *arguments)
+        self._send(self._host, gpu, os.environ.get("PYTHONPATH", ""), *self._arguments)
+        try:
+            self._pid = unpacked(next_message(self._messages.get, inf))
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, WorkerLost):
+                raise UsageError(f"before any kernel ran, {error}") from None
+            raise
 
-    def call(self, method: str, *arguments: Any, **limits: Any) -> Any:
-        self.send(method, *arguments)
-        return self.receive(**limits)
-
-    def send(self, method: str, *arguments: Any) -> None:
-        assert self._keeper.stdin is not None
-        self._printed.clear()
-        with suppress(OSError):  # it has died, and `receive` will say how
-            self._keeper.stdin.write(pickle.dumps((method, arguments)))
-            self._keeper.stdin.flush()
-
-    def receive(
+    def call(
         self,
-        hang_limit: float = inf,
+        method: str,
+        *arguments: Any,
         deadline: float = inf,
-        on_stage: Callable[[str], None] = lambda _: None,
+        on_stage: Callable[[str], None] | None = None,
     ) -> Any:
-        """What the method returned. Raises its error, WorkerLost, or TimeoutError at `deadline`."""
-        if self._pid is None:  # importing torch is slow, and is no hang
-            self._pid = self._reply(inf, deadline, on_stage)
-        return self._reply(hang_limit, deadline, on_stage)
+        """Return what the method returns, or raise its error, WorkerLost or TimeoutError."""
+        self.start()
+        self._send(method, *arguments)
+        try:
+            message = next_message(
+                self._messages.get, self.hang_limit, deadline, on_stage, self._seconds_in_programs
+            )
+            if message[0] == "hung" and self._signal_all("SIGUSR1"):  # it prints its stack
+                self._wait(2)
+            return unpacked(message)
+        except WorkerLost as lost:
+            self.stop()
+            lost.output = re.sub(r"(?m)^Extension modules: .*", "", "".join(self._printed)).strip()
+            raise
+        except (TimeoutError, KeyboardInterrupt):
+            self.stop()
+            raise
 
     def stop(self, grace: float = 0) -> None:
-        """End the worker and all that it started. It has `grace` seconds for its exit handlers."""
-        if not self._readers:
+        """End the process and all that it started. It has `grace` seconds for its exit handlers."""
+        if not (self._keeper and self._keeper.stdin):
             return
-        assert self._keeper.stdin is not None
         with suppress(OSError):
             self._keeper.stdin.close()
         try:
@@ -118,73 +142,46 @@ class Worker:
             self._keeper.terminate()
             self._wait(60)  # a GPU's driver may be slow to let go
             self._signal_all("SIGKILL")  # in case the keeper was itself killed
-        while self._readers:
-            self._readers.pop().join(5)
+            self._keeper = None
+        for reader in self._readers:
+            reader.join(5)
 
-    def _reply(self, hang_limit: float, deadline: float, on_stage: Callable[[str], None]) -> Any:
-        while True:
-            match self._next_message(hang_limit, deadline):
-                case "returned", value:
-                    return value
-                case "raised", error:
-                    raise error
-                case "beat", str(stage):
-                    on_stage(stage)
-                case "failed", cause:
-                    raise self._lost(f"was ended by {cause}")
-                case "ended", status:
-                    raise self._lost(ending(status))
-
-    def _next_message(self, hang_limit: float, deadline: float) -> tuple[str, Any]:
-        # Counted in ticks, so that time spent suspended is not held against the kernel.
-        silent, idle, worked = 0.0, 0.0, inf
-        while idle <= hang_limit and silent <= _COMPILING * hang_limit:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            beat()  # this process may be a worker too, and is not the one that hangs
-            with suppress(Empty):
-                return self._messages.get(timeout=_TICK)
-            silent, idle = silent + _TICK, idle + _TICK
-            if hang_limit / 2 < idle:
-                before, worked = worked, self._seconds_in_programs()
-                if _TICK / 10 < worked - before < inf:
-                    idle, worked = 0.0, inf
-        if self._signal_all("SIGUSR1"):
-            self._wait(2)
-        raise self._lost(hang_cause(hang_limit))
+    def _send(self, *request: Any) -> None:
+        assert self._keeper and self._keeper.stdin
+        self._printed.clear()
+        with suppress(OSError):  # it has died, and the keeper's message will say how
+            self._keeper.stdin.write(pickle.dumps(request))
+            self._keeper.stdin.flush()
 
     def _seconds_in_programs(self) -> float:
-        """The CPU time of what the worker has started, such as a compiler."""
+        """Return the CPU time of the programs that the worker has started, such as a compiler."""
         with suppress(psutil.Error):
             worker = psutil.Process(self._pid)
-            running = (sum(each.cpu_times()[:4]) for each in worker.children(recursive=True))
+            running = (sum(child.cpu_times()[:4]) for child in worker.children(recursive=True))
             return sum(running) + sum(worker.cpu_times()[2:4])  # the last are its ended children
         return inf
 
-    def _lost(self, cause: str) -> WorkerLost:
-        self.stop()
-        output = re.sub(r"(?m)^Extension modules: .*", "", "".join(self._printed))
-        return WorkerLost(cause, output.strip())
-
     def _wait(self, seconds: float) -> None:
+        assert self._keeper
         with suppress(subprocess.TimeoutExpired):
             self._keeper.wait(seconds)
 
     def _signal_all(self, name: str) -> bool:
-        if sys.platform != "win32":
+        if self._keeper and sys.platform != "win32":
             with suppress(OSError):
                 os.killpg(self._keeper.pid, signal.Signals[name])
                 return True
         return False
 
     def _read(self, replies: IO[bytes]) -> None:
+        messages = self._messages  # this process's, even if another has been started since
         with replies, suppress(Exception):  # its end, or a message that a death cut short
             while True:
-                self._messages.put(pickle.load(replies))
-        self._messages.put(("ended", None))
+                messages.put(pickle.load(replies))
+        messages.put(("ended", None))
 
     def _echo(self, output: IO[bytes]) -> None:
-        """What a kernel prints is kept apart from the findings."""
+        """Pass what a kernel prints to standard error, apart from the findings."""
         with io.TextIOWrapper(output, errors="backslashreplace") as text:
             while line := text.readline(_LINE):
                 self._printed.append(line)
@@ -192,11 +189,55 @@ class Worker:
                     sys.stderr.write(line)
 
 
-def ending(status: int | None) -> str:
-    if status is None:
-        return "died"
-    if status >= 0:
-        return f"exited with status {status if status < 256 else hex(status)}"
-    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
-    hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
+def next_message(
+    get: Callable[..., Message],
+    hang_limit: float,
+    deadline: float = inf,
+    on_stage: Callable[[str], None] | None = None,
+    seconds_in_programs: Callable[[], float] = lambda: inf,
+) -> Message:
+    """Take messages from a queue's `get` until one is not a beat, or until progress stops."""
+    # Time is counted in ticks, so that time spent suspended is not held against the kernel.
+    silent, idle, worked = 0.0, 0.0, inf
+    while idle <= hang_limit and silent <= _COMPILING * hang_limit:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        beat()  # this process may be a worker too, and is not the one that hangs
+        try:
+            kind, content = get(timeout=_TICK)
+        except Empty:
+            silent, idle = silent + _TICK, idle + _TICK
+            if hang_limit / 2 < idle:
+                before, worked = worked, seconds_in_programs()
+                if _TICK / 10 < worked - before < inf:
+                    idle, worked = 0.0, inf
+            continue
+        if kind != "beat":
+            return kind, content
+        silent, idle, worked = 0.0, 0.0, inf
+        if content and on_stage:
+            on_stage(content)
+    return "hung", hang_limit
+
+
+def unpacked(message: Message, stage: str | None = None) -> Any:
+    """Return the value in a call's last message, or raise the error or loss that it holds."""
+    match message:
+        case "returned", value:
+            return value
+        case "raised", (error, traceback):
+            raise error from (RemoteTraceback(traceback) if traceback else None)
+        case "hung", limit:
+            raise WorkerLost(Cause(kind=Kind.HUNG, limit=limit, stage=stage))
+        case "failed", description:
+            kind, detail = Kind.CRASHED, f"was ended by {description}"
+        case "ended", int(status) if status >= 0:
+            number = status if status < 256 else hex(status)  # as Windows writes its faults
+            kind, detail = Kind.CRASHED, f"exited with status {number}"
+        case "ended", int(status):
+            detail = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+            kind = Kind.KILLED if detail in _FROM_OUTSIDE else Kind.CRASHED
+            detail = detail if kind == Kind.KILLED else f"was killed by {detail}"
+        case _:  # its keeper is gone too
+            kind, detail = Kind.KILLED, "a signal"
+    raise WorkerLost(Cause(kind=kind, detail=detail, stage=stage))

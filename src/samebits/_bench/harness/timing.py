@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
@@ -16,8 +17,7 @@ from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.harness.subject import Subject
 from samebits._bench.ops.base import Op, Workload
-from samebits._bench.ops.tp_matmul import TPMatmul
-from samebits._core import cuda
+from samebits._core import busy, cuda
 from samebits._core.records.build import timing_of
 from samebits._core.records.record import Timing
 from samebits._core.suites.case import Sweep
@@ -26,6 +26,7 @@ from samebits_kernels._gpu_timer import gpu_seconds
 
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
+_ROUNDS = 3  # in which a workload is timed, while the machine is busy
 _GRAPH_BELOW = 1e-2  # seconds under which launch overhead can hide a kernel
 _CEILING_SIZES = {"cpu": (2**24, 512), "cuda": (2**27, 8192)}  # words copied, and a matmul's side
 
@@ -36,6 +37,7 @@ class Ceilings:
 
     bandwidth: float
     matmul: float
+    disturbed: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class _Contender:
 
 
 def seconds(run: Callable[[], object], device: torch.device, *, eager: bool = True) -> float:
-    """An `eager` time includes the host's work, as a CPU's always does."""
+    """Time one call. An `eager` time includes the host's work, as a CPU's always does."""
     if device.type == "cuda":
         return gpu_seconds(run, with_host=eager)
     start = time.perf_counter()
@@ -63,21 +65,18 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     copied, side = _CEILING_SIZES[device.type]
     source = torch.arange(copied, dtype=torch.int32, device=device)
     target = torch.empty_like(source)
-    rates = []
+    rates, watch = [], busy.Watch()
     # A CPU without 16-bit instructions is fastest by way of fp32.
     for kind in {dtype} if gpu else {dtype, torch.float32}:
-        x = (
-            torch.linspace(0, side * side, side * side, device=device)
-            .sin_()
-            .view(side, -1)
-            .to(kind)
-        )
+        x = torch.linspace(0, side * side, side * side, device=device).sin_()
+        x = x.view(side, -1).to(kind)
         rates.append(2 * side**3 / best(lambda x=x: x @ x.T))  # type: ignore[misc]
-    return Ceilings(2 * source.nbytes / best(lambda: target.copy_(source)), max(rates))
+    bandwidth = 2 * source.nbytes / best(lambda: target.copy_(source))
+    return Ceilings(bandwidth, max(rates), watch.read()[1] or cuda.used_by_others(device))
 
 
 def timed_call(op: Op, caller: Caller, workload: Workload) -> Callable[[], Tensor]:
-    """The workload's one call, warmed up. Run it inside `caller.kernel.configured()`."""
+    """Return the workload's one call, warmed up. Run it inside `caller.kernel.configured()`."""
     with caller.kernel.configured():
         run = next(op.calls(caller, "realistic", workload.schedule)).run
         run()
@@ -86,48 +85,70 @@ def timed_call(op: Op, caller: Caller, workload: Workload) -> Callable[[], Tenso
 
 @torch.no_grad()
 def time_workloads(subject: Subject, sweep: Sweep) -> tuple[Timing, ...]:
-    op, kernel = subject.op, subject.kernel
-    if subject.team and isinstance(op, TPMatmul):
-        return subject.team.timings(op, kernel, sweep)
-    stock = None if kernel.example else find_kernel(op.name, "torch", op.dtype_name)
-    baseline = stock and Caller(stock, guarded=False)
-    timings = []
-    for workload in op.workloads(sweep, kernel.serving):
-        try:
-            contenders = [_Contender(kernel, timed_call(op, subject.bare_caller, workload))]
-        except NotImplementedError:
-            continue
-        if baseline and kernel is not stock and workload.comparable:
-            contenders += _rival(op, baseline, workload)
-        timings.append(_time(op, workload, contenders, sweep.timed_seconds, stock))
+    """Time each workload, and set it against torch and the device's ceilings unless disturbed."""
+    op: Any = subject.op
+    if subject.team:
+        return subject.team.timings(op, subject.kernel, sweep)
+    timed = time_here(subject, sweep)
+    if all(timing.disturbed for _, timing in timed):
+        return tuple(timing for _, timing in timed)
+    if ceilings(op.device, op.dtype).disturbed:
+        ceilings.cache_clear()
+    peak, timings = ceilings(op.device, op.dtype), []
+    for workload, timing in timed:
+        if not (timing.disturbed or peak.disturbed):
+            fastest = min(timing.seconds, timing.graph_seconds or timing.seconds)
+            timing = replace(
+                timing,
+                of_bandwidth=workload.bytes / fastest / peak.bandwidth,
+                of_matmul=None if op.unit == "GB/s" else workload.flops / fastest / peak.matmul,
+            )
+        timings.append(timing)
     return tuple(timings)
 
 
-def _rival(op: Op, baseline: Caller, workload: Workload) -> list[_Contender]:
-    """torch, unless it cannot run this workload, which is no fault of the kernel under test."""
-    if not baseline.kernel.unavailable(op.device, op.dtype_name):
+def time_here(subject: Subject, sweep: Sweep, ranks: int = 1) -> list[tuple[Workload, Timing]]:
+    """Time the workloads in this process, and then again those that a busy machine disturbed."""
+    op = subject.op
+    workloads = dict(enumerate(op.workloads(sweep, subject.kernel.serving)))
+    timings: dict[int, Timing] = {}
+    waiting = list(workloads)
+    for _ in range(_ROUNDS):
+        for place in waiting:
+            with suppress(NotImplementedError):
+                timings[place] = _time(subject, workloads[place], sweep.timed_seconds, ranks)
+        waiting = [place for place in waiting if place in timings]
+        if not (waiting and op.on_any_rank(cuda.used_by_others(op.device))):
+            waiting = [place for place in waiting if timings[place].disturbed]
+    for place in waiting:
+        timings[place] = replace(timings[place], disturbed=True, vs_torch=None, graph_vs_torch=None)
+    return [(workloads[place], timing) for place, timing in timings.items()]
+
+
+def _time(subject: Subject, workload: Workload, budget: float, ranks: int) -> Timing:
+    op, kernel = subject.op, subject.kernel
+    stock = None if kernel.example else find_kernel(op.name, "torch", op.dtype_name)
+    contenders = [_Contender(kernel, timed_call(op, subject.bare_caller, workload))]
+    rival = stock and kernel is not stock and workload.comparable
+    if rival and stock and not stock.unavailable(op.device, op.dtype_name):
+        # What torch cannot run is no fault of the kernel under test.
         with suppress(NotImplementedError, torch.OutOfMemoryError):
-            return [_Contender(baseline.kernel, timed_call(op, baseline, workload))]
-    return []
+            run = timed_call(op, Caller(stock, guarded=False), workload)
+            contenders.append(_Contender(stock, run))
 
-
-def _time(
-    op: Op, workload: Workload, contenders: list[_Contender], budget: float, baseline: Kernel | None
-) -> Timing:
     def ratio(timed: Sequence[_Contender], samples: list[list[float]]) -> float | None:
-        if not samples or timed[-1].kernel is not baseline:
+        if not samples or timed[-1].kernel is not stock:
             return None
-        return statistics.median(t / own for t, own in zip(samples[-1], samples[0], strict=True))
+        pairs = zip(samples[-1], samples[0], strict=True)
+        return statistics.median(torchs / kernels for torchs, kernels in pairs)
 
-    waits, start = _cpu_waits(), time.perf_counter()
+    watch = busy.Watch(ranks)
     samples = _alternate(contenders, op, budget)
-    waited = _share_waited(waits, time.perf_counter() - start)
-    median = statistics.median(samples[0])
+    waited, disturbed = watch.read()
     capturable = op.device.type == "cuda" and "graph" in OPS[op.name].checks
-    graphs = _as_graphs(contenders) if capturable and median < _GRAPH_BELOW else []
+    short = capturable and statistics.median(samples[0]) < _GRAPH_BELOW
+    graphs = _as_graphs(contenders) if short else []
     replays = _alternate(graphs, op, budget) if graphs else []
-    graph_seconds = statistics.median(replays[0]) if replays else None
-    fastest, peak = min(median, graph_seconds or median), ceilings(op.device, op.dtype)
     work = {"TFLOP/s": workload.flops / 1e12, "GB/s": workload.bytes / 1e9}
     return timing_of(
         samples[0],
@@ -137,30 +158,15 @@ def _time(
         size=workload.size,
         unit=op.unit,
         waited=waited,
+        disturbed=op.on_any_rank(disturbed),
         vs_torch=ratio(contenders, samples),
-        graph_seconds=graph_seconds,
+        graph_seconds=statistics.median(replays[0]) if replays else None,
         graph_vs_torch=ratio(graphs, replays),
-        of_bandwidth=workload.bytes / fastest / peak.bandwidth,
-        of_matmul=None if op.unit == "GB/s" else workload.flops / fastest / peak.matmul,
     )
 
 
-def _cpu_waits() -> dict[str, int]:
-    """Nanoseconds for which each thread has been ready to run and had no CPU. Only Linux says."""
-    waits = {}
-    for path in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):  # the thread has just ended
-            waits[path.parent.name] = int(path.read_bytes().split()[1])
-    return waits
-
-
-def _share_waited(before: dict[str, int], elapsed: float) -> float | None:
-    waits = [total - before.get(thread, 0) for thread, total in _cpu_waits().items()]
-    return sum(waits) / 1e9 / elapsed if waits else None
-
-
 def _as_graphs(contenders: list[_Contender]) -> list[_Contender]:
-    """The contenders' replays, up to the first that cannot be captured."""
+    """Return the contenders' replays, up to the first that cannot be captured."""
     graphs = []
     with suppress(NotImplementedError):
         for contender in contenders:
@@ -179,9 +185,9 @@ def _alternate(contenders: list[_Contender], op: Op, budget: float) -> list[list
         if op.on_any_rank(turn >= _MIN_SAMPLES and time.perf_counter() > deadline):
             break
         order = list(zip(contenders, samples, strict=True))
-        for contender, own in order if turn % 2 else reversed(order):  # neither always goes first
+        for contender, times in order if turn % 2 else reversed(order):  # neither always goes first
             with contender.kernel.configured():
                 taken = seconds(contender.run, op.device, eager=contender.eager)
             if turn >= 0:
-                own.append(taken)
+                times.append(taken)
     return samples

@@ -19,7 +19,7 @@ def new_record(device: "torch.device", env: Env | None = None, **fields: Any) ->
 
 
 def timing_of(samples: Sequence[float], work: float, **fields: Any) -> Timing:
-    """The median and interquartile range of `samples`, the seconds that `work` took each time."""
+    """Summarise `samples`, the seconds that `work` took each time, by median and quartiles."""
     low, median, high = np.percentile(samples, (25, 50, 75)).tolist()
     return Timing(
         seconds=median,

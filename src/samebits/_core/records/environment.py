@@ -17,15 +17,14 @@ from samebits._core import cuda
 from samebits._core.errors import UsageError
 from samebits._core.flags import current_flags
 from samebits._core.gpus import emulated_gpu
-from samebits._core.gpus import interpreting_triton as interpreting_triton
 from samebits._core.records.record import Env
 
 _ISA_VARIABLES = ("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "ONEDNN_MAX_CPU_ISA")
-_GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "TRITON_INTERPRET")
+_GPU_VARIABLES = ("CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
 
 
 def pick_device(wanted: object | None) -> torch.device:
-    """The device asked for, or else the GPU if there is one. A GPU becomes the current one."""
+    """Return the device asked for, or else the GPU if there is one, which is made current."""
     name = str(wanted or _default_device()).lower()
     if not re.fullmatch(r"cpu|cuda(:\d{1,2})?", name):
         raise UsageError(f"unknown device {name!r}. Choose from: cpu, cuda, cuda:N.")
@@ -66,7 +65,7 @@ def memory_limit(device: torch.device) -> int:
 
 
 def machine_name(device: torch.device) -> str:
-    """Named by hardware, since hosts in CI and containers get a new name every time."""
+    """Name the machine by its hardware, since CI and containers get a new host name every time."""
     name = os.environ.get("SAMEBITS_MACHINE")
     if gpu := emulated_gpu():  # so that no real machine's records are ever taken for these
         return f"{name}-emulated-{gpu}" if name else f"emulated-{gpu}"
@@ -108,8 +107,8 @@ def _device_name(device: torch.device) -> str:
 @cache
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
+    model = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()
 
 
 @cache
@@ -122,7 +121,7 @@ def _version(package: str) -> str | None:
 
 @cache
 def _commit() -> str | None:
-    """The commit of the current folder, which is where the kernels under test usually live."""
+    """Return the commit of the current folder, where the kernels under test usually live."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     try:
         return subprocess.check_output(

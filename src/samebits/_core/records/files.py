@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from secrets import token_hex
@@ -26,7 +27,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read_records(path: Path, warn: Warn) -> Iterator[Record]:
-    """Every record in the file. A half-written last line is skipped; other damage is refused."""
+    """Yield the file's records. A half-written last line is skipped; other damage is refused."""
     try:
         with path.open("rb") as file:
             for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
@@ -83,13 +84,13 @@ def new_run_id() -> str:
 
 
 def results_path(run: str) -> Path:
-    """Where a run's records go, unless the user names a file."""
+    """Return where a run's records go, unless the user names a file."""
     stem = "".join(c if c.isalnum() or c in "-_." else "_" for c in run)[:200]
     return RESULTS / f"{stem}.jsonl"
 
 
 def start_results(out: Path | None, run: str, warn: Warn) -> Path:
-    """The file for a new run, ready for `append_record`."""
+    """Return the file for a new run, ready for `append_record`."""
     path = out or results_path(run)
     if open_results(path, warn):
         warn(f"{path} already holds records; this run's are added after them")
@@ -142,6 +143,11 @@ def _half_written(line: bytes) -> bool:
 
 
 def _parse(line: bytes, place: str) -> Record:
+    with suppress(
+        msgspec.DecodeError, UnicodeDecodeError, RecursionError
+    ):  # which the slower way below explains
+        if (record := _decode(line)).format == FORMAT:
+            return upgraded(record)
     try:
         version = msgspec.json.decode(line, type=_Versioned).format
         if version == FORMAT:

@@ -16,7 +16,7 @@ def is_builtin(spec: str) -> bool:
 
 
 def parts_of(spec: str) -> dict[str, str] | None:
-    """The kernel for each op, if `spec` is a set."""
+    """Return the kernel for each op, if `spec` is a set."""
     head, equals, _ = spec.partition("=")
     where = spec.rpartition(":")[0]
     is_path = head not in DECODER_PARTS and re.search(r"[/\\]|\.py$", where)
@@ -30,19 +30,19 @@ def parts_of(spec: str) -> dict[str, str] | None:
 
 def split_outside_paths(text: str, sign: str, folder: Path) -> list[str]:
     """Split at each `sign` that is not in the path of a module, here or in `folder`."""
-    starts = [0, *(found.end() for found in re.finditer(r"[,+=] *", text))]
+    starts = [0, *(match.end() for match in re.finditer(r"[,+=] *", text))]
     inside: set[int] = set()
-    for colon in (found.start() for found in re.finditer(":", text)):
+    for colon in (match.start() for match in re.finditer(":", text)):
         for start in starts:
             if any(_exists(place, text[start:colon]) for place in (Path(), folder)):
                 inside.update(range(start, colon))
                 break
-    cuts = [at for at, each in enumerate(text) if each == sign and at not in inside]
+    cuts = [at for at, char in enumerate(text) if char == sign and at not in inside]
     return [text[a + 1 : b] for a, b in zip([-1, *cuts], [*cuts, len(text)], strict=True)]
 
 
 def located(spec: str, folder: Path) -> str:
-    """`spec` with the path of each module that is in `folder` alone, so that it works from here."""
+    """Give a path to each module that is only in `folder`, so that `spec` works from here."""
     if parts := parts_of(spec):
         return "+".join(f"{op}={located(part, folder)}" for op, part in parts.items())
     where, _, name = spec.rpartition(":")

@@ -14,7 +14,8 @@ import msgspec
 
 from samebits._core.errors import UsageError, known
 from samebits._core.files import read_text
-from samebits._core.suites.case import Case, Sweep, parse_sweep
+from samebits._core.records.selection import Selected
+from samebits._core.suites.case import Case, Sweep, default_lengths, parse_sweep
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 from samebits._core.suites.kernel_specs import is_builtin
@@ -51,11 +52,18 @@ class Group:
 
 @dataclass(frozen=True)
 class Suite:
-    name: str
+    path: Path
     description: str
     device: str | None
-    folder: Path
     groups: list[Group]
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,24 @@ class Selection:
     dtype: Sequence[str] = ()
     shape: Sequence[str] = ()
     check: Sequence[str] = ()
+
+    def options(self) -> list[str]:
+        return [
+            word
+            for key, names in vars(self).items()
+            for name in names
+            for word in (f"--{key}", name)
+        ]
+
+
+def selected(suite: Suite, chosen: Selection, shard: tuple[int, int], cases: int) -> Selected:
+    """Return what a run's records state that it was asked for. No absolute path is kept."""
+    path, here = suite.path.resolve(), Path.cwd()
+    name = path.relative_to(here).as_posix() if path.is_relative_to(here) else path.name
+    shipped = path in map(Path.resolve, shipped_suites().values())
+    filters = {key: tuple(names) for key, names in vars(chosen).items()}
+    filters["dtype"] = tuple(map(dtype_name, chosen.dtype))
+    return Selected(suite=suite.name if shipped else name, shard=shard, cases=cases, **filters)
 
 
 def shipped_suites() -> dict[str, Path]:
@@ -104,11 +130,11 @@ def load_suite(name: str) -> Suite:
         raise UsageError(f"{path}: {error}") from None
     except RecursionError:
         raise UsageError(f"{path}: it is nested too deeply") from None
-    return Suite(path.stem, top.get("description", ""), top.get("device"), path.parent, groups)
+    return Suite(path, top.get("description", ""), top.get("device"), groups)
 
 
 def with_ops(suite: Suite, ops: Sequence[str]) -> Suite:
-    """A default suite, to which each op that it leaves out is added as its first table's are."""
+    """Add to a default suite each op that it leaves out, set up like its first table."""
     first, added = suite.groups[0], []
     for op in (OPS[known("op", name, OPS)] for name in ops):
         if not any(op.name in group.op for group in suite.groups):
@@ -156,7 +182,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
 
 
 def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -> list[Case]:
-    """The suite's cases in order, with those that share inputs side by side.
+    """Return the suite's cases in order, with those that share inputs side by side.
 
     A case that several tables list comes once, in its first place, with all that each asks.
     """
@@ -177,11 +203,11 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
                 resolve_shape(group.op[0], spec, folder)
         for op, spec, shape in _shapes(group_ops, specs or group.shape, folder):
             sweep = group.sweep.within(spec) if specs else group.sweep
-            own = tuple(name for name in checks_of(op) if not wanted or name in wanted)
+            op_checks = tuple(name for name in checks_of(op) if not wanted or name in wanted)
             for dtype, kernel in product(dtypes or group.dtype, kernels):
-                if own and dtype in OPS[op].dtypes:
+                if op_checks and dtype in OPS[op].dtypes:
                     for name in names(op, dtype, kernel):
-                        case = Case(op, name, dtype, shape, own, sweep)
+                        case = Case(op, name, dtype, shape, op_checks, sweep)
                         cases[case.id] = _merged(cases.get(case.id, case), case)
             if len(cases) > MAX_CASES:
                 raise UsageError(f"{suite.name} has more than the limit of {MAX_CASES:,} cases")
@@ -197,15 +223,19 @@ def _merged(first: Case, second: Case) -> Case:
         return first
     checks = tuple(name for name in checks_of(first.op) if name in first.checks + second.checks)
     sweeps = [msgspec.structs.asdict(case.sweep) for case in (first, second)]
+    if listed := [sweep["lengths"] for sweep in sweeps if sweep["lengths"]]:
+        # Beside a table that lists lengths, one that lists none still means the usual ones.
+        usual = default_lengths(first.shape.sizes.get("context", max(listed[0])))
+        sweeps = [sweep | {"lengths": sweep["lengths"] or usual} for sweep in sweeps]
     sweep = Sweep(**{key: _union(value, sweeps[1][key]) for key, value in sweeps[0].items()})
-    contexts = [own["wide_context"] for own in sweeps if own["wide_context"]]
+    contexts = [keys["wide_context"] for keys in sweeps if keys["wide_context"]]
     wide = first.sweep.is_wide or second.sweep.is_wide
     sweep = sweep.but(wide=wide, wide_context=max(contexts, default=None))
     return replace(first, checks=checks, sweep=sweep)
 
 
 def _union(a: Any, b: Any) -> Any:
-    """The value of a sweep key that tries all that either would. None stands for no bound."""
+    """Return the value of a sweep key that tries all that either would. None is no bound."""
     if a == b or None in (a, b):
         return a if a == b else None
     if isinstance(a, tuple):

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 
-from samebits._bench.explain.arithmetic import Arithmetic
-from samebits._bench.explain.findings import Tree, runs, subtree_sizes
+from samebits._bench.explain.findings import Arithmetic, Tree, subtree_sizes
 from samebits._core.text import listing
 
 _LEVELS = 3  # of parts within parts
@@ -15,6 +14,16 @@ _RUNS = 3  # of like parts, in a cut that is worth telling
 _Steps = Iterable[tuple[int, ...]]
 
 
+def runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the first and last of each run of consecutive numbers."""
+    spans: list[tuple[int, int]] = []
+    for number in numbers:
+        first = spans.pop()[0] if spans and spans[-1][1] == number - 1 else number
+        spans.append((first, number))
+    return spans
+
+
+@lru_cache(maxsize=256)
 def sentence(arithmetic: Arithmetic) -> str:
     tree = arithmetic.tree
     if not tree:
@@ -23,30 +32,30 @@ def sentence(arithmetic: Arithmetic) -> str:
     return f"{shape}; {', '.join(_roundings(arithmetic))}"
 
 
-def _roundings(found: Arithmetic) -> Iterator[str]:
-    sizes = subtree_sizes(found.tree)
-    counts = Counter(found.formats or ["fp32"]).most_common()
+def _roundings(how: Arithmetic) -> Iterator[str]:
+    sizes = subtree_sizes(how.tree)
+    counts = Counter(how.formats or ["fp32"]).most_common()
     yield f"in {counts[0][0]}"
     for name, count in counts[1:]:
-        least = min(sum(n) for n, kept in zip(sizes, found.formats, strict=False) if kept == name)
+        least = min(sum(n) for n, kept in zip(sizes, how.formats, strict=False) if kept == name)
         yield f"but in {name} for {count:,} of the partial sums (from {least:,} terms)"
-    if found.narrowing:
-        yield f"operands {found.narrowing}"
-    terms = _count(found.tree)
-    exact = terms - len(found.rounded)
-    if found.alignment:
-        yield f"each group aligned to {found.alignment} fraction bits and truncated"
+    if how.tf32:
+        yield f"operands {how.tf32} to TF32"
+    terms = _count(how.tree)
+    exact = terms - len(how.rounded)
+    if how.alignment:
+        yield f"each group aligned to {how.alignment} fraction bits and truncated"
     elif not exact:
-        yield f"products rounded to {found.dtype} first"
+        yield f"products rounded to {how.dtype} first"
     elif exact < sum(1 in operands for operands in sizes):  # an addition fuses one product at most
         yield f"by FMA for {exact:,} of the {terms:,} products"
-    elif counts[0][0] == found.dtype and not found.narrowing:
+    elif counts[0][0] == how.dtype and not how.tf32:
         yield "by FMA"
 
 
 @lru_cache(maxsize=256)
 def _describe(tree: Tree, levels: int) -> str | None:
-    """The shortest account of `tree`."""
+    """Return the shortest account of `tree`."""
     if names := _patterns(tree):
         return names[0]
     accounts = [_formula(tree)] if _count(tree) <= _SPELT_OUT else []
@@ -60,7 +69,7 @@ def _describe(tree: Tree, levels: int) -> str | None:
 
 
 def _patterns(tree: Tree) -> list[str]:
-    """Every plain name that fits. Several do for a very small tree."""
+    """Return every plain name that fits. Several do for a very small tree."""
     n, widest = _count(tree), max(map(len, tree), default=2)
     built = {
         "left to right": ((0, k) for k in range(1, n)),
@@ -91,7 +100,7 @@ def _halves(start: int, stop: int, up: int) -> _Steps:
 
 
 def _folds(n: int, padded: bool) -> _Steps:
-    """Term i meets term i + n/2, as in a warp's shuffles."""
+    """Yield the additions in which term i meets term i + n/2, as in a warp's shuffles."""
     slots = list(range(n))
     while len(slots) > 1:
         half = 2 ** (len(slots) - 1).bit_length() // 2 if padded else len(slots) // 2
@@ -100,14 +109,14 @@ def _folds(n: int, padded: bool) -> _Steps:
 
 
 def _part_limits(tree: Tree) -> list[int]:
-    """Sizes that the largest part may have: wherever two sums of like size meet, and at the top."""
+    """Return the sizes that a largest part may have: where like sums meet, and at the top."""
     largest = [sorted(sizes)[-2:] for sizes in subtree_sizes(tree)]
     limits = {size for low, high in largest for size in (low, high if high < 2 * low else low)}
     return sorted({*limits, largest[-1][1]} - {1})
 
 
 def _as_parts(tree: Tree, limit: int, levels: int) -> str | None:
-    """As the largest subtrees of at most `limit` terms, and the tree that adds those."""
+    """Describe the largest subtrees of at most `limit` terms, and the tree that adds those."""
     members = {k: [k] for k in range(_count(tree))}
     inner: dict[int, list[tuple[int, ...]]] = {k: [] for k in members}
     top = []
@@ -121,11 +130,11 @@ def _as_parts(tree: Tree, limit: int, levels: int) -> str | None:
         inner[slots[0]].append(slots)
     parts = [sorted(part) for part in members.values()]
     layout = _as_blocks(parts) or _as_lanes(parts)
-    each = layout and _each([_renumbered(inner[part[0]], part) for part in parts], levels)
-    added = each and _describe(_renumbered(top, list(members)), levels)
+    inside = layout and _each([_renumbered(inner[part[0]], part) for part in parts], levels)
+    added = inside and _describe(_renumbered(top, list(members)), levels)
     if not added:
         return None
-    return f"{layout}, {each}, added {'together' if len(parts) == 2 else _nested(added)}"
+    return f"{layout}, {inside}, added {'together' if len(parts) == 2 else _nested(added)}"
 
 
 def _as_blocks(parts: list[list[int]]) -> str | None:
@@ -148,7 +157,7 @@ def _as_blocks(parts: list[list[int]]) -> str | None:
 
 
 def _as_lanes(parts: list[list[int]]) -> str | None:
-    """Loops that are peeled for alignment give their odd terms, at either end, to one lane."""
+    """Describe the parts as a vector's lanes. A peeled loop gives its odd terms to one lane."""
     lanes, terms = len(parts), sum(map(len, parts))
     start, end = runs(parts[1])[0]
     width, stop = end + 1 - start, max(part[-1] for part in parts[1:]) + 1
@@ -167,7 +176,7 @@ def _as_lanes(parts: list[list[int]]) -> str | None:
 
 def _each(trees: list[Tree], levels: int) -> str | None:
     names = [_patterns(tree) for tree in dict.fromkeys(trees)]
-    if shared := [name for name in names[0] if all(name in each for each in names)]:
+    if shared := [name for name in names[0] if all(name in fitting for fitting in names)]:
         return f"each {_nested(shared[0])}"
     accounts = [_describe(tree, levels) if tree else "alone" for tree in trees]
     alike = [(account, len(list(run))) for account, run in groupby(accounts)]
@@ -228,7 +237,7 @@ def _renumbered(steps: _Steps, names: Sequence[int]) -> Tree:
 
 
 def _in_order(steps: _Steps) -> Tree:
-    """Smaller sums first, as `recover_tree` gives them, so that equal trees compare equal."""
+    """Put smaller sums first, as `recover_tree` gives them, so that equal trees compare equal."""
     tree = tuple(steps)
     return tuple(
         slots for _, slots in sorted(zip(map(sum, subtree_sizes(tree)), tree, strict=True))

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from itertools import cycle
 
-from samebits._bench.explain.findings import Explanation, Tree, runs, subtree_sizes
+from samebits._bench.explain.findings import Explanation, Tree, subtree_sizes
 from samebits._report.explain.explanation import entries, headline, remarks, stretches
+from samebits._report.explain.order import runs, sentence
 from samebits._report.output import rendered
 
 WIDTH, _TREE_HEIGHT = 1000, 200
@@ -22,8 +23,8 @@ class TreeDrawing:
     labels: list[tuple[float, int]]
 
 
-def page(found: Explanation) -> str:
-    tried, told = found.tried, entries(found)
+def page(result: Explanation) -> str:
+    tried, told = result.tried, entries(result)
 
     def x_of(size: float) -> float:
         return round(WIDTH * math.log(size) / math.log(tried[-1] + 1), 2)
@@ -35,19 +36,19 @@ def page(found: Explanation) -> str:
     rows = []
     for number, (entry, colour) in enumerate(zip(told, cycle(_COLOURS)), 1):
         sizes = [size for regime in entry.regimes for size in regime.sizes]
-        summations = entry.regimes[0].recovered.summations
-        new = [each for each in summations if each not in drawn and each.tree]
+        sums = dict.fromkeys(order.arithmetic for order in entry.regimes[0].recovered.orders)
+        new = [how for how in sums if how not in drawn and how.tree]
         new = new[: max(0, _MOST_TREES - len(drawn))]
-        above = sorted({drawn[each] for each in summations if each in drawn})
+        above = sorted({drawn[how] for how in sums if how in drawn})
         drawn |= dict.fromkeys(new, number)
-        trees = [(each.sentence if len(summations) > 1 else "", draw(each.tree)) for each in new]
+        trees = [(sentence(how) if len(sums) > 1 else "", draw(how.tree)) for how in new]
         rows.append((entry, colour, bars(stretches(sizes, tried)), trees, above))
-    left_out = [size for each in found.left_out for size in each.sizes]
+    left_out = [size for lost in result.left_out for size in lost.sizes]
     return rendered(
         "explanation.html",
-        brief=found.brief,
-        headline=headline(found),
-        remarks=remarks(found),
+        info=result.info,
+        headline=headline(result),
+        remarks=remarks(result),
         rows=rows,
         left_out=bars(stretches(left_out, tried)),
         tried=bars(runs(tried)),
@@ -56,7 +57,7 @@ def page(found: Explanation) -> str:
 
 
 def draw(tree: Tree) -> TreeDrawing:
-    """Leaves stand in the order that lets no lines cross, and a sum's height gives its size."""
+    """Draw the tree with no lines crossing, and each sum at a height that gives its size."""
     leaves: dict[int, list[int]] = {}
     for slots in tree:
         first = leaves.setdefault(slots[0], [slots[0]])

@@ -1,5 +1,5 @@
 """Running a kernel on several ranks of torch.distributed.
 
-The process that measures holds a `team.Team`, which posts each schedule to the ranks' mailboxes and
-waits for their replies. `launch` starts the ranks, unless they are a user's own group (`joined`).
+Ranks answer calls with a worker's messages. Those go through a store, which reaches other hosts
+and still works when a process group is stuck.
 """

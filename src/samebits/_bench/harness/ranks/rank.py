@@ -1,36 +1,38 @@
-"""One rank: it does what its team asks, on its own shard."""
+"""One rank, which runs its team's requests on its own shard, and the worker that starts ranks."""
 
+import multiprocessing
+import os
 import pickle
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
+from multiprocessing.connection import wait
+from threading import Thread
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from msgspec.structs import replace
 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel
-from samebits._bench.emulator import caveats
-from samebits._bench.harness.ranks.mail import BEATS, Reply, post, take
+from samebits._bench.emulator import caveats, forget_caveats
+from samebits._bench.harness.ranks.store import FOREVER, StoreAddress, StoreQueue
 from samebits._bench.harness.subject import Subject
-from samebits._bench.harness.timing import time_workloads
+from samebits._bench.harness.timing import time_here
+from samebits._bench.harness.worker import answer
 from samebits._bench.ops.matmul import Matmul
 from samebits._bench.ops.tp_matmul import Shard, TPMatmul
 from samebits._core import pulse
 from samebits._core.bits import as_integers
-from samebits._core.errors import describe, root_traceback
+from samebits._core.errors import KernelError, describe
 from samebits._core.flags import with_flags
 from samebits._core.ranks import RANKS, backend_for
 from samebits._core.records.record import Timing
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import Shape
-from samebits._core.text import plural
-
-_BEAT_EVERY = 0.1  # seconds
 
 
 class Rank:
@@ -43,11 +45,12 @@ class Rank:
         timeout: timedelta,
         kernel: Kernel | None = None,  # otherwise the team says how to find it
     ) -> None:
-        self._store, self._device, self._given = store, device, kernel
+        self._device, self._given = device, kernel
         self._number, self._timeout = dist.get_rank(), timeout
-        self._groups: dict[int, dist.ProcessGroup] = {}  # by size, those that hold this rank
-        self._subjects: dict[int, Subject] = {}
-        self._last_beat = 0.0
+        self.requests = StoreQueue(store, f"to/{self._number}")
+        self._replies = StoreQueue(store, "replies")
+        self._subjects: dict[int, Subject] = {}  # by size, for the groups that hold this rank
+        self._groups: dict[int, dist.ProcessGroup] = {}
 
     def close(self) -> None:
         self._subjects.clear()
@@ -55,33 +58,27 @@ class Rank:
             dist.destroy_process_group(self._groups.popitem()[1])
 
     def serve(self) -> bool:
-        """Waits for one request, and replies. Returns false when there will be no more."""
-        request = take(self._store, f"to/{self._number}")
-        if request is None:
+        """Wait for one request, and reply. Return false when there will be no more."""
+        if (request := self.requests.get()) is None:
             return False
-        method, flags, arguments = request
-        caveats.forget_caveats()
-        pulse.listeners.append(self._beat)
-        try:
-            with with_flags(**flags), torch.inference_mode(False), torch.no_grad():
-                value = getattr(self, method)(*arguments)
-            noted, launched = frozenset(caveats.noted), frozenset(caveats.launched)
-            reply = Reply("returned", value, noted=noted, launched=launched)
-        except NotImplementedError as refusal:
-            reply = Reply("declined", describe(refusal), place=self._store.add("failures", 1))
-        except Exception as error:
-            reply = Reply(
-                "raised", describe(error), root_traceback(error), self._store.add("failures", 1)
-            )
-        finally:
-            pulse.listeners.remove(self._beat)
-        post(self._store, f"from/{self._number}", reply)
-        if reply.kind == "raised":
+        kind, content = answer(partial(self._call, *request), self._replies.put)
+        self._replies.put(("rank", (self._number, (kind, content))))
+        if kind == "raised" and isinstance(content[0], KernelError):
             self.close()  # ranks that wait for this one then fail too
         return True
 
+    def _call(self, flags: dict[str, Any], method: str, *arguments: Any) -> Any:
+        forget_caveats()
+        try:
+            with with_flags(**flags), torch.inference_mode(False), torch.no_grad():
+                return getattr(self, method)(*arguments), caveats()
+        except NotImplementedError:
+            raise
+        except Exception as error:
+            raise KernelError(f"on rank {self._number}, {describe(error)}") from error
+
     def load(self, source: str | bytes | None, shape: Shape, dtype: str) -> None:
-        """Every rank is asked at once, since each has a say in making a group."""
+        """Make the groups and shards. Every rank is asked at once, as `new_group` requires."""
         self.close()
         backend = backend_for(self._device.type)
         for size in (size for size in RANKS if size <= dist.get_world_size()):
@@ -104,24 +101,52 @@ class Rank:
         return outputs.keys, as_integers(outputs.values).cpu().numpy()
 
     def timings(self, ranks: int, sweep: Sweep) -> list[Timing]:
-        """Throughput is that of all the ranks, so one device's ceilings say nothing of it."""
-        label = f"{{}}, {plural(ranks, 'rank')}"
         with self._among(ranks) as subject:
-            return [
-                replace(timing, label=label.format(timing.label), of_bandwidth=None, of_matmul=None)
-                for timing in time_workloads(subject, sweep)
-            ]
+            return [timing for _, timing in time_here(subject, sweep, ranks)]
 
     @contextmanager
     def _among(self, ranks: int) -> Iterator[Subject]:
-        """Their group stands as the default, or a kernel that names none would wait for all."""
+        """Make their group the default, or a kernel that names no group would wait for all."""
         world, dist.group.WORLD = dist.group.WORLD, self._groups[ranks]
         try:
             yield self._subjects[ranks]
         finally:
             dist.group.WORLD = world
 
-    def _beat(self, _: str | None) -> None:
-        if time.monotonic() - self._last_beat > _BEAT_EVERY:
-            self._last_beat = time.monotonic()
-            self._store.add(BEATS, 1)
+
+class Launcher:
+    """Ranks are the children of a worker that holds this, so none outlives whoever asked for it."""
+
+    def start(self, address: StoreAddress, size: int, devices: Mapping[int, str]) -> None:
+        """Start each rank that has a device here, and tell the team when one of them ends."""
+        # Forked ranks share this process's import of torch, which has started no thread or GPU.
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        ranks = {
+            n: context.Process(target=_run, args=(address, size, n, devices[n])) for n in devices
+        }
+        for rank in ranks.values():
+            rank.start()
+        numbers = {rank.sentinel: number for number, rank in ranks.items()}
+
+        def watch() -> None:
+            number = numbers[wait(list(numbers))[0]]
+            ranks[number].join()
+            ended = "ended", ranks[number].exitcode
+            StoreQueue(address.connect(), "replies").put(("rank", (number, ended)))
+
+        Thread(target=watch, daemon=True).start()
+
+
+def _run(address: StoreAddress, size: int, number: int, device_name: str) -> None:
+    pulse.listeners.clear()  # the launcher's
+    device, store = torch.device(device_name), address.connect()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    os.environ.update(RANK=str(number), WORLD_SIZE=str(size))
+    # It is the team that decides when a rank has hung.
+    dist.init_process_group(
+        backend_for(device.type), timeout=FOREVER, world_size=size, rank=number, store=store
+    )
+    rank = Rank(store, device, FOREVER)
+    while rank.serve():
+        pass

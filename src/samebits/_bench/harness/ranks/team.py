@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,34 +10,31 @@ from math import inf
 from typing import Any
 from uuid import uuid4
 
+import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.emulator import caveats
+from samebits._bench.emulator import adopt_caveats
 from samebits._bench.harness.ranks import torchrun
-from samebits._bench.harness.ranks.mail import BEATS, LOST, Reply, StoreAddress, World, post, take
-from samebits._bench.harness.supervisor import Worker, WorkerLost, hang_cause
-from samebits._bench.ops.base import Outputs
+from samebits._bench.harness.ranks.store import StoreAddress, StoreQueue
+from samebits._bench.harness.supervisor import Worker, WorkerLost, next_message, unpacked
+from samebits._bench.harness.worker import Message
+from samebits._bench.ops.base import Op, Outputs
 from samebits._bench.ops.tp_matmul import TPMatmul
 from samebits._core.errors import KernelError, RankLost, Unsupported, describe
 from samebits._core.flags import current_flags
 from samebits._core.gpus import emulated_gpu
-from samebits._core.pulse import beat
 from samebits._core.ranks import AGENTS, RANKS, most_ranks
 from samebits._core.records.record import Timing
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.text import listing
+from samebits._core.text import listing, plural
 
-HANG_LIMIT = 300.0  # seconds, where the caller sets none; also the least allowed for starting
+HANG_LIMIT = 300.0  # seconds, where the caller sets none; also the least allowed for loading
 _AFTER_AN_ERROR = 15.0  # seconds for the other ranks to fail too, or for a death to be told
-_LONGEST_PAUSE = 0.05
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-
-
-class RankTraceback(Exception):
-    """Carries a rank's traceback into the record."""
 
 
 class Team:
@@ -47,17 +43,19 @@ class Team:
     def __init__(self, hang_limit: float, cwd: str) -> None:
         self._hang_limit, self._cwd = HANG_LIMIT if hang_limit == inf else hang_limit, cwd
         self._held = ExitStack()
-        self._store: dist.Store | None = None
-        self._size = 0
+        self._requests: list[StoreQueue] = []  # a queue for each rank that is running
         self._loaded: tuple[TPMatmul, Kernel] | None = None
-        self._serve_own: Callable[[], object] | None = None
+        self._serve_here: Callable[[], object] | None = None
 
-    def join(self, store: "dist.Store", serve_own: Callable[[], object]) -> None:
-        """Use ranks that are already running, of which this process is the first."""
-        self._store, self._size, self._serve_own = store, dist.get_world_size(), serve_own
+    def join(
+        self, store: "dist.Store", size: int, serve_here: Callable[[], object] | None = None
+    ) -> None:
+        """Use ranks that are running. If this process is the first, `serve_here` does its part."""
+        self._requests = [StoreQueue(store, f"to/{rank}") for rank in range(size)]
+        self._replies, self._serve_here = StoreQueue(store, "replies"), serve_here
 
     def stop(self) -> None:
-        self._store = self._loaded = None
+        self._requests, self._loaded = [], None
         self._held.close()
 
     def outputs(self, op: TPMatmul, kernel: Kernel, inputs: Inputs, schedule: Schedule) -> Outputs:
@@ -68,127 +66,119 @@ class Team:
             raise Unsupported(f"a group of {schedule.ranks} has no rank {schedule.rank}")
         self._load(op, kernel)
         keys, bits = self._ask(op, schedule.ranks, "outputs", inputs, schedule)[schedule.rank]
-        return Outputs(keys, torch.from_numpy(bits).view(op.dtype).to(op.device), schedule.distinct)
+        return Outputs(keys, on_device(bits, op), schedule.distinct)
 
     def timings(self, op: TPMatmul, kernel: Kernel, sweep: Sweep) -> tuple[Timing, ...]:
+        """Time the kernel on several ranks. Throughput is that of all of them together."""
         self._load(op, kernel)
         ranks = _timed_ranks(op)
-        return tuple(self._ask(op, ranks, "timings", ranks, sweep)[0])
+        return tuple(
+            msgspec.structs.replace(timing, label=f"{timing.label}, {plural(ranks, 'rank')}")
+            for timing in self._ask(op, ranks, "timings", ranks, sweep)[0]
+        )
 
     def _load(self, op: TPMatmul, kernel: Kernel) -> None:
         if self._loaded != (op, kernel):
-            source = None if self._serve_own else kernel.spec or _pickled(kernel)
-            if self._store is None:
+            source = None if self._serve_here else kernel.spec or _pickled(kernel)
+            if not self._requests:
                 self._start(op.device)
-            self._ask(op, self._size, "load", source, op.shape, op.dtype_name)
+            self._ask(op, len(self._requests), "load", source, op.shape, op.dtype_name)
             self._loaded = op, kernel
 
     def _start(self, device: torch.device) -> None:
-        size = self._size = max(ranks for ranks in RANKS if ranks <= most_ranks(device)[0])
+        size = max(ranks for ranks in RANKS if ranks <= most_ranks(device)[0])
+        devices, variables = {0: str(device)}, {}
         if AGENTS in os.environ:
             address = replace(torchrun.address(), prefix=f"samebits/{uuid4()}")
-            world, gpus, variables = World(address, size, device.type), {0: device.index}, {}
-            torchrun.tell_agents((world, emulated_gpu()))
+            torchrun.tell_agents((address, size, device.type, emulated_gpu()))
             self._held.callback(torchrun.tell_agents, None)
         else:
-            world = World(self._local_store(), size, device.type)
-            present = torch.cuda.device_count() if device.type == "cuda" else 1
-            gpus = {rank: ((device.index or 0) + rank) % present for rank in range(size)}
+            address, devices = self._local_store(), dict.fromkeys(range(size), "cpu")
+            if device.type == "cuda":
+                first, present = device.index or 0, torch.cuda.device_count()
+                devices = {rank: f"cuda:{(first + rank) % present}" for rank in devices}
             variables = {f"{library}_SOCKET_IFNAME": _LOOPBACK for library in ("GLOO", "NCCL")}
-        worker = Worker(torchrun.LAUNCHER, gpu=emulated_gpu(), cwd=self._cwd, variables=variables)
-        self._held.callback(worker.stop)
-        self._store = world.address.connect()
-        try:
-            worker.call("start", world, gpus)
-        except WorkerLost as lost:
-            raise self._lost(f"the process that starts the ranks {lost}") from None
-        self._gather(size, max(HANG_LIMIT, self._hang_limit))
+        launcher = Worker(torchrun.LAUNCHER, cwd=self._cwd, variables=variables)
+        self._held.callback(launcher.stop)
+        launcher.call("start", address, size, devices)
+        self.join(address.connect(), size)
 
     def _local_store(self) -> StoreAddress:
-        """Left to itself, a store would listen on every interface."""
+        """Start a store on loopback. Left to itself, it would listen on every interface."""
         listener = socket.create_server(("127.0.0.1", 0))
         host, port = listener.getsockname()
-        servers = [
-            dist.TCPStore(
-                host,
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-            )
-        ]
+        options: Any = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+        servers = [dist.TCPStore(host, port, is_master=True, **options)]
         self._held.callback(servers.clear)
         return StoreAddress(host, port, "samebits")
 
-    def _ask(self, op: TPMatmul, ranks: int, method: str, *arguments: Any) -> list[Any]:
-        """What `method` returns on each of the first `ranks`."""
-        assert self._store is not None
+    def _ask(self, op: TPMatmul, ranks: int, method: str, *arguments: Any) -> dict[int, Any]:
+        """Return what `method` returns on each of the first `ranks`, or raise the first error."""
         # The same at every size, so that `ranks` does not change the thread count too.
         flags = current_flags() | {"threads": max(1, torch.get_num_threads() // _timed_ranks(op))}
-        for rank in range(ranks):
-            post(self._store, f"to/{rank}", (method, flags, arguments))
-        if self._serve_own:
-            self._serve_own()
-        replies = self._gather(ranks, self._hang_limit)
-        if all(reply.kind == "declined" for reply in replies.values()):
-            raise Unsupported(replies[0].value)
-        if fault := _first_fault(replies):
+        for requests in self._requests[:ranks]:
+            requests.put((flags, method, *arguments))
+        if self._serve_here:
+            self._serve_here()
+        limit = max(HANG_LIMIT, self._hang_limit) if method == "load" else self._hang_limit
+        values = {}
+        try:
+            replies = self._gather(ranks, limit)
+            for rank, reply in replies.items():  # as they came, so a cause is before its effects
+                values[rank], caveats = unpacked(reply, f"a call on rank {rank}")
+                adopt_caveats(caveats)
+        except WorkerLost as lost:
+            self.stop()
+            raise RankLost(f"during {lost.cause.stage}, {lost}") from lost
+        except (KernelError, NotImplementedError) as error:
+            if len(replies) == ranks and all(map(_declined, replies.values())):
+                raise
             self._loaded = None  # the ranks are out of step, and need new groups
-            raise KernelError(fault[0]) from fault[1]
-        for reply in replies.values():
-            caveats.noted.update(reply.noted)
-            caveats.launched.update(reply.launched)
-        return [replies[rank].value for rank in range(ranks)]
+            if isinstance(error, KernelError):
+                raise
+            raise KernelError(
+                f"on rank {rank}, the kernel declined a call that other ranks took: {error}"
+            ) from None
+        return values
 
-    def _gather(self, ranks: int, limit: float) -> dict[int, Reply]:
-        store, replies = self._store, dict[int, Reply]()
-        assert store is not None
-        # Silence is counted in pauses, so that time spent suspended is not held against the kernel.
-        waited, silent, beats = 0.0, 0.0, -1
-        while True:
-            for rank in range(ranks):
-                if rank not in replies and store.check([f"from/{rank}"]):
-                    replies[rank], silent = take(store, f"from/{rank}"), 0.0
-            if not (waiting := [str(rank) for rank in range(ranks) if rank not in replies]):
-                return replies
-            if store.check([LOST]):
-                raise self._lost(take(store, LOST))
-            raised = any(reply.kind == "raised" for reply in replies.values())
-            if silent > (min(limit, _AFTER_AN_ERROR) if raised else limit):
-                which = f"rank{'s' * (len(waiting) > 1)} {listing(waiting)} of {ranks}"
-                if fault := _first_fault(replies):
-                    raise self._lost(f"{fault[0]}, and left {which} waiting") from fault[1]
-                raise self._lost(f"{which} {hang_cause(limit)}")
-            pause = min(_LONGEST_PAUSE, max(waited / 4, 5e-4))
-            time.sleep(pause)
-            beat()
-            before, beats = beats, store.add(BEATS, 0)
-            waited, silent = waited + pause, silent + pause if beats == before else 0.0
-
-    def _lost(self, cause: str) -> RankLost:
-        self.stop()
-        return RankLost(cause)
+    def _gather(self, ranks: int, limit: float) -> dict[int, Message]:
+        """Wait for each rank's reply. Ranks that an error has left waiting are stopped."""
+        replies: dict[int, Message] = {}
+        while waiting := [str(rank) for rank in range(ranks) if rank not in replies]:
+            errors = [reply for reply in replies.values() if reply[0] != "returned"]
+            patience = limit if all(map(_declined, errors)) else min(limit, _AFTER_AN_ERROR)
+            kind, content = message = next_message(self._replies.get, patience)
+            if kind == "hung" and errors:
+                self.stop()
+                break
+            if kind == "hung":
+                unpacked(
+                    message,
+                    f"a call on rank{'s' * (len(waiting) > 1)} {listing(waiting)} of {ranks}",
+                )
+            rank, replies[rank] = content
+            if replies[rank][0] == "ended":  # which is the cause of any errors that came before
+                return {rank: replies[rank]}
+        return replies
 
 
-def _first_fault(replies: dict[int, Reply]) -> tuple[str, Exception | None] | None:
-    for rank, reply in sorted(replies.items(), key=lambda item: item[1].place):
-        if reply.kind != "returned":
-            what = "the kernel declined a call that other ranks took: " * (reply.kind == "declined")
-            cause = (
-                RankTraceback(f"on rank {rank}:\n{reply.traceback}") if reply.traceback else None
-            )
-            return f"on rank {rank}, {what}{reply.value}", cause
-    return None
+def on_device(bits: np.ndarray, op: Op) -> torch.Tensor:
+    """Return the outputs that another process sent as integers."""
+    return torch.from_numpy(bits).view(op.dtype).to(op.device)
+
+
+def _declined(reply: Message) -> bool:
+    return reply[0] == "raised" and isinstance(reply[1][0], NotImplementedError)
 
 
 def _timed_ranks(op: TPMatmul) -> int:
-    """The most that have a GPU or a thread each, but two if possible, or nothing is exchanged."""
+    """Return the most ranks that have a GPU or a thread each, but at least two if possible."""
     room = max(2, torch.get_num_threads()) if op.device.type == "cpu" else inf
     return max(ranks for ranks in op.rank_counts if ranks <= room)
 
 
 def _pickled(kernel: Kernel) -> bytes:
-    """For a function that no other process can import, such as one in the user's script."""
+    """Copy a function that no other process can import, such as one in the user's script."""
     import cloudpickle
 
     try:

@@ -5,17 +5,15 @@ torchrun ends a whole job when one of its processes dies, so those never run a k
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import count
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 
-from samebits._bench.harness.ranks.mail import StoreAddress, post, take
+from samebits._bench.harness.ranks.store import StoreAddress, StoreQueue
 from samebits._bench.harness.supervisor import Worker
 from samebits._core.ranks import AGENTS
 
-LAUNCHER = f"{__package__}.launch:RankLauncher"
+LAUNCHER = f"{__package__}.rank:Launcher"
 _DONE = "done"
 
 
@@ -26,16 +24,15 @@ def address() -> StoreAddress:
 
 
 def tell_agents(message: object) -> None:
-    """A world to start a rank of, with the GPU to emulate. Any message ends the rank before."""
+    """Have the other processes stop their ranks, and start new ones if the message says how."""
     store = address().connect()
-    turn = store.add("turns", 1)
     for agent in range(1, int(os.environ["WORLD_SIZE"])):
-        post(store, f"agent/{agent}/{turn}", message)
+        StoreQueue(store, f"agent/{agent}").put(message)
 
 
 @contextmanager
 def leading() -> Iterator[bool]:
-    """Whether this process is the one to measure. The others get here once it has finished."""
+    """Yield whether this process is the one to measure. The others wait until it has finished."""
     store, number, _ = next(dist.rendezvous("env://"))
     # A job may run several commands, and torchrun may restart it. Its store outlasts both.
     job = f"samebits/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
@@ -51,16 +48,12 @@ def leading() -> Iterator[bool]:
 
 
 def _be_an_agent(number: int) -> None:
-    store = address().connect()
-    messages: Iterator[Any] = (take(store, f"agent/{number}/{turn}") for turn in count(1))
-    message = next(messages)
-    while message != _DONE:
-        world, gpu = message or (None, None)
-        worker = Worker(LAUNCHER, gpu=gpu) if world and number < world.size else None
-        try:
-            if worker:
-                worker.send("start", world, {number: int(os.environ["LOCAL_RANK"])})
-            message = next(messages)
-        finally:
-            if worker:
-                worker.stop()
+    with ExitStack() as running:
+        for message in iter(StoreQueue(address().connect(), f"agent/{number}").get, _DONE):
+            running.close()
+            store, size, device_type, gpu = message or (None, 0, None, None)
+            if number < size:
+                launcher = Worker(LAUNCHER, gpu=gpu)
+                running.callback(launcher.stop)
+                device = f"cuda:{os.environ['LOCAL_RANK']}" if device_type == "cuda" else "cpu"
+                launcher.call("start", store, size, {number: device})

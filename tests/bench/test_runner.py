@@ -18,6 +18,7 @@ from in_process import InProcess
 from samebits._bench.harness import global_state
 from samebits._core.flags import with_flags
 from samebits._core.records.files import latest_run, read_records
+from samebits._core.records.record import was_cut
 
 SUITE = """
 op = "matmul"
@@ -58,14 +59,14 @@ def run(tmp_path, monkeypatch):
 
 @pytest.fixture
 def workers(monkeypatch):
-    """Every worker that the run starts, each kept in this process."""
+    """Each run's worker, kept in this process."""
     started = []
 
     def start(*arguments, **options):
         started.append(InProcess(*arguments, **options))
         return started[-1]
 
-    monkeypatch.setattr("samebits._bench.harness.isolation.Worker", start)
+    monkeypatch.setattr("samebits._bench.harness.runner.Worker", start)
     monkeypatch.setenv("UNRULY", "")
     return started
 
@@ -112,7 +113,8 @@ def test_no_misdeed_reaches_another_case(run):
 @pytest.mark.slow
 def test_the_fresh_process_has_the_hang_limit_too(run):
     run("--kernel bad:hangs_in_a_fresh_process --check process --hang-limit 5 --out out")
-    assert "a fresh process hung" in records()[0].reason
+    (cause,) = records()[0].causes
+    assert (cause.kind, cause.limit, cause.stage) == ("hung", 5, "a call in a fresh process")
 
 
 @pytest.mark.slow
@@ -120,19 +122,22 @@ def test_a_stuck_case_does_not_eat_the_time_limit(run):
     status, out, _ = run("--kernel bad:hang,portable --case-limit 6 --time-limit 500 --out out")
     cut, after = records()
     assert (status, cut.status, after.status) == (3, "skipped", "ok")
-    assert cut.reason.startswith("cut ") and "--case-limit inf" in out
+    assert was_cut(cut) and "--case-limit inf" in out
 
 
 def test_only_built_in_kernels_share_a_worker(run, workers):
     run("--kernel torch,portable,bad:good,bad:good2 --shape k=8,n=4")
-    shared = [worker.measured for worker in workers if worker.measured]
-    assert shared == [["torch", "portable"], ["bad:good"], ["bad:good2"]]
+    assert list(filter(None, workers[0].lives)) == [
+        ["torch", "portable"],
+        ["bad:good"],
+        ["bad:good2"],
+    ]
 
 
 @pytest.mark.parametrize(("kernel", "kept"), [("good", 1), ("variable", 0), ("raising", 0)])
 def test_a_users_worker_is_kept_only_while_clean(run, workers, kernel, kept):
     run(f"--kernel bad:{kernel} --dtype fp32,bf16")
-    assert [len(worker.measured) for worker in workers] == ([2] if kept else [1, 1])
+    assert list(map(len, workers[0].lives)) == ([2] if kept else [1, 1])
 
 
 @contextmanager
@@ -181,7 +186,7 @@ def test_a_change_of_global_state_is_seen(change):
 
 
 def test_a_slow_case_cuts_its_trials_to_fit_its_limit(run, workers, monkeypatch):
-    monkeypatch.setattr("samebits._bench.harness.isolation._OVERRUN", 1e9)
+    monkeypatch.setattr("samebits._bench.harness.runner._OVERRUN", 1e9)
     assert run("--kernel torch --case-limit 1e-3 --out out").status == 3
     [record] = records()
     assert (record.status, record.reason) == ("ok", "cut at its limit of 0.001 s")
@@ -220,13 +225,51 @@ def test_resuming_measures_again_what_changed(run, workers, file, old, new, more
     assert len({record.run for record in records()}) == 1
 
 
-def test_a_hang_is_tried_again_only_under_another_limit(run, workers):
+@pytest.mark.parametrize(
+    ("cause", "status"),
+    [
+        ({"kind": "hung", "limit": 5}, 1),
+        ({"kind": "hung", "limit": 2}, 0),
+        ({"kind": "crashed", "detail": "was killed by SIGSEGV"}, 1),
+        ({"kind": "killed", "detail": "SIGKILL"}, 0),
+        ({"kind": "safety_limit", "limit": 600}, 0),
+    ],
+)
+def test_resuming_keeps_only_a_failure_that_would_recur(run, workers, cause, status):
     run("--kernel torch --out out --run-id one")
-    reason = "the worker hung: no progress within --hang-limit 5 s [during batch]"
-    hung = json.loads(Path("out").read_text()) | {"status": "error", "reason": reason}
-    Path("out").write_text(json.dumps(hung) + "\n")
-    command = "--kernel torch --out out --run-id one --resume --hang-limit"
-    assert [run(f"{command} {limit}").status for limit in (5, 50)] == [1, 0]
+    lost = json.loads(Path("out").read_text()) | {"status": "error", "causes": [cause]}
+    Path("out").write_text(json.dumps(lost) + "\n")
+    ran = run("--kernel torch --out out --run-id one --resume --hang-limit 5")
+    assert (ran.status, f"Reused {status} of 1 case" in ran.words) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "reused"), [("ANY_SWITCH", 0), ("SSH_CONNECTION", 1), ("SLURM_JOB_ID", 1)]
+)
+def test_resuming_sees_a_changed_environment(run, workers, monkeypatch, variable, reused):
+    command = "--kernel bad:good --out out --run-id one --resume"
+    run(command)
+    monkeypatch.setenv(variable, "changed")
+    words = run(command).words
+    assert f"Reused {reused} of 1 case" in words and len(records()) == 2 - reused
+    assert ("environment had changed" in words) == (not reused)
+
+
+def test_resuming_measures_a_case_that_can_now_run(run, workers):
+    command = "--kernel torch,portable --out out --run-id one --resume"
+    refusing = mock.patch(
+        "samebits._bench.adapters.kernel.Kernel.unavailable",
+        lambda kernel, *_: "no compiler" if kernel.name == "portable" else None,
+    )
+    with refusing:
+        run(command)
+    assert "Reused 1 of 2" in run(command).words
+    assert [record.status for record in records()] == ["ok", "skipped", "ok"]
+
+
+def test_a_refused_device_prints_only_its_message(run):
+    status, out, err = run("--device cuda:99")
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
 
 
 @pytest.mark.parametrize("out", ["--out out", ""])
