@@ -55,7 +55,10 @@ jobs:
       - name: Compare
         if: ${{ !cancelled() }}
         shell: bash
-        run: samebits compare base.jsonl change.jsonl --markdown | tee -a "$GITHUB_STEP_SUMMARY"
+        # On one runner, 3 means that the change raises samebits' method, and starts a new baseline.
+        run: |
+          samebits compare base.jsonl change.jsonl --markdown | tee -a "$GITHUB_STEP_SUMMARY" ||
+            [ $? -eq 3 ]
       - if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7
         with:

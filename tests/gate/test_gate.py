@@ -9,9 +9,12 @@ from command_line import samebits
 from made_records import (
     A100,
     BROKEN,
+    COMMAND,
     DIFFERS,
     H100,
     HOSTILE,
+    NIGHTLY,
+    OPS,
     ROOT,
     SAME,
     SKIPPED,
@@ -21,6 +24,7 @@ from made_records import (
     function_record,
     model_record,
     night,
+    only,
     record,
     run,
     server_record,
@@ -29,7 +33,9 @@ from made_records import (
     unmeasured,
     write,
 )
+from samebits._core.records.files import latest_run
 from samebits._core.records.record import Method
+from samebits._gate.runs import read_runs
 
 
 @pytest.fixture
@@ -37,8 +43,8 @@ def gate(tmp_path):
     """Compares two runs by the command line. Gives the status, and the output on one line."""
 
     def compare(old, new, *options):
-        if {one.run for one in [*old, *new]} == {"night-1"}:
-            new = [replace(one, run="the-change") for one in new]
+        if {made.run for made in [*old, *new]} == {"night-1"}:
+            new = [replace(made, run="the-change") for made in new]
         files = write(tmp_path / "old.jsonl", *old), write(tmp_path / "new.jsonl", *new)
         status, out, _ = samebits("compare", *files, *options)
         return status, out if "--markdown" in options else " ".join(out.split())
@@ -74,8 +80,7 @@ def batch(**fields):
         (batch(), batch(nonfinite=100), "most outputs are no longer finite"),
         (batch(verdict="differs"), batch(sizes=(1,)), "batch says less"),
         (record(), record(checks={"batch": replace(SAME, sizes=(2,))}), "from 2 to 1"),
-        (batch(), batch(trials=0, reason="the kernel declined 9 of 10 trials: no"), "9 of 10"),
-        (record(env=A100), record(env=H100, **BROKEN), "batch went from same to differs"),
+        (record(env=A100), record(env=H100, **BROKEN), "breaks its claim to batch"),
         (model_record(), model_record(seconds=0.2), "2.00× slower"),
         (server_record(), server_record(checks={"batch": DIFFERS}), "batch went from same"),
         (server_record(), server_record(evidence="text"), "now hold only text"),
@@ -95,7 +100,7 @@ def batch(**fields):
     ],
 )
 def test_a_regression_fails_and_is_named(gate, old, new, finding):
-    status, out = gate(*([record("other"), *filter(None, [one])] for one in (old, new)))
+    status, out = gate(*([record("other"), *filter(None, [side])] for side in (old, new)))
     assert status == 1
     assert out.startswith("Failed: 1 of 2 cases regressed.")
     assert finding in out.partition("Regressions:")[2]
@@ -123,14 +128,12 @@ def test_a_regression_fails_and_is_named(gate, old, new, finding):
         (model_record(), model_record(seconds=0.5, input_digest="other"), "other inputs"),
         (batch(), batch(declined=20, sizes=(1, 2, 3, 512)), "No regression"),
         (batch(declined=144), batch(declined=144), "No regression"),
-        (record(), batch(sizes=(2,)), "No regression"),
         (server_record(), server_record(max_logit_drift=1.0, timings=timings(9)), "not gated"),
         (model_record("fault"), model_record(), "no longer has a fault in ngram"),
-        (record(), record(checks={"threads": SKIPPED}, env={"device_type": "cuda"}), "hardware"),
     ],
 )
 def test_what_is_no_worse_passes(gate, old, new, finding):
-    status, out = gate(*([record("other"), *filter(None, [one])] for one in (old, new)))
+    status, out = gate(*([record("other"), *filter(None, [side])] for side in (old, new)))
     assert (status, out[:7]) == (0, "Passed:")
     assert finding in out
 
@@ -174,37 +177,40 @@ def test_digests_of_other_inputs_are_not_compared(gate):
     assert status == 0 and "other inputs" in out
 
 
-def remeasured(result=SAME, **fields):
-    """As a release with more trials, and more keys in its sweep, measures the case."""
-    newer = {"method": Method(bits=2), "sweep": {"batch": [2, 4], "wide": None}}
-    return record(day=2, checks={"batch": replace(result, trials=9)}, **newer | fields)
+def test_the_package_that_changed_with_the_bits_is_named(gate):
+    new = record(kernel_version="vllm 0.33.0", output_digest="33", **VARIES)
+    status, out = gate([record(kernel_version="vllm 0.32.0")], [new])
+    assert status == 1 and "environment: vllm 0.32.0 → 0.33.0" in out
+    assert "from 3 to 4 (vllm 0.32.0 → 0.33.0)" in out and "22 → 33 (vllm 0.32.0 → 0.33.0)" in out
 
 
-SHARP = replace(DIFFERS, witness=replace(WITNESS, other={"batch": 4, "sharp": True}))
+METHOD_2 = {"day": 2, "method": Method(bits=2)}
 
 
 @pytest.mark.parametrize(
-    ("new", "status"),
+    ("old", "new", "status"),
     [
-        (remeasured(replace(SAME, digest="cc", sizes=(4,))), 0),
-        (remeasured(max_logit_drift=0.5), 0),
-        (remeasured(replace(DIFFERS, wide=3)), 0),
-        (remeasured(SHARP), 0),
-        (remeasured(DIFFERS, sweep={"batch": [2, 4, 6]}), 0),
-        (remeasured(DIFFERS, input_digest="99", output_digest="33"), 0),
-        (remeasured(DIFFERS), 1),  # in a trial that the old method ran too
-        (remeasured(SHARP, output_digest="33"), 1),
-        (remeasured(SHARP, claims=("batch",)), 1),
-        (remeasured(SKIPPED), 1),
-        (remeasured(**WRONG), 1),
-        (remeasured(timings=timings(3e-3, 0.17)), 1),
+        (record(), record(**METHOD_2), 3),
+        (record(), record(**METHOD_2, **VARIES, output_digest="33", max_logit_drift=1.0), 3),
+        (record(), record(**METHOD_2, checks={"batch": SKIPPED}), 3),
+        (record(), record(**METHOD_2, **BROKEN), 1),
+        (record(**BROKEN), record(**METHOD_2, **BROKEN), 1),
+        (record(), record(**METHOD_2, **WRONG), 1),
+        (record(), unmeasured("error", **METHOD_2), 1),
+        (record(), record(**METHOD_2, timings=timings(3e-3, 0.17)), 1),
     ],
 )
-def test_a_change_of_method_is_named_and_excuses_only_what_it_could_explain(gate, new, status):
-    found, out = gate([record(sweep={"batch": [2, 4]})], [new], "--fail-on-digest")
-    assert found == status
-    assert "changed its inputs or method in 1 case" in out and "method 1 → 2" in out
-    assert "lost its accuracy" not in out
+def test_a_new_method_starts_a_new_baseline_but_excuses_no_failure(gate, old, new, status):
+    got, out = gate([old], [new], "--fail-on-digest")
+    assert got == status and "a new baseline starts in 1 case" in out and "method 1 → 2" in out
+    assert "lost its accuracy" not in out and "same to differs" not in out
+
+
+def test_the_night_after_a_new_method_is_held_to_that_method_alone(gate):
+    history = [record(), record(**METHOD_2, checks={"layout": SKIPPED})]
+    tonight = METHOD_2 | {"day": 3}
+    assert gate(history, [record(**tonight, checks={"layout": DIFFERS})])[0] == 0
+    assert gate(history, [record(**tonight, **VARIES)])[0] == 1
 
 
 def test_times_are_compared_only_by_one_timer(gate):
@@ -225,13 +231,13 @@ def test_a_pass_says_how_far_it_reaches_and_what_it_left_out(gate, options):
     assert status == 0
     assert (
         "mine: agreement reaches M ≤ 512 to 8,193; 1 of 3 cases skipped (out of luck); "
-        "only 15 of 16 checks tried; 144 of 146 trials declined"
+        "batch not tried, or barely; 144 of 146 trials declined"
     ) in out
 
 
 def test_a_regression_comes_with_its_replay_command(gate):
     _, out = gate([record()], [record(checks={"batch": DIFFERS})])
-    assert WITNESS.command in out
+    assert COMMAND in out and WITNESS.command not in out
 
 
 def test_only_the_latest_run_and_its_last_duplicate_count(gate):
@@ -242,29 +248,83 @@ def test_only_the_latest_run_and_its_last_duplicate_count(gate):
     assert gate(old, [record(day=4, **bad), record(day=3)])[0] == 1
 
 
+def test_every_command_agrees_on_the_latest_run(tmp_path):
+    tied = [record(run="a", day=2), record(run="b", day=2), record(run="c"), record("x", run="a")]
+    for records in (tied, tied[::-1], [*tied, record("y", run="a", day=2)]):
+        *_, latest = read_runs([write(tmp_path / "r.jsonl", *records)], print)
+        assert latest[0].run == latest_run(records)[0].run
+
+
 def test_the_baseline_is_the_same_machines_even_if_another_ran_later(gate):
     old = [record(day=1), record(day=2, machine="other", checks={"batch": DIFFERS})]
     assert gate(old, [record(day=3, checks={"batch": DIFFERS})])[0] == 1
 
 
-def test_a_machine_that_drops_out_of_a_run_is_missed(gate):
-    status, out = gate([record(), record(machine="other")], [record(day=2)])
-    assert status == 1 and "on other vanished" in out
+@pytest.mark.parametrize("hardware", [{}, H100])
+def test_a_machine_that_stays_away_is_named_and_its_cases_have_not_vanished(gate, hardware):
+    old = night(1) + night(1, machine="other", env=hardware)
+    status, out = gate(old, night(2))
+    assert status == 0 and "other took no part" in out and "vanished" not in out
+    status, out = gate(old, night(2) + night(2, ops=OPS[1:], machine="other", env=hardware))
+    assert status == 1 and "4 of 32 cases regressed" in out and "on other vanished" in out
 
 
-def test_a_shard_may_move_to_another_machine(gate):
-    old = [record("a"), record("b", machine="other")]
-    assert gate(old, [record("a", day=2, machine="other"), record("b", day=2)])[0] == 0
+PAIR = [("a", {}), ("b", {})]
+
+
+def test_a_shard_may_move_to_another_machine_and_takes_its_baseline_along(gate):
+    def moved(day, **fields):
+        return sharded(night(day, **fields), *PAIR[:: 1 if day % 2 else -1])
+
+    assert gate(moved(1), moved(2))[0] == 0
+    assert gate(moved(1), moved(2, **VARIES))[0] == 1
+    assert gate(moved(1) + moved(2, **VARIES), moved(3, **VARIES))[0] == 0
+
+
+def test_a_lost_shard_is_no_pass_and_no_regression_and_hides_no_vanished_case(gate):
+    whole, edited = sharded(night(1), *PAIR), night(2, ops=OPS[1:])
+    status, out = gate(whole, half := sharded(edited, *PAIR)[::2])
+    assert status == 3 and "no record came from shard 2/2" in out and "vanished" not in out
+    assert gate(whole, half, "--partial")[0] == 0
+    status, out = gate(whole + half, sharded(night(3, ops=OPS[1:]), *PAIR))
+    assert status == 1 and "4 of 16 cases regressed. torch vanished in matmul" in out
+
+
+def test_a_shard_with_no_case_is_not_lost(gate):
+    def lone(day):
+        return sharded(night(day, kernels=["torch"], ops=["matmul"]), *PAIR, ("c", {}))
+
+    assert gate(lone(1), lone(2))[0] == 0
+
+
+def test_a_run_that_stopped_early_says_so(gate):
+    status, out = gate(night(1), night(2)[:10])
+    assert status == 1 and "holds only 10 of the 16 cases that it selected" in out
+
+
+def test_two_suites_under_one_run_id_each_answer_for_their_own_cases(gate):
+    small = {"checks": {"batch": replace(SAME, sizes=(2,))}, "sweep": {"batch": [2]}}
+
+    def both(day, ops=("matmul", "verify")):
+        quick = night(day, ops=ops, hour=3, selected=replace(NIGHTLY, suite="quick"), **small)
+        return night(day, {"matmul/torch": VARIES}) + quick
+
+    first = night(1, {"matmul/torch": VARIES})
+    assert gate(first, both(2))[0] == gate(first + both(2), both(3))[0] == 0
+    assert gate(both(1), both(2)[:16])[0] == 0
+    status, out = gate(both(1), both(2, ops=["matmul"]))
+    assert status == 1 and "torch vanished in verify" in out
 
 
 @pytest.mark.parametrize(
     "change", [{"device_name": "Other"}, {"threads": 1}, {"cpu_capability": "AVX512"}]
 )
-def test_other_hardware_is_not_blamed_on_the_code(gate, change):
+def test_other_hardware_is_not_blamed_on_the_code_and_is_no_pass(gate, change):
     other = {"timings": timings(1.0, 0.01), "env": change, "output_digest": "33", **VARIES}
     status, out = gate([record()], [record(max_logit_drift=1.0, **other)], "--fail-on-digest")
-    assert status == 0 and "1 case ran only on other hardware before" in out
+    assert status == 3 and "1 case ran only on other hardware before" in out
     assert "same to differs" in out and "Speed was not compared in 1 case" in out
+    assert gate([record()], [record(day=2), record(day=2, machine="new", **other)])[0] == 3
 
 
 def test_a_gpu_on_another_host_is_gated_on_bits_but_not_on_speed(gate):
@@ -286,7 +346,7 @@ def test_unlike_gpus_that_swap_shards_are_each_held_to_their_own_past(gate):
         ]
 
     status, out = gate(swapped(1), swapped(2))
-    assert status == 0 and "16 cases ran only on other hardware" in out
+    assert status == 3 and "16 cases ran only on other hardware" in out
     history = [*swapped(1), *swapped(2), *swapped(3)]
     assert gate(history, swapped(4))[1].startswith(
         "Passed: No regression in 16 cases. old: night-2"
@@ -322,17 +382,42 @@ def test_a_night_without_a_verdict_hides_no_change(gate, between):
 
 
 def test_a_rerun_in_the_history_does_not_excuse_a_vanished_case(gate):
-    history = night(1) + night(1, ops=["matmul"], run="again", hour=9)
+    history = night(1) + night(1, ops=["matmul"], run="again", hour=9, **only(op=["matmul"]))
     status, out = gate(history, night(2)[:-1])
     assert status == 1 and "1 of 16 cases regressed. portable vanished in attention." in out
 
 
-def test_a_run_is_whole_unless_it_is_said_to_be_partial(gate):
-    again = night(2, ops=["matmul"], checks={"layout": None})
-    status, out = gate(night(1), again)
-    assert status == 1 and "add --partial" in out
-    assert gate(night(1), again, "--partial")[0] == 0
-    assert gate(night(1), night(2, ops=["matmul"], **VARIES), "--partial")[0] == 1
+@pytest.mark.parametrize(
+    "rerun",
+    [
+        {"ops": ["matmul"], **only(op=["matmul"])},
+        {"kernels": ["torch"], **only(kernel=["torch"])},
+        {"ops": ["matmul"], **only(shape=["k=8,n=8"])},
+        {"checks": {"layout": None}, **only(check=["batch"])},
+        {"ops": ["matmul"], "checks": {"layout": None}, "selected": None},
+    ],
+)
+def test_a_rerun_answers_only_for_what_it_selected(gate, rerun):
+    assert gate(night(1), night(2, **rerun))[0] == 0
+    assert gate(night(1), night(2, {"matmul/torch": VARIES}, **rerun))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ({}, {"ops": ["matmul"]}),
+        ({}, {"checks": {"layout": None}}),
+        ({}, {"ops": ["matmul"], "kernels": ["torch"], **only(op=["matmul"])}),
+        ({}, {"ops": ["matmul"], "selected": replace(NIGHTLY, suite="renamed.toml")}),
+        ({"selected": None}, {"ops": ["matmul"]}),
+        (only(kernel=["torch", "portable"]), {"kernels": ["torch"], **only(kernel=["torch"])}),
+        (only(check=["batch", "layout"]), {"checks": {"layout": None}, **only(check=["batch"])}),
+    ],
+)
+def test_an_edited_selection_loses_its_cases_unless_the_run_is_partial(gate, old, new):
+    assert gate(night(1, **old), night(2, **new))[0] == 1
+    assert gate(night(1, **old), night(2, **new), "--partial")[0] == 0
+    assert gate(night(1, **old), night(2, {"matmul/torch": VARIES}, **new), "--partial")[0] == 1
 
 
 def test_emulated_and_real_records_are_never_compared(gate):
@@ -343,7 +428,7 @@ def test_emulated_and_real_records_are_never_compared(gate):
 
 def test_markdown_keeps_users_text_as_text(gate):
     name = f"{HOSTILE}\n# heading"
-    witness = replace(WITNESS, text=name, command=name)
+    witness = replace(WITNESS, text=name)
     old = [record(name, machine=name), record("b", machine=name)]
     common = {"machine": name, "run": name, "env": {"torch": name}}
     new = [
@@ -354,14 +439,14 @@ def test_markdown_keeps_users_text_as_text(gate):
     assert status == 1 and out.startswith("## Failed: 2 of 2 cases regressed.")
     inline = [part for token in MarkdownIt().parse(out) for part in token.children or ()]
     assert {part.type for part in inline} == {"text", "code_inline", "strong_open", "strong_close"}
-    assert sum(HOSTILE in part.content for part in inline if part.type == "code_inline") == 8
+    assert sum(HOSTILE in part.content for part in inline if part.type == "code_inline") == 7
     prose = "".join(part.content for part in inline if part.type == "text")
     assert not any(text in prose for text in ("heading", "www", "@"))
 
 
 def test_markdown_fits_a_github_summary(gate):
     old = [record(f"{number}{'x' * 900}") for number in range(1200)]
-    new = [replace(one, max_logit_drift=1.0 + number) for number, one in enumerate(old)]
+    new = [replace(made, max_logit_drift=1.0 + number) for number, made in enumerate(old)]
     status, out = gate(old, new, "--markdown")
     assert status == 1 and len(out.encode()) < 2**20 and " more\n" in out
 

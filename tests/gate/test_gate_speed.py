@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from made_records import record, timings
 from samebits._gate import review
+from samebits._report.gate.changes import sentence
+from samebits._report.gate.summary import remarks
 
 OPS = ("matmul", "softmax", "log_softmax", "rmsnorm", "attention", "verify")
 
@@ -14,22 +16,22 @@ def made_run(noise=0.0, seed=0, slower=None, env=None, **fields):
     draw, slower, records = random.Random(seed).lognormvariate, slower or {}, []
     for op in OPS:
         for kernel in ("torch", "portable"):
-            machine, own = draw(0, noise), slower.get((op, kernel), 1)
-            ratio = slower.get((op, "torch"), 1) / own / 2
+            machine, factor = draw(0, noise), slower.get((op, kernel), 1)
+            ratio = slower.get((op, "torch"), 1) / factor / 2
             measured = [
                 replace(
                     timing,
                     seconds=timing.seconds * draw(0, noise / 3),
                     vs_torch=1.0 if kernel == "torch" else ratio * draw(0, noise / 4),
                 )
-                for timing in timings(1e-3 * machine * own, **fields)
+                for timing in timings(1e-3 * machine * factor, **fields)
             ]
             records.append(record(kernel, op, timings=tuple(measured), env=env))
     return records
 
 
 def compare(old, new):
-    return review.compare([old], [replace(one, run="the-change") for one in new])
+    return review.compare([old], [replace(made, run="the-change") for made in new])
 
 
 def failures(old, new):
@@ -55,7 +57,7 @@ def test_twice_the_time_is_caught_in_noise_and_pinned_on_the_right_kernel(kernel
 def test_a_kernel_that_got_faster_does_not_make_its_rival_slower(kernel):
     comparison = compare(made_run(0.05), made_run(0.05, 1, {("softmax", kernel): 0.4}))
     assert [(c.kind, c.record.kernel) for c in comparison.changes] == [("improvement", kernel)]
-    assert "× faster" in comparison.changes[0].text
+    assert "× faster" in sentence(comparison.changes[0])
 
 
 def test_everything_slowing_together_is_caught_although_no_ratio_moves():
@@ -72,7 +74,7 @@ def test_one_slow_workload_is_enough():
     *rest, prefill = timings()
     slow = replace(prefill, seconds=prefill.seconds * 2, vs_torch=0.25)
     [change] = failures([record()], [record(timings=(*rest, slow))])
-    assert change.text == "prefill M=256 is 2.00× slower (16 ms → 32 ms)"
+    assert sentence(change) == "prefill M=256 is 2.00× slower (16 ms → 32 ms)"
 
 
 def test_a_gpu_is_held_to_a_finer_limit_than_a_cpu():
@@ -83,8 +85,8 @@ def test_a_gpu_is_held_to_a_finer_limit_than_a_cpu():
 
 def test_graph_replay_is_judged_in_place_of_the_hosts_launches():
     def timed(seconds, graph):
-        own = timings(seconds, 1e-3 / seconds, graph_seconds=graph, graph_vs_torch=1e-5 / graph)
-        return [record(timings=own, env={"device_type": "cuda"})]
+        graphs = timings(seconds, 1e-3 / seconds, graph_seconds=graph, graph_vs_torch=1e-5 / graph)
+        return [record(timings=graphs, env={"device_type": "cuda"})]
 
     assert not failing(timed(1e-3, 1e-5), timed(3e-3, 1e-5))
     assert failing(timed(1e-3, 1e-5), timed(1e-3, 2e-5))
@@ -95,9 +97,9 @@ def test_graph_replay_is_judged_in_place_of_the_hosts_launches():
     [
         (2, {}, True),
         (2, {"waited": None}, True),
-        (2, {"waited": 0.5}, False),
-        (10, {"waited": 0.5}, True),
-        (500, {"waited": 1.1}, False),
+        (1.6, {"waited": 0.19}, False),
+        (3, {"waited": 0.19}, True),
+        (500, {"disturbed": True}, False),
         (2, {"spread": 2.0, "samples": 5}, False),
     ],
 )
@@ -106,13 +108,16 @@ def test_waiting_for_a_cpu_and_a_wide_spread_excuse_what_they_can(times, fields,
     assert bool(failing([record()], [new])) == fails
 
 
-def test_a_busy_machine_is_remarked_on():
-    [remark] = compare([record()], [record(timings=timings(waited=0.5))]).remarks
-    assert "once 5.02× slower" in remark and "disturbed 4 of 4 timings" in remark
+def test_a_disturbed_night_is_not_judged_and_hides_no_later_slow_down():
+    busy = [record(day=2, timings=timings(9.0, None, disturbed=True))]
+    assert "disturbed 4 of 4 timings" in " ".join(remarks(compare([record()], busy)))
+    for seconds, kinds in [(1e-3, []), (3e-3, ["regression"])]:
+        tonight = [record(day=3, timings=timings(seconds, 5e-4 / seconds))]
+        assert [c.kind for c in review.compare([[record()], busy], tonight).changes] == kinds
 
 
 def test_waiting_excuses_nothing_in_a_call_too_short_to_have_been_interrupted():
-    new = record(timings=timings(2e-5, 0.25, waited=0.5))
+    new = record(timings=timings(2e-5, 0.25, waited=0.19))
     assert failing([record(timings=timings(1e-5))], [new])
 
 

@@ -19,6 +19,7 @@ from made_records import (
     model_record,
     night,
     record,
+    timings,
     unmeasured,
     write,
 )
@@ -75,16 +76,16 @@ def test_github_gets_the_latest_run_with_smaller_always_better(export):
 
 
 def test_bencher_gets_latency_in_nanoseconds(export):
-    found = export("bencher", VARYING)
+    benchmarks = export("bencher", VARYING)
     latency = {"value": 1e6, "lower_value": 0.99e6, "upper_value": 1.01e6}
-    assert found[f"{CASE} decode M=1"] == {"latency": latency}
-    assert found[CASE]["differing-checks"] == {"value": 1}
-    assert found[CASE]["differing-share"] == {"value": 25 / 800}
+    assert benchmarks[f"{CASE} decode M=1"] == {"latency": latency}
+    assert benchmarks[CASE]["differing-checks"] == {"value": 1}
+    assert benchmarks[CASE]["differing-share"] == {"value": 25 / 800}
 
 
 def test_two_machines_in_one_run_do_not_overwrite_each_other(export):
-    found = export("bencher", record(), record(machine="other"))
-    assert {f"box: {CASE}", f"other: {CASE}"} <= found.keys()
+    benchmarks = export("bencher", record(), record(machine="other"))
+    assert {f"box: {CASE}", f"other: {CASE}"} <= benchmarks.keys()
 
 
 @pytest.mark.parametrize("name", ["csv", "github-action-benchmark", "bencher"])
@@ -172,7 +173,30 @@ def test_a_failed_write_leaves_the_old_files_whole(tmp_path, command, out):
     assert contents() == before
 
 
-def test_export_does_not_replace_its_own_records(tmp_path):
-    path = write(tmp_path / "results.jsonl", record())
-    assert samebits("export", path, "--out", path).status == 2
-    assert path.read_bytes().startswith(b'{"format"')
+FORMATS = ["csv", "github-action-benchmark", "bencher"]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_export_replaces_only_an_export(tmp_path, name):
+    path, out = write(tmp_path / "results.jsonl", record()), tmp_path / "out"
+    for earlier in FORMATS:
+        assert samebits("export", path, "--format", earlier, "--out", out).status == 0
+    assert samebits("export", path, "--format", name, "--out", out).status == 0
+    others = [b"run,time\n1,2\n", b'{\n  "name": "my-package"\n}\n', b'[\n  {"name": "a"}\n]']
+    for content in (path.read_bytes(), *others):
+        out.write_bytes(content)
+        assert samebits("export", path, "--format", name, "--out", out).status == 2
+        assert out.read_bytes() == content
+
+
+def test_a_disturbed_timing_has_no_ratio_and_the_export_says_why(export, tmp_path):
+    calm, *busy = timings()
+    made = record(timings=(calm, *(replace(timing, waited=0.9) for timing in busy)))
+    first, second, *_ = export("csv", made)
+    assert (first["vs_torch"], first["disturbed"], second["vs_torch"]) == ("0.5", "", "")
+    assert "other work disturbed" in second["disturbed"]
+    benchmarks = export("bencher", made)
+    assert list(benchmarks) == [CASE, f"{CASE} decode M=1"]
+    assert benchmarks[CASE]["disturbed-timings"] == {"value": 3}
+    assert len([e for e in export("github-action-benchmark", made) if e["unit"] == "us"]) == 1
+    assert "disturbed 3 timings" in samebits("export", tmp_path / "results.jsonl").err

@@ -2,9 +2,10 @@ import json
 import sys
 
 import pytest
+from msgspec.structs import replace
 from tiny_project import break_invariance, make_project, python
 
-from made_records import DIFFERS, ROOT, record, run, unmeasured, write
+from made_records import DIFFERS, H100, NIGHTLY, ROOT, record, run, unmeasured, write
 from samebits._core.records.files import read_records
 
 
@@ -14,7 +15,10 @@ def publish(folder, night):
 
 
 def shard(folder, night, name, *records):
-    return write(folder / "incoming" / night / f"shard-{name}.jsonl", *records)
+    index, count = map(int, name.split("-of-"))
+    selected = replace(NIGHTLY, shard=(index, count), cases=count * len(records))
+    path = folder / "incoming" / night / f"shard-{name}.jsonl"
+    return write(path, *(replace(made, selected=selected) for made in records))
 
 
 def test_a_bad_night_is_archived_and_published_all_the_same(tmp_path):
@@ -28,7 +32,7 @@ def test_a_bad_night_is_archived_and_published_all_the_same(tmp_path):
     for text in ("shard 4/4", "damaged", "1 case failed", "b crashes"):
         assert text in (tmp_path / "site/summary.md").read_text()
     archived = read_records(tmp_path / "archive/records/night-1.jsonl", pytest.fail)
-    assert [one.kernel for one in archived] == ["a", "b", "c"]
+    assert [made.kernel for made in archived] == ["a", "b", "c"]
     assert (tmp_path / "site/index.html").exists()
 
 
@@ -40,6 +44,14 @@ def test_the_baseline_is_the_night_before_whatever_its_name_even_on_a_second_att
     for _ in range(2):
         done = publish(tmp_path, "night-11")
         assert done.returncode == 1 and "Old: `night-10 " in done.stdout
+
+
+def test_a_machines_first_night_is_published_and_passes(tmp_path):
+    write(tmp_path / "archive/records/night-1.jsonl", record())
+    shard(tmp_path, "night-2", "1-of-1", record(day=2, machine="new", env=H100))
+    done = publish(tmp_path, "night-2")
+    assert done.returncode == 0 and "ran only on other hardware before" in done.stdout
+    assert list(tmp_path.glob("site/machine-new-*.html"))
 
 
 def test_a_night_without_records_fails_and_is_no_baseline(tmp_path):
@@ -72,7 +84,7 @@ def test_two_nights_from_fresh_clones_as_the_workflow_runs_them(tmp_path):
 
     statuses, published, site = night("one")
     assert (statuses, published.returncode) == ([0, 0], 0), published
-    assert "First night: 2 cases" in (site / "summary.md").read_text()
+    assert "Nothing to compare with yet" in (site / "summary.md").read_text()
 
     break_invariance(origin)
     statuses, published, site = night("two")

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from samebits._core.records.model import Decoding, Divergence, Drafting
 from samebits._core.records.record import Accuracy, CheckResult, Env, Record, Timing, Witness
+from samebits._core.records.selection import Selected
 from samebits._core.records.server import Server
 from samebits._core.suites.ops import checks_of
 
@@ -42,8 +43,11 @@ WITNESS = Witness(
     other={"batch": 4},
     column=7,
     values=("0.5", "0.25"),
-    command="samebits replay matmul/mine/bf16/k=8,n=8 batch batch=3 batch=4",
+    case="matmul/mine/bf16/k=8,n=8",
+    command="echo never offered",
 )
+COMMAND = "samebits replay matmul/mine/bf16/k=8,n=8 batch batch=3 batch=4 --device cpu"
+NIGHTLY = Selected(suite="nightly")
 SAME = CheckResult(verdict="same", compared=100, max_abs=0.0, max_ulp=0, sizes=(2, 4), digest="aa")
 DIFFERS = replace(SAME, verdict="differs", differing=25, max_abs=0.25, digest="bb", witness=WITNESS)
 SKIPPED = CheckResult(verdict="skipped", reason="the kernel declined")
@@ -83,6 +87,7 @@ def record(
         dtype=dtype,
         shape={"k": k, "n": 8},
         run=f"night-{day}",
+        selected=NIGHTLY,
         machine="box",
         status="ok",
         checks={name: result for name, result in results.items() if result},
@@ -118,15 +123,28 @@ def night(day, edits=None, kernels=("torch", "portable"), ops=OPS, **fields):
             unmeasured(status, *names, day, **merged) if status else record(*names, day, **merged)
         )
 
-    return [
-        made(kernel, op, dtype) for op in ops for dtype in ("fp32", "bf16") for kernel in kernels
-    ]
+    names = list(itertools.product(ops, ("fp32", "bf16"), kernels))
+    if selected := fields.get("selected", NIGHTLY):
+        fields["selected"] = replace(selected, cases=len(names))
+    return [made(kernel, op, dtype) for op, dtype, kernel in names]
+
+
+def only(**filters):
+    """The fields of a run of the nightly suite with these filters."""
+    return {"selected": replace(NIGHTLY, **{key: tuple(names) for key, names in filters.items()})}
 
 
 def sharded(records, *machines):
     """Dealt in turn to machines, each a name and its hardware."""
-    dealt = zip(records, itertools.cycle(machines))
-    return [replace(r, machine=name, env=replace(r.env, **env)) for r, (name, env) in dealt]
+    return [
+        replace(
+            dealt,
+            machine=name,
+            env=replace(dealt.env, **env),
+            selected=replace(dealt.selected, shard=(index, len(machines))),
+        )
+        for dealt, (index, (name, env)) in zip(records, itertools.cycle(enumerate(machines, 1)))
+    ]
 
 
 def model_record(diagnosis="rounding", day=1, text="The", kernel="torch", seconds=0.1, **fields):
@@ -144,6 +162,7 @@ def model_record(diagnosis="rounding", day=1, text="The", kernel="torch", second
     timing = timings(seconds, vs_torch=None, samples=2, spread=0.9, waited=None, unit="tokens/s")[0]
     paths = tuple(replace(timing, label=label) for label in ("decode", "ngram"))
     plain = {"accurate": None, "error": None, "accuracy": None, "max_logit_drift": 0.5}
+    plain["selected"] = None
     return record(
         kernel, "model", day=day, checks={"ngram": result}, timings=paths, **plain | fields
     )
@@ -160,7 +179,7 @@ def server_record(day=1, evidence="logprobs", checks=None, **fields):
     results = dict.fromkeys(["rerun", "batch", "prefix"], same) | (checks or {})
     env = {"device_type": "server", "device_name": "vllm at host:8000", "torch": "", "threads": 0}
     server = Server(url="http://host:8000/v1/completions", evidence=evidence, requests=40)
-    plain = {"machine": "host:8000", "env": env, "server": server}
+    plain = {"machine": "host:8000", "env": env, "server": server, "selected": None}
     return _unjudged("vllm", "server", "served", day, results, **plain | fields)
 
 
@@ -170,6 +189,38 @@ def function_record(day=1, checks=None, **fields):
     return _unjudged(
         "my.ops:rope", "function", "bf16", day, results, max_logit_drift=None, **fields
     )
+
+
+def engines_night(day, edits=None, **fields):
+    """Fifteen kernels with the names that engines give theirs, in eight ops and two shapes."""
+    rows = ["matmul", "softmax", "log_softmax", "rmsnorm"]
+    every = [*rows, "attention", "linear_attention", "tp_matmul", "verify"]
+    ops = dict.fromkeys(["torch", "torch-compiled", "torch-deterministic"], every[:5] + every[7:])
+    ops |= dict.fromkeys(["portable", "cpu", "triton"], every)
+    ops |= dict.fromkeys(["vllm", "vllm-invariant", "sglang", "sglang-invariant"], every[:5])
+    ops |= {
+        "liger": rows[1:],
+        "fla": ["rmsnorm", "linear_attention"],
+        "flash-attn-3": ["attention"],
+    }
+    ops |= {"torch-flex": ["attention"], "my_engine.layers.norm:fused_add_rms_norm": ["rmsnorm"]}
+    versions = {"vllm": "vllm 0.32.0", "sglang": "sglang 0.5.9", "liger": "liger-kernel 0.7.0"}
+    records = []
+    for place, (kernel, names) in enumerate(ops.items()):
+        for op, dtype, k in itertools.product(names, ("fp32", "fp16", "bf16"), (576, 4096)):
+            varies = kernel.split("-")[0] in ("torch", "flash") or kernel in (
+                "vllm",
+                "sglang",
+                "fla",
+            )
+            varies &= op not in rows[1:3]
+            made = {"kernel_version": versions.get(kernel.split("-")[0]), "env": H100}
+            made["timings"] = timings(1e-3, 1.0 if kernel == "torch" else 0.4 + place / 9 + k / 9e3)
+            made["checks"] = dict.fromkeys(checks_of(op) or ["batch"], SAME)
+            made |= VARIES | {"max_logit_drift": 0.01 * (1 + place)} if varies else {}
+            made |= fields | (edits or {}).get(f"{op}/{kernel}/{dtype}/{k}", {})
+            records.append(record(kernel, op, dtype, day, k=k, **made))
+    return records
 
 
 def emulated_record(*arguments, **fields):

@@ -20,12 +20,12 @@ def command(
     ] = "csv",
     out: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Write here. If that fails, the old file stays whole."),
+        Option(metavar="FILE", help="Write here. Only an earlier export is replaced."),
     ] = None,
 ) -> None:
     """Write records in another tool's format."""
-    from samebits._core.files import write_files
-    from samebits._core.records.files import latest_run, read_records
+    from samebits._core.files import check_replaceable, write_files
+    from samebits._core.records.files import last_of_each_case, latest_run, read_records
     from samebits._core.records.record import failed
     from samebits._core.text import plural
     from samebits._report.export import FORMATS
@@ -33,13 +33,9 @@ def command(
     from samebits._report.terminal import warn
 
     name = known("format", format.lower(), FORMATS)
-    if out and out.exists() and results.exists() and out.samefile(results):
-        raise UsageError(f"{out} holds the records; choose another --out")
-    every = read_records(results, warn)
-    if name == "csv":
-        records = list({(r.run, r.machine, r.case, r.emulated): r for r in every}.values())
-    else:
-        records = latest_run(every)
+    if out:
+        check_replaceable(out, "an export", "|".join(mark for _, mark in FORMATS.values()))
+    records = (last_of_each_case if name == "csv" else latest_run)(read_records(results, warn))
     if not records:
         raise UsageError(f"{results} holds no record")
     kept = [record for record in records if record.status == "ok" and not failed(record)]
@@ -47,7 +43,10 @@ def command(
         failures = sum(map(failed, records))
         skipped = len(records) - len(kept) - failures
         warn(f"left out {plural(failures, 'failed case')} and {plural(skipped, 'skipped case')}")
-    text = FORMATS[name](kept)
+    if busy := sum(timing.disturbed for record in kept for timing in record.timings):
+        outcome = "have no ratio to torch" if name == "csv" else "are left out"
+        warn(f"other work disturbed {plural(busy, 'timing')}, and such timings {outcome}")
+    text = FORMATS[name][0](kept)
     if out:
         write_files([(out, text.encode())])
     else:

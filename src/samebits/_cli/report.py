@@ -23,7 +23,7 @@ def command(
     check_destination(out)
     history = read_history(read_runs(results, warn))
     index = write_site(history, out)
-    runs, machines = plural(len(history.events), "run"), plural(len(history.machines), "machine")
+    runs, machines = plural(history.runs, "run"), plural(len(history.machines), "machine")
     write_output(
         f"Wrote a dashboard of {runs} on {machines}. Open:\n    {index.resolve().as_uri()}\n"
     )

@@ -1,28 +1,26 @@
-"""What changed around the kernels."""
+"""Whether two records can be compared, and what changed around their kernels."""
 
 from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple
 
-from samebits._core.records.record import Env, Record
+from samebits._core.records.record import Record
 
-_FIELDS = {
-    "torch": "torch",
-    "triton": "Triton",
-    "driver": "driver",
-    "cuda": "CUDA",
-    "device_name": "device",
-    "cpu": "CPU",
-    "cpu_capability": "CPU instructions",
-    "threads": "threads",
-    "python": "Python",
-    "samebits": "samebits",
-    "commit": "commit",
-}
+_HARDWARE = ("device_name", "cpu", "cpu_capability", "threads")
+_FIELDS = ("torch", "triton", "driver", "cuda", *_HARDWARE, "python", "samebits", "commit")
+_values = attrgetter(*_FIELDS)
+
+
+class EnvChange(NamedTuple):
+    name: str  # a field of `Env` or one of its flags, "method" or "kernel_version"
+    before: object
+    after: object
 
 
 def hardware(record: Record) -> tuple[object, ...]:
-    """Equal for two records whose bits ought to be. A server's hardware is not known."""
+    """Return a key that is equal for two records whose bits ought to be."""
     env = record.env
-    if env.device_type == "server":
+    if env.device_type == "server":  # its hardware is not known
         return ("server",)
     if record.emulated:
         return ("emulated", record.emulated)
@@ -30,27 +28,25 @@ def hardware(record: Record) -> tuple[object, ...]:
     return env.device_type, env.device_name, *on_cpu
 
 
-def timed_alike(old: Record, new: Record) -> bool:
-    """Whether times can be compared. The host's CPU counts on a GPU too: it does the launching."""
+def bits_comparable(old: Record, new: Record) -> bool:
+    return old.method.bits == new.method.bits and hardware(old) == hardware(new)
+
+
+def times_comparable(old: Record, new: Record) -> bool:
+    """The host's CPU counts on a GPU too, since it does the launching."""
     timer = "cpu_time" if new.env.device_type == "cpu" else "gpu_time"
     same_timer = getattr(old.method, timer) == getattr(new.method, timer)
     return same_timer and hardware(old) == hardware(new) and old.env.cpu == new.env.cpu
 
 
-def other_method(old: Record, new: Record) -> bool:
-    """Whether samebits itself changed its inputs or checks between the two."""
-    return old.method.bits != new.method.bits
-
-
-def env_changes(pairs: Iterable[tuple[Env, Env]]) -> list[str]:
-    """Each distinct change, such as "torch 2.11.0 → 2.13.0"."""
-    changes: dict[str, None] = {}
+def env_changes(pairs: Iterable[tuple[Record, Record]]) -> list[EnvChange]:
+    """Return each distinct change between the old and new records of these pairs."""
+    values: dict[tuple[str, object, object], None] = {}
     for old, new in pairs:
-        values = [(word, getattr(old, key), getattr(new, key)) for key, word in _FIELDS.items()]
-        values += [
-            (flag, old.flags.get(flag), new.flags.get(flag)) for flag in old.flags | new.flags
-        ]
-        for word, before, after in values:
-            if before != after:
-                changes[f"{word} {before or 'none'} → {after or 'none'}"] = None
-    return list(changes)
+        before, after = old.env.flags, new.env.flags
+        values["method", old.method.bits, new.method.bits] = None
+        values["kernel_version", old.kernel_version, new.kernel_version] = None
+        values |= dict.fromkeys(zip(_FIELDS, _values(old.env), _values(new.env), strict=True))
+        if before != after:
+            values |= {(flag, before.get(flag), after.get(flag)): None for flag in before | after}
+    return [EnvChange(name, before, after) for name, before, after in values if before != after]

@@ -1,21 +1,32 @@
-"""Which record each new one is judged against. The gate and the dashboard both ask here."""
+"""Which record each new one is judged against, and which cases a run should have held.
 
-from collections import Counter
+The gate and the dashboard both ask here. All that it knows of a run is `Record.selected`.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
-from typing import NamedTuple
+from datetime import timedelta
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from samebits._core.records.record import Record, shape_of
+from samebits._core.groups import grouped
+from samebits._core.records.files import last_of_each_case, time_of
+from samebits._core.records.record import Record
+from samebits._core.records.selection import FILTERS, Selected
 from samebits._gate.cover import narrowing
-from samebits._gate.environment import hardware
+from samebits._gate.environment import bits_comparable, hardware, times_comparable
 from samebits._gate.rules import Baseline
-from samebits._gate.runs import subject, time_of
+from samebits._gate.runs import Subject, subject
 
-_SAME_DAY = timedelta(hours=12)
-_STILL_OPEN = timedelta(hours=36)  # until then a rerun updates its night's findings
+RETIRED_AFTER = timedelta(days=30)  # without a record, for a case or a machine
+_MOST_SHARDS = 10**6  # that --shard takes
+
+# "history": a run answers only to earlier runs of its own suite and filters.
+# "whole": failing those, it answers to the run that it is compared with, as `compare` has it.
+# "partial": it need hold no case and no check.
+Mode = Literal["history", "whole", "partial"]
 
 
 class Pair(NamedTuple):
@@ -25,9 +36,13 @@ class Pair(NamedTuple):
 
 @dataclass(eq=False)
 class Track:
-    """One case on one kind of hardware, followed from run to run and from machine to machine."""
+    """One case of one suite, on one machine with one kind of hardware, from run to run."""
 
     baseline: Baseline
+    suite: str | None = None
+    scopes: set[Selected | None] = field(default_factory=set)  # that have chosen it
+    posted: int = 0  # the number of the last run that held it
+    news: Pair | None = None  # what the dashboard shows as its latest change
     vanished: bool = False
 
     @property
@@ -35,151 +50,232 @@ class Track:
         return self.baseline.last
 
 
-@dataclass(eq=False)
-class Night:
-    """A whole run, as its reruns have updated it."""
+class Shortfall(NamedTuple):
+    """A run holds fewer cases than it selected."""
 
-    ended: datetime
-    machines: set[str]
-    expected: list[Track]  # of the next such run
+    selected: Selected
+    held: int
+    lost_shards: list[int]
+    machines: set[str]  # that took part
+    unjudged: int  # earlier cases that are absent, but may have been in the lost shards
+
+
+@dataclass
+class Posting:
+    """What the ledger made of one run."""
+
     pairs: dict[Track, Pair] = field(default_factory=dict)
+    shortfalls: list[Shortfall] = field(default_factory=list)
+    away: set[str] = field(default_factory=set)  # machines that used to take part in such runs
 
 
-class Posting(NamedTuple):
-    """One run in the ledger."""
+class Match(NamedTuple):
+    """A record, the track that lends it a baseline, and that baseline as it was before the run."""
 
-    pairs: dict[Track, Pair]
-    rerun_of: int  # how many cases the night has, if the run measured only a part of it
-
-
-Match = tuple[Record, Baseline | None, Track | None]
+    record: Record
+    lender: Track | None
+    baseline: Baseline | None
 
 
 class Ledger:
     """Takes runs, oldest first."""
 
     def __init__(self) -> None:
-        self.tracks: dict[tuple[str, str | None], list[Track]] = {}  # by subject
-        self.nights: list[Night] = []  # that no later one has replaced
-        self.partners: dict[str, set[str]] = {}  # for each machine, those that shared a run with it
+        self.tracks: defaultdict[Subject, list[Track]] = defaultdict(list)
+        self._partners: defaultdict[str, set[str]] = defaultdict(set)  # that shared a run with it
+        self._posted = 0
 
-    def add(self, run: Sequence[Record], whole: bool | None = None) -> Posting:
-        """What each record follows. Unless told whether the run is whole, the ledger infers it."""
-        machines, ended = {record.machine for record in run}, max(map(time_of, run))
+    def add(self, run: Sequence[Record], mode: Mode = "history") -> Posting:
+        posting, machines = Posting(), {record.machine for record in run}
+        suites = {record.selected.suite for record in run if record.selected}
+        held = {(record.machine, subject(record)) for record in run}
+        self._posted += 1
         for machine in machines:
-            self.partners.setdefault(machine, set()).update(machines)
-        near = set().union(*(self.partners[machine] for machine in machines))
-        previous = self._previous_night(run, near, any_will_do=bool(whole))
-        if whole is None:
-            whole = not (previous and _is_rerun(run, previous, ended))
-        pairs = self._follow(run, whole)
-        night = Night(ended, machines, list(pairs))
+            self._partners[machine] |= machines
+        # Baselines are found before any track moves, so that none comes from the run itself.
+        parts = [
+            (scope, [self._match(record, mode) for record in last_of_each_case(records)])
+            for (scope, *_), records in grouped(run, _part).items()
+        ]
+        for scope, matches in parts:
+            records = [match.record for match in matches]
+            posting.away.update(set(self._regulars(scope, records)) - machines)
+            if scope and mode != "partial":
+                expected = self._expected(scope, records)
+                if mode == "whole" and not expected:
+                    expected = self._replaced(scope, matches, suites - {scope.suite})
+                _account(records, expected, held, posting)
+            for match in matches:
+                track, pair = self._follow(match, scope, mode, suites)
+                posting.pairs[track] = pair
+        return posting
 
-        if previous and whole:
-            pairs |= _vanish(previous.expected, list(pairs))
-        if previous and previous.machines & near:
-            if whole:
-                self.nights.remove(previous)
-            elif ended - previous.ended <= _STILL_OPEN:
-                night = previous
-                night.machines |= machines
-        for track, pair in pairs.items():
-            before = night.pairs.get(track, pair).old or pair.old
-            for other in self.nights:
-                other.pairs.pop(track, None)
-            night.pairs[track] = Pair(before, pair.new)
-        self.nights = [other for other in self.nights if other.pairs and other is not night]
-        self.nights.append(night)
-        return Posting(pairs, len(previous.expected) if previous and not whole else 0)
+    def _match(self, record: Record, mode: Mode) -> Match:
+        """Prefer the machine's own record, unless the case moves about with its shard."""
+        pool = self._partners[record.machine] if _sharded(record) else {record.machine}
 
-    def _previous_night(
-        self, run: Sequence[Record], near: set[str], any_will_do: bool
-    ) -> Night | None:
-        """The one most like `run`: of the same cases, on the same machines or else on like ones."""
-        subjects, kinds = set(map(subject, run)), set(map(hardware, run))
-        emulations = {record.emulated for record in run}
-        ranked = []
-        for night in self.nights:
-            records = [track.record for track in night.expected]
-            shared = len(subjects.intersection(map(subject, records)))
-            here, alike = bool(night.machines & near), not kinds.isdisjoint(map(hardware, records))
-            could_be = any_will_do and any(record.emulated in emulations for record in records)
-            if could_be or (shared and (here or alike)):
-                ranked.append(((shared > 0, here, alike, shared, night.ended), night))
-        return max(ranked, key=lambda item: item[0])[1] if ranked else None
+        def rank(track: Track) -> tuple[bool, bool, bool, int, bool]:
+            alike, machine = hardware(track.record) == hardware(record), track.record.machine
+            mine = machine == record.machine
+            return alike, _same_suite(track, record), machine in pool, track.posted, mine
 
-    def _follow(self, run: Sequence[Record], whole: bool) -> dict[Track, Pair]:
-        pairs = {}
-        for record, old, track in list(self._matches(run)):
-            like = old if old and hardware(old.last) == hardware(record) else None
-            if like and not whole:
-                record = _filled(record, like.last)
-            baseline = _advanced(like, record)
-            if track is None:
-                track = Track(baseline)
-                self.tracks.setdefault(subject(record), []).append(track)
-            track.baseline, track.vanished = baseline, False
-            pairs[track] = Pair(old, record)
-        return pairs
+        lender = max(self.tracks[subject(record)], key=rank, default=None)
+        # Another machine's unlike record is no part of this machine's history.
+        if lender and (mode != "history" or _akin(lender.record, record)):
+            return Match(record, lender, lender.baseline)
+        return Match(record, None, None)
 
-    def _matches(self, run: Sequence[Record]) -> Iterator[Match]:
-        """A case moves only between like machines that share runs, as a shard does. Any other
-        machine lends its latest record once, and keeps its track."""
-        measured, taken = {(record.machine, subject(record)) for record in run}, set()
-        for record in run:
-            tracks = self.tracks.get(subject(record), [])
-            like = [track for track in tracks if hardware(track.record) == hardware(record)]
-            sources = [
-                machine
-                for machine in self.partners[record.machine]
-                if machine == record.machine or (machine, subject(record)) not in measured
-            ]
-            free = [t for t in like if t.record.machine in sources and t not in taken]
-            last = max(free or like or tracks, key=lambda t: time_of(t.record), default=None)
-            taken.add(last if free else None)
-            yield record, last.baseline if last else None, last if free else None
+    def _regulars(self, scope: Selected | None, records: Sequence[Record]) -> Iterator[str]:
+        """Yield the machines that have measured these cases in runs shared with these machines."""
+        for record in records:
+            for track in self.tracks[subject(record)]:
+                earlier = track.record
+                shared = scope in track.scopes and earlier.machine in self._partners[record.machine]
+                if shared and time_of(record) - time_of(earlier) < RETIRED_AFTER:
+                    yield earlier.machine
 
+    def _expected(self, scope: Selected, records: Sequence[Record]) -> list[Track]:
+        """Return the tracks that this suite, with these filters or fewer, has chosen here."""
+        machines, first = {record.machine for record in records}, records[0]
+        return [
+            track
+            for tracks in self.tracks.values()
+            for track in tracks
+            if track.record.machine in machines or (_sharded(first) and _sharded(track.record))
+            if _device(track.record) == _device(first)
+            if any(_within(scope, s) and _admits(scope, s, track.record) for s in track.scopes)
+        ]
 
-def _is_rerun(run: Sequence[Record], night: Night, ended: datetime) -> bool:
-    """A record does not say whether its run was whole, so this is inferred."""
+    def _replaced(self, scope: Selected, matches: Sequence[Match], beside: set[str]) -> list[Track]:
+        """Return the tracks of the last run that had cases in common with a new selection."""
+        lenders = [m.lender for m in matches if m.lender and _akin(m.lender.record, m.record)]
+        posted = max((track.posted for track in lenders if track.suite not in beside), default=0)
+        parts = {_part(track.record) for track in lenders if track.posted == posted}
+        return [
+            track
+            for tracks in self.tracks.values()
+            for track in tracks
+            if track.posted == posted and _part(track.record) in parts and track.suite not in beside
+            if _admits(scope, track.record.selected, track.record)
+        ]
 
-    def axes(record: Record) -> tuple[str, ...]:
-        return record.op, record.kernel, record.dtype, shape_of(record)
-
-    expected, measured = [track.record for track in night.expected], set(map(subject, run))
-    chosen = [set(values) for values in zip(*map(axes, run), strict=True)]
-    absent = [record for record in expected if subject(record) not in measured]
-    # As by --op, --kernel, --dtype or --shape: each absent case has a value that the run lacks.
-    narrowed = bool(absent) and not any(all(map(set.__contains__, chosen, axes(r))) for r in absent)
-    share = min(len(run), len(expected) - len(absent)) / len(expected)
-    if ended - night.ended > _SAME_DAY:
-        return share < (1 / 2 if narrowed else 1 / 5)
-    checks = {subject(record): record.checks.keys() for record in expected}
-    fewer_checks = all(r.checks.keys() < checks.get(subject(r), set()) for r in run if r.checks)
-    return narrowed or share <= 1 / 2 or (fewer_checks and any(r.checks for r in run))
-
-
-def _vanish(expected: Sequence[Track], measured: Sequence[Track]) -> dict[Track, Pair]:
-    """A case that moved to other hardware is on another track, and has not vanished."""
-    arrived = Counter(subject(track.record) for track in set(measured) - set(expected))
-    present, pairs = set(measured), {}
-    for track in expected:
-        if track not in present:
-            arrived[subject(track.record)] -= 1
-            if arrived[subject(track.record)] < 0:
-                track.vanished, pairs[track] = True, Pair(track.baseline, None)
-    return pairs
+    def _follow(
+        self, match: Match, scope: Selected | None, mode: Mode, suites: set[str]
+    ) -> tuple[Track, Pair]:
+        """Move the record's own track on, and return the pair that is to be judged."""
+        (record, lender, old), judged = match, match.record
+        tracks = self.tracks[subject(record)]
+        ours = (t for t in tracks if t.record.machine == record.machine and _same_suite(t, record))
+        track = next((t for t in ours if hardware(t.record) == hardware(record)), None)
+        baseline = _advanced(None, record)
+        if lender and old and hardware(old.last) == hardware(record):
+            earlier = track.record if track and track.posted == self._posted else old.last
+            if _same_suite(lender, record):
+                if mode == "partial" or _chose_fewer_checks(scope, earlier.selected, mode):
+                    judged = _filled(record, earlier, wider_too=mode != "whole")
+                baseline = _advanced(old, judged)
+                if _sharded(record) and lender is not track and lender.posted < self._posted:
+                    lender.news = None  # the case has moved on to this machine
+            elif mode != "whole" or lender.suite in suites:
+                judged = _filled(record, earlier, wider_too=True)
+        if track is None:
+            tracks.append(track := Track(baseline))
+        # A rerun updates its night's findings, so it keeps that night's baseline.
+        night = track.news.old if track.news and track.news.new else None
+        rerun = scope and any(s != scope and _within(scope, s) for s in track.scopes)
+        recent = night and time_of(record) - time_of(night.last) < RETIRED_AFTER
+        track.news = Pair(night if rerun and recent else old, judged)
+        track.baseline, track.posted, track.vanished = baseline, self._posted, False
+        track.suite = scope.suite if scope else track.suite
+        track.scopes.add(scope)
+        return track, Pair(old, judged)
 
 
-def _filled(rerun: Record, old: Record) -> Record:
-    """A rerun of fewer checks or sizes leaves the others' verdicts standing."""
+def _sharded(record: Record) -> bool:
+    return record.selected is not None and record.selected.shard[1] > 1
+
+
+def _part(record: Record) -> tuple[Selected | None, object, str | None]:
+    """Return a key that is equal for the records that one selection's commands wrote in a run."""
+    scope = record.selected and record.selected.scope()
+    return scope, _device(record), None if _sharded(record) else record.machine
+
+
+def _device(record: Record) -> object:
+    """A suite lists other kernels for a GPU than for a CPU."""
+    return record.env.device_type, record.emulated
+
+
+def _akin(old: Record, new: Record) -> bool:
+    return old.machine == new.machine or hardware(old) == hardware(new)
+
+
+def _same_suite(track: Track, record: Record) -> bool:
+    return record.selected is None or track.suite in (None, record.selected.suite)
+
+
+def _within(scope: Selected, wider: Selected | None) -> bool:
+    """Whether `scope` is `wider`, or adds filters to it."""
+    if wider is None or scope.suite != wider.suite:
+        return False
+    return all(getattr(wider, name) in ((), getattr(scope, name)) for name in FILTERS)
+
+
+def _admits(scope: Selected, earlier: Selected | None, record: Record) -> bool:
+    """Whether the filters that `scope` adds to an earlier selection are sure to keep its case."""
+    added = (name for name in FILTERS if getattr(scope, name) and not getattr(earlier, name, ()))
+    return all(
+        name in ("op", "kernel", "dtype") and getattr(record, name) in getattr(scope, name)
+        for name in added
+    )
+
+
+def _chose_fewer_checks(scope: Selected | None, earlier: Selected | None, mode: Mode) -> bool:
+    if scope is None:  # it selected just the checks that it holds
+        return True
+    dropped = earlier is not None and not set(earlier.check) <= set(scope.check)
+    return bool(scope.check) and not (dropped and mode == "whole")
+
+
+def _account(
+    records: Sequence[Record],
+    expected: Sequence[Track],
+    held: set[tuple[str, Subject]],
+    posting: Posting,
+) -> None:
+    """Post what one selection lacks. While a shard is lost, no case is known to have vanished."""
+    selected, machines = max(records, key=time_of).selected, {r.machine for r in records}
+    assert selected is not None
+    absent = [
+        track
+        for track in expected
+        if held.isdisjoint((m, subject(track.record)) for m in (*machines, track.record.machine))
+    ]
+    by_case = grouped((t for t in absent if not t.vanished), lambda track: subject(track.record))
+    latest = [max(tracks, key=lambda track: track.posted) for tracks in by_case.values()]
+    if (count := len(set(map(subject, records)))) < selected.cases:
+        shards = {record.selected.shard[0] for record in records if record.selected}
+        lost = sorted(set(range(1, min(selected.shard[1], _MOST_SHARDS) + 1)) - shards)
+        unjudged = len(latest) if lost else 0
+        posting.shortfalls.append(Shortfall(selected, count, lost, machines, unjudged))
+        if lost:
+            posting.away.update({t.record.machine for t in latest} - {m for m, _ in held})
+            return
+    for track in absent:
+        track.vanished, track.news = True, None  # it is news for one run
+    for track in latest:
+        track.news = posting.pairs[track] = Pair(track.baseline, None)
+
+
+def _filled(rerun: Record, old: Record, wider_too: bool) -> Record:
+    """Leave standing the verdicts of checks that a rerun left out, or tried at far fewer sizes."""
+    wider_too &= rerun.sweep != old.sweep
     kept = {
         name: result
         for name, result in old.checks.items()
-        if name not in rerun.checks
-        or (rerun.sweep != old.sweep and narrowing(name, result, rerun.checks[name]))
+        if name not in rerun.checks or (wider_too and narrowing(name, result, rerun.checks[name]))
     }
-    if rerun.status != "ok" or not kept:
+    if not kept or rerun.status != "ok" or not bits_comparable(old, rerun):
         return rerun
     drifts = [r.max_logit_drift for r in (old, rerun) if r.max_logit_drift is not None]
     checks = old.checks | rerun.checks | kept
@@ -187,10 +283,14 @@ def _filled(rerun: Record, old: Record) -> Record:
 
 
 def _advanced(old: Baseline | None, new: Record) -> Baseline:
-    """An error or a skip in between must not hide a change."""
+    """Return the next baseline. An error, a skip or a busy night must not hide a later change."""
     measured = old.measured if old else None
     if new.status != "ok":
         return Baseline(new, measured)
-    verdicts = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
-    earlier = measured.checks if measured else {}
-    return Baseline(new, replace(new, checks=earlier | verdicts))
+    checks = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
+    timings = {timing.label: timing for timing in new.timings if not timing.disturbed}
+    if measured and bits_comparable(measured, new):
+        checks = measured.checks | checks
+        if times_comparable(measured, new) and measured.input_digest == new.input_digest:
+            timings = {timing.label: timing for timing in measured.timings} | timings
+    return Baseline(new, replace(new, checks=checks, timings=tuple(timings.values())))

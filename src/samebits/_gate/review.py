@@ -1,12 +1,13 @@
 """What changed in a set of cases, each against its baseline."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+from samebits._core.groups import grouped
 from samebits._core.records.record import Record
-from samebits._core.text import plural
-from samebits._gate.environment import env_changes, hardware, other_method, timed_alike
-from samebits._gate.ledger import Ledger, Pair
+from samebits._gate import environment
+from samebits._gate.ledger import Ledger, Pair, Shortfall
 from samebits._gate.rules import Change, Kind, case_changes
 from samebits._gate.speed import speed_changes
 
@@ -15,60 +16,70 @@ from samebits._gate.speed import speed_changes
 class Review:
     old: list[Record]
     new: list[Record]
-    cases: int  # those that vanished too
-    elsewhere: int  # of those, measured before only on other hardware
-    remeasured: int  # of those, measured before by another method
     changes: list[Change]
-    environment: list[str]
-    remarks: list[str] = field(default_factory=list)  # on what was and was not compared
+    environment: list[environment.EnvChange]
+    cases: int  # those that vanished too
+    compared: int  # of those, with a baseline on like hardware and by the same method
+    elsewhere: int  # measured before only on other hardware
+    remeasured: int  # last measured by another method
+    untimed: int  # whose times cannot be compared with their baseline's
+    speed_limit: float | None  # the logarithm of the slow-down at which a typical timing fails
+    shortfalls: Sequence[Shortfall] = ()
+    away: Sequence[str] = ()
 
     def of_kind(self, *kinds: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind in kinds]
 
+    @property
+    def inconclusive(self) -> bool:
+        """Whether a regression could be hidden, because something could not be compared."""
+        lost = any(shortfall.unjudged for shortfall in self.shortfalls)
+        return bool(not self.compared or self.elsewhere or self.remeasured or lost)
 
-def review(pairs: Iterable[Pair]) -> Review:
+
+def review(
+    pairs: Iterable[Pair], shortfalls: Sequence[Shortfall] = (), away: Iterable[str] = ()
+) -> Review:
     pairs = list(pairs)
+    changes = [change for pair in pairs for change in case_changes(*pair)]
     both = [(old, new) for old, new in pairs if old and new]
-    elsewhere = sum(hardware(old.last) != hardware(new) for old, new in both)
-    measured = [(old.measured, new) for old, new in both if old.measured and new.timings]
-    timed = [(old, new) for old, new in measured if timed_alike(old, new) and not new.server]
-    slowdowns, remarks = speed_changes(timed)
-    if untimed := sum(not timed_alike(*pair) for pair in measured):
-        remarks.append(
-            f"Speed was not compared in {plural(untimed, 'case')}, because the hardware, the "
-            "thread count or samebits' timer differs."
-        )
-    if any(new.server for _, new in measured):
-        remarks.append("A server's speed is not gated, since its load is not known.")
-    remeasured = [(o.measured, n) for o, n in both if o.measured and other_method(o.measured, n)]
-    methods = {f"method {old.method.bits} → {new.method.bits}" for old, new in remeasured}
+    ran = [(old.measured or old.last, new) for old, new in both if new.status != "skipped"]
+    alike = [pair for pair in ran if len(set(map(environment.hardware, pair))) == 1]
+    compared = sum(old.method.bits == new.method.bits for old, new in alike)
+    timed = [
+        (old, new) for old, new in ran if old.status == "ok" and new.timings and not new.server
+    ]
+    timed_alike = [pair for pair in timed if environment.times_comparable(*pair)]
+    limits = []
+    for machine_pairs in grouped(timed_alike, lambda pair: pair[1].machine).values():
+        moved, machine_limits = speed_changes(machine_pairs)
+        changes += moved
+        limits += machine_limits
     return Review(
-        [old.last for old, _ in pairs if old],
-        [new for _, new in pairs if new],
-        len(pairs),
-        elsewhere,
-        len(remeasured),
-        [change for pair in pairs for change in case_changes(*pair)] + slowdowns,
-        sorted(methods) + env_changes((old.last.env, new.env) for old, new in both),
-        remarks,
+        old=[old.last for old, _ in pairs if old],
+        new=[new for _, new in pairs if new],
+        changes=changes,
+        environment=environment.env_changes((old.last, new) for old, new in both),
+        cases=len(pairs),
+        compared=compared,
+        elsewhere=len(ran) - len(alike),
+        remeasured=len(alike) - compared,
+        untimed=len(timed) - len(timed_alike),
+        speed_limit=statistics.median(limits) if limits else None,
+        shortfalls=shortfalls,
+        away=sorted(away),
     )
 
 
 def compare(
-    history: Iterable[Sequence[Record]], new: Sequence[Record], whole: bool = True
+    history: Iterable[Sequence[Record]], new: Sequence[Record], partial: bool = False
 ) -> Review:
-    """One run against the runs before it."""
+    """Review one run against the runs before it."""
     ledger = Ledger()
-    for run in _before(history, new):
-        ledger.add(run)
-    return review(ledger.add(new, whole).pairs.values())
-
-
-def _before(
-    history: Iterable[Sequence[Record]], new: Sequence[Record]
-) -> Iterator[Sequence[Record]]:
-    """A history may already hold the new run. But two lone runs may also have been given one id."""
     for place, run in enumerate(history):
+        # A history may already hold the new run. But two lone runs may also have been given one id.
         if run[0].run == new[0].run and (place or all(record in new for record in run)):
-            return
-        yield run
+            break
+        ledger.add(run)
+    posting = ledger.add(new, "partial" if partial else "whole")
+    return review(posting.pairs.values(), posting.shortfalls, posting.away)

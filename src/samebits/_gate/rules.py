@@ -1,57 +1,55 @@
 """What can change in one case's bits, accuracy and drift. See docs/reference/gate.md."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, get_args
+from enum import IntEnum, auto
+from typing import Literal, NamedTuple
 
 from samebits._core.records.record import Record, broken_claims, failed, faults, with_verdict
-from samebits._core.text import figure, listing
-from samebits._gate.cover import applies, narrowing, oracle
-from samebits._gate.environment import hardware, other_method
-from samebits._report.cover import gaps
-from samebits._report.wording import accuracy_problem, left_out
+from samebits._gate.cover import narrowing
+from samebits._gate.environment import bits_comparable, hardware
 
-Kind = Literal["regression", "digest", "failing", "note", "improvement"]
-# Worst first. Each reads after a kernel's name.
-Topic = Literal[
-    "gives a wrong answer",
-    "crashes",
-    "has a fault",
-    "breaks a claim",
-    "began to differ",
-    "vanished",
-    "is now skipped",
-    "is checked less",
-    "drifts more",
-    "got slower",
-    "has other output bits",
-    "changed",
-    "improved",
-    "got faster",
-    "is new",
-]
-TOPICS: tuple[Topic, ...] = get_args(Topic)
+Kind = Literal["regression", "failing", "digest", "note", "improvement"]
+Excuse = Literal["control", "hardware", "unsteady"]
 
 DRIFT_GROWTH = 2  # 16-bit logits move in whole ULPs, so a doubling is the smallest step
 _UNSTEADY = frozenset({"rerun", "process"})  # who differs in these gives other bits in every run
 _EVIDENCE = ("text", "tokens", "logprobs")  # what a server's replies hold, weakest first
-_ELSEWHERE = "the earlier record is from other hardware"
-_REMEASURED = "the change of method could explain it"
+
+
+class Topic(IntEnum):
+    """What happened to a case, worst first."""
+
+    WRONG = auto()
+    CRASH = auto()
+    FAULT = auto()
+    BROKEN_CLAIM = auto()
+    BEGAN_TO_DIFFER = auto()
+    VANISHED = auto()
+    SKIPPED = auto()
+    CHECKS_LOST = auto()
+    CHECK_NARROWED = auto()
+    WEAKER_EVIDENCE = auto()
+    DRIFT = auto()
+    SPEED = auto()
+    OTHER_BITS = auto()
+    FIRST_CHECKED = auto()
+    DRIFT_LOST = auto()
+    OTHER_INPUTS = auto()
+    RUNS_AGAIN = auto()
+    SAME_AGAIN = auto()
+    NEW = auto()
 
 
 @dataclass(frozen=True)
 class Change:
     kind: Kind
     topic: Topic
+    old: Record | None
     record: Record  # the new one, unless the case vanished
-    text: str
-    check: str | None = None  # that shows it
-
-    @property
-    def command(self) -> str | None:
-        """Replays the witness."""
-        result = self.record.checks.get(self.check or "")
-        return result.witness.command if result and result.witness else None
+    checks: Sequence[str] = ()  # that show it
+    times: Sequence[tuple[str, float, float]] = ()  # a timing's label, and its old and new seconds
+    excuse: Excuse | None = None  # why a regression is only a note
 
 
 class Baseline(NamedTuple):
@@ -61,139 +59,64 @@ class Baseline(NamedTuple):
     measured: Record | None  # the last with status ok, holding each check's last verdict
 
 
-def case_changes(old: Baseline | None, new: Record | None) -> Iterator[Change]:
-    last, measured = old or (None, None)
+def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Change]:
+    last, measured = baseline or (None, None)
     if new is None:
-        assert last is not None
-        if last.status != "skipped":
-            yield Change("regression", "vanished", last, "vanished from the new run")
+        if last and last.status != "skipped":
+            yield Change("regression", Topic.VANISHED, last, last)
     elif new.status == "skipped":
         if last and last.status != "skipped":
-            change = Change("regression", "is now skipped", new, f"now skipped: {new.reason}")
-            yield change if hardware(last) == hardware(new) else _excused(change, _ELSEWHERE)
+            change = Change("regression", Topic.SKIPPED, last, new)
+            yield _excused(change, None if hardware(last) == hardware(new) else "hardware")
     elif new.status == "error":
-        if last and last.status == "error":
-            yield Change("failing", "crashes", new, f"still errors: {new.reason}")
-        else:
-            yield Change("regression", "crashes", new, f"errors: {new.reason}")
+        known = last and last.status == "error" and bits_comparable(last, new)
+        yield Change("failing" if known else "regression", Topic.CRASH, last, new)
     else:
-        yield from _accuracy(measured, new)
-        yield from _faults(measured, new)
-        yield from _claims(measured, new)
-        if last and measured:
+        yield from _failures(measured if measured and bits_comparable(measured, new) else None, new)
+        # A new method starts a new baseline, since its inputs and trials are others.
+        if last and measured and measured.method.bits == new.method.bits:
             for change in _on_bits(last if last.status == "ok" else measured, measured, new):
-                why = _ungated(measured, new, change)
-                yield _excused(change, why) if why and change.kind != "note" else change
-        if not failed(new) and last is None:
-            yield Change("improvement", "is new", new, "newly measured")
-        elif not failed(new) and last and last.status != "ok":
-            text = "no longer errors" if last.status == "error" else "no longer skipped"
-            yield Change("improvement", "improved", new, text)
+                yield _excused(change, _excuse(measured, new))
+        if (last is None or last.status != "ok") and not failed(new):
+            yield Change("improvement", Topic.RUNS_AGAIN if last else Topic.NEW, last, new)
 
 
-def _ungated(old: Record, new: Record, change: Change) -> str | None:
-    """Why this change in the bits says nothing about a change in the code."""
+def _excuse(old: Record, new: Record) -> Excuse | None:
+    """Return why a change in these bits says nothing about a change in the code."""
     if new.control:
-        return "it is a control"
+        return "control"
     if hardware(old) != hardware(new):
-        return _ELSEWHERE
-    if _UNSTEADY.intersection(with_verdict(old, "differs")):
-        return "it already differed between reruns"
-    if other_method(old, new) and not _beyond_method(old, new, change):
-        return _REMEASURED
-    return None
+        return "hardware"
+    return "unsteady" if _UNSTEADY.intersection(with_verdict(old, "differs")) else None
 
 
-def _beyond_method(old: Record, new: Record, change: Change) -> bool:
-    """Whether the earlier method would have seen this change too."""
-    if change.topic == "is checked less":
-        return True
-    if _differ(old.input_digest, new.input_digest):
-        return False
-    if _differ(old.output_digest, new.output_digest):  # so the kernel's own bits have moved
-        return True
-    if change.topic != "began to differ":
-        return False
-    result = new.checks[change.check or ""]
-    sharp = result.witness and result.witness.other.get("sharp")
-    # A check that differs in its basic sweep never gets to the wide one.
-    return not (result.wide or sharp or _other_sweep(old, new))
+def _excused(change: Change, excuse: Excuse | None) -> Change:
+    return replace(change, kind="note", excuse=excuse) if excuse else change
 
 
-def _differ(before: str | None, after: str | None) -> bool:
-    return bool(before and after and before != after)
-
-
-def _other_sweep(old: Record, new: Record) -> bool:
-    """A release may add keys to the sweep, which older records then lack."""
-    if not other_method(old, new):
-        return old.sweep != new.sweep
-    return any(new.sweep.get(key) != value for key, value in old.sweep.items())
-
-
-def _conditions(old: Record, new: Record) -> str:
-    """What else changed, to stand after a finding."""
-    if other_method(old, new):
-        return ", by another method"
-    if _differ(old.input_digest, new.input_digest):
-        return ", on other inputs"
-    return ", on a different sweep" if _other_sweep(old, new) else ""
-
-
-def _excused(change: Change, why: str) -> Change:
-    return replace(change, kind="note", text=f"{change.text} (not gated: {why})")
-
-
-def wrong_answer(record: Record) -> str:
-    if not record.accuracy:
-        return "wrong answer"
-    return accuracy_problem(record).replace("against fp64", f"against {oracle(record)}", 1)
-
-
-def _accuracy(old: Record | None, new: Record) -> Iterator[Change]:
-    was = old.accurate if old else None
+def _failures(old: Record | None, new: Record) -> Iterator[Change]:
+    """A wrong answer, a fault or a broken claim needs no baseline to fail."""
+    was_wrong = old is not None and old.accurate is False
     if new.accurate is False:
-        lead = {False: "still gives a", True: "lost its accuracy, with a", None: "gives a"}[was]
-        if old and was and other_method(old, new):
-            lead = "passed by samebits' other method, and by this one gives a"
-        kind: Kind = "failing" if was is False else "regression"
-        yield Change(kind, "gives a wrong answer", new, f"{lead} {wrong_answer(new)}")
-    elif new.accurate and was is False:
-        yield Change("improvement", "improved", new, "accurate again")
+        yield Change("failing" if was_wrong else "regression", Topic.WRONG, old, new)
+    elif new.accurate and was_wrong:
+        yield Change("improvement", Topic.WRONG, old, new)
 
-
-def _faults(old: Record | None, new: Record) -> Iterator[Change]:
     earlier = faults(old) if old else []
     for name in faults(new):
-        evidence = new.checks[name].evidence or "more error than rounding explains"
-        kind: Kind = "failing" if name in earlier else "regression"
-        text = f"{name} is {'still' if name in earlier else 'now'} a fault: {evidence}"
-        yield Change(kind, "has a fault", new, text, name)
-    cleared = [n for n, r in new.checks.items() if r.diagnosis in ("identical", "rounding")]
-    if mended := [name for name in earlier if name in cleared]:
-        text = f"no longer has a fault in {listing(mended)}"
-        yield Change("improvement", "improved", new, text, mended[0])
+        yield Change("failing" if name in earlier else "regression", Topic.FAULT, old, new, [name])
+    cleared = ("identical", "rounding")
+    if mended := [n for n in earlier if n in new.checks and new.checks[n].diagnosis in cleared]:
+        yield Change("improvement", Topic.FAULT, old, new, mended)
 
-
-def _claims(old: Record | None, new: Record) -> Iterator[Change]:
-    """A claim holds on any hardware, so breaking one always counts."""
-    earlier = broken_claims(old) if old else []
-    for name in broken_claims(new):
-        if name not in earlier:
-            change = _newly_differing("breaks a claim", old, new, name)
-            yield _excused(change, "it is a control") if new.control else change
-    if still := [name for name in broken_claims(new) if name in earlier]:
-        text = f"still breaks its claim to {listing(still)}"
-        yield Change("failing", "breaks a claim", new, text, still[0])
-
-
-def _newly_differing(topic: Topic, old: Record | None, new: Record, name: str) -> Change:
-    result, before = new.checks[name], old.checks.get(name) if old else None
-    text = f"breaks its claim to {name}"
-    if old and before and before.verdict == "same":
-        text = f"{name} went from same to differs{_conditions(old, new)}"
-    detail = result.witness.text if result.witness else result.evidence
-    return Change("regression", topic, new, f"{text}: {detail}" if detail else text, name)
+    broken = broken_claims(new)
+    still = [name for name in broken if old and name in broken_claims(old)]
+    for name in broken:
+        if name not in still:
+            change = Change("regression", Topic.BROKEN_CLAIM, old, new, [name])
+            yield _excused(change, "control" if new.control else None)
+    if still:
+        yield Change("failing", Topic.BROKEN_CLAIM, old, new, still)
 
 
 def _on_bits(last: Record, measured: Record, new: Record) -> Iterator[Change]:
@@ -205,44 +128,34 @@ def _on_bits(last: Record, measured: Record, new: Record) -> Iterator[Change]:
 
 
 def _verdicts(old: Record, new: Record) -> Iterator[Change]:
-    was_same, differed = with_verdict(old, "same"), with_verdict(old, "differs")
-    unclaimed = [name for name in with_verdict(new, "differs") if name not in new.claims]
-    for name in unclaimed:
-        if name in was_same:
-            yield _newly_differing("began to differ", old, new, name)
-    if first := [name for name in unclaimed if name not in was_same + differed]:
-        text = f"differs in {listing(first)}, not checked before"
-        yield Change("note", "changed", new, text, first[0])
-    same = [name for name in with_verdict(new, "same") if name in differed]
-    if mended := [n for n in same if not narrowing(n, old.checks[n], new.checks[n])]:
-        text = f"now gives the same bits in {listing(mended)}"
-        for name in mended:
-            result = new.checks[name]
-            if notes := ", ".join(filter(None, [result.cover, gaps([result])])):
-                text += f"; {name}: {notes}"
-        yield Change("improvement", "improved", new, text, mended[0])
+    first, mended = [], []
+    for name, result in new.checks.items():
+        was = old.checks[name].verdict if name in old.checks else "skipped"
+        if result.verdict == "differs" and name not in new.claims:
+            if was == "same":
+                yield Change("regression", Topic.BEGAN_TO_DIFFER, old, new, [name])
+            elif was == "skipped":
+                first.append(name)
+        elif (was, result.verdict) == ("differs", "same"):
+            mended += [] if narrowing(name, old.checks[name], result) else [name]
+    if first:
+        yield Change("note", Topic.FIRST_CHECKED, old, new, first)
+    if mended:
+        yield Change("improvement", Topic.SAME_AGAIN, old, new, mended)
 
 
 def _cover(old: Record, new: Record) -> Iterator[Change]:
     """A pass that is no longer tested, or hardly, is lost too."""
-
-    def lost(text: str, check: str | None = None) -> Change:
-        return Change("regression", "is checked less", new, text, check)
-
-    tried = with_verdict(new, "same") + with_verdict(new, "differs")
-    gone = [name for name in with_verdict(old, "same") if name not in tried]
-    if gone := [n for n in gone if hardware(old) == hardware(new) or applies(new, n)]:
-        reasons = [new.checks[name].reason for name in gone if name in new.checks]
-        because = f": {reasons[0]}" if reasons else ""
-        yield lost(f"no longer checked for {listing(gone)}{because}", gone[0])
-    for name, result in new.checks.items():
-        if name in old.checks and (how := narrowing(name, old.checks[name], result)):
-            counts = left_out([result])
-            yield lost(f"{name} says less: {how}" + (f" ({counts})" if counts else ""), name)
+    tried = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
+    if lost := [name for name in with_verdict(old, "same") if name not in tried]:
+        yield Change("regression", Topic.CHECKS_LOST, old, new, lost)
+    for name, result in tried.items():
+        if name in old.checks and narrowing(name, old.checks[name], result):
+            yield Change("regression", Topic.CHECK_NARROWED, old, new, [name])
     if old.server and new.server:
-        before, after = old.server.evidence, new.server.evidence
-        if _EVIDENCE.index(after) < _EVIDENCE.index(before):
-            yield lost(f"its replies now hold only {after}, and held {before}")
+        before, after = (_EVIDENCE.index(server.evidence) for server in (old.server, new.server))
+        if after < before:
+            yield Change("regression", Topic.WEAKER_EVIDENCE, old, new)
 
 
 def _drift(old: Record, new: Record) -> Iterator[Change]:
@@ -250,34 +163,29 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
     if before is None:
         return
     if after is None:
-        text = f"no longer has a logit drift; it was {figure(before)}"
-        yield Change("note", "changed", new, text)
-    elif after > DRIFT_GROWTH * before:
-        text = f"logit drift grew from {figure(before)} to {figure(after)}"
-        text += f", past the bound of {DRIFT_GROWTH}×{_conditions(old, new)}"
-        yield Change("regression", "drifts more", new, text)
-    elif before > DRIFT_GROWTH * after:
-        text = f"logit drift fell from {figure(before)} to {figure(after)}"
-        yield Change("improvement", "improved", new, text)
+        yield Change("note", Topic.DRIFT_LOST, old, new)
+    elif max(before, after) > DRIFT_GROWTH * min(before, after):
+        yield Change("regression" if after > before else "improvement", Topic.DRIFT, old, new)
 
 
 def _digests(old: Record, new: Record) -> Iterator[Change]:
     if _differ(old.input_digest, new.input_digest):
-        text = "other inputs, so the output digests cannot be compared"
-        yield Change("note", "changed", new, text)
+        yield Change("note", Topic.OTHER_INPUTS, old, new)
     elif _differ(old.output_digest, new.output_digest):
-        text = f"output digest {old.output_digest} → {new.output_digest}"
-        yield Change("digest", "has other output bits", new, text)
-    elif old.sweep == new.sweep and not other_method(old, new):
+        yield Change("digest", Topic.OTHER_BITS, old, new)
+    elif old.sweep == new.sweep:
         # The output digest covers a few small calls. The checks' digests cover every trial.
         names = [
             name
-            for name, result in new.checks.items()
+            for name, after in new.checks.items()
             if (before := old.checks.get(name))
-            and _differ(before.digest, result.digest)
-            and (before.verdict, before.sizes) == (result.verdict, result.sizes)
-            and left_out([before]) == left_out([result])
+            and _differ(before.digest, after.digest)
+            and (before.verdict, before.sizes) == (after.verdict, after.sizes)
+            and (before.declined, before.cut) == (after.declined, after.cut)
         ]
         if names:
-            text = f"other bits in the schedules of {listing(names)}"
-            yield Change("digest", "has other output bits", new, text, names[0])
+            yield Change("digest", Topic.OTHER_BITS, old, new, names)
+
+
+def _differ(before: str | None, after: str | None) -> bool:
+    return before != after and bool(before and after)

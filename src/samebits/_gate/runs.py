@@ -8,7 +8,7 @@ from tempfile import SpooledTemporaryFile
 import msgspec
 
 from samebits._core.errors import UsageError
-from samebits._core.records.files import Warn, last_of_each_case, read_records, time_of
+from samebits._core.records.files import Warn, read_records, time_of
 from samebits._core.records.record import Record
 
 Subject = tuple[str, str | None]
@@ -41,7 +41,7 @@ def read_runs(paths: Sequence[Path], warn: Warn) -> Iterator[list[Record]]:
                 for start, size in places.pop(run):
                     spool.seek(start)
                     records.append(decode(spool.read(size)))
-                yield last_of_each_case(records)
+                yield sorted(records, key=time_of)
     except OSError as error:
         raise UsageError(f"cannot sort the records in a temporary file: {error.strerror}") from None
 

@@ -6,10 +6,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from samebits._core.records.record import Record, Timing, shape_of, trial_counts, with_verdict
-from samebits._gate.cover import oracle, reach, untried, without_bits
+from samebits._core.records.record import Record, Timing, shape_of, with_verdict
+from samebits._gate.cover import untried, without_bits
 from samebits._report.cover import gaps
-from samebits._report.gate.summary import emulation
+from samebits._report.gate.summary import BUSY, case_name, reach
+from samebits._report.wording import oracle_name
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -21,14 +22,14 @@ _ENV_COLUMNS = ("device_name", "threads", "torch", "triton", "cuda", "driver", "
 
 
 def differing_share(record: Record) -> float | None:
-    """Of all the elements that the checks compared, the share whose bits differed."""
+    """Return the share of all compared elements whose bits differed."""
     compared = sum(result.compared for result in record.checks.values())
     differing = sum(result.differing for result in record.checks.values())
     return differing / compared if compared else None
 
 
 def to_csv(records: Sequence[Record]) -> str:
-    """A row for each timing, or one for a case that has none."""
+    """Write a row for each timing, or one for a case that has none."""
     checks = list(dict.fromkeys(name for record in records for name in record.checks))
     text = io.StringIO()
     writer = csv.writer(text)
@@ -38,13 +39,15 @@ def to_csv(records: Sequence[Record]) -> str:
             "emulated": record.emulated,
             "cover": reach([record]),
             "left_out": _left_out(record),
-            "error_against": None if record.error is None else oracle(record),
+            "error_against": None if record.error is None else oracle_name(record),
+            "kernel_version": record.kernel_version,
         }
         if number == 0:
-            writer.writerow([*case, *_TIMING_COLUMNS, *caveats])
+            writer.writerow([*case, *_TIMING_COLUMNS, *caveats, "disturbed"])
         for timing in record.timings or [None]:
             figures = [getattr(timing, column, None) for column in _TIMING_COLUMNS]
-            writer.writerow(map(_as_text, [*case.values(), *figures, *caveats.values()]))
+            busy = BUSY if timing and timing.disturbed else None
+            writer.writerow(map(_as_text, [*case.values(), *figures, *caveats.values(), busy]))
     return text.getvalue()
 
 
@@ -82,7 +85,7 @@ def _as_text(cell: object) -> object:
 
 
 def to_github(records: Sequence[Record]) -> str:
-    """For github-action-benchmark's `customSmallerIsBetter`, so there is no throughput."""
+    """Write github-action-benchmark's `customSmallerIsBetter`, which suits no throughput."""
     entries: list[dict[str, Any]] = []
     for name, record in _named(records):
         version, cover = record.env.torch, reach([record])
@@ -91,7 +94,7 @@ def to_github(records: Sequence[Record]) -> str:
         for measure, unit, value in _numerics(record):
             entries.append({"name": f"{name} {measure}", "unit": unit, "value": value})
             entries[-1]["extra"] = extra
-        for timing in record.timings:
+        for timing in _undisturbed(record):
             microseconds = timing.seconds * 1e6
             entries.append(
                 {
@@ -106,14 +109,19 @@ def to_github(records: Sequence[Record]) -> str:
 
 
 def to_bencher(records: Sequence[Record]) -> str:
-    """The Bencher Metric Format, whose built-in `latency` is in nanoseconds."""
+    """Write the Bencher Metric Format, whose built-in `latency` is in nanoseconds."""
     benchmarks: dict[str, dict[str, Any]] = {}
     for name, record in _named(records):
         if measures := {measure: {"value": value} for measure, _, value in _numerics(record)}:
             benchmarks[name] = measures
-        for timing in record.timings:
+        for timing in _undisturbed(record):
             benchmarks[f"{name} {timing.label}"] = {"latency": _latency(timing)}
     return _json(benchmarks)
+
+
+def _undisturbed(record: Record) -> list[Timing]:
+    """These formats draw every figure as a fact, and raise alerts on it."""
+    return [timing for timing in record.timings if not timing.disturbed]
 
 
 def _latency(timing: Timing) -> dict[str, float]:
@@ -125,13 +133,13 @@ def _latency(timing: Timing) -> dict[str, float]:
 def _named(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
     several = len({record.machine for record in records}) > 1
     for record in records:
-        yield f"{record.machine}: " * several + record.case + emulation(record), record
+        yield f"{record.machine}: " * several + case_name(record), record
 
 
 def _numerics(record: Record) -> list[tuple[str, str, float]]:
     share = differing_share(record)
     differing_checks = None if share is None else len(with_verdict(record, "differs"))
-    lost = sum(sum(trial_counts(result)[1:]) for result in record.checks.values())
+    lost = sum(result.declined + result.cut for result in record.checks.values())
     measures = [
         ("differing-checks", "checks", differing_checks),
         ("differing-share", "share", share),
@@ -139,6 +147,7 @@ def _numerics(record: Record) -> list[tuple[str, str, float]]:
         ("fp64-error", "relative", record.error),
         ("lost-trials", "trials", lost or None),
         ("untried-checks", "checks", len(untried(record)) or None),
+        ("disturbed-timings", "timings", sum(t.disturbed for t in record.timings) or None),
     ]
     return [(name, unit, value) for name, unit, value in measures if value is not None]
 
@@ -147,8 +156,10 @@ def _json(value: object) -> str:
     return json.dumps(value, indent=2, allow_nan=False) + "\n"
 
 
-FORMATS: dict[str, Callable[[Sequence[Record]], str]] = {
-    "csv": to_csv,
-    "github-action-benchmark": to_github,
-    "bencher": to_bencher,
+# Each format's writer, and a pattern for the start of a file that it wrote.
+_NAME = r'"[^\n]*/[^\n]*/[^\n]*/[^\n]*"'
+FORMATS: dict[str, tuple[Callable[[Sequence[Record]], str], str]] = {
+    "csv": (to_csv, "run,time,machine,device_name,"),
+    "github-action-benchmark": (to_github, rf'\[\]\s*$|\[\s+{{\s+"name": {_NAME},\s+"unit": '),
+    "bencher": (to_bencher, rf'{{}}\s*$|{{\s+{_NAME}: {{\s+"[\w-]+": {{\s+"value": '),
 }

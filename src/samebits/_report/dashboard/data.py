@@ -2,88 +2,81 @@
 
 from typing import Any
 
-from samebits._core.records.record import shape_of, speed_ratio, with_verdict
-from samebits._gate.cover import oracle
+from samebits._core.groups import grouped
+from samebits._core.records.record import (
+    agreed_sizes,
+    mean_speed,
+    shape_of,
+    speed_ratio,
+    with_verdict,
+)
+from samebits._gate.rules import Topic
 from samebits._report.dashboard.history import STATES
-from samebits._report.dashboard.page import Page, Standing, case_name
-from samebits._report.gate.summary import kernel_name
+from samebits._report.dashboard.page import Page, Standing
+from samebits._report.gate.changes import title
+from samebits._report.gate.summary import case_name, kernel_name, omissions, reach
+from samebits._report.wording import oracle_name
 
 
 def has_changed(case: Standing) -> bool:
-    return any(c.kind not in ("failing", "note") and c.topic != "is new" for c in case.changes)
+    return any(c.kind not in ("failing", "note") and c.topic != Topic.NEW for c in case.changes)
 
 
 def case_data(case: Standing) -> dict[str, Any]:
     record = case.record
-    return {
+    copied = ("run", "op", "dtype", "model", "emulated", "control", "kernel_version")
+    figures = ("label", "phase", "size", "throughput", "unit", "disturbed")
+    return {field: getattr(record, field) for field in copied} | {
         "name": case_name(record),
-        "run": record.run,
-        "machine": record.machine,
-        "op": record.op,
         "kernel": kernel_name(record),
-        "dtype": record.dtype,
         "shape": shape_of(record),
         "state": case.state,
+        "outdated": case.outdated,
         "differs": with_verdict(record, "differs"),
+        "reach": reach([record]),
+        "largest": {what: max(sizes) for what, sizes in agreed_sizes(record).items() if sizes},
+        "omissions": record.reason if case.state == "skipped" else "; ".join(omissions([record])),
         "changed": has_changed(case),
         "regressed": any(change.kind == "regression" for change in case.changes),
         "drift": record.max_logit_drift,
-        "oracle": oracle(record),
+        "oracle": oracle_name(record),
+        "speed": mean_speed(record.timings),
         "timings": [
-            {
-                "label": timing.label,
-                "phase": timing.phase,
-                "size": timing.size,
-                "throughput": timing.throughput,
-                "unit": timing.unit,
-                "speed": speed_ratio(timing),
-            }
+            {field: getattr(timing, field) for field in figures} | {"speed": speed_ratio(timing)}
             for timing in record.timings
         ],
     }
 
 
 def history_data(page: Page) -> dict[str, Any]:
-    """Columns of figures for each case, in the page's order."""
-    place = {event: number for number, event in enumerate(page.events)}
+    """Return columns of figures for each case, in the page's order."""
+    marks: dict[str, list[dict[str, Any]]] = {}
+    for place, event in enumerate(page.events):
+        bad_news = (change for change in event.changes if change.kind != "improvement")
+        for name, (worst, *_) in grouped(bad_news, lambda c: case_name(c.record)).items():
+            view = {"run": worst.record.run, "check": next(iter(worst.checks), None)}
+            mark = {"x": place, "kind": worst.kind, "topic": title(worst), "view": view}
+            marks.setdefault(name, []).append(mark)
 
     def short(value: float | None) -> float | None:
         return None if value is None else float(f"{value:.3g}")
 
     def columns(case: Standing) -> dict[str, Any]:
-        events = sorted(case.points.keys() & place.keys(), key=place.__getitem__)
-        points = [case.points[event] for event in events]
-        seconds = [point.seconds or {} for point in points]
+        seconds = [point.seconds or {} for point in case.points]
         return {
-            "runs": [place[event] for event in events],
-            "states": [STATES.index(point.state) for point in points],
-            "changes": [
-                {
-                    "x": place[event],
-                    "kind": change.kind,
-                    "topic": change.topic,
-                    "view": {
-                        "run": change.record.run,
-                        "on": change.record.machine,
-                        "check": change.check,
-                    },
-                }
-                for event, point in zip(events, points, strict=True)
-                if (change := point.change)
-            ],
-            "drift": [short(point.drift) for point in points],
-            "error": [short(point.error) for point in points],
+            "runs": [point.event for point in case.points],
+            "states": [STATES.index(point.state) for point in case.points],
+            "changes": marks.get(case_name(case.record), []),
+            "drift": [short(point.drift) for point in case.points],
+            "error": [short(point.error) for point in case.points],
             "seconds": [
-                [label, [short(own.get(label)) for own in seconds]]
-                for label in dict.fromkeys(label for own in reversed(seconds) for label in own)
+                [label, [short(times.get(label)) for times in seconds]]
+                for label in dict.fromkeys(label for times in reversed(seconds) for label in times)
             ],
         }
 
-    return {
-        "states": STATES,
-        "runs": [
-            {"id": event.run, "time": f"{event.time:%Y-%m-%d %H:%M}", "changes": event.environment}
-            for event in page.events
-        ],
-        "cases": [columns(case) for case in page.cases],
-    }
+    runs = [
+        {"id": event.run, "time": f"{event.time:%Y-%m-%d %H:%M}", "changes": event.environment}
+        for event in page.events
+    ]
+    return {"states": STATES, "runs": runs, "cases": [columns(case) for case in page.cases]}

@@ -1,59 +1,64 @@
-"""Every run through the gate's ledger, keeping of the past only what the pages show."""
+"""Every run through the gate's ledger, keeping of each machine's past only what its page shows."""
 
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
-from samebits._core.records.record import Record, failed, with_verdict
+from samebits._core.groups import grouped
+from samebits._core.records.files import time_of
+from samebits._core.records.record import Record, failed, inconclusive, with_verdict
 from samebits._gate.cover import untried, without_bits
-from samebits._gate.environment import hardware
-from samebits._gate.ledger import Ledger, Track
+from samebits._gate.ledger import Ledger, Pair, Shortfall
 from samebits._gate.review import review
-from samebits._gate.rules import Change
-from samebits._gate.runs import time_of
+from samebits._gate.rules import Change, Topic
+from samebits._gate.runs import Subject, subject
+from samebits._report.gate.changes import env_text
+from samebits._report.gate.public import Publisher
+from samebits._report.gate.summary import worst_first
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down
+KEPT_RECORDS = 4  # of each case, so that a link to a recent night's cell still opens that night's
+
+
+class Event(NamedTuple):
+    """One run on one machine, and what was new in it."""
+
+    run: str
+    time: datetime
+    cases: int
+    environment: list[str]
+    changes: list[Change]
 
 
 class Point(NamedTuple):
     """What the charts need of one record."""
 
+    event: int  # its place in the machine's events
     state: State
-    change: Change | None  # the worst, if it regressed or got other bits
     drift: float | None = None
     error: float | None = None
     seconds: dict[str, float] | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Event:
-    """One run, and what was new in it."""
-
-    run: str
-    time: datetime
-    machines: set[str]
-    cases: int
-    rerun_of: int
-    environment: list[str]
-    changes: list[Change]
-
-
 @dataclass
 class Machine:
-    name: str
-    latest: Record
-    hardware: set[tuple[object, ...]] = field(default_factory=set)
+    events: list[Event] = field(default_factory=list)
+    points: dict[Subject, list[Point]] = field(default_factory=dict)
+    recent: dict[Subject, deque[Record]] = field(default_factory=dict)
+    shortfalls: Sequence[Shortfall] = ()  # of its last run
+    missed: str | None = None  # the last run that its partners had without it since
 
 
 @dataclass
 class History:
     ledger: Ledger = field(default_factory=Ledger)
-    events: list[Event] = field(default_factory=list)
-    machines: dict[str, Machine] = field(default_factory=dict)  # in the order of their first runs
-    points: dict[Track, dict[Event, Point]] = field(default_factory=dict)
+    publisher: Publisher = field(default_factory=Publisher)
+    machines: dict[str, Machine] = field(default_factory=dict)
+    runs: int = 0
 
 
 def state_of(record: Record) -> State:
@@ -63,38 +68,41 @@ def state_of(record: Record) -> State:
         return "skipped"
     if with_verdict(record, "differs"):
         return "differs"
-    whole = not (untried(record) or without_bits(record))
-    return "same" if whole and with_verdict(record, "same") else "partial"
+    thin = untried(record) or without_bits(record) or (record.causes and inconclusive(record))
+    return "same" if with_verdict(record, "same") and not thin else "partial"
 
 
 def read_history(runs: Iterable[list[Record]]) -> History:
     history = History()
     for run in runs:
-        pairs, rerun_of = history.ledger.add(run)
-        found = review(pairs.values())
-        changes = found.of_kind("regression") + found.of_kind("digest")
-        worst = {id(change.record): change for change in reversed(changes)}
-        event = Event(
-            run[0].run,
-            max(map(time_of, run)),
-            {record.machine for record in run},
-            len(run),
-            rerun_of,
-            [change for change in found.environment if not change.startswith("commit ")],
-            changes + [c for c in found.of_kind("improvement") if c.topic != "is new"],
-        )
-        history.events.append(event)
-        for track, (_, new) in pairs.items():
-            change = worst.get(id(track.record))
-            point = _point(new, change) if new else Point("skipped", change)
-            history.points.setdefault(track, {})[event] = point
-        for record in sorted(run, key=lambda record: record.machine):
-            machine = history.machines.setdefault(record.machine, Machine(record.machine, record))
-            machine.latest = record
-            machine.hardware.add(hardware(record))
+        history.runs += 1
+        posting = history.ledger.add(run)
+        for name, tracks in grouped(posting.pairs, lambda track: track.record.machine).items():
+            machine = history.machines.setdefault(name, Machine())
+            _add_event(machine, run, [posting.pairs[track] for track in tracks], history.publisher)
+            machine.shortfalls = [gap for gap in posting.shortfalls if name in gap.machines]
+            machine.missed = None
+        for name in posting.away:
+            history.machines[name].missed = run[0].run
     return history
 
 
-def _point(record: Record, change: Change | None) -> Point:
-    seconds = {sys.intern(timing.label): timing.seconds for timing in record.timings}
-    return Point(state_of(record), change, record.max_logit_drift, record.error, seconds)
+def _add_event(
+    machine: Machine, run: list[Record], pairs: list[Pair], publisher: Publisher
+) -> None:
+    outcome, place = review(pairs), len(machine.events)
+    news = outcome.of_kind("regression", "digest", "improvement")
+    news = worst_first(change for change in news if change.topic is not Topic.NEW)
+    shown = publisher.review(replace(outcome, old=[], new=[], changes=news))
+    environment = [env_text(change) for change in shown.environment if change.name != "commit"]
+    ended = time_of(max(outcome.new or run, key=time_of))
+    run_id = publisher.record(run[0]).run
+    machine.events.append(Event(run_id, ended, len(outcome.new), environment, shown.changes))
+    for old, new in pairs:
+        if new:
+            seconds = {sys.intern(t.label): t.seconds for t in new.timings if not t.disturbed}
+            point = Point(place, state_of(new), new.max_logit_drift, new.error, seconds)
+            machine.points.setdefault(subject(new), []).append(point)
+            machine.recent.setdefault(subject(new), deque(maxlen=KEPT_RECORDS)).append(new)
+        elif old:
+            machine.points[subject(old.last)].append(Point(place, "skipped"))

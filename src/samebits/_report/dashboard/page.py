@@ -1,23 +1,25 @@
-"""What one machine's page shows."""
+"""What one machine's page shows. Every record here has been made public."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
 from msgspec.structs import replace
 
+from samebits._core.groups import grouped
+from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, shape_of
 from samebits._core.suites.dtypes import DTYPES
 from samebits._core.suites.ops import OPS
 from samebits._gate.environment import hardware
-from samebits._gate.ledger import Track
+from samebits._gate.ledger import RETIRED_AFTER, Track
 from samebits._gate.review import Review, review
 from samebits._gate.rules import Change
-from samebits._gate.runs import time_of
-from samebits._report.dashboard.history import Event, History, Machine, Point, State, state_of
-from samebits._report.gate.summary import emulation, findings
+from samebits._gate.runs import subject
+from samebits._report.dashboard.history import Event, History, Point, State, state_of
+from samebits._report.gate.public import public_text
+from samebits._report.gate.summary import case_name, worst_first
 
-RETIRED_AFTER = timedelta(days=30)
 _STALE_AFTER = timedelta(hours=42)  # two nights, however early the second one ended
 USUAL_KERNELS = ("torch", "portable", "cpu", "triton", "invariant")
 
@@ -31,82 +33,75 @@ class Standing:
     state: State
     outdated: str | None  # why the record may no longer hold
     changes: list[Change]
-    points: dict[Event, Point]
+    points: list[Point]
+    earlier: list[Record]
 
 
 @dataclass(frozen=True)
 class Page:
-    machine: Machine
-    pool: list[str]  # the like machines with which it has shared a run, and itself
+    name: str
+    latest: Record
+    missed: str | None  # a run in which the machine was expected
+    days_behind: int  # the newest run of any machine
     cases: list[Standing]
-    review: Review  # of the latest night of each suite
+    review: Review  # of each case's latest change
     events: list[Event]
 
 
-def case_name(record: Record) -> str:
-    return record.case + emulation(record)
-
-
 def in_order(names: Iterable[str], usual: Collection[str]) -> list[str]:
-    """The names that samebits knows in its own order, and then any others as they came."""
+    """Return the names that samebits knows in its own order, and then any others as they came."""
     present = dict.fromkeys(names)
     return [name for name in usual if name in present] + [n for n in present if n not in usual]
 
 
-def by_record(changes: Iterable[Change]) -> dict[int, list[Change]]:
-    """Each record's changes, worst first, under its `id`."""
-    found: dict[int, list[Change]] = {}
-    for own in (own for finding in findings(changes) for own in finding.cases):
-        found.setdefault(id(own[0].record), []).extend(own)
-    return found
-
-
-def page_of(machine: Machine, history: History) -> Page:
-    partners = (history.machines[name] for name in history.ledger.partners[machine.name])
-    pool = {other.name for other in partners if other.hardware & machine.hardware}
-    events = [event for event in history.events if event.machines & pool]
-    oldest = events[-1].time - RETIRED_AFTER
-    nights = [n for n in history.ledger.nights if n.machines & pool and n.ended >= oldest]
-    found = review(pair for night in nights for pair in night.pairs.values())
-    changes = by_record(found.changes)
-
-    tracks = _tracks(machine, pool, history)
-    current = [(track, own) for track, own in tracks if time_of(track.record) >= oldest]
-    records = _with_model_speeds([track.record for track, _ in current])
+def page_of(name: str, history: History) -> Page:
+    machine, publisher = history.machines[name], history.publisher
+    ended = machine.events[-1].time
+    newest = max(other.events[-1].time for other in history.machines.values())
+    live = [
+        tracks
+        for every in history.ledger.tracks.values()
+        if (tracks := _live([t for t in every if t.record.machine == name]))
+        and ended - time_of(tracks[0].record) <= RETIRED_AFTER
+    ]
+    news = (track.news for tracks in live for track in tracks if track.news)
+    outcome = publisher.review(review(news, machine.shortfalls))
+    changes = grouped(worst_first(outcome.changes), lambda change: case_name(change.record))
+    shown = list(map(_shown, live))
+    records = _with_model_speeds([publisher.record(track.record) for track in shown])
     cases = []
     for number, place in enumerate(_arrangement(records)):
-        (track, own), record = current[place], records[place]
-        age = history.events[-1].time - time_of(record)
-        outdated = f"last ran {time_of(record):%Y-%m-%d}" if age > _STALE_AFTER else None
-        points = {event: point for one in own for event, point in history.points[one].items()}
-        cases.append(
-            Standing(
-                number,
-                record,
-                state_of(record),
-                "vanished" if track.vanished else outdated,
-                changes.get(id(track.record), []),
-                points,
-            )
+        track, record, key = shown[place], records[place], subject(shown[place].record)
+        stale = newest - time_of(record) > _STALE_AFTER
+        outdated = (
+            "vanished" if track.vanished else stale and f"last ran {time_of(record):%Y-%m-%d}"
         )
-    return Page(machine, sorted(pool), cases, found, events)
+        earlier = [publisher.record(r) for r in machine.recent[key] if r.run != track.record.run]
+        case_changes, points = changes.get(case_name(record), []), machine.points[key]
+        standing = record, state_of(record), outdated or None, case_changes, points, earlier
+        cases.append(Standing(number, *standing))
+    latest = publisher.record(max((recent[-1] for recent in machine.recent.values()), key=time_of))
+    missed, days = machine.missed and public_text(machine.missed), (newest - ended) / timedelta(1)
+    return Page(latest.machine, latest, missed, int(days + 0.25), cases, outcome, machine.events)
 
 
-def _tracks(
-    machine: Machine, pool: set[str], history: History
-) -> Iterator[tuple[Track, list[Track]]]:
-    """For each case its latest track in the pool, and with it those that lead up to it."""
-    for tracks in history.ledger.tracks.values():
-        ours = [
-            track
-            for track in tracks
-            if track.record.machine in pool and hardware(track.record) in machine.hardware
-        ]
-        if ours:
-            latest = max(ours, key=lambda track: time_of(track.record))
-            own = [track for track in ours if track.record.machine == machine.name]
-            shown = next((track for track in own if track.record.run == latest.record.run), latest)
-            yield shown, [*own, shown]
+def _live(tracks: Sequence[Track]) -> list[Track]:
+    """Return a case's track in each suite that still has it on today's hardware, latest first."""
+    tracks = sorted(tracks, key=lambda track: -track.posted)
+    return [
+        track
+        for track in tracks
+        if hardware(track.record) == hardware(tracks[0].record)
+        and time_of(tracks[0].record) - time_of(track.record) <= RETIRED_AFTER
+    ]
+
+
+def _shown(tracks: Sequence[Track]) -> Track:
+    """A small suite's `same` must not hide what a larger one has just found."""
+    latest = time_of(tracks[0].record)
+    fresh = [track for track in tracks if latest - time_of(track.record) <= _STALE_AFTER]
+    bad_news = {"failed": 0, "differs": 1}
+    return min(fresh, key=lambda track: (track.vanished, bad_news.get(state_of(track.record), 2)))
 
 
 def _with_model_speeds(records: Sequence[Record]) -> list[Record]:
@@ -120,6 +115,7 @@ def _with_model_speeds(records: Sequence[Record]) -> list[Record]:
         for record in records
         if (record.op, record.kernel) == ("model", "torch")
         for timing in record.timings
+        if not timing.disturbed
     }
 
     def compared(record: Record) -> Record:
@@ -135,7 +131,7 @@ def _with_model_speeds(records: Sequence[Record]) -> list[Record]:
 
 
 def _arrangement(records: Sequence[Record]) -> list[int]:
-    """Their places, by op, dtype, shape and kernel, however the shards came in."""
+    """Return the records' places by op, dtype, shape and kernel, however the shards came in."""
     ops = in_order(sorted(record.op for record in records), OPS)
     dtypes = in_order(sorted(record.dtype for record in records), DTYPES)
     kernels = in_order(sorted(record.kernel for record in records), USUAL_KERNELS)

@@ -1,15 +1,22 @@
 """A review arranged for reading: by kernel and by what happened to it, worst first."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from samebits._core.groups import grouped
-from samebits._core.records.record import Record, shape_of
+from samebits._core.records.files import time_of
+from samebits._core.records.record import Record, agreed_sizes, shape_of
 from samebits._core.text import listing, plural
-from samebits._gate.cover import reach, shortfalls
+from samebits._gate.cover import untried, without_bits
+from samebits._gate.ledger import Shortfall
 from samebits._gate.review import Review
-from samebits._gate.rules import TOPICS, Change, Kind, Topic
-from samebits._gate.runs import time_of
+from samebits._gate.rules import Change, Kind
+from samebits._report.cover import gaps
+from samebits._report.gate.changes import command, sentence, title
 
 TITLES: dict[Kind, str] = {
     "regression": "Regressions",
@@ -19,6 +26,7 @@ TITLES: dict[Kind, str] = {
     "improvement": "Improvements and new cases",
 }
 TRIED = "What was tried"
+BUSY = "other work disturbed the machine while it was timed"
 _MOST_TRIED = 20
 _NAMED = 3  # kernels in a headline, and ops or runs in a line
 
@@ -29,97 +37,165 @@ class Finding:
 
     kind: Kind
     kernel: str
-    topic: Topic
+    happened: str
     cases: list[list[Change]]  # each case's changes, worst first
 
     @property
     def title(self) -> str:
-        return f"{self.kernel} {'still ' * (self.kind == 'failing')}{self.topic}"
+        return f"{self.kernel} {self.happened}"
 
     @property
     def where(self) -> str:
-        records = [changes[0].record for changes in self.cases]
-        if len(records) == 1 and records[0].server:
-            return f"serving {shape_of(records[0]).partition(',')[0]}"
-        if len(records) == 1:
-            return f"{records[0].op} {records[0].dtype}"
-        return f"{plural(len(records), 'case')} of {some((r.op for r in records), 'op')}"
+        first, *others = records = [changes[0].record for changes in self.cases]
+        if others:
+            return f"{plural(len(records), 'case')} of {some((r.op for r in records), 'op')}"
+        return f"{first.op} {first.dtype}, {shape_of(first)}"
 
 
 def some(names: Iterable[str], noun: str) -> str:
-    """The first few, and how many more."""
+    """List the first few names, and count the rest."""
     every = list(dict.fromkeys(names))
     if len(every) <= _NAMED + 1:
         return listing(every)
     return listing([*every[:_NAMED], plural(len(every) - _NAMED, f"more {noun}")])
 
 
-def emulation(record: Record) -> str:
-    return f" (emulated {record.emulated})" if record.emulated else ""
-
-
 def kernel_name(record: Record) -> str:
-    return record.kernel + emulation(record)
+    return record.kernel + (f" (emulated {record.emulated})" if record.emulated else "")
+
+
+def case_name(record: Record) -> str:
+    return record.case + kernel_name(record).removeprefix(record.kernel)
+
+
+def _case(change: Change) -> tuple[str, str]:
+    return change.record.machine, case_name(change.record)
+
+
+def worst_first(changes: Iterable[Change]) -> list[Change]:
+    return sorted(changes, key=lambda change: (list(TITLES).index(change.kind), change.topic))
 
 
 def findings(changes: Iterable[Change]) -> list[Finding]:
-    kinds = list(TITLES)
-    ordered = sorted(changes, key=lambda c: (kinds.index(c.kind), TOPICS.index(c.topic)))
-    cases: dict[tuple[Kind, int], list[Change]] = {}
-    for change in ordered:
-        cases.setdefault((change.kind, id(change.record)), []).append(change)
-    found: dict[tuple[Kind, str, Topic], list[list[Change]]] = {}
-    for own in cases.values():
-        found.setdefault((own[0].kind, kernel_name(own[0].record), own[0].topic), []).append(own)
-    return [Finding(*key, own) for key, own in found.items()]
+    cases = grouped(worst_first(changes), lambda change: (change.kind, _case(change))).values()
+    alike = grouped(cases, lambda c: (c[0].kind, kernel_name(c[0].record), title(c[0])))
+    return [Finding(*key, group) for key, group in alike.items()]
 
 
 def count_cases(changes: Iterable[Change]) -> int:
-    return len({id(change.record) for change in changes})
+    return len(set(map(_case, changes)))
 
 
-def in_brief(found: Sequence[Finding]) -> str:
-    """Such as "a crashes in verify; b began to differ in matmul". Of many, the ops are left out."""
-    topics: dict[str, list[str]] = {}
-    for finding in found:
+def in_brief(findings: Sequence[Finding]) -> str:
+    """Sum up, as in "a crashes in verify; b began to differ in matmul". Many get no ops."""
+    happened: dict[str, list[str]] = {}
+    for finding in findings:
         op, *others = {changes[0].record.op for changes in finding.cases}
-        where = "" if others or len(found) > _NAMED or op in ("server", "function") else f" in {op}"
-        topics.setdefault(finding.kernel, []).append(finding.topic + where)
-    clauses = [f"{kernel} {listing(own)}" for kernel, own in topics.items()]
+        vague = others or len(findings) > _NAMED or op in ("server", "function")
+        happened.setdefault(finding.kernel, []).append(finding.happened + f" in {op}" * (not vague))
+    clauses = [f"{kernel} {listing(titles)}" for kernel, titles in happened.items()]
     more = len(clauses) - _NAMED
     return "; ".join(clauses[:_NAMED] + [f"and {plural(more, 'more kernel')}"] * (more > 0))
 
 
 def headline(review: Review, quote: Callable[[str], str] = str) -> str:
-    """`quote` is given the part that holds users' names."""
+    """Give the verdict in a sentence or two. `quote` is given the part that holds users' names."""
     total, regressions = plural(review.cases, "case"), review.of_kind("regression")
+    uncompared = review.elsewhere + review.remeasured
     if regressions:
         text = f"{count_cases(regressions):,} of {total} regressed. "
         text += f"{quote(in_brief(findings(regressions)))}."
+    elif review.compared:
+        text = f"No regression in {plural(review.cases - uncompared, 'case')}."
     else:
-        text = f"No regression in {total}." if review.old else "Nothing to compare with yet."
+        text = "Nothing to compare with yet."
     if rebitted := count_cases(review.of_kind("digest")):
         text += f" Output bits changed in {plural(rebitted, 'case')}."
     if still := count_cases([*regressions, *review.of_kind("failing")]) - count_cases(regressions):
         text += f" {plural(still, 'case')} still {'fails' if still == 1 else 'fail'}."
-    if review.elsewhere:
-        text += (
-            f" {plural(review.elsewhere, 'case')} ran only on other hardware before, so only "
-            "crashes, wrong answers and claims were gated there."
-        )
-    if review.remeasured:
-        text += (
-            f" samebits changed its inputs or method in {plural(review.remeasured, 'case')}, so "
-            "what that could explain is shown but not gated."
-        )
+    if uncompared := uncompared + sum(shortfall.unjudged for shortfall in review.shortfalls):
+        text += f" {plural(uncompared, 'case')} could not be compared."
     return text
 
 
+def remarks(review: Review) -> Iterator[str]:
+    """Say what was and was not compared."""
+    gated = "Only crashes, wrong answers and claims were gated there."
+    yield from map(shortfall_text, review.shortfalls)
+    if review.away:
+        yield f"{some(review.away, 'machine')} took no part in this run, and was not judged."
+    if review.elsewhere:
+        yield f"{plural(review.elsewhere, 'case')} ran only on other hardware before. {gated}"
+    if review.remeasured:
+        cases = plural(review.remeasured, "case")
+        yield f"samebits changed its method, so a new baseline starts in {cases}. {gated}"
+    if review.speed_limit is not None and review.speed_limit < math.log(100):
+        factor = math.exp(review.speed_limit)
+        yield f"At these runs' noise, a typical case fails once it is {factor:.2f}× slower."
+    elif review.speed_limit is not None:
+        yield "These runs are too noisy to judge most cases' speed."
+    timings = [timing for record in review.new for timing in record.timings]
+    if busy := sum(timing.disturbed for timing in timings):
+        share = f"{busy:,} of {plural(len(timings), 'timing')}"
+        yield f"Other work disturbed {share}. Those have no ratio to torch, and were not judged."
+    if review.untimed:
+        cases = plural(review.untimed, "case")
+        yield f"Speed was not compared in {cases}, as the hardware or samebits' timer differs."
+    if any(record.server and record.timings for record in review.new):
+        yield "A server's speed is not gated, since its load is not known."
+
+
+def shortfall_text(shortfall: Shortfall) -> str:
+    selected = shortfall.selected
+    text = f"The run holds only {shortfall.held:,} of the {selected.cases:,} cases that it selected"
+    shards = [f"{index}/{selected.shard[1]}" for index in shortfall.lost_shards]
+    return text + (f": no record came from shard {some(shards, 'shard')}." if shards else ".")
+
+
+def reach(records: Sequence[Record]) -> str:
+    """Say how far the checks that agreed went, from the least case to the most: "M ≤ 9 to 257"."""
+    largest: dict[str, set[int]] = {}
+    others: dict[str | None, None] = {}
+    for record in records:
+        batch = record.checks.get("batch")
+        if batch and batch.verdict == "differs":  # its other checks' few sizes would mislead
+            continue
+        for what, sizes in (counted := agreed_sizes(record)).items():
+            largest.setdefault(what, set()).update([max(sizes)] if sizes else [])
+        if not counted and batch and batch.verdict == "same":
+            others[batch.cover] = None
+    ranges = [
+        f"{what} ≤ {min(sizes):,}" + f" to {max(sizes):,}" * (len(sizes) > 1)
+        for what, sizes in sorted(largest.items(), key=lambda item: (item[0] != "M", item[0]))
+        if sizes
+    ]
+    return ", ".join(ranges + [cover for cover in others if cover][:2])
+
+
+def omissions(records: Sequence[Record]) -> Iterator[str]:
+    """Say all that was not tried in these cases."""
+    if skipped := [record for record in records if record.status == "skipped"]:
+        [(reason, _)] = Counter(record.reason or "" for record in skipped).most_common(1)
+        share = f"{len(skipped):,} of {plural(len(records), 'case')} skipped"
+        yield share + (f" ({reason[:80]})" if reason else "")
+    ran = [record for record in records if record.status == "ok"]
+    if missed := [name for record in ran for name in untried(record)]:
+        yield f"{some(missed, 'check')} not tried, or barely"
+    # Where a check differs, outputs that are not finite are its finding and no gap.
+    results = [result for record in ran for result in record.checks.values()]
+    if lost := gaps(replace(r, nonfinite=0) if r.verdict == "differs" else r for r in results):
+        yield lost
+    limits = [record.reason[:200] for record in ran if record.reason]
+    yield from list(dict.fromkeys(limits))[:2]
+    if any(map(without_bits, ran)):
+        yield "the replies held no logprobs, so no bits were compared"
+
+
 def tried(review: Review) -> list[tuple[str, str]]:
-    """For each kernel, how far its `same`s reach and what they leave out. Gaps come first."""
+    """Say for each kernel how far its `same`s reach and what they leave out. Gaps come first."""
     rows = []
-    for kernel, own in grouped(review.new, kernel_name).items():
-        lost, cover = list(shortfalls(own)), reach(own)
+    for kernel, records in grouped(review.new, kernel_name).items():
+        lost, cover = list(omissions(records)), reach(records)
         if lost or cover:
             rows.append((not lost, kernel, [f"agreement reaches {cover}"] * bool(cover) + lost))
     lines = [(kernel, "; ".join(parts)) for _, kernel, parts in sorted(rows)]
@@ -133,23 +209,24 @@ def when(record: Record) -> str:
 
 
 def describe_runs(records: Sequence[Record]) -> str:
-    """The runs that these records are from, the largest first."""
+    """Name the runs that these records are from, the largest first."""
     runs = sorted(grouped(records, lambda record: record.run).values(), key=len, reverse=True)
     lines = [
-        f"{own[0].run} on {some(sorted(record.machine for record in own), 'machine')}, "
-        f"{when(min(own, key=time_of))} UTC" + f" ({plural(len(own), 'case')})" * (len(runs) > 1)
-        for own in runs
+        f"{run[0].run} on {some(sorted(record.machine for record in run), 'machine')}, "
+        f"{when(min(run, key=time_of))} UTC" + f" ({plural(len(run), 'case')})" * (len(runs) > 1)
+        for run in runs
     ]
     more = len(lines) - _NAMED
     return "; ".join(lines[:_NAMED] + [f"and {plural(more, 'more run')}"] * (more > 0)) or "none"
 
 
-def entries(finding: Finding, review: Review) -> list[tuple[list[str], list[Change]]]:
-    """The finding's cases by name. Those with the very same changes share an entry."""
+def entries(
+    finding: Finding, review: Review
+) -> dict[tuple[tuple[str, str | None], ...], list[str]]:
+    """Map a case's sentences, each with its replay command, to the cases that have just those."""
     several = any(len({r.machine for r in run}) > 1 for run in (review.old, review.new))
-    alike: dict[object, tuple[list[str], list[Change]]] = {}
-    for changes in finding.cases:
-        record, key = changes[0].record, tuple((c.text, c.command) for c in changes)
-        name = record.case + emulation(record) + f" on {record.machine}" * several
-        alike.setdefault(key, ([], changes))[0].append(name)
-    return list(alike.values())
+    alike = grouped(finding.cases, lambda case: tuple((sentence(c), command(c)) for c in case))
+    return {
+        lines: [case_name(c.record) + f" on {c.record.machine}" * several for c, *_ in cases]
+        for lines, cases in alike.items()
+    }

@@ -2,15 +2,16 @@
 "use strict";
 
 const EVERY_PHASE = "every phase";
+const MOST_CHARTS = 15;
 
 function drawPrice(cases) {
   const compared = cases.filter((c) => c.drift !== null && c.timings.some((t) => t.speed));
   const dtypes = distinct(compared.map((c) => c.dtype));
   const dtype = offer("price", dtypes, dtypes.find((name) => name === "bf16"));
   // An op that lacks the chosen dtype shows another, and its title says which.
-  const shown = [...Map.groupBy(compared, (c) => c.op).values()].flatMap((own) => {
-    const byDtype = Map.groupBy(own, (c) => c.dtype);
-    return byDtype.get(dtype) ?? byDtype.get(own[0].dtype);
+  const shown = [...Map.groupBy(compared, (c) => c.op).values()].flatMap((group) => {
+    const byDtype = Map.groupBy(group, (c) => c.dtype);
+    return byDtype.get(dtype) ?? byDtype.get(group[0].dtype);
   });
   const phases = distinct(shown.flatMap((c) => c.timings.filter((t) => t.speed).map((t) => t.phase)));
   const phase = offer("phase", phases.length ? [EVERY_PHASE, ...phases] : []);
@@ -26,30 +27,31 @@ function drawPrice(cases) {
   const range = [Math.min(...speeds, -0.3) - 0.12, Math.max(...speeds) + 0.15];
   const digits = range[1] - range[0] > 2 ? [1] : [1, 2, 5];
   const ticks = [-4, -3, -2, -1, 0, 1, 2].flatMap((power) => digits.map((d) => d * 10 ** power));
-  const trace = (ones) => {
-    const { name, marker } = kernelStyle(ones[0]);
-    const symbol = ones.map((p) => marker.symbol + (p.state === "same" ? "" : "-open"));
-    const width = ones.map((p) => (p.state === "same" ? 0 : 2));
+  const trace = (point) => {
+    const { name, marker } = kernelStyle(point);
+    const [hollow, thin] = [point.differs.length > 0, point.state === "partial"];
+    const verdict = hollow ? `differs in ${point.differs.join(", ")}` : STATE_WORDS[point.state];
     return {
       name,
-      mode: "markers",
-      marker: { ...marker, size: 12, symbol, line: { width } },
-      x: ones.map((p) => p.speed),
-      y: ones.map((p) => scale.place(p.drift)),
-      cases: ones.map((p) => p.number),
-      text: ones.map(
-        (p) =>
-          `${asText(p.kernel)}<br>${asText(p.shape)}<br>` +
-          `drift ${figure(p.drift)} at ${figure(p.speed)}× torch's speed<br>` +
-          asText(p.differs.length ? `differs in ${p.differs.join(", ")}` : p.state),
-      ),
+      mode: "markers+text",
+      marker: { ...marker, size: 12, symbol: marker.symbol + (hollow ? "-open" : ""), opacity: thin ? 0.4 : 1, line: { width: hollow ? 2 : 0 } },
+      text: [thin || point.state === "failed" ? GLYPHS[point.state] : ""],
+      textposition: "top center",
+      x: [point.speed],
+      y: [scale.place(point.drift)],
+      cases: [point.number],
+      hovertext: [[point.kernel, `drift ${figure(point.drift)} at ${figure(point.speed)}× torch's speed`, verdict].map(asText).join("<br>")],
     };
   };
-  const charts = [...Map.groupBy(points, (p) => p.op)].map(([op, own]) => ({
-    title: `${op} · ${own[0].dtype}`,
+  const groups = [...Map.groupBy(points, (p) => `${p.op} ${p.shape}`).values()];
+  const more = document.querySelector("#price .pickers span");
+  more.textContent = groups.length > MOST_CHARTS ? `${MOST_CHARTS} of ${groups.length} shapes are drawn. Choose an op or type a shape to see the others.` : "";
+  const charts = groups.slice(0, MOST_CHARTS).map((group) => ({
+    title: `${group[0].op} · ${group[0].dtype}`,
+    subtitle: group[0].shape,
     chart: {
       height: 250,
-      traces: [...Map.groupBy(own, (p) => p.kernel).values()].map(trace),
+      traces: group.map(trace),
       xaxis: {
         title: { text: "speed against torch" },
         type: "log",
@@ -81,7 +83,8 @@ function pathChart(group) {
 
 function drawThroughput(cases) {
   const section = document.getElementById("throughput");
-  const group = pickGroup("throughput", cases.filter((c) => c.timings.length));
+  const calm = cases.map((c) => ({ ...c, timings: c.timings.filter((t) => !t.disturbed) }));
+  const group = pickGroup("throughput", calm.filter((c) => c.timings.length));
   if (["model", "server"].includes(group[0]?.op)) return showCharts(section, [pathChart(group)]);
   // To an op on rows, decode, verify and prefill are only three sizes of one call.
   const curveOf = (t) => (/ M=\d+$/.test(t.label) ? "decode, verify and prefill" : t.phase);
@@ -95,14 +98,14 @@ function drawThroughput(cases) {
     title,
     chart: {
       traces: group.map((c) => {
-        const own = c.timings.filter((t) => curveOf(t) === curve).sort((a, b) => a.size - b.size);
+        const points = c.timings.filter((t) => curveOf(t) === curve).sort((a, b) => a.size - b.size);
         return {
           ...kernelStyle(c),
           mode: "lines+markers",
-          x: own.map((t) => t.size),
-          y: own.map((t) => t[key]),
-          cases: own.map(() => c.number),
-          text: own.map((t) => asText(`${c.kernel}, ${t.label}: ${figure(t[key] ?? NaN)} ${unit}`)),
+          x: points.map((t) => t.size),
+          y: points.map((t) => t[key]),
+          cases: points.map(() => c.number),
+          text: points.map((t) => asText(`${c.kernel}, ${t.label}: ${figure(t[key] ?? NaN)} ${unit}`)),
         };
       }),
       xaxis: {
@@ -113,12 +116,12 @@ function drawThroughput(cases) {
       yaxis: { title: { text: asText(unit) }, rangemode: "tozero" },
     },
   });
-  const charts = [...curves].map((one) => curveChart(one[0], one, "throughput", one[1][0].unit));
+  const charts = [...curves].map((curve) => curveChart(curve[0], curve, "throughput", curve[1][0].unit));
   const [first] = curves;
   if (first?.[1].some((timing) => timing.speed)) {
     charts.push(curveChart(`${first[0]}, against torch`, first, "speed", "× torch's speed"));
   }
-  return showCharts(section, charts, "No chosen case was timed.");
+  return showCharts(section, charts, "No chosen case was timed on a quiet machine.");
 }
 
 const SECTIONS = { price: drawPrice, throughput: drawThroughput, history: drawHistory };
@@ -148,14 +151,16 @@ async function redraw() {
   document.body.ariaBusy = String(--drawing > 0);
 }
 
-for (const id of Object.keys(SECTIONS)) {
-  document.querySelector(`#${id} .pickers`).addEventListener("input", () => go(choicesIn(id)));
+function startCharts() {
+  for (const id of Object.keys(SECTIONS)) {
+    document.querySelector(`#${id} .pickers`).addEventListener("input", () => go(choicesIn(id)));
+  }
+  document.addEventListener("view", redraw);
+  // Only once the size has settled: a screenshot or a print resizes the page for a moment.
+  let resizing;
+  addEventListener("resize", () => {
+    clearTimeout(resizing);
+    resizing = setTimeout(() => innerWidth > 100 && redraw(), 300);
+  });
+  return redraw();
 }
-document.addEventListener("view", redraw);
-// Only once the size has settled: a screenshot or a print resizes the page for a moment.
-let resizing;
-addEventListener("resize", () => {
-  clearTimeout(resizing);
-  resizing = setTimeout(() => innerWidth > 100 && redraw(), 300);
-});
-redraw();

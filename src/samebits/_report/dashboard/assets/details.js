@@ -5,25 +5,27 @@ const dialog = document.getElementById("details");
 const PAST = Object.create(null);
 const RUN_SCRIPTS = new Map(SITE.runs);
 
-const openCase = (number, view) => go({ ...NO_CASE, case: CASES[number].name, ...view });
+const openCase = (number, view) => go({ ...NO_CASE, case: CASES[number].name, run: CASES[number].run, ...view });
 
-async function pastRecord(name, run, machine) {
-  if (!PAST[run] && RUN_SCRIPTS.has(run)) await loadScript(RUN_SCRIPTS.get(run)).catch(() => {});
-  const found = PAST[run]?.find(([own, on]) => own === name && (!machine || on === machine));
-  return found && Object.assign(document.createElement("template"), { innerHTML: found[2] });
+async function pastRecord(name, run) {
+  if (!PAST[run] && RUN_SCRIPTS.has(run)) await loadScript(RUN_SCRIPTS.get(run));
+  const [, innerHTML] = PAST[run]?.find(([other]) => other === name) ?? [];
+  return innerHTML && element("template", { innerHTML });
 }
 
 // The record that the address names, and what the reader should know about it.
 async function viewedRecord() {
-  const [name, run, machine] = ["case", "run", "on"].map(viewed);
+  const [name, run] = ["case", "run"].map(viewed);
   const latest = CASES.find((c) => c.name === name);
   const current = latest && document.getElementById(`case-${latest.number}`);
-  if (latest && (!run || (run === latest.run && [latest.machine, ""].includes(machine)))) {
-    return [current, ""];
+  if (latest && (!run || run === latest.run)) return [current, ""];
+  try {
+    const past = await pastRecord(name, run);
+    if (past) return [past, `This is the record of run ${run}, as it was then.`];
+  } catch {
+    return [null, `The records of run ${run} did not load. The site may have been rebuilt: reload the page.`];
   }
-  const past = await pastRecord(name, run, machine);
-  if (past) return [past, `This is the record of run ${run}${machine && ` on ${machine}`}, as it was then.`];
-  if (latest) return [current, `The site keeps no record from run ${run}. This is the latest.`];
+  if (latest) return [current, `The site keeps no record from run ${run}. This is the latest, from run ${latest.run}.`];
   return [null, `${SITE.machine} has no case ${name}.`];
 }
 
@@ -52,6 +54,7 @@ async function showDetails() {
   dialog.lastElementChild.replaceChildren(body ?? "");
   if (!dialog.open) dialog.showModal();
   dialog.scrollTop = 0;
+  cueScrolling();
 }
 
 async function copyCommand(button) {

@@ -1,10 +1,9 @@
-// The filters, the theme, and starting up. Users' text is only ever set as text.
+// The filters, and starting up a machine's page.
 "use strict";
 
 const FILTERS = ["op", "dtype", "show", "text"];
 const filters = document.getElementById("filters");
-const darkSystem = matchMedia("(prefers-color-scheme: dark)");
-const each = (selector, action) => document.querySelectorAll(selector).forEach(action);
+const searched = (c) => `${c.op} ${c.kernel} ${c.dtype} ${c.shape} ${c.kernel_version ?? ""} ${c.kernel === "torch" ? "stock" : ""}`;
 
 function chosenCases() {
   const [op, dtype, show, text] = FILTERS.map(viewed);
@@ -16,7 +15,7 @@ function chosenCases() {
       (!op || c.op === op) &&
       (!dtype || c.dtype === dtype) &&
       (!show || hasVerdict(c)) &&
-      words.every((word) => `${c.kernel} ${c.shape}`.toLowerCase().includes(word)),
+      words.every((word) => searched(c).toLowerCase().includes(word)),
   );
 }
 
@@ -27,42 +26,41 @@ function showFilters() {
     // Another machine's op may be missing here. The menu still says what is being asked for.
     if (field.selectedIndex < 0) field.add(new Option(value, value, false, true));
   }
-  const chosen = new Set(chosenCases().map((c) => String(c.number)));
-  each("#checks [data-case]", (part) => (part.hidden = !chosen.has(part.dataset.case)));
-  each(".grid tbody, .grid, .family", (part) => {
+  const cases = chosenCases();
+  const chosen = new Set(cases.map((c) => String(c.number)));
+  forAll(".family [data-case]", (part) => (part.hidden = !chosen.has(part.dataset.case)));
+  forAll(".grid tbody, .grid, .family", (part) => {
     part.hidden = !part.querySelector("[data-case]:not([hidden])");
   });
-  each("[data-cases]", (chip) => {
-    chip.classList.toggle("dim", !chip.dataset.cases.split(" ").some((n) => chosen.has(n)));
-  });
-  document.getElementById("no-match").hidden = chosen.size > 0;
+  // Not when only a dialog opens, which must find its button still there to give the focus back.
+  const key = JSON.stringify(FILTERS.map(viewed));
+  if (key !== filters.dataset.shown) showTrust(cases);
+  filters.dataset.shown = key;
+  cueScrolling();
   document.getElementById("count").value = `${chosen.size} of ${CASES.length} case${CASES.length === 1 ? "" : "s"}`;
-  each("#machines a", (link) => {
+  forAll("#machines a.machine", (link) => {
     link.search = queryWith({ ...NO_CASE, machine: null });
     link.hash = location.hash;
   });
 }
 
-function isDark() {
-  const theme = document.documentElement.dataset.theme;
-  return theme ? theme === "dark" : darkSystem.matches;
+// A table that is wider than its place says so.
+function cueScrolling() {
+  const wider = [...document.querySelectorAll(".scroll")].map((box) => [box, box.scrollWidth > box.clientWidth + 1]);
+  for (const [box, overflows] of wider) box.classList.toggle("overflows", overflows);
 }
 
-function setTheme(theme) {
+// The charts' scripts are megabytes, so the first screen is painted before they are asked for.
+async function loadCharts() {
   try {
-    theme ??= localStorage.getItem("samebits-theme");
-    if (theme) localStorage.setItem("samebits-theme", theme);
+    await Promise.all(SITE.charts.map(loadScript));
+    await startCharts();
   } catch {
-    // Without storage the choice lasts until the page is left.
+    const textContent = "The charts' scripts did not load. The site may have been rebuilt or copied in part: reload the page.";
+    forAll(".charts", (holder) => holder.replaceChildren(element("p", { className: "notice", textContent })));
+    forAll(".pickers", (menus) => (menus.hidden = true));
+    document.body.ariaBusy = "false";
   }
-  if (theme) document.documentElement.dataset.theme = theme;
-  document.dispatchEvent(new Event("view"));
-}
-
-// A site that nobody rebuilds would otherwise look as fresh as on its last night.
-function showAge() {
-  const days = Math.floor((Date.now() - Date.parse(document.querySelector("time").dateTime)) / 864e5);
-  Object.assign(document.getElementById("age"), { hidden: !(days >= 2), textContent: `${days} days ago` });
 }
 
 filters.addEventListener("submit", (event) => event.preventDefault());
@@ -70,18 +68,8 @@ filters.addEventListener("input", ({ target: { name, value } }) => {
   // Back undoes a whole search, not one letter of it.
   go({ [name]: value }, { replace: name === "text" && Boolean(viewed("text") && value) });
 });
-document.getElementById("theme").addEventListener("click", () => setTheme(isDark() ? "light" : "dark"));
-document.getElementById("all-kernels")?.addEventListener("click", ({ target }) => {
-  each("#trust tbody", (row) => (row.hidden = false));
-  target.remove();
-});
-darkSystem.addEventListener("change", () => setTheme());
 document.addEventListener("view", showFilters);
-
-// The charts' scripts are megabytes, so the first screen is painted before they are asked for.
-const CHART_SCRIPTS = ["plotly.min", MACHINE_PAGES.get(SITE.machine), "plots", "history", "charts"];
-addEventListener("load", () => setTimeout(() => CHART_SCRIPTS.forEach(loadScript), 50));
-keepToMachine();
+addEventListener("resize", cueScrolling);
+addEventListener("load", () => setTimeout(loadCharts, 50));
 holdAnchor();
-showAge();
-setTheme();
+document.dispatchEvent(new Event("view"));

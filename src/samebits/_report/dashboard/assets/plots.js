@@ -13,8 +13,6 @@ const SYMBOLS = [
   ...["hexagram", "diamond-wide", "star-square", "triangle-ne", "star-triangle-up", "triangle-sw"],
 ];
 
-const distinct = (values) => [...new Set(values)];
-
 // Plotly reads tags in any text that it shows.
 const asText = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
 
@@ -84,14 +82,14 @@ function fullHeight({ traces, height = 280, showlegend = true }, width) {
   return Math.max(height + legend, 2 * legend + 20); // Plotly scrolls one of over half the height
 }
 
-function plot(element, chart) {
+function plot(box, chart) {
   const { traces, xaxis, yaxis, ...layout } = chart;
   const [quiet, line] = ["quiet", "line"].map(themeColour);
   // No zoom: on a phone, a swipe over a chart must scroll the page.
   const axis = { gridcolor: line, linecolor: line, zeroline: false, automargin: true, fixedrange: true };
   const { fontFamily } = getComputedStyle(document.body);
   return Plotly.newPlot(
-    element,
+    box,
     traces.map((trace) => ({ hoverinfo: "text", ...trace })),
     {
       margin: { l: 52, r: 14, t: 10, b: 44 },
@@ -105,7 +103,7 @@ function plot(element, chart) {
       xaxis: { ...axis, ...xaxis },
       yaxis: { ...axis, ...yaxis },
       ...layout,
-      height: element.offsetHeight,
+      height: box.offsetHeight,
     },
     { responsive: true, displayModeBar: false },
   );
@@ -114,25 +112,24 @@ function plot(element, chart) {
 // Lays out a section's charts at once, and fills them one at a time, so that the page keeps answering.
 async function showCharts(section, charts, whenEmpty) {
   const holder = section.querySelector(".charts");
-  holder.querySelectorAll(".js-plotly-plot").forEach((element) => Plotly.purge(element));
-  const add = (parent, tag, properties) =>
-    parent.appendChild(Object.assign(document.createElement(tag), properties));
+  holder.querySelectorAll(".js-plotly-plot").forEach((box) => Plotly.purge(box));
   holder.style.minHeight = `${holder.offsetHeight}px`; // or the page would jump while it is empty
   holder.replaceChildren();
-  if (!charts.length) add(holder, "p", { className: "empty", textContent: whenEmpty });
-  const elements = charts.map(({ title, whole }) => {
-    const card = add(holder, "div", { className: whole ? "card whole" : "card" });
-    add(card, "h3", { textContent: title });
-    return add(card, "div");
+  if (!charts.length) holder.append(element("p", { className: "empty" }, whenEmpty));
+  const boxes = charts.map(({ title, subtitle, whole }) => {
+    const box = element("div", {});
+    const heading = element("h3", {}, title, element("small", { className: "shape" }, subtitle ?? ""));
+    holder.append(element("div", { className: whole ? "card whole" : "card" }, heading, box));
+    return box;
   });
-  const heights = elements.map((element, place) => fullHeight(charts[place].chart, element.offsetWidth));
-  elements.forEach((element, place) => (element.style.height = `${heights[place]}px`));
+  const heights = boxes.map((box, place) => fullHeight(charts[place].chart, box.offsetWidth));
+  boxes.forEach((box, place) => (box.style.height = `${heights[place]}px`));
   holder.style.minHeight = "";
-  for (const [place, element] of elements.entries()) {
+  for (const [place, box] of boxes.entries()) {
     await new Promise((resolve) => setTimeout(resolve));
-    if (!element.isConnected) return; // a later redraw has taken over
-    await plot(element, charts[place].chart);
-    element.on?.("plotly_click", ({ points: [{ data, pointIndex }] }) => {
+    if (!box.isConnected) return; // a later redraw has taken over
+    await plot(box, charts[place].chart);
+    box.on?.("plotly_click", ({ points: [{ data, pointIndex }] }) => {
       if (data.cases) openCase(data.cases[pointIndex], data.views?.[pointIndex]);
     });
   }

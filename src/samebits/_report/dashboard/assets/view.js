@@ -5,7 +5,23 @@
 const SITE = JSON.parse(document.getElementById("site").textContent);
 const CASES = SITE.cases.map((item, number) => ({ ...item, number }));
 const MACHINE_PAGES = new Map(SITE.machines);
-const NO_CASE = { case: null, run: null, on: null, check: null };
+const NO_CASE = { case: null, run: null, check: null };
+const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+
+const distinct = (values) => [...new Set(values)];
+const forAll = (selector, action) => document.querySelectorAll(selector).forEach(action);
+
+// Users' text is only ever added as text.
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function withData(target, data) {
+  Object.assign(target.dataset, data);
+  return target;
+}
 
 const viewed = (key) => new URLSearchParams(location.search).get(key) ?? "";
 
@@ -27,24 +43,21 @@ function go(changes, { replace = false } = {}) {
 
 addEventListener("popstate", () => document.dispatchEvent(new Event("view")));
 
-function loadScript(name) {
-  return new Promise((onload, onerror) => {
-    const script = document.createElement("script");
-    const source = { src: `samebits/${name}.js`, async: false };
-    document.head.append(Object.assign(script, source, { onload, onerror }));
-  });
+function loadScript(src) {
+  return new Promise((onload, onerror) => document.head.append(element("script", { src, async: false, onload, onerror })));
 }
 
-// index.html is a copy of one machine's page. Its address names that machine, and keeps to it.
+// With one machine, index.html is its page. Its address names the machine, so that a link to it still
+// leads there once the site has more.
 function keepToMachine() {
-  const wanted = viewed("machine") || SITE.machine;
+  const wanted = viewed("machine") || viewed("on") || SITE.machine;
   if (wanted === SITE.machine) {
-    const own = location.pathname.endsWith(`/${MACHINE_PAGES.get(wanted)}.html`);
-    go({ machine: own ? null : wanted }, { replace: true });
+    const atHome = !wanted || location.pathname.endsWith(`/${MACHINE_PAGES.get(wanted)}`);
+    go({ machine: atHome ? null : wanted, on: null }, { replace: true });
   } else if (MACHINE_PAGES.has(wanted)) {
-    location.replace(`${MACHINE_PAGES.get(wanted)}.html${queryWith({ machine: null })}${location.hash}`);
+    location.replace(MACHINE_PAGES.get(wanted) + queryWith({ machine: null, on: null }) + location.hash);
   } else {
-    const textContent = `This site has no machine ${wanted}. This page is ${SITE.machine}'s.`;
+    const textContent = `This site has no machine ${wanted}.`;
     Object.assign(document.getElementById("lost"), { hidden: false, textContent });
   }
 }
@@ -60,3 +73,29 @@ function holdAnchor() {
     addEventListener(type, () => (held = false), { passive: true, capture: true });
   }
 }
+
+function isDark() {
+  const theme = document.documentElement.dataset.theme;
+  return theme ? theme === "dark" : darkSystem.matches;
+}
+
+function setTheme(theme) {
+  try {
+    theme ??= localStorage.getItem("samebits-theme");
+    if (theme) localStorage.setItem("samebits-theme", theme);
+  } catch {
+    // Without storage the choice lasts until the page is left.
+  }
+  if (theme) document.documentElement.dataset.theme = theme;
+  document.dispatchEvent(new Event("view"));
+}
+
+// A site that nobody rebuilds would otherwise look as fresh as on its last night.
+forAll(".age", (tag) => {
+  const days = Math.floor((Date.now() - Date.parse(tag.previousElementSibling.dateTime)) / 864e5);
+  Object.assign(tag, { hidden: !(days >= 2), textContent: `${days} days ago` });
+});
+document.getElementById("theme").addEventListener("click", () => setTheme(isDark() ? "light" : "dark"));
+darkSystem.addEventListener("change", () => setTheme());
+keepToMachine();
+setTheme();
