@@ -101,7 +101,7 @@ def test_a_servers_own_clamp_is_found(tmp_path):
         ('{"token_ids": [1], "top_logprobs": [{"1": NaN}]}', "step 0 has a NaN"),
         ('{"error": {"message": "overloaded"}}', "overloaded"),
         ('data: {"choices": []}', "holds no tokens"),
-        ('{"choices": [{"delta": {}}]}', "Ask the server for logprobs"),
+        ('{"choices": [{"delta": {}}]}', "holds no tokens"),
         (", 1, 2", "cell 1 is empty"),
         ("[;1;2]", "cell 1 is empty"),
         ("||1|2|", "cell 1 is empty"),

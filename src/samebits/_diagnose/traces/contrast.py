@@ -4,10 +4,10 @@
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from os.path import commonprefix
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ class StepDrift:
     nonfinite: int = 0
     overflowed: bool = False  # there is a NaN or an absurd value, rather than a null or -inf
     drift: float | None = None  # the largest difference; None if no value is finite on both sides
+    largest: tuple[float, float] | None = None  # the two values that differ by that
     shift: float = 0.0  # the mean of A's logprobs less B's
     residual: float = 0.0  # the largest difference, less that shift
     size: float = 0.0  # the largest magnitude of a value
@@ -87,6 +88,13 @@ class Contrast:
         return max((step.drift or 0.0 for step in self.drifts), default=0.0)
 
     @property
+    def largest(self) -> Difference | None:
+        for step, values in enumerate(self.drifts):
+            if values.largest and values.drift == self.drift > 0:
+                return Difference(Differs.LOGPROB, step, values.largest)
+        return None
+
+    @property
     def logprobs(self) -> int:
         return sum(step.compared for step in self.drifts)
 
@@ -109,6 +117,8 @@ class Contrast:
 
 
 def contrast(a: Generation, b: Generation) -> Contrast:
+    if a.tokens and b.tokens and type(a.tokens[0]) is not type(b.tokens[0]):
+        a, b = _by_text_and_rank(a, b), _by_text_and_rank(b, a)
     count, drifts, first = common_steps(a, b), [], None
     for step, (ours, theirs) in enumerate(zip(rows_of(a, count), rows_of(b, count), strict=True)):
         x, y = a.tokens[step], b.tokens[step]
@@ -134,8 +144,12 @@ def contrast(a: Generation, b: Generation) -> Contrast:
 
 def common_steps(a: Generation, b: Generation) -> int:
     """Count the steps that both sides computed from the same tokens. That includes a flip."""
-    pairs = enumerate(zip(a.tokens, b.tokens, strict=False))
-    return next((n + 1 for n, (x, y) in pairs if x != y), min(len(a.tokens), len(b.tokens)))
+    return min(first_unequal(a.tokens, b.tokens) + 1, len(a.tokens), len(b.tokens))
+
+
+def first_unequal(a: Sequence[Any], b: Sequence[Any]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((at for at, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def rows_of(generation: Generation, stop: int, start: int = 0) -> Iterator[Row]:
@@ -151,6 +165,24 @@ def is_lone_zero(row: Row) -> bool:
     return isinstance(row, dict) and [v for v in row.values() if not v <= NOT_KNOWN] == [0.0]
 
 
+def _by_text_and_rank(ours: Generation, theirs: Generation) -> Generation:
+    """Drop the ids, to compare with a side that has none. Equal text has the same tokens."""
+    shared = first_unequal(
+        *("".join(side.text).encode(errors="replace") for side in (ours, theirs))
+    )
+    spelt = [token for token in theirs.tokens if isinstance(token, bytes)]
+    spelt = spelt[: sum(end <= shared for end in accumulate(map(len, spelt)))]
+    tokens: list[Token] = []
+    top: list[Step] = []
+    for at, token in enumerate(ours.tokens):
+        step = ours.top[at] if ours.top else {}
+        guess = spelt[at] if at < len(spelt) else UNDECODABLE
+        tokens.append(token if isinstance(token, bytes) else ours.spellings.get(token, guess))
+        rivals = sorted((value for rival, value in step.items() if rival != token), reverse=True)
+        top.append({tokens[at]: step[token], **dict(enumerate(rivals))} if token in step else {})
+    return replace(ours, tokens=tokens, top=top)
+
+
 def _different_ending(a: Generation, b: Generation, step: int) -> Difference | None:
     if a.tokens and b.tokens:
         for lengths in ((a.length, b.length), (len(a.tokens), len(b.tokens))):
@@ -159,7 +191,7 @@ def _different_ending(a: Generation, b: Generation, step: int) -> Difference | N
     ours, theirs = "".join(a.text), "".join(b.text)
     if ours == theirs:
         return None
-    at = len(commonprefix([ours, theirs]))
+    at = first_unequal(ours, theirs)
     excerpts = ours[at : at + _EXCERPT], theirs[at : at + _EXCERPT]
     return Difference(Differs.TEXT, step, excerpts, character=at)
 
@@ -184,16 +216,17 @@ def _step_drift(ours: Row, theirs: Row, token: Token | None) -> StepDrift:
         return StepDrift(same, *counts)
     x, y = x[both], y[both]
     shift = float((x - y).mean())
-    residual = float(np.abs(x - y - shift).max())
     # A constant between two rows of raw logits is no drift.
     absolute = len(x) == 1 or all(-TYPICAL_LOGIT < values.max() <= 0 for values in (x, y))
+    changes = np.abs(x - y - (0 if absolute else shift))
     (logprob, whole), (other, also_whole) = _logprob(ours, token), _logprob(theirs, token)
     return StepDrift(
         same,
         *counts,
-        drift=float(np.abs(x - y).max()) if absolute else residual,
+        drift=float(changes.max()),
+        largest=(float(x[changes.argmax()]), float(y[changes.argmax()])),
         shift=shift if absolute else 0.0,
-        residual=residual,
+        residual=float(np.abs(x - y - shift).max()),
         size=float(np.abs(x).max()),
         whole=whole - also_whole,
         log_ratio=other - logprob,

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
-from samebits._core.errors import UsageError
 from samebits._diagnose.traces.engines.base import ChatLogprob, EngineReply, from_entries, text_in
 from samebits._diagnose.traces.request import REPEAT_LAST_N, Id, Stated
 from samebits._diagnose.traces.trace import Generation
@@ -38,7 +37,7 @@ class OllamaReply(EngineReply):
 
     def generations(self, stated: Stated) -> list[Generation]:
         if not self.logprobs:
-            raise UsageError('the reply has no tokens. Ask for "logprobs": true, "top_logprobs": 5')
+            return [Generation([], text=tuple(self.pieces), counted=self.eval_count)]
         one, length = from_entries(self.logprobs, None, self.eval_count), self.prompt_eval_count
         # The context is the whole text tokenised anew, so it need not hold the sampled ids.
         if self.context and length and len(self.context) == length + len(one.tokens):

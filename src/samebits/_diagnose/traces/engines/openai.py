@@ -117,8 +117,6 @@ def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
         return base.from_entries(logprobs.content, ids, usage.completion_tokens)
     if logprobs.tokens:
         return _completion(logprobs, ids, prompt if is_token_ids(prompt) else None, usage)
-    if ids is None and not choice.prompt_logprobs and not any(choice.pieces):
-        raise UsageError("the reply has text but no tokens. Ask the server for logprobs")
     return Generation(list(ids or ()))
 
 
