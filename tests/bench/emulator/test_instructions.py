@@ -286,6 +286,7 @@ def test_atomics_all_land_in_an_order_that_changes_and_repeats():
         ("add.sat.s32 %rd11, %r0, 1", "add.sat.s32"),
         ("fma.rz.f64 %rd11, %rd0, %rd0, %rd0", "fma.rz.f64"),
         ("setmaxnreg.inc.sync.aligned.u32 240", "warp specialisation"),
+        ("shl.b32 %r1, %r0", "shl.b32 with these operands"),
         ("bar.sync 1, 64", "bar.sync"),
         (
             "setp.lt.u32 %p1, %r0, 32; @%p1 bra $L_a; bar.sync 0; ret; $L_a: bar.sync 1",

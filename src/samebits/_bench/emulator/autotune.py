@@ -49,11 +49,19 @@ def untimed_autotuning(*, compiling: bool) -> Iterator[None]:
         # If none builds, the launch of the first raises the reason.
         return list(islice(usable, _RANK + 1))[-1:] or ranked[:1]
 
-    with (
-        patch.multiple(Autotuner, run=run, prune_configs=choose, _bench=lambda *_, **__: [0.0] * 3),
-        patch.dict(os.environ, {_RANK_VARIABLE: str(1 - _RANK)} if compiling else {}),
-    ):
+    with patch.multiple(Autotuner, run=run, prune_configs=choose, _bench=lambda *_, **__: [0] * 3):
         yield
+
+
+@contextmanager
+def children_tuning_otherwise() -> Iterator[None]:
+    before = os.environ.get(_RANK_VARIABLE)
+    os.environ[_RANK_VARIABLE] = str(1 - _RANK)
+    try:
+        yield
+    finally:
+        os.environ.pop(_RANK_VARIABLE, None)
+        os.environ.update({_RANK_VARIABLE: before} if before else {})
 
 
 def _builds(tuner: Any, config: Any, options: dict[str, Any]) -> bool:

@@ -19,12 +19,12 @@ from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
 
 from samebits._bench.emulator import limits
-from samebits._bench.emulator.autotune import untimed_autotuning
+from samebits._bench.emulator.autotune import children_tuning_otherwise, untimed_autotuning
 from samebits._bench.emulator.formats import encode
 from samebits._bench.emulator.instructions.tiles import TENSOR_MAP, tensor_map
 from samebits._bench.emulator.machine import Kernel
 from samebits._bench.emulator.memory import GlobalMemory
-from samebits._core.errors import NotEmulated
+from samebits._core.errors import NotEmulated, UsageError
 from samebits._core.gpus import CARDS
 
 _MOST_THREADS = 1024
@@ -78,7 +78,8 @@ class Driver:
 
         def launch(x: int, y: int, z: int, stream: int, ptx: bytes, *rest: Any) -> None:
             # The arguments come after two kinds of metadata and two hooks.
-            self.launch((x, y, z), ptx, metadata, tuple(source.signature.values()), rest[4:])
+            types = tuple(source.signature.values())
+            triton.runtime.driver.active.launch((x, y, z), ptx, metadata, types, rest[4:])
 
         return launch
 
@@ -151,6 +152,8 @@ def _tensor(pointer: Any) -> torch.Tensor:
 @contextmanager
 def driving(driver: Driver) -> Iterator[None]:
     """Make Triton launch through `driver`. It stops at PTX, and caches that apart from cubins."""
+    if not isinstance(triton.language.sum, triton.JITFunction):
+        raise UsageError("Triton was imported while TRITON_INTERPRET was set. Start without it")
     with (
         patch.object(triton.runtime.driver, "_active", driver),
         patch.multiple(
@@ -159,6 +162,7 @@ def driving(driver: Driver) -> Iterator[None]:
             hash=lambda backend: f"{_stock_hash(backend)}-ptx-only",
         ),
         untimed_autotuning(compiling=True),
+        children_tuning_otherwise(),
     ):
         yield
 
@@ -167,9 +171,11 @@ class _NoDeviceGuard(nullcontext[Any]):
     """This is a class because torch passes `torch.cuda.device` to isinstance."""
 
 
-def device_properties(gpu: str) -> SimpleNamespace:
+@contextmanager
+def answering_for(gpu: str) -> Iterator[None]:
+    """Let a launcher ask torch about its GPU. CUDA itself stays unavailable."""
     card = CARDS[gpu]
-    return SimpleNamespace(
+    properties = SimpleNamespace(
         name=f"emulated {gpu.upper()}",
         major=card.capability // 10,
         minor=card.capability % 10,
@@ -179,12 +185,6 @@ def device_properties(gpu: str) -> SimpleNamespace:
         regs_per_multiprocessor=_REGISTERS,
         warp_size=32,
     )
-
-
-@contextmanager
-def answering_for(gpu: str) -> Iterator[None]:
-    """Let a launcher ask torch about its GPU. CUDA itself stays unavailable."""
-    properties = device_properties(gpu)
     with patch.multiple(
         torch.cuda,
         get_device_properties=lambda device=None: properties,

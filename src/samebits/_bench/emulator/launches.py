@@ -10,12 +10,10 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from samebits._core.gpus import emulated_gpu
 
 _MOST_STEPS = 8  # switches that one grid axis or scalar may add
-_UNROUNDED = r"\b(?:{})(?:\.ftz)?(?:\.sat)?\.b?f(?:16|32|64)"
+_UNROUNDED = r"\s(?:{})(?:\.ftz)?(?:\.sat)?\.b?f(?:16|32|64)"
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,8 @@ def watching_launches(skip: bool = False) -> Iterator[list[Launch]]:
     With `skip`, nothing is compiled or run, so outputs stay unwritten. `binary` is then Triton's
     specialisation key in place of a hash of the code, and `may_fuse` is False.
     """
+    import torch  # not at the top, since `import samebits` must work without it
+
     launches: list[Launch] = []
     if not (emulated_gpu() or (torch.cuda.is_available() and find_spec("triton"))):
         yield launches

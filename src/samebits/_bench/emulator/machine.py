@@ -17,7 +17,7 @@ import samebits._bench.emulator.instructions  # noqa: F401  (fills the table)
 from samebits._bench.emulator import limits
 from samebits._bench.emulator.instructions.matrix import join_mmas
 from samebits._bench.emulator.memory import Fault, GlobalMemory, private_memory
-from samebits._bench.emulator.ptx import Instruction, Module, Operand, parse
+from samebits._bench.emulator.ptx import Instruction, Module, parse
 from samebits._bench.emulator.wave import PRED, U32, WARP, Handler, Scope, Wave, find_handler
 from samebits._core.errors import NotEmulated
 from samebits._core.gpus import CARDS
@@ -32,11 +32,9 @@ _POLL = re.compile(r"atom\.|ld\..*(volatile|acquire|relaxed)")
 
 
 class _Step(NamedTuple):
-    guard: str | None
+    instruction: Instruction
     handler: Handler
-    operands: tuple[Operand, ...]
     dead: list[str]  # the registers that nothing reads afterwards
-    line: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +71,8 @@ class Kernel:
 
         Each odd repeat reverses the order of the one before it, so that two in a row really differ.
         """
+        if len(arguments) != len(self.module.parameters):
+            raise NotEmulated(f"the parameters of {self.name}, as this Triton passes them")
         symbols = dict(zip(self.module.parameters, arguments, strict=True))
         places = {name: memory.place(data) for name, data in self.module.variables.items()}
         places |= self.module.locals | {"global_smem": 0}
@@ -151,7 +151,7 @@ class Kernel:
 
     def _run_block(self, wave: Wave, block: _Block, live: np.ndarray | None) -> None:
         memory, forget = wave.globals, wave.registers.pop
-        for guard, handler, operands, dead, line in block.steps:
+        for (guard, opcode, operands, line), handler, dead in block.steps:
             wave.active, runs = live, True
             if guard:
                 passed = wave.read(guard, PRED)
@@ -163,6 +163,8 @@ class Kernel:
                     handler(wave, *operands)
             except Fault as fault:
                 raise IndexError(f"{self.name} at {line}: {fault}") from None
+            except (TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
+                raise NotEmulated(f"{opcode} with these operands") from error
             if memory.loaded_outside:
                 memory.loaded_outside = False
                 warning = "a load outside every tensor gave garbage, at"
@@ -200,9 +202,7 @@ def _decode(module: Module) -> Iterator[_Block]:
         for at, instruction in enumerate(block):
             handler, needs = find_handler(instruction.opcode)
             dead = [name for name in names[at] if last_uses.get(name) == at]
-            steps.append(
-                _Step(instruction.guard, handler, instruction.operands, dead, instruction.line)
-            )
+            steps.append(_Step(instruction, handler, dead))
             scope = max(scope, needs)
         polled = [
             (at, instruction._replace(guard=None).names(slice(1)))

@@ -47,7 +47,8 @@ class Memory:
 
     def require_inside(self, addresses: np.ndarray, size: int) -> None:
         if self.outside(addresses, size, size) is not None:
-            raise Fault(f"a store outside {self._owner()}")
+            owner = "every tensor" if self.name == "global" else f"its {self.name} memory"
+            raise Fault(f"a store outside {owner}")
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
         if self.outside(addresses, size, size) is not None:
@@ -65,10 +66,8 @@ class Memory:
         return (addresses + self.origin) >> size.bit_length() - 1
 
     def _load_outside(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        raise Fault(f"a load outside {self._owner()}")
-
-    def _owner(self) -> str:
-        return f"its {self.name} memory"
+        """Only the compiler lays out these memories, and it may read more than it uses."""
+        return self.load(np.where(self.outside(addresses, size, size), self.spare, addresses), size)
 
 
 def private_memory(name: str, size: int, owners: tuple[int, int]) -> Memory:
@@ -142,9 +141,6 @@ class GlobalMemory(Memory):
         data = self.views[1].take(np.where(strays, self.spare, places) + self.origin)
         data[strays] = np.random.default_rng(self._seed).integers(256, size=strays.sum())
         return data.view(UNITS[size])[..., 0]
-
-    def _owner(self) -> str:
-        return "every tensor that it was given"
 
 
 def _storage_range(tensor: torch.Tensor) -> tuple[int, int]:

@@ -10,6 +10,8 @@ _STATEMENT = re.compile(r"\s*(?:([{}])|([$\w]+)\s*:(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?\s*[%$\w]+)\s+)?([\w.:]+)(.*)", re.S)
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|\([^)]*\)|[^,]+")
 _NAME = re.compile(r"(?<![\w.%$])[%$A-Za-z_][\w$]*")
+_LOCATION = re.compile(r"\.loc\s.*")
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.S)
 _VARIABLE = re.compile(r"^\.global .*\.b8 (\S+)\[(\d+)\](?: = \{(.*)\})?;", re.M)
 
 
@@ -56,6 +58,8 @@ def vector(operand: str | tuple[str, ...]) -> tuple[str, ...]:
 def parse(ptx: str) -> Module:
     """Parse the entry function. Only a block's last instruction can be a branch or an exit."""
     files = dict(re.findall(r'\.file\s+(\d+)\s+"(.*)"', ptx))
+    # Within inline assembly, LLVM counts on from the source's line, one for each line of the asm.
+    ptx = _INLINE_ASSEMBLY.sub(lambda asm: _LOCATION.sub("", asm[0]), ptx)
     head, _, entry = re.sub(r"//.*", "", ptx).partition(".entry")
     signature, _, body = entry.partition("{")
     module = Module(
@@ -66,7 +70,7 @@ def parse(ptx: str) -> Module:
         },
     )
     line = "an unknown line"
-    for is_label, text in _statements(re.sub(r"(?m)^\s*\.loc\s.*", r"\g<0>;", body)):
+    for is_label, text in _statements(_LOCATION.sub(r"\g<0>;", body)):
         if is_label:
             if module.blocks[-1]:
                 module.blocks.append([])
