@@ -23,3 +23,4 @@ def emulation():
 def idle_machine(monkeypatch):
     """Keep the other tests that are running from deciding whether a timing here has a ratio."""
     monkeypatch.setattr("samebits._core.busy.Watch.read", lambda _: (0.0, False))
+    monkeypatch.setattr("samebits._core.cuda.used_by_others", lambda _: False)

@@ -10,6 +10,7 @@ import torch
 
 from samebits._bench.adapters.registry import find_kernel, kernel_names
 from samebits._core import cuda, ranks
+from samebits._core.cuda import used_by_others  # before the tests' fixture replaces it
 from samebits._core.errors import Unsupported
 from samebits._core.records.environment import pick_device
 from samebits._core.suites.suite import Selection, list_cases, load_suite
@@ -113,7 +114,7 @@ def test_an_exclusive_gpu_gets_no_second_process(gpu, monkeypatch, mode, refused
 def test_a_gpu_that_works_while_we_wait_is_used_by_others(gpu, monkeypatch, percents, used):
     gpu.fields["utilization.gpu"] = percents
     monkeypatch.setattr(cuda, "_SETTLING", 0 if used else 600)
-    assert cuda.used_by_others(GPU) == used
+    assert used_by_others(GPU) == used
 
 
 def test_what_triton_needs_for_its_first_launch_is_named(gpu, tmp_path, monkeypatch):

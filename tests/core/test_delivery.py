@@ -52,3 +52,18 @@ def test_speed_targets_use_torchs_fastest_kernel(tmp_path):
     rows = {line.split()[0]: line.split()[1:7] for line in out.splitlines()}
     assert rows["matmul"] == ["2", "0.50", "(0.90)", "0.25", "(0.75)", "missed"]
     assert "unmeasured" in rows["attention"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="a script for GPU machines")
+def test_gpu_check_needs_no_transformers(tmp_path):
+    hiding = "import sys; sys.modules.update(transformers=None, tokenizers=None)"
+    (tmp_path / "sitecustomize.py").write_text(hiding)
+    files = [path.relative_to(ROOT) for path in ROOT.glob("tests/**/test_*gpu*.py")]
+    models = [str(file) for file in files if file.parts[1] == "diagnose"]
+    bare = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "PYTHON": sys.executable}
+    done = run("scripts/gpu-check", tmp_path, STAGES="tests", TESTS=" ".join(models), **bare)
+    assert (done.returncode, done.stdout.count("no transformers")) == (0, len(models)), done.stdout
+    others = [file for file in files if str(file) not in models]
+    done = run(sys.executable, "-m", "pytest", "--collect-only", "-q", *others, **bare)
+    assert done.returncode == 0, done.stdout
