@@ -110,3 +110,12 @@ def test_a_failed_write_exits_2(words, output):
         )
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "samebits: cannot write to standard output" in done.stderr.splitlines()[-1]
+
+
+def test_a_kernel_whose_logits_move_is_not_called_same(varying, tmp_path, capsys):
+    checks = {"batch": {"verdict": "same", "compared": 8}}
+    for drift, same in ((0.0, True), (0.25, False)):
+        record = varying | {"op": "matmul", "checks": checks, "max_logit_drift": drift}
+        summarise(list(read_records(saved(tmp_path, record), pytest.fail)))
+        out = capsys.readouterr().out
+        assert ("gave the same bits" in out, "logits move by 0.25" not in out) == (same, same)

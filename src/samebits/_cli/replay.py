@@ -47,7 +47,7 @@ def command(
         say(f"same: all {total.compared:,} elements agree, in {plural(replayed.tries, 'attempt')}.")
         if total.nonfinite:
             say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
-        return
+        raise typer.Exit(3 if total.nonfinite >= total.compared else 0)
     say(
         f"differs: {total.differing:,} of {total.compared:,} elements, by up to "
         f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"

@@ -62,6 +62,8 @@ class _Stream(io.RawIOBase):
         self.failure: str | None = None
 
     def as_text(self) -> TextIO:
+        if self._target and not hasattr(self._target, "buffer"):  # a caller's own StringIO
+            return self._target
         encoding = getattr(self._target, "encoding", None)  # which may lack × or µ
         return io.TextIOWrapper(self, encoding, "backslashreplace", write_through=True)  # type: ignore[type-var]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from samebits._core.groups import grouped
-from samebits._core.records.cause import Kind, find_cause
+from samebits._core.records.cause import Kind
 from samebits._core.records.record import (
     Record,
     broken_claims,
@@ -21,11 +21,12 @@ from samebits._core.records.record import (
     with_verdict,
 )
 from samebits._core.text import figure, listing, plural
-from samebits._report.cover import gaps, record_cover
+from samebits._report.causes import cause_text
+from samebits._report.cover import drift_note, gaps, record_cover
 from samebits._report.terminal import Cell, printable, say, say_command, table
 from samebits._report.wording import accuracy_problem, heading
 
-BUSY = "the machine was busy each time, or has fewer free cores than threads"
+BUSY = "the machine was busy at each try, or has fewer free cores than threads"
 _NAME_WIDTH, _BITS_WIDTH = 20, 38  # a longer name gets a line to itself
 _MOST_TOLD = 3  # kernels or cases that get a sentence each; any more are told together
 # The checks whose witness says most about an inference engine come first.
@@ -34,6 +35,7 @@ _LEGEND = {
     "error": "error: relative to a wider reference.",
     "drift": "drift: of logits.",
     "speed": "speed: times torch's, on average.",
+    "*": "*: with a caveat, which `show` gives.",
 }
 
 
@@ -103,6 +105,7 @@ def _table(records: Sequence[Record]) -> None:
                 rows.append([f"  {kernel}" * fits, record.dtype, _bits(record), *cells])
     bits = f"bits, on an emulated {records[0].emulated}" if records[0].emulated else "bits"
     table(["kernel", "dtype", bits, *(f">{name}" for name in columns)], rows)
+    columns += ["*"] * any(map(_has_caveat, records))
     if legend := " ".join(_LEGEND[name] for name in columns if name in _LEGEND):
         say(legend, "dim")
     say()
@@ -123,6 +126,15 @@ def _disturbed(record: Record) -> bool:
     return any(timing.disturbed for timing in record.timings)
 
 
+def _has_caveat(record: Record) -> bool:
+    """Whether the case is `same`, but with trials left out or a limit on what that shows."""
+    agreed = [record.checks[name] for name in with_verdict(record, "same")]
+    limited = record.causes or gaps(agreed) or any(result.causes for result in agreed)
+    return bool(agreed and limited) and not (
+        with_verdict(record, "differs") or inconclusive(record)
+    )
+
+
 def _bits(record: Record) -> Text:
     if record.status == "error":
         return Text("ERROR", "bold red")
@@ -134,8 +146,8 @@ def _bits(record: Record) -> Text:
     if not differs:
         cover = record_cover(record)
         text = f"same for {cover}" if cover else f"same in {plural(len(same), 'check')}"
-        partly = gaps(record.checks.values())
-        return Text(printable(text + ", with gaps" * bool(partly)), "yellow" if partly else "green")
+        partly = _has_caveat(record)
+        return Text(printable(text + " *" * partly), "yellow" if partly else "green")
     broken = broken_claims(record)
     word, names = "BROKEN" if broken else "differs", _by_interest(broken or differs)
     for shown in range(len(names), 0, -1):
@@ -156,6 +168,8 @@ def _verdicts(records: Sequence[Record]) -> Iterator[str]:
     for cases in grouped(records, lambda record: record.kernel).values():
         if any(with_verdict(record, "differs") for record in cases):
             varying.append(cases)
+        elif drift := max((r.max_logit_drift or 0 for r in cases if drift_note(r)), default=0):
+            yield f"No check of {cases[0].kernel} differed, yet logits move by {figure(drift)}."
         elif any(with_verdict(r, "same") for r in cases) and not any(map(inconclusive, cases)):
             steady.append(cases)
     for kernels, sentence, together in (
@@ -198,9 +212,13 @@ def _steady(records: Sequence[Record]) -> str:
 
 def _omissions(records: Sequence[Record]) -> Iterator[str]:
     if busy := sum(map(_disturbed, records)):
-        yield f"No speed is given for {plural(busy, 'case')} that were timed again: {BUSY}."
-    if unlaunched := [r.kernel for r in records if find_cause(r.causes, Kind.NO_LAUNCH)]:
-        yield f"No Triton kernel ran in {_some(unlaunched, 'kernels')}, so the bits are a CPU's."
+        yield f"No speed is given for {plural(busy, 'case')}: {BUSY}."
+    causes = [
+        (r, cause) for r in records for part in (r, *r.checks.values()) for cause in part.causes
+    ]
+    for kind in (Kind.NO_LAUNCH, Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
+        if noted := [(record.kernel, cause) for record, cause in causes if cause.kind == kind]:
+            yield f"{_some([kernel for kernel, _ in noted], 'kernels')}: {cause_text(noted[0][1])}."
     measured = [record for record in records if record.status == "ok" and not inconclusive(record)]
     if idle := [r.case for r in measured if len(with_verdict(r, "skipped")) == len(r.checks)]:
         yield f"No chosen check could run for {_some(idle, 'cases')}."

@@ -51,7 +51,7 @@ def time_of(record: Record) -> datetime:
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         raise UsageError(
-            f"{record.case} has the time {record.env.time!r}, which is not ISO 8601"
+            f"{record.case!r} has the time {record.env.time!r}, which is not ISO 8601"
         ) from None
 
 
