@@ -137,7 +137,7 @@ def reason_for(name):
 def test_the_adapters_compute_attention(name, extra, libraries):
     record = measured_on_cpu(name, "tree", extra)
     if extra and name == "flashinfer-invariant":
-        assert (record.status, "soft cap" in record.reason) == ("skipped", True)
+        assert (record.status, "soft cap" in record.causes[0].detail) == ("skipped", True)
         return
     assert record.accurate, record
     assert (verdicts(record)["tree"] == "skipped") == name.startswith("flash-attn")

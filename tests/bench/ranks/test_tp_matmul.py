@@ -141,6 +141,7 @@ def test_one_ranks_error_is_told_and_spoils_no_other_case(child):
     record = measured(child, k.raises)
     assert record.reason.startswith("on rank 1, the kernel raised RuntimeError: no such tile")
     assert Path(k.__file__).name in record.traceback
+    assert child.team._requests  # the other ranks failed at once, so none had to be stopped
     assert "on rank 1, the kernel altered" in measured(child, k.alters_its_shard).reason
     assert measured(child, k.gathered, ["rerun"]).checks["rerun"].verdict == "same"
 

@@ -64,6 +64,7 @@ class Rank:
         kind, content = answer(partial(self._call, *request), self._replies.put)
         self._replies.put(("rank", (self._number, (kind, content))))
         if kind == "raised" and isinstance(content[0], KernelError):
+            del content  # its traceback holds the group open
             self.close()  # ranks that wait for this one then fail too
         return True
 
