@@ -6,6 +6,7 @@ check that the memory is there.
 
 from collections.abc import Callable
 from functools import partial, wraps
+from operator import mul
 from typing import Any, TypeVar, cast
 
 import torch
@@ -75,17 +76,15 @@ def _check_not_traced() -> None:
 
 def _check_memory(x: Tensor) -> None:
     try:
-        storage = x.untyped_storage()
-        start, size = storage.data_ptr(), storage.nbytes()
-        end = x.data_ptr() + x.nbytes
-        if not x.is_contiguous() and x.numel():
-            if x.numel() > _MAX_ELEMENTS:
-                raise ValueError(f"a tensor of {x.shape} has more than 2^40 elements")
-            last = sum(
-                (length - 1) * step for length, step in zip(x.shape, x.stride(), strict=True)
-            )
-            end = x.data_ptr() + (last + 1) * x.itemsize
-        if (start and end <= start + size and not x.is_neg()) or not x.numel():
+        storage, count = x.untyped_storage(), x.numel()
+        if count > _MAX_ELEMENTS:
+            raise ValueError(f"a tensor of {x.shape} has more than 2^40 elements")
+        start, span = storage.data_ptr(), count
+        if not x.is_contiguous():
+            strides = x.stride()
+            span = sum(map(mul, x.shape, strides)) - sum(strides) + 1
+        fits = x.data_ptr() + span * x.itemsize <= start + storage.nbytes()
+        if (start and fits and not x.is_neg()) or not count:
             return
     except RuntimeError:  # sparse, nested, or a subclass that wraps other tensors
         pass

@@ -75,7 +75,7 @@ def check_attention(
     batch: PagedBatch,
     window: int | None,
     softcap: float | None,
-    scale: float | None = None,
+    scale: float | None,
 ) -> None:
     """Avoid `require` here, since a small call spends much of its time in these checks."""
     check_scores(scale, softcap)

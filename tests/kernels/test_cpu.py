@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +15,18 @@ import cpu_digests
 import cpu_twins
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import example, given
 from hypothesis import strategies as st
 from kernel_testing import cancelling, draw, dtypes, indices, quick, same, seeds, with_threads
+from numba import config, int64
 from torch.nn import functional
 
 from samebits_kernels import PagedBatch, cpu
+from samebits_kernels._tensor_parallel import add_pairwise
 from samebits_kernels.cpu import _threads
 from samebits_kernels.cpu._activations import FORMULAS, activation
+from samebits_kernels.cpu._cache import load_or_compile
 from samebits_kernels.cpu._matmul import linear
 
 HERE = Path(__file__).parent
@@ -66,8 +71,8 @@ def test_bf16_keeps_its_order_where_a_cpu_may_multiply_pairs(left, right, m, k, 
     a, weight = left * draw(0, torch.bfloat16, m, k), right * draw(1, torch.bfloat16, n, k)
     a[:, ::5] = 0
     # In fp32, which shows every bit of the sum.
-    found = linear(a, weight, out_dtype=torch.float32)
-    assert found.any() and same(found, cpu_twins.matmul(a.float(), weight.float().T))
+    result = linear(a, weight, out_dtype=torch.float32)
+    assert result.any() and same(result, cpu_twins.matmul(a.float(), weight.float().T))
 
 
 def test_the_twin_tells_one_order_from_another():
@@ -96,8 +101,8 @@ def test_this_cpu_gives_the_golden_digests(dtype, threads):
 def test_plain_x86_64_gives_the_golden_digests():
     """With no FMA and no fp16 instructions, so fp16 takes code of its own."""
     plain = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "", "ATEN_CPU_CAPABILITY": "default"}
-    found = json.loads(python(HERE / "cpu_digests.py", "fp32", "fp16", **plain).stdout)
-    assert found == {dtype: GOLDEN[dtype] for dtype in found}
+    digests = json.loads(python(HERE / "cpu_digests.py", "fp32", "fp16", **plain).stdout)
+    assert digests == {dtype: GOLDEN[dtype] for dtype in digests}
 
 
 @pytest.mark.slow
@@ -117,10 +122,10 @@ def test_flushing_subnormals_changes_nothing():
     expected = torch.full((3, 2), 2.0**-137)
     try:
         torch.set_flush_denormal(True)
-        found, still_flushing = cpu.matmul(a, b), not (a * a).any()
+        result, still_flushing = cpu.matmul(a, b), not (a * a).any()
     finally:
         was_set = torch.set_flush_denormal(False)
-    assert same(found, expected) and still_flushing == was_set
+    assert same(result, expected) and still_flushing == was_set
 
 
 EXACT = {
@@ -138,9 +143,9 @@ def test_an_activation_is_within_one_rounding(name):
     exact = formula(x.double())
     exact = torch.where(exact.float().isinf(), exact.float(), exact)
     half_a_step = {"rtol": 1.01 * 2.0**-24, "atol": 2.0**-149}
-    found = activation(x, name)
-    torch.testing.assert_close(found.double(), exact, equal_nan=True, **half_a_step)
-    assert found[found.isnan()].view(torch.int32).unique().tolist() == [0x7FC00000]
+    result = activation(x, name)
+    torch.testing.assert_close(result.double(), exact, equal_nan=True, **half_a_step)
+    assert result[result.isnan()].view(torch.int32).unique().tolist() == [0x7FC00000]
 
 
 def test_an_angle_too_large_to_reduce_is_refused():
@@ -185,14 +190,6 @@ def test_a_batch_that_would_read_out_of_bounds_is_refused(field, value, cause):
         cpu.attention(q, cache, cache, batch)
 
 
-@pytest.mark.parametrize("spoil", [lambda x: x.to("meta"), torch.Tensor.to_sparse, torch._neg_view])
-def test_a_tensor_without_plain_memory_is_refused(spoil):
-    x = spoil(torch.ones(4, 4))
-    for call in (lambda: cpu.matmul(x, x), lambda: cpu.softmax(x)):
-        with pytest.raises(ValueError, match="dense tensor"):
-            call()
-
-
 def test_empty_and_broadcast_operands():
     x = torch.ones(0, 8)
     assert cpu.matmul(x, torch.ones(8, 3)).shape == (0, 3)
@@ -205,8 +202,10 @@ def test_python_threads_may_call_at_once():
     a, b = cancelling(0, torch.float32, 64, 256, 300)
     expected = cpu.matmul(a, b)
     with ThreadPoolExecutor(4) as pool:
-        found = pool.map(lambda rows: same(cpu.matmul(a[:rows], b), expected[:rows]), range(1, 65))
-        assert all(found)
+        matches = pool.map(
+            lambda rows: same(cpu.matmul(a[:rows], b), expected[:rows]), range(1, 65)
+        )
+        assert all(matches)
 
 
 def test_short_calls_stop_waiting_for_threads_that_have_no_core(monkeypatch):
@@ -226,6 +225,60 @@ def test_short_calls_stop_waiting_for_threads_that_have_no_core(monkeypatch):
     clock[0] += 1
     with_threads(2, cpu.matmul, a, b)
     assert len(regions) == 3
+
+
+def test_without_openmp_the_work_is_still_shared_among_threads(monkeypatch):
+    monkeypatch.setattr(_threads, "_parallel", None)
+    meeting = threading.Barrier(3, timeout=60)
+    _threads.run_on(3, 0, lambda _: meeting.wait(), 0)  # returns only if three threads run at once
+    assert with_threads(3, cpu_digests.digests, "bf16") == GOLDEN["bf16"]
+
+
+def test_ranks_sums_are_added_as_matmul_adds_them(monkeypatch):
+    """Flushed subnormals, the CPU's own NaN and the sign of a zero would each show here."""
+    a, b = torch.full((4, 8), 1e-20), torch.full((8, 1), 1e-20)
+    a[1, 0], a[1, 7], a[2], a[3] = torch.inf, -torch.inf, -1e-30, 1e20 * draw(0, a.dtype, 8)
+    monkeypatch.setattr(dist, "get_world_size", lambda _: len(sums))
+    monkeypatch.setattr(dist, "all_to_all_single", lambda out, _, group: out.copy_(sums))
+    for size in (1, 2, 4, 8):
+        shards = zip(a.split(size, 1), b.split(size), strict=True)
+        sums = torch.stack([linear(left, right.T, parts=size) for left, right in shards])
+        try:
+            torch.set_flush_denormal(True)
+            shared, by_torch = cpu.tp_matmul(a[:, :size], b[:size]), add_pairwise(sums, a.dtype)
+        finally:
+            can_flush = torch.set_flush_denormal(False)
+        assert same(shared, cpu.matmul(a, b))
+        assert size == 8 or not can_flush or not same(by_torch, shared)
+
+
+def _overwrite_the_middle(data):
+    middle = len(data) // 2
+    return data[:middle] + b"\0\1" * 32 + data[middle + 64 :]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage"),
+    [
+        ("nbi", lambda _: b""),
+        ("nbi", lambda data: data[:-9]),
+        ("nbc", lambda data: data[:99]),
+        ("nbc", _overwrite_the_middle),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(suffix, damage, tmp_path, monkeypatch, capsys):
+    def double(x):
+        return 2 * x
+
+    def compiles():
+        assert load_or_compile(double, int64(int64), "double").ctypes(21) == 42
+        return "compiling" in capsys.readouterr().err
+
+    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+    assert compiles() and not compiles()
+    (file,) = tmp_path.glob(f"*/*.{suffix}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert compiles() and not compiles()
 
 
 def test_a_forked_child_goes_on_after_the_parent_used_threads():

@@ -7,7 +7,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_testing import bits, both, cancelling, draw, dtypes, indices, quick, seeds, with_threads
+from kernel_testing import (
+    bits,
+    both,
+    cancelling,
+    draw,
+    dtypes,
+    indices,
+    quick,
+    same,
+    seeds,
+    with_threads,
+)
 
 from samebits_kernels import PagedBatch, cpu, portable
 from samebits_kernels._dense import paged_from_mask
@@ -112,9 +123,11 @@ def test_attention_equals_decoding_each_path(
         for _, new in requests
         for node in range(new)
     ]
-    for own, (prefix, new) in zip(table, requests, strict=True):
+    for page_ids, (prefix, new) in zip(table, requests, strict=True):
         unseen = torch.arange(prefix + new, pages * page)
-        k[own[unseen // page], unseen % page] = v[own[unseen // page], unseen % page] = torch.nan
+        k[page_ids[unseen // page], unseen % page] = v[page_ids[unseen // page], unseen % page] = (
+            torch.nan
+        )
     starts = [0, *accumulate(new for _, new in requests)]
     batch = PagedBatch(
         block_table=table.int(),
@@ -126,7 +139,7 @@ def test_attention_equals_decoding_each_path(
     )
     out = with_threads(2, lambda: kernels.attention(q, k, v, batch, window=window, softcap=softcap))
 
-    for own, start, (prefix, new) in zip(table, starts, requests, strict=False):
+    for page_ids, start, (prefix, new) in zip(table, starts, requests, strict=False):
         for node in range(new):
             path = [node]
             while parents[start + path[0]] >= 0:
@@ -134,7 +147,7 @@ def test_attention_equals_decoding_each_path(
             seen = torch.tensor(
                 [*range(prefix), *(prefix + step for step in path)][-(window or 99) :]
             )
-            keys, values = (x[own[seen // page], seen % page] for x in (k, v))
+            keys, values = (x[page_ids[seen // page], seen % page] for x in (k, v))
             query, result = q[start + node][None], out[start + node]
             single = PagedBatch(
                 block_table=indices([[0]]),
@@ -152,6 +165,49 @@ def test_attention_equals_decoding_each_path(
             scores = (keys * query).sum(-1, keepdim=True) * dim**-0.5
             scores = softcap * (scores / softcap).tanh() if softcap else scores
             assert_close(result, (scores.softmax(0) * values).sum(0))
+
+
+@both
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("options", [{}, {"window": 20, "softcap": 5.0}])
+def test_attention_in_the_batches_that_engines_make(kernels, poison, options):
+    """Two requests share pages, two have no query, one is poisoned, and the bounds are loose."""
+    q = draw(0, torch.bfloat16, 9, 4, 32)
+    k, v = (draw(seed, torch.bfloat16, 6, 16, 2, 32) for seed in (1, 2))
+    q[3:5], k[4], v[4], k[2, 8:], v[2, 8:] = (poison,) * 5
+    table = [[-1, -1, -1], [0, 1, 2], [0, 4, -1], [0, 1, 3], [0, 1, 5]]
+    starts, lengths = [0, 0, 3, 5, 9, 9], [0, 40, 20, 48, 33]
+
+    def attend(first, end, most_queries, most_keys):
+        batch = PagedBatch(
+            block_table=indices(table[first:end]),
+            query_start=indices(starts[first : end + 1]) - starts[first],
+            kv_len=indices(lengths[first:end]),
+            max_query_len=most_queries,
+            max_kv_len=most_keys,
+        )
+        return kernels.attention(q[starts[first] : starts[end]], k, v, batch, **options)
+
+    out = attend(0, 5, 2**20, 2**40)
+    for request in (1, 3):
+        rows = out[starts[request] : starts[request + 1]]
+        alone = attend(request, request + 1, len(rows), lengths[request])
+        assert rows.isfinite().all() and same(rows, alone)
+    assert attend(0, 1, 0, 0).shape == (0, 4, 32)
+
+
+@both
+@pytest.mark.parametrize("width", [8, 64])
+def test_many_narrow_rows(kernels, width):
+    x, weight = draw(0, torch.bfloat16, 65_536, width), draw(1, torch.bfloat16, width)
+    x[1::3, 0], x[2::3, 1] = torch.nan, torch.inf
+    for kernel in (
+        kernels.softmax,
+        kernels.log_softmax,
+        lambda x: kernels.rmsnorm(x, weight, 1e-6),
+    ):
+        out = kernel(x)
+        assert out[::3].isfinite().all() and same(out[::771], kernel(x[::771]))
 
 
 @quick

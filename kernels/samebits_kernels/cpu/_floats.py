@@ -1,6 +1,7 @@
 """Emits LLVM code that converts between fp32 and the dtypes in memory."""
 
 import platform
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -33,27 +34,28 @@ def widened(b: Any, stored: Any, dtype: str) -> Any:
 
 
 def rounded(b: Any, x: Any, dtype: str) -> Any:
-    """Round one number to nearest even. Every NaN gets the same bits, since CPUs differ there."""
-    bits = b.select(b.fcmp_unordered("uno", x, x), I32(0x7FC00000), b.bitcast(x, I32))
+    """Round a number or a vector to nearest even. Every NaN gets the same bits, on every CPU."""
+    bits, halves = b.bitcast(x, like(x, I32)), like(x, I16)
+    constant = partial(filled, bits)
+    bits = b.select(b.fcmp_unordered("uno", x, x), constant(0x7FC00000), bits)
     if dtype == "float32":
-        return b.bitcast(bits, F32)
+        return b.bitcast(bits, x.type)
     if dtype == "bfloat16":
-        return b.trunc(_shifted_to_even(b, bits, 16), I16)
+        return b.trunc(_shifted_to_even(b, bits, 16), halves)
     if _HAS_FP16:
-        return b.bitcast(b.fptrunc(b.bitcast(bits, F32), ir.HalfType()), I16)
-    size = b.and_(bits, I32(0x7FFFFFFF))
+        return b.bitcast(b.fptrunc(b.bitcast(bits, x.type), like(x, ir.HalfType())), halves)
+    size = b.and_(bits, constant(0x7FFFFFFF))
     # Adding 0.5 rounds a small number to a multiple of 2^-24, which is a subnormal's spacing.
-    half = b.sub(b.bitcast(b.fadd(b.bitcast(size, F32), F32(0.5)), I32), I32(0x3F000000))
-    normal = _shifted_to_even(b, b.sub(size, I32(_FP16_TO_FP32_EXPONENT)), 13)
-    for least, result in (
-        (0x38800000, normal),
-        (0x47800000, I32(0x7C00)),
-        (0x7FC00000, I32(0x7E00)),
-    ):
-        half = b.select(b.icmp_unsigned(">=", size, I32(least)), result, half)
-    return b.trunc(b.or_(half, b.and_(b.lshr(bits, I32(16)), I32(0x8000))), I16)
+    subnormal = b.bitcast(b.fadd(b.bitcast(size, x.type), filled(x, 0.5)), bits.type)
+    half = b.sub(subnormal, constant(0x3F000000))
+    normal = _shifted_to_even(b, b.sub(size, constant(_FP16_TO_FP32_EXPONENT)), 13)
+    infinity, nan = constant(0x7C00), constant(0x7E00)
+    for least, result in ((0x38800000, normal), (0x47800000, infinity), (0x7FC00000, nan)):
+        half = b.select(b.icmp_unsigned(">=", size, constant(least)), result, half)
+    return b.trunc(b.or_(half, b.and_(b.lshr(bits, constant(16)), constant(0x8000))), halves)
 
 
 def _shifted_to_even(b: Any, bits: Any, places: int) -> Any:
-    odd = b.and_(b.lshr(bits, I32(places)), I32(1))
-    return b.lshr(b.add(b.add(bits, odd), I32(2 ** (places - 1) - 1)), I32(places))
+    shift, almost_half = filled(bits, places), filled(bits, 2 ** (places - 1) - 1)
+    odd = b.and_(b.lshr(bits, shift), filled(bits, 1))
+    return b.lshr(b.add(b.add(bits, odd), almost_half), shift)

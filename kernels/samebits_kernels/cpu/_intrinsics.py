@@ -40,6 +40,8 @@ def intrinsic_op(
         def lower(context: Any, builder: Any, called: Any, values: Any) -> Any:
             for value, kind in zip(values, called.args, strict=True):
                 value.kind = kind
+            # On Intel, LLVM would vectorise plain loops with half of each register.
+            set.add(builder.function.attributes, '"prefer-vector-width"="512"')
             emitted = emit(builder, *values)
             return context.get_dummy_value() if called.return_type == types.void else emitted
 

@@ -10,35 +10,53 @@ from samebits_kernels._validate import LEAST_STATE
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import exp
-from samebits_kernels.cpu._launch import OUT_OF_MEMORY, Axes3, Axes4, Launcher, compiled, view
+from samebits_kernels.cpu._launch import (
+    OUT_OF_MEMORY,
+    THREADS,
+    Axes3,
+    Axes4,
+    Launcher,
+    compiled,
+    view,
+)
 from samebits_kernels.cpu._tiles import widen_rows, write_row
 
 _STRIP = 4 * simd.LANES  # columns of a state at a time, so that they stay in the first cache
 
 
 @compiled
-def _step(state: Any, token: Any, dim: int, g: float, beta: float, delta_rule: bool) -> None:
-    """Advance state[dim, _STRIP]. `token`'s rows are q, k and v, and the output replaces v."""
+def _step(strips: Any, token: Any, dim: int, gates: Any, delta_rule: bool, last: bool) -> None:
+    """Advance a strip of the state by one token, whose rows are q, k and v. The output replaces v.
+
+    The strip goes from `source` to the scratch `state`. If `last`, it goes to `target` instead,
+    and `ahead` is prefetched, since decoding mostly waits for memory.
+    """
+    (source, state, target, ahead), (g, beta) = strips, gates
     q, k, zeros = token[0], token[1], simd.full(0, 1, _STRIP)
-    padding, out = g == 0, zeros
+    padding, out, update = g == 0, zeros, simd.load(token[2:], zeros)
     for i in range(dim if padding and beta != 0 else 0):
         padding &= k[i] == 0
-    if padding:
+    decay = np.float32(exp(g * 1.0))
+    least = np.float32(LEAST_STATE / decay)
+    if delta_rule and not padding:
+        recalled = zeros
         for i in range(dim):
-            out = simd.fma(simd.load(state[i:], zeros), q[i], out)
-    else:
-        decay, update, recalled = np.float32(exp(g * 1.0)), simd.load(token[2:], zeros), zeros
-        least = np.float32(LEAST_STATE / decay)
-        for i in range(dim):
-            row = simd.flush_below(simd.load(state[i:], zeros), least) * decay
+            row = simd.flush_below(simd.load(source[i:], zeros), least) * decay
             simd.store(state[i:], row)
             recalled = simd.fma(row, k[i], recalled)
-        if delta_rule:
-            update = (update - recalled) * beta
-        for i in range(dim):
-            row = simd.fma(update, k[i], simd.load(state[i:], zeros))
+        source, update = state, (update - recalled) * beta
+    for i in range(dim):
+        row = simd.load(source[i:], zeros)
+        if not padding:
+            row = row if delta_rule else simd.flush_below(row, least) * decay
+            row = simd.fma(update, k[i], row)
+        out = simd.fma(row, q[i], out)
+        if last:
+            simd.write(target[i], row)
+            for j in range(0, _STRIP, 16):
+                memory.prefetch(ahead[i, j:])
+        else:
             simd.store(state[i:], row)
-            out = simd.fma(row, q[i], out)
     simd.store(token[2:], out)
 
 
@@ -71,21 +89,26 @@ def _linear_attention(
         if task >= requests * heads:
             break
         request, head = task // heads, task % heads
+        next_head = before[request, head + shared_state[THREADS]]  # a guess, only to prefetch
         for first in range(0, value_dim, _STRIP):
             columns = min(_STRIP, value_dim - first)
             rows = q[request, :, head], k[request, :, head], v[request, :, head, first:]
-            widen_rows(before[request, head, :, first:], state, dim, columns, _STRIP)
+            source, target = before[request, head, :, first:], after[request, head, :, first:]
+            ahead = source[:, _STRIP:] if first + _STRIP < value_dim else next_head
+            direct = tokens > 0 and columns == _STRIP and memory.stride(source[0]) == 1
+            widen_rows(source, state, 0 if direct else dim, columns, _STRIP)
             for t in range(tokens):
                 for i in range(3):
                     count = dim if i < 2 else columns
                     widen_rows(rows[i][t:], token[i:], 1, count, _STRIP)
                     for j in range(0, count, memory.per_line(q)):
                         memory.prefetch(rows[i][t + 2, j:])
-                rate = beta[request, t, head] if delta_rule else np.float32(1)
-                _step(state, token, dim, g[request, t, head], rate, delta_rule)
-                write_row(token[2], out[request, t, head, first:], columns)
-            for i in range(dim):
-                write_row(state[i], after[request, head, i, first:], columns)
+                strips = source if direct and t == 0 else state, state, target, ahead
+                gates = g[request, t, head], beta[request, t, head] if delta_rule else np.float32(1)
+                _step(strips, token, dim, gates, delta_rule, direct and t == tokens - 1)
+                write_row(token[2:], out[request, t, head, first:], columns)
+            for i in range(0 if direct else dim):
+                write_row(state[i:], target[i], columns)
     memory.release(scratch)
     return 0
 

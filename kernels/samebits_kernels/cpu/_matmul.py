@@ -179,13 +179,10 @@ def _finite(sums: Any, rows: int, columns: int) -> bool:
 @compiled
 def _finish(sums: Any, bias: Any, biased: bool, out: Any, rows: int, columns: int) -> None:
     for i in range(rows):
-        result, target = sums[i], out[i]
-        if biased:
-            for j in range(columns):
-                target[j] = result[j] + bias[j]
-        else:
-            for j in range(columns):
-                target[j] = result[j]
+        row = sums[i]
+        for j in range(columns if biased else 0):
+            memory.put(row, j, row[j] + bias[j])
+        tiles.write_row(sums[i:], out[i], columns)
 
 
 def _in_pairs(
@@ -273,7 +270,7 @@ def _add_pairwise(shared_state: Any, sums: Matrix, out: Vector, parts: int, coun
             left, right = sums[part], sums[part + (1 << level)]
             for j in range(count):
                 memory.put(left, j, left[j] + right[j])
-    tiles.write_row(sums[0], out, count)
+    tiles.write_row(sums, out, count)
     return 0
 
 

@@ -24,6 +24,7 @@ from samebits_kernels.cpu._vector import LANES
 
 STEP = 32  # lanes. A row in scratch is filled up to a multiple of this.
 _TASK = 8192  # elements
+_ROW_COST = 64  # in elements. Without it, narrow rows would look like a busy machine.
 _LOWEST = float(np.finfo(np.float32).min)
 _PIECE = 1024  # terms whose sums, as below, fit 32 bits
 _HIGH, _LOW = 8.0, 1.5 * 2**-17  # adding these leaves whole numbers of 2^-20 and 2^-40 in the bits
@@ -156,7 +157,7 @@ def _rmsnorm(
 
 def softmax(x: Tensor, logarithm: bool) -> Tensor:
     (rows, width), source = x.shape, view(x)
-    out, cycles = x.new_empty(rows, width), 2 * (rows - 1) * width
+    out, cycles = x.new_empty(rows, width), 2 * (rows - 1) * (width + _ROW_COST)
     _softmax((x.dtype,) * 2, cycles, (*source, out.data_ptr(), width, 1, rows, width, logarithm))
     return out
 
@@ -171,5 +172,5 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     operands = (source if len(size) == 2 else (source[0], width, 1)) + view(weight)
     arguments = *operands, out.data_ptr(), width, 1, rows, width, eps
     if rows:
-        _rmsnorm((x.dtype,) * 3, (rows - 1) * width, arguments)
+        _rmsnorm((x.dtype,) * 3, (rows - 1) * (width + _ROW_COST), arguments)
     return out

@@ -30,11 +30,13 @@ def widen_rows(source: Any, target: Any, rows: int, columns: int, width: int) ->
             memory.put(wide, j, 0)
 
 
-@compiled
+@inlined
 def write_row(source: Any, target: Any, count: int) -> None:
-    """Round fp32 scratch to the target's dtype."""
-    for j in range(count):
-        target[j] = source[j]
+    """Round source[1, count], in fp32 scratch, to the dtype of a contiguous `target`."""
+    for j in range(0, count - 15, 16):
+        simd.write(target[j:], simd.load(source[:, j:], simd.full(0, 1, 16)))
+    for j in range(count // 16 * 16, count):
+        target[j] = source[0, j]
 
 
 @compiled

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from samebits_kernels.cpu._floats import widened
+from samebits_kernels.cpu._floats import rounded, widened
 from samebits_kernels.cpu._intrinsics import (
     F32,
     FEATURES,
@@ -104,6 +104,13 @@ def load(b: Any, view: Any, tile: Any) -> Any:
 def store(b: Any, view: Any, tile: Any) -> None:
     for row, vector in enumerate(members(b, tile)):
         b.store(vector, _row(b, view, row, vector.type), align=1)
+
+
+@intrinsic_op(lambda *_: types.void)
+def write(b: Any, row: Any, tile: Any) -> None:
+    """Round a tile of one row to the dtype of a contiguous output, and store it there."""
+    vector = rounded(b, b.extract_value(tile, 0), row.kind.element)
+    b.store(vector, _row(b, row, 0, vector.type), align=1)
 
 
 @intrinsic_op(lambda _, tile: Tile(8, tile.lanes))

@@ -1,7 +1,7 @@
 """Invariant kernels for NVIDIA GPUs, from sm_80 on.
 
 A row's bits depend on that row and the weights, not on the batch, the phase or the memory layout.
-Every function returns new dense tensors, never waits for the device, and has no backward pass.
+Every function returns new dense tensors and never waits for the device. A backward pass raises.
 What it cannot keep invariant it refuses with ValueError.
 """
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samebits_kernels import _tensor_parallel, _validate
 from samebits_kernels._batch import PagedBatch
+from samebits_kernels._guard import guarded_op
 from samebits_kernels.triton import _ops
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
 ]
 
 
+@guarded_op
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """a[M, K] @ b[K, N], accumulated in fp32 and never in TF32.
 
@@ -33,6 +35,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return _ops.matmul(a, b)
 
 
+@guarded_op
 def tp_matmul(
     a: Tensor, b: Tensor, group: "torch.distributed.ProcessGroup | None" = None
 ) -> Tensor:
@@ -44,40 +47,46 @@ def tp_matmul(
     Unless 128 divides K, each call copies `b`.
     """
     _validate.check_matmul(a, b)
-    own = _ops.subtree(a, b, _tensor_parallel.parts_of_rank(group))
-    return _tensor_parallel.add_ranks(own, group, a.dtype)
+    subtree = _ops.subtree(a, b, _tensor_parallel.parts_of_rank(group))
+    return _tensor_parallel.add_ranks(subtree, group, a.dtype)
 
 
+@guarded_op
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """x[M, K] as float8_e4m3fn, and the fp32 scale[M]: each row's amax / 448, or 1 if that is 0."""
     _validate.check_rows(x)
     return _ops.quantize_fp8(x)
 
 
+@guarded_op
 def matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
     """a[M, K] @ (b[K, N] * b_scale[N]) in a's dtype, after quantising each row of `a` to fp8."""
     _validate.check_matmul_fp8(a, b, b_scale)
     return _ops.matmul_fp8(a, b, b_scale)
 
 
+@guarded_op
 def softmax(x: Tensor) -> Tensor:
     """Softmax of each row of x[M, W]. Appending -inf columns does not change the others."""
     _validate.check_rows(x)
     return _ops.softmax(x, False)
 
 
+@guarded_op
 def log_softmax(x: Tensor) -> Tensor:
     """Log-softmax of each row of x[M, W]. Appending -inf columns does not change the others."""
     _validate.check_rows(x)
     return _ops.softmax(x, True)
 
 
+@guarded_op
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x[M, W] / sqrt(mean(x^2) + eps) * weight[W], in fp32 and rounded once."""
     _validate.check_rows(x, weight)
     return _ops.rmsnorm(x, weight, float(eps))
 
 
+@guarded_op
 def attention(
     q: Tensor,
     k_cache: Tensor,
@@ -94,7 +103,7 @@ def attention(
     `scale` defaults to 1/sqrt(D). `window` keeps the last so many keys that a query sees, itself
     included. `softcap` turns each scaled score s into softcap * tanh(s / softcap).
     """
-    _validate.check_attention(q, k_cache, v_cache, batch, window, softcap)
+    _validate.check_attention(q, k_cache, v_cache, batch, window, softcap, scale)
     tables = (batch.block_table, batch.query_start, batch.kv_len)
     bounds = (batch.max_query_len, batch.max_kv_len)
     return _ops.paged_attention(
