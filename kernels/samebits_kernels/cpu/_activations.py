@@ -11,7 +11,8 @@ from samebits_kernels._guard import guarded
 from samebits_kernels._validate import check_floats, require
 from samebits_kernels.cpu import _functions as f
 from samebits_kernels.cpu import _memory as memory
-from samebits_kernels.cpu._launch import Launcher, Vector, inlined, view
+from samebits_kernels.cpu._launch import Launcher, inlined, view
+from samebits_kernels.cpu._memory import Vector
 
 _TASK = 4096  # elements
 _MAX_ANGLE = 2.0**27

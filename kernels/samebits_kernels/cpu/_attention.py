@@ -15,17 +15,8 @@ from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _tiles as tiles
 from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import tanh
-from samebits_kernels.cpu._launch import (
-    OUT_OF_MEMORY,
-    THREADS,
-    Axes3,
-    Axes4,
-    Launcher,
-    Matrix,
-    Vector,
-    compiled,
-    view,
-)
+from samebits_kernels.cpu._launch import THREADS, Launcher, compiled, view
+from samebits_kernels.cpu._memory import OUT_OF_MEMORY, Axes3, Axes4, Matrix, Vector
 from samebits_kernels.cpu._rows import STEP, exponentiate, from_units, highest
 from samebits_kernels.cpu._tiles import FEW_ROWS, PANEL, ceil_div
 

@@ -33,16 +33,17 @@ class _CheckedFiles(IndexDataCacheFile):
             super().save(key, (sha256(payload + repr(key).encode()).digest(), payload))
 
 
-class _Entry(CFunc):
-    def _compile_uncached(self) -> Any:
-        with suppress(OSError):
-            print(f"samebits: compiling the CPU kernel {self.label}, once", file=sys.stderr)
-        return super()._compile_uncached()
-
-
 def load_or_compile(entry: Callable[..., None], signature: Any, label: str) -> Any:
-    code = _Entry(entry, (signature.args, signature.return_type), locals={}, options={})
-    code.label = label
+    """Return `entry` as a Numba cfunc. If it must be compiled, say so on standard error."""
+    code: Any = CFunc(entry, (signature.args, signature.return_type), locals={}, options={})
+    compile_uncached = code._compile_uncached
+
+    def announce_and_compile() -> Any:
+        with suppress(OSError):
+            print(f"samebits: compiling the CPU kernel {label}, once", file=sys.stderr)
+        return compile_uncached()
+
+    code._compile_uncached = announce_and_compile
     with suppress(OSError, RuntimeError):  # no folder can take the cache
         code.enable_caching()
         code._cache._cache_file.__class__ = _CheckedFiles

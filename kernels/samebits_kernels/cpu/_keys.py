@@ -3,7 +3,8 @@
 from typing import Any
 
 from samebits_kernels.cpu import _memory as memory
-from samebits_kernels.cpu._launch import Launcher, Matrix, Vector, compiled, inlined
+from samebits_kernels.cpu._launch import Launcher, compiled, inlined
+from samebits_kernels.cpu._memory import Matrix, Vector
 
 # Keyed by the status that `check_batch` returns.
 PROBLEMS = {

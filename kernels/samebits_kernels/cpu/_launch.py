@@ -10,7 +10,7 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from llvmlite import ir
@@ -20,18 +20,10 @@ from torch import Tensor
 
 from samebits_kernels.cpu._cache import load_or_compile
 from samebits_kernels.cpu._intrinsics import I8, I32, I64, call, intrinsic_op, packed
-from samebits_kernels.cpu._memory import View
+from samebits_kernels.cpu._memory import OUT_OF_MEMORY, View
 from samebits_kernels.cpu._threads import run_on, threads_for
 
-# A kernel's tensors, by their number of axes. Its other arguments are `int` or `float`.
-Vector = Annotated[Any, 1]
-Matrix = Annotated[Any, 2]
-Axes3 = Annotated[Any, 3]
-Axes4 = Annotated[Any, 4]
-
 Dtypes = tuple[torch.dtype | str, ...]
-
-OUT_OF_MEMORY = -1
 _SHARED_WORDS = 8  # int64s that the threads share: the task counter, the status, any results
 THREADS = 7  # the index, among those, of the number of threads
 _X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -1,4 +1,4 @@
-"""Linear attention, token by token. `cpu.linear_attention` states its order."""
+"""Computes linear attention token by token. `cpu.linear_attention` states its order."""
 
 from typing import Any
 
@@ -10,15 +10,8 @@ from samebits_kernels._validate import LEAST_STATE
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import exp
-from samebits_kernels.cpu._launch import (
-    OUT_OF_MEMORY,
-    THREADS,
-    Axes3,
-    Axes4,
-    Launcher,
-    compiled,
-    view,
-)
+from samebits_kernels.cpu._launch import THREADS, Launcher, compiled, view
+from samebits_kernels.cpu._memory import OUT_OF_MEMORY, Axes3, Axes4
 from samebits_kernels.cpu._tiles import widen_rows, write_row
 
 _STRIP = 4 * simd.LANES  # columns of a state at a time, so that they stay in the first cache

@@ -11,17 +11,8 @@ from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _tiles as tiles
 from samebits_kernels.cpu import _vector as simd
-from samebits_kernels.cpu._launch import (
-    OUT_OF_MEMORY,
-    THREADS,
-    Axes3,
-    Launcher,
-    Matrix,
-    Vector,
-    compiled,
-    inlined,
-    view,
-)
+from samebits_kernels.cpu._launch import THREADS, Launcher, compiled, inlined, view
+from samebits_kernels.cpu._memory import OUT_OF_MEMORY, Axes3, Matrix, Vector
 from samebits_kernels.cpu._pairs import HAS_PAIRS, PAIR
 from samebits_kernels.cpu._tiles import FEW_ROWS, PANEL, ceil_div
 from samebits_kernels.cpu._vector import LANES

@@ -4,7 +4,7 @@ Reading a float gives fp32, and writing one rounds it to the view's dtype. A sli
 """
 
 import operator
-from typing import Any
+from typing import Annotated, Any
 
 from llvmlite import ir
 from numba import types
@@ -24,6 +24,13 @@ from samebits_kernels.cpu._intrinsics import (
 )
 from samebits_kernels.cpu._pairs import PAIR
 
+# A kernel's tensors, by their number of axes. Its other arguments are `int` or `float`.
+Vector = Annotated[Any, 1]
+Matrix = Annotated[Any, 2]
+Axes3 = Annotated[Any, 3]
+Axes4 = Annotated[Any, 4]
+
+OUT_OF_MEMORY = -1  # the status of a kernel whose `allocate` failed
 STORED = {"float32": F32, "float16": I16, "bfloat16": I16, "bool": I8, "int32": I32, "int64": I64}
 STORED[PAIR] = F32
 _BYTES = I8.as_pointer()

@@ -10,15 +10,8 @@ from samebits_kernels._guard import guarded
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _vector as simd
 from samebits_kernels.cpu._functions import log
-from samebits_kernels.cpu._launch import (
-    OUT_OF_MEMORY,
-    Launcher,
-    Matrix,
-    Vector,
-    compiled,
-    inlined,
-    view,
-)
+from samebits_kernels.cpu._launch import Launcher, compiled, inlined, view
+from samebits_kernels.cpu._memory import OUT_OF_MEMORY, Matrix, Vector
 from samebits_kernels.cpu._tiles import ceil_div
 from samebits_kernels.cpu._vector import LANES
 
@@ -72,10 +65,8 @@ def exponentiate(x: Any, top: float, terms: Any, count: int, keep: bool) -> int:
         for j in range(0, size, STEP):
             term = simd.load(piece[:, j:], like)
             coarse = term + _HIGH
-            high, low = (
-                simd.add_bits(high, coarse),
-                simd.add_bits(low, term - (coarse - _HIGH) + _LOW),
-            )
+            high = simd.add_bits(high, coarse)
+            low = simd.add_bits(low, term - (coarse - _HIGH) + _LOW)
             spoilt = spoilt + term
         added = ceil_div(size, STEP) * STEP
         units += (simd.total_bits(high, _HIGH, added) << 20) + simd.total_bits(low, _LOW, added)
