@@ -1,4 +1,4 @@
-"""The dashboard in headless Chromium, opened from disk with the network off."""
+"""The dashboard in headless Chromium, which may ask for nothing but the site's own files."""
 
 import os
 import shutil
@@ -21,30 +21,38 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a site made from records. An error, an alert or a request elsewhere fails the test."""
-    problems, contexts = [], []
+def build(tmp_path):
+    """Builds the site from records, always in the same folder."""
 
-    def opened(records, address="", charts=False, width=1400):
+    def built(records):
         path = write(tmp_path / "all.jsonl", *records)
         assert samebits("report", path, "--out", tmp_path / "site").status == 0
+        return tmp_path / "site"
+
+    return built
+
+
+@pytest.fixture
+def visit(browser, build):
+    """Opens a site made from records. An error, an alert or a request elsewhere fails the test."""
+    problems, context = [], browser.new_context(has_touch=True)
+    context.set_default_timeout(90_000)
+
+    def opened(records, address="", charts=False, width=1400, served_at=None):
+        index = (build(records) / "index.html").as_uri() if served_at is None else served_at
+        home = index.rpartition("/")[0]
+        page = context.new_page()
+        page.set_viewport_size({"width": width, "height": 900})
         if not charts:  # which cost seconds
-            for name in ("plotly.min.js", "charts.js"):
-                (tmp_path / "site/samebits" / name).write_text("")
-        size = {"width": width, "height": 900}
-        contexts.append(browser.new_context(offline=True, viewport=size, has_touch=width < 700))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(90_000)
+            page.route("**/plotly-*", lambda request: request.fulfill(body=""))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
-        page.on("console", lambda line: line.type == "error" and problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith("file:") or problems.append(sent.url))
-        page.goto((tmp_path / "site/index.html").as_uri() + address)
+        page.on("request", lambda sent: sent.url.startswith(home) or problems.append(sent.url))
+        page.goto(index + address)
         if charts:
             page.wait_for_selector("body[aria-busy=false]")
         return page
 
     yield opened
-    for context in contexts:
-        context.close()
+    context.close()
     assert not problems

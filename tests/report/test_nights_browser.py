@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from made_records import (
+    A100,
     BROKEN,
+    COMMAND,
     DIFFERS,
     H100,
     SAME,
@@ -12,13 +14,16 @@ from made_records import (
     VARIES,
     WITNESS,
     emulated_record,
+    engines_night,
     function_record,
     model_record,
     night,
+    only,
     record,
     server_record,
     sharded,
     timings,
+    unmeasured,
 )
 from samebits._core.suites.ops import checks_of
 
@@ -51,9 +56,9 @@ def test_three_kernels_that_broke_get_three_lines_on_the_first_screen(visit):
     }
     page = visit(night(1) + night(2, edits))
     assert lines(page) == [
-        "torch crashes in rmsnorm fp32",
+        "torch crashes in rmsnorm fp32, k=8,n=8",
         "portable breaks a claim in 2 cases of attention",
-        "portable got slower in softmax bf16",
+        "portable got slower in softmax bf16, k=8,n=8",
     ]
     assert page.locator("#changes .finding").last.bounding_box()["y"] < 450
     assert text(page, "#changes .answer") == (
@@ -71,50 +76,142 @@ def test_findings_that_do_not_fit_are_counted_and_named(visit):
 
 
 def test_a_finding_opens_its_own_check_and_copies_its_command(visit):
-    layout = replace(DIFFERS, witness=replace(WITNESS, command="samebits replay … layout"))
+    layout = replace(DIFFERS, witness=replace(WITNESS, other={"layout": "a:odd"}))
     before, after = {"layout": layout}, {"layout": layout, "batch": DIFFERS}
     page = visit([record(checks=before), record(day=2, checks=after)])
     page.evaluate(
         "() => { navigator.clipboard.writeText = async (text) => { self.copied = text } }"
     )
-    for way_in in ("#changes .finding a", "#trust button.chip"):
+    for way_in in ("#changes .finding a", "#trust .cell"):
         page.locator(way_in).click()
         page.locator("dialog .copy:visible").click()
-        assert page.evaluate("self.copied") == WITNESS.command
+        assert page.evaluate("self.copied") == COMMAND
         page.keyboard.press("Escape")
 
 
 def test_a_rerun_of_one_op_leaves_the_nights_findings(visit):
-    rerun = night(2, ops=["matmul"], run="again", hour=9)
+    rerun = night(2, ops=["matmul"], run="again", hour=9, **only(op=["matmul"]))
     page = visit(night(1) + night(2) + rerun)
     assert text(page, "#changes .answer") == "✓ No regression in 16 cases."
-    assert "again, measured only a part" in text(page, "#changes")
+    assert "again, measured 4 cases" in text(page, "#changes")
     page = visit(night(1) + night(2, {"attention/bf16/portable": BROKEN}) + rerun)
-    assert lines(page) == ["portable breaks a claim in attention bf16"]
+    assert lines(page) == ["portable breaks a claim in attention bf16, k=8,n=8"]
 
 
-def test_a_claim_that_breaks_as_shards_swap_shows_on_both_pages(visit):
-    machines = [("node-a", H100), ("node-b", H100)]
-    tonight = night(2, {"matmul/bf16/portable": BROKEN})
-    page = visit(sharded(night(1), *machines) + sharded(tonight, *machines[::-1]))
-    for name, _ in machines:
-        page.locator("#machines a", has_text=name).click()
-        page.wait_for_url(f"**/machine-{name}-*")
-        assert lines(page) == ["portable breaks a claim in matmul bf16"]
-        assert "portable failed." in text(page, "#trust .answer")
+def open_machine(page, name):
+    page.locator("#machines a", has_text=name).click()
+    page.wait_for_url(f"**/machine-{name}-*")
+
+
+def fleet(day, **fields):
+    return night(day, machine="box-a", env=A100, **fields), night(day, machine="box-b", env=H100)
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_the_overview_says_which_machine_missed_the_night(visit, stated):
+    (a, b), (a_again, _) = fleet(1), fleet(2)
+    page = visit([made if stated else replace(made, selected=None) for made in a + b + a_again])
+    assert text(page, ".answer") == "box-b missed the latest run. No regression on box-a."
+    open_machine(page, "box-b")
+    assert "box-b missed the latest run, night-2" in text(page, "#changes")
+    assert not lines(page) and "✓" not in text(page, "#changes")
+
+
+def test_a_healthy_machines_page_holds_nothing_of_the_one_that_regressed(visit):
+    upgraded = night(2, {"matmul/portable": BROKEN}, machine="box-a", env=A100 | {"torch": "9.9"})
+    page = visit([*fleet(1)[0], *fleet(1)[1], *upgraded, *fleet(2)[1]])
+    assert text(page, ".answer") == "box-a regressed. No regression on box-b."
+    page.get_by_text("portable breaks a claim", exact=True).click()
+    assert "night-2 on box-a" in dialog(page) and WITNESS.text in dialog(page)
+    page.keyboard.press("Escape")
+    open_machine(page, "box-b")
+    assert text(page, "#changes .answer") == "✓ No regression in 16 cases."
+    assert page.locator(":is(header, main) .failed:not(.legend *)").count() == 0
+    assert not any(word in page.content() for word in ("9.9", "breaks a claim", "A100"))
+
+
+def test_a_lost_shard_is_named_and_its_cases_have_not_vanished(visit):
+    pair = [("node-a", H100), ("node-b", H100)]
+    page = visit(sharded(night(1), *pair) + sharded(night(2), *pair)[::2])
+    assert text(page, ".answer").startswith("node-b missed the latest run. The last run on node-a")
+    assert "no record came from shard 2/2" in text(page, "main")
+    assert "vanished" not in text(page, "main") and "✓" not in text(page, "main")
+
+
+def test_the_engines_table_fits_the_first_screen(visit):
+    emulated = {"emulated": "h100", "timings": ()}
+    page = visit(engines_night(1, **emulated) + engines_night(2, **emulated), width=1366)
+    rows, table = page.locator("#trust tbody tr"), page.locator("#trust table").bounding_box()
+    assert rows.count() == 15 and table["y"] + table["height"] < 900
+    assert page.locator("#trust .overflows").count() == 0
+    assert text(page, "#trust .answer").startswith("On an emulated h100: cpu, liger, my_engine")
+    assert "vllm-invariant emulated 0.32.0" in text(page, "#trust tbody th")
+    assert "linear_attention" in text(page, "#trust thead")
+
+
+def test_the_trust_table_keeps_shapes_apart_and_follows_the_filters(visit):
+    def shaped(name, op, ratio, **fields):
+        return record(op=op, case=f"{op}/mine/bf16/{name}", timings=timings(1e-3, ratio), **fields)
+
+    thin = {"checks": {"batch": None}}
+    smollm2 = [shaped("smollm2", "matmul", 2), shaped("smollm2", "softmax", 0.5)]
+    page = visit([shaped("llama", "matmul", 9, **thin), *smollm2])
+    assert text(page, "#trust tbody") == "mine ? = = 2 of 3 0.50 to 9.0×"
+    assert "mine matmul bf16, llama batch not tried" in text(page, "#thin")
+    page.fill("[name=text]", "smollm2")
+    page.select_option("[name=op]", "matmul")
+    assert text(page, "#trust tbody") == "mine = 1 of 1 2.0×" and page.is_hidden("#thin")
+    assert text(page, "#trust .answer") == "mine gave the same bits in every check."
+    page.click("#trust .cell")
+    assert "matmul/mine/bf16/smollm2" in dialog(page)
+
+
+def test_trust_must_be_earned_in_every_check_and_shape(visit):
+    tonight = [
+        record("varies"),
+        record("varies", k=9, **VARIES),
+        record("control", control=True),
+        record("zeros", accurate=False),
+        record("not-chosen", checks={"batch": None}),
+        record("declined", checks={"batch": SKIPPED}),
+        record("thin", checks={"batch": replace(SAME, trials=9, declined=5)}),
+        record("good"),
+        record("half"),
+        unmeasured("skipped", "half", k=9),
+        unmeasured("skipped", "absent"),
+        unmeasured("error", "crashes"),
+    ]
+    later = [replace(made, run="tonight", env=record(day=4).env) for made in tonight]
+    assert text(visit([record("weekly", selected=None), *later]), "#trust .answer") == (
+        "good gave the same bits in every check. crashes and zeros failed. half gave the same bits "
+        "wherever enough was tried. Too little was tried to tell for declined, not-chosen and "
+        "thin. No recent record for weekly. Every case of absent was skipped."
+    )
+
+
+def test_a_busy_machines_timings_have_no_ratio_and_the_page_says_why(visit):
+    page = visit([record(timings=timings(vs_torch=8.9, waited=0.9))])
+    assert "busy with other work during 4 of 4 timings" in text(page, "#trust")
+    page.click("#trust .cell")
+    assert "other work disturbed" in dialog(page) and "8.9" not in text(page, "body")
+
+
+def test_a_phone_cuts_off_no_finding_and_no_figure(visit):
+    edits = {"attention/portable": BROKEN, "softmax/bf16/torch": {"timings": timings(3e-3, 1)}}
+    page = visit([*night(1), *night(2, edits), model_record(day=2)], width=360)
+    cut_off = """(parts) => parts.filter((part) => part.checkVisibility() && (
+        part.getBoundingClientRect().right > innerWidth || part.scrollWidth > part.clientWidth + 1
+    )).map((part) => part.outerHTML)"""
+    assert len(lines(page)) == 2 and page.locator(".grid td.figure:visible").count() == 48
+    assert not page.locator(".finding *, .figure, .cell, .scroll").evaluate_all(cut_off)
 
 
 @pytest.mark.parametrize(
     ("records", "caveat"),
     [
-        ([record(checks=dict.fromkeys(checks_of("matmul")[2:], SKIPPED))], "only 2 of 7 checks"),
         ([record(checks={"batch": replace(SAME, trials=146, declined=144)})], "144 of 146 trials"),
-        (
-            night(1, {"matmul": {"status": None}}, ["mine"], status="skipped"),
-            "6 of 8 cases skipped",
-        ),
         ([server_record(evidence="text")], "no bits were compared"),
-        ([record(), record("torch", "softmax", day=5, **VARIES)], "last ran 2026-01-01"),
+        ([record(), record("torch", day=5, selected=None, **VARIES)], "last ran 2026-01-01"),
     ],
 )
 def test_trust_says_how_little_was_tried(visit, records, caveat):
@@ -130,20 +227,38 @@ def test_trust_says_how_far_the_same_bits_reach(visit):
 def test_no_tick_stands_beside_a_case_that_still_fails(visit):
     page = visit([record(day=day, **BROKEN) for day in (1, 2)])
     assert text(page, "#changes .answer") == "! No regression in 1 case. 1 case still fails."
-    assert lines(page) == ["mine still breaks a claim in matmul bf16"]
+    assert lines(page) == ["mine still breaks a claim in matmul bf16, k=8,n=8"]
 
 
 def test_a_past_nights_link_opens_that_nights_record(visit):
     page = visit([record(), record(day=2, **VARIES), record(day=3)])
     page.locator("#timeline a", has_text="began to differ").click()
     for _ in range(2):
-        assert "record of run night-2" in dialog(page) and WITNESS.command in dialog(page)
+        assert "record of run night-2" in dialog(page) and COMMAND in dialog(page)
         page.reload()
+
+
+def test_a_cells_link_holds_its_run(visit, build):
+    page = visit([record()])
+    page.get_by_label("mine, batch: same").click()
+    for last, notice in [
+        (2, "record of run night-1, as it was"),
+        (9, "no record from run night-1"),
+    ]:
+        build([record(), *(record(day=day, output_digest="33") for day in range(2, last + 1))])
+        page.reload()
+        assert notice in dialog(page) and ("digest 22" in dialog(page)) == (last == 2)
 
 
 def test_a_model_explains_itself(visit):
     accurate = {"accurate": True, "error": 0.056}
-    shown = text(visit([model_record(text="Il était", **accurate)]), ".sheet")
+    page = visit([record("torch"), model_record(text="Il était", **accurate)])
+    assert text(page, "#models h2") == text(page, "#filters a[href='#models']") == "Models"
+    for word in ("stock", "model"):
+        page.fill("[name=text]", word)
+        assert page.is_visible("#models .sheet")
+    shown = text(page, ".sheet")
+    assert text(page, ".sheet td.figure >> nth=-1") == "0.01"  # its timing's, as in the charts
     for fact in (
         "ngram prompt lookup ≠ differs rounding 1 of 8",
         "after Il était, the token a becomes b",
@@ -162,7 +277,7 @@ def test_servers_functions_emulation_and_unknown_ops_explain_themselves(visit):
             record(op="fft", checks={"ranks": DIFFERS}),
         ]
     )
-    server, function = (" ".join(own.split()) for own in page.locator(".sheet").all_inner_texts())
+    server, function = (" ".join(card.split()) for card in page.locator(".sheet").all_inner_texts())
     assert "prefix a cold prompt against a cached one = same for 8 prompts" in server
     assert "text only, so a drift that changes no token is not seen" in server
     assert "for batch ≤ 64 (20 sizes)" in function and "no reference was given" in function

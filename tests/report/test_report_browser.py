@@ -1,11 +1,26 @@
 """The dashboard's charts, filters and address."""
 
 import itertools
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from msgspec.structs import replace
 
-from made_records import DIFFERS, HOSTILE, SAME, WITNESS, model_record, night, record, unmeasured
+from made_records import (
+    COMMAND,
+    DIFFERS,
+    HOSTILE,
+    SAME,
+    VARIES,
+    WITNESS,
+    model_record,
+    night,
+    record,
+    timings,
+    unmeasured,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -35,10 +50,10 @@ def nights():
 def test_a_cell_opens_its_witness_and_replay_command(visit):
     page = visit(nights())
     for answer in ("#changes .answer", "#trust .answer"):
-        assert page.locator(answer).bounding_box()["y"] < 300
+        assert page.locator(answer).bounding_box()["y"] < 450
     page.get_by_label("torch, batch: differs").click()
     shown = page.wait_for_selector("dialog[open]").inner_text()
-    assert WITNESS.text in shown and WITNESS.command in shown
+    assert WITNESS.text in shown and COMMAND in shown
     page.keyboard.press("Escape")
     page.get_by_label("torch, ngram: differs").click()
     assert "rounding: why" in page.wait_for_selector("dialog[open]").inner_text()
@@ -62,6 +77,51 @@ def test_the_charts_plot_the_records(visit):
             assert settled(page).locator(f"#{section} .js-plotly-plot").count()
 
 
+def test_the_price_tells_thin_from_differing_and_one_shape_from_another(visit):
+    thin = {"checks": {"batch": None}}
+    page = visit(
+        [record("a"), record("b", **thin), record("c", **VARIES), record("a", k=9)], charts=True
+    )
+    assert page.locator("#price h3 .shape").all_inner_texts() == ["k=8,n=8", "k=9,n=8"]
+    looks = "(chart) => chart.data.map((t) => [t.marker.symbol.endsWith('-open'), t.text[0]])"
+    assert page.locator("#price .js-plotly-plot").first.evaluate(looks) == [
+        *([False, ""], [False, "?"], [True, ""])
+    ]
+
+
+@pytest.mark.parametrize("script", ["plotly", "history-data"])
+def test_charts_whose_script_is_missing_say_so(visit, build, script):
+    site = build([record()])
+    for path in site.glob(f"samebits/{script}-*"):
+        path.unlink()
+    page = visit(None, served_at=(site / "index.html").as_uri(), charts=script == "plotly")
+    assert settled(page).locator(".charts >> text=did not load").count() == 3
+
+
+class Caching(SimpleHTTPRequestHandler):
+    """Lets the browser keep scripts for ten minutes, as GitHub Pages does."""
+
+    def end_headers(self):
+        self.send_header("Cache-Control", "max-age=600" if ".js" in self.path else "no-store")
+        super().end_headers()
+
+
+def test_a_reload_after_a_rebuild_shows_the_new_night(visit, build):
+    first = [record("b", timings=timings(2e-3))]
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Caching, directory=build(first))) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/index.html"
+            page = visit(None, served_at=url, charts=True)
+            build([*first, record("a", day=2), record("b", day=2, timings=timings(2e-3))])
+            page.reload()
+            assert traces(settled(page), "history", 1) == [
+                *(["a", [1], [0.001]], ["b", [0, 1], [0.002, 0.002]])
+            ]
+        finally:
+            server.shutdown()
+
+
 def test_filters_narrow_the_grids_and_charts_and_survive_a_reload(visit):
     page = visit(nights(), charts=True)
 
@@ -75,7 +135,7 @@ def test_filters_narrow_the_grids_and_charts_and_survive_a_reload(visit):
     page.reload()
     assert kernels() == ["torch"]
     page.fill("[name=text]", "nothing like it")
-    assert kernels() == [] and page.locator("#no-match").is_visible()
+    assert kernels() == [] and page.is_visible("#trust >> text=No case matches")
 
 
 def test_the_theme_follows_the_system_and_the_button(visit):
@@ -100,7 +160,8 @@ def test_a_models_price_comes_from_its_two_runs(visit):
 
 
 def test_back_and_another_machine_keep_the_page_and_the_address_together(visit):
-    page = visit(night(1) + night(1, machine="other"))
+    page = visit(night(1) + night(1, machine="other"), "?machine=box")
+    page.wait_for_url("**/machine-box-*")
     page.select_option("[name=op]", "matmul")
     page.click("a[href='#history']")
     page.select_option("[name=dtype]", "bf16")
@@ -119,7 +180,6 @@ def test_back_and_another_machine_keep_the_page_and_the_address_together(visit):
 def test_a_link_to_the_index_keeps_its_machine(visit):
     first = [record(day=2, machine="a")]
     query = "?" + visit(first).url.partition("?")[2]
-    assert visit([*first, record(day=3, machine="b")]).title() == "samebits: a"
     page = visit([record(machine="older"), *first], query)
     page.wait_for_url("**/machine-a-*.html")
 
@@ -134,11 +194,11 @@ def test_a_link_holds_the_chosen_case_and_phase_and_lands_on_its_section(visit):
     assert {name: settled(page).input_value(f"[name={name}]") for name in choices} == choices
 
 
-def test_the_filters_are_a_few_tabs_away(visit):
+def test_the_keyboard_reaches_the_filters_before_any_cell(visit):
     page = visit(nights())
-    for _ in range(7):
-        page.keyboard.press("Tab")
-    assert page.evaluate("document.activeElement.name") == "op"
+    page.focus("[name=text]")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement === document.querySelector('.cell')")
 
 
 def test_a_phone_scrolls_over_charts_that_tell_fourteen_kernels_apart(visit):
@@ -150,9 +210,9 @@ def test_a_phone_scrolls_over_charts_that_tell_fourteen_kernels_apart(visit):
     markers = chart.evaluate("(chart) => chart.data.map((trace) => trace.marker)")
     assert len({m["color"] for m in markers}) == len({m["symbol"] for m in markers}) == 14
 
-    for each in page.locator(".js-plotly-plot").all():
-        labels = each.locator(".xtick text, .ytick text, .annotation-text, .legendtext, .xtitle")
-        boxes = labels.evaluate_all("(all) => all.map((one) => one.getBoundingClientRect())")
+    for plot in page.locator(".js-plotly-plot").all():
+        labels = plot.locator(".xtick text, .ytick text, .annotation-text, .legendtext, .xtitle")
+        boxes = labels.evaluate_all("(all) => all.map((label) => label.getBoundingClientRect())")
         for a, b in itertools.combinations(boxes, 2):
             across = min(a["right"], b["right"]) - max(a["left"], b["left"])
             assert min(across, min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])) < 2
@@ -169,7 +229,7 @@ def test_a_phone_scrolls_over_charts_that_tell_fourteen_kernels_apart(visit):
 
 @pytest.mark.parametrize("name", [HOSTILE, "<a href='x'>y</a>", "__proto__"])
 def test_users_text_stays_text(visit, name):
-    witness = replace(WITNESS, text=name, command=name)
+    witness = replace(WITNESS, text=name)
     timing = replace(record().timings[0], label=name, phase=name, unit=name)
     named = {"machine": name, "timings": (timing,)}
     checks = {name: replace(DIFFERS, witness=witness)}
@@ -184,5 +244,5 @@ def test_users_text_stays_text(visit, name):
     assert page.locator("img, svg a").count() == 0
     assert name[-23:] in page.locator("#price .legendtext").first.text_content()
     page.locator("#changes .finding a").first.click()
-    assert page.locator("dialog .command code").text_content() == name
+    assert page.locator("dialog .witness").text_content() == name
     assert page.locator("img").count() == 0

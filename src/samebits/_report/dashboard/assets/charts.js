@@ -152,6 +152,7 @@ async function redraw() {
 }
 
 function startCharts() {
+  if (!Plotly.newPlot || !HISTORY) throw new Error("a script is damaged");
   for (const id of Object.keys(SECTIONS)) {
     document.querySelector(`#${id} .pickers`).addEventListener("input", () => go(choicesIn(id)));
   }
