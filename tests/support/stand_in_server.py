@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -19,13 +21,24 @@ class Call:
     path: str
     headers: Any
     body: dict | None
-    crowded: bool = False  # another request ran beside it
+    beside: list["Call"] = field(default_factory=list)  # the requests that ran at the same time
     joined: bool = False  # it arrived while another ran
     cached: int = 0
 
     @property
+    def crowded(self):
+        return bool(self.beside)
+
+    @property
     def prompt(self):
         return self.body and json.dumps(self.body.get("prompt") or self.body["messages"])
+
+    @cached_property
+    def tokens(self):
+        """A token is an id, or up to five characters of a word."""
+        turns = (f"<{turn['role']}> {turn['content']}" for turn in self.body.get("messages", ()))
+        prompt = self.body.get("prompt") or "".join(turns)
+        return re.findall(r"\s*\S{1,5}", prompt) if isinstance(prompt, str) else prompt
 
     @property
     def full(self):
@@ -41,6 +54,11 @@ def by_prefix(call):
     return 1e-2 * bool(call.cached)
 
 
+def by_one_token_prefill(call):
+    """As on vLLM's CPU build, where a prompt of 129 tokens drifts and one of 130 does not."""
+    return 0.166 * (call.cached > 0 and len(call.tokens) - call.cached == 1)
+
+
 def by_rerun(call):
     return 1e-6 * random.Random(call.number).random()
 
@@ -54,6 +72,10 @@ class StandIn:
     endpoints: tuple[str, ...] = ("/completions", "/chat/completions")
     logprobs: bool = True
     capacity: int = 1000  # prompts in the cache
+    block: int = 1  # tokens; the cache holds only whole blocks
+    least_hit: int = 8  # tokens, so that random starts do not meet by chance
+    context: int = 165  # the longest prompt, in tokens
+    fingerprint: str | None = None
     reports_cache: bool = True
     obeys_cache_switch: bool = True
     serial: bool = False
@@ -89,23 +111,27 @@ class StandIn:
             return 404, {"detail": "Not Found"}
         if self.models and body.get("model") not in self.models:
             return 404, {"error": {"message": f"The model `{body.get('model')}` does not exist."}}
+        if len(call.tokens) > self.context:
+            return 400, {"error": {"message": "The prompt is longer than the context."}}
         with self.turn if self.serial else nullcontext():
             self._work(call)
         return 200, self._reply(call)
 
     def _work(self, call):
         body = call.body
-        key = call.prompt, self.obeys_cache_switch and body.get("cache_salt")
+        key = call.tokens, self.obeys_cache_switch and body.get("cache_salt")
         with self.lock:
-            call.joined = bool(self.running)
+            call.joined, call.beside = bool(self.running), list(self.running)
+            for other in self.running:
+                other.beside.append(call)
             self.running.append(call)
-            for one in self.running:
-                one.crowded |= len(self.running) > 1
             if body.get("cache_prompt", True) or not self.obeys_cache_switch:
-                held = [prompt.rstrip('"}]') for prompt, salt in self.cache if salt == key[1]]
-                call.cached = max(map(len, filter(call.prompt.startswith, held)), default=0)
+                held = (tokens for tokens, salt in self.cache if salt == key[1])
+                # As in real engines, the last token is always computed.
+                hit = max((_shared(tokens, call.tokens[:-1]) for tokens in held), default=0)
+                call.cached = hit - hit % self.block if hit >= self.least_hit else 0
             self.cache = [key, *(other for other in self.cache if other != key)][: self.capacity]
-        time.sleep(self.seconds)
+        time.sleep(self.seconds * (call.full or self.serial or len(call.tokens) > 50))
         with self.lock:
             self.running.remove(call)
 
@@ -130,10 +156,17 @@ class StandIn:
         if call.full:
             self.edit(call, choice)
         length = len(choice["text"].split() if "text" in choice else tokens)
-        usage = {"prompt_tokens": len(call.prompt), "completion_tokens": length}
-        if self.reports_cache:
+        usage = {"prompt_tokens": len(call.tokens), "completion_tokens": length}
+        if self.reports_cache and (call.cached or self.owner != "vllm"):
             usage["prompt_tokens_details"] = {"cached_tokens": call.cached}
-        return {"id": self.reply_id(call), "choices": [choice], "usage": usage}
+        reply = {"id": self.reply_id(call), "choices": [choice], "usage": usage}
+        return reply | {"system_fingerprint": self.fingerprint}
+
+
+def _shared(a, b):
+    return next(
+        (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
 
 
 class _Listener(ThreadingHTTPServer):

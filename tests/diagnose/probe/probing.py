@@ -31,11 +31,13 @@ class Result(NamedTuple):
 
 
 def probe_url(url, *options, out="results.jsonl", small=True):
-    """Small is 2 prompts and 4 requests at once, for 17, 6 and 8 trials. Later options win."""
-    Path("two.txt").write_text("Once upon a time\nTwice\n")
+    """Small is 2 prompts and 4 requests at once. Later options win."""
+    Path("two.txt").write_text(
+        "Once upon a time there was a king who had no\nTwice a day the tide came in and went out\n"
+    )
     size = ["--prompts", "two.txt", "--concurrency", 4] if small else []
     ran = samebits("probe", url, "--tokens", 4, "--out", out, *size, *options)
-    saved = ran.status != 2 and list(read_records(Path(out), print))
+    saved = ran.status != 2 and Path(out).exists() and list(read_records(Path(out), print))
     return Result(ran, saved[-1] if saved else None)
 
 

@@ -11,6 +11,7 @@ from command_line import samebits
 from samebits._diagnose.probe.address import parse_address, public_model
 from stand_in_server import StandIn, by_prefix
 
+pytestmark = pytest.mark.usefixtures("_short_prompts")
 KEY = "sk-made/up+0123456789"
 NAMED = "--api-key-env", "OPENAI_API_KEY"
 

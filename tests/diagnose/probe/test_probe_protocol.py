@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import re
+import signal
 import socket
 import time
 from email.utils import formatdate
@@ -12,9 +14,11 @@ import pytest
 from probing import WORK, probe, probe_url
 
 from samebits._core.errors import UsageError
+from samebits._core.records.record import was_cut
 from samebits._diagnose.probe.address import parse_address
 from stand_in_server import StandIn, by_batch, by_prefix
 
+pytestmark = pytest.mark.usefixtures("_short_prompts")
 BUSY = 429, {"error": "slow down"}, {"Retry-After": "0"}
 
 
@@ -43,8 +47,8 @@ def test_a_bad_url_is_refused_without_being_repeated(url):
 
 
 def test_an_api_under_another_path_with_no_list_of_models_is_found():
-    found = probe(url="{}/openai", base="/openai", models=None, endpoints=("/chat/completions",))
-    assert found.record.server.url == f"{found.server.url}/.../chat/completions"
+    result = probe(url="{}/openai", base="/openai", models=None, endpoints=("/chat/completions",))
+    assert result.record.server.url == f"{result.server.url}/.../chat/completions"
 
 
 def test_chat_is_preferred_where_only_it_has_logprobs():
@@ -59,12 +63,13 @@ def test_chat_is_preferred_where_only_it_has_logprobs():
     [("vllm", "repetition_penalty"), ("llamacpp", "repeat_penalty"), ("x", "repetition_penalty")],
 )
 def test_every_request_states_its_sampling_and_the_count_is_kept(owner, penalty):
-    found = probe(owner=owner, flaws=(lambda call: 1e-3 * (call.number == 50),))
+    result = probe(owner=owner, flaws=(lambda call: 1e-3 * (call.number == 50),))
     neutral = {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, penalty: 1}
     neutral |= {"frequency_penalty": 0, "presence_penalty": 0}
-    assert all(call.body.items() >= neutral.items() for call in found.server.calls if call.body)
-    promised = int(re.search(r"at most (\d+) requests", found.ran.err)[1])
-    assert found.record.server.requests == len(found.server.calls) <= promised
+    lone = [call for call in result.server.calls if "upon a time" in (call.prompt or "")]
+    assert all(call.body.items() >= neutral.items() for call in lone)
+    promised = int(re.search(r"at most (\d+) requests", result.ran.err)[1])
+    assert result.record.server.requests == len(result.server.calls) <= promised
 
 
 def test_a_strict_server_is_sent_all_that_it_takes():
@@ -77,27 +82,30 @@ def test_a_strict_server_is_sent_all_that_it_takes():
         if call.body and (call.body.keys() - taken or call.body.get("top_logprobs", 0) > 1):
             return 422, {"detail": "invalid request"}
 
-    found = probe(intercept=intercept, owner="vllm", flaws=(by_prefix,))
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.server.calls[-1].body.keys() == taken
-    assert {"seed", "repetition_penalty", "cache_salt"} < set(found.record.server.refused)
-    assert "its own defaults apply" in found.ran.words
+    result = probe(intercept=intercept, owner="vllm", flaws=(by_prefix,))
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.server.calls[-1].body.keys() == taken
+    assert {"seed", "repetition_penalty", "cache_salt"} < set(result.record.server.refused)
+    assert "its own defaults apply" in result.ran.words
 
 
 @pytest.mark.parametrize(
     ("line", "endpoint"),
     [
-        ({"prompt_token_ids": [5, 5, 5]}, "/v1/completions"),
-        ({"messages": [{"role": "user", "content": "Hi"}]}, "/v1/chat/completions"),
+        ({"prompt_token_ids": [5] * 9}, "/v1/completions"),
+        (
+            {"messages": [{"role": "user", "content": "Hi, and how are you all today?"}]},
+            "/v1/chat/completions",
+        ),
     ],
 )
 def test_prompts_as_ids_or_messages_are_cold_on_every_probe(line, endpoint):
     Path("prompts.jsonl").write_text(json.dumps(line))
     with StandIn(flaws=(by_prefix,), reports_cache=False) as server:
         for _ in range(2):
-            found = probe_url(server.url, "--prompts", "prompts.jsonl")
-            assert found.record.server.differing["prefix"] == 8
-    assert found.record.server.url.endswith(endpoint)
+            result = probe_url(server.url, "--prompts", "prompts.jsonl")
+            assert result.record.server.differing["prefix"] == 8
+    assert result.record.server.url.endswith(endpoint)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +114,7 @@ def test_prompts_as_ids_or_messages_are_cold_on_every_probe(line, endpoint):
         (["--model", "huge"], {}, "does not list the model 'huge'. It has tiny"),
         (["--model", "huge"], {"owner": "llamacpp"}, "does not list the model 'huge'"),
         ([], {"models": ("a", "b")}, "choose a model with --model: a, b"),
-        ([], {"endpoints": ()}, "no endpoint at /v1/completions or /v1/chat/completions"),
+        ([], {"endpoints": ()}, "there is no endpoint at"),
         ([], {"intercept": lambda _: (401, "")}, "401 Unauthorized. No key was sent."),
         ([], {"intercept": lambda _: (200, "<html>\x1b[2J")}, "not JSON, and starts '<html>"),
         ([], {"intercept": lambda _: (200, "[" * 100_000)}, "not JSON"),
@@ -124,17 +132,17 @@ def test_prompts_as_ids_or_messages_are_cold_on_every_probe(line, endpoint):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_probe_that_cannot_start_gives_one_message(options, manners, message):
-    found = probe(*options, **manners)
-    assert message in found.message
-    assert found.ran.err.count("\n") == 1
-    assert "\x1b" not in found.ran.err
+    result = probe(*options, **manners)
+    assert message in result.message
+    assert result.ran.err.count("\n") == 1
+    assert "\x1b" not in result.ran.err
 
 
 def test_a_refused_connection_gives_one_message():
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and never listens
-        found = probe_url(f"127.0.0.1:{ours.getsockname()[1]}")
-    assert "cannot connect (connection refused)" in found.message
+        result = probe_url(f"127.0.0.1:{ours.getsockname()[1]}")
+    assert "cannot connect (connection refused)" in result.message
 
 
 @pytest.mark.parametrize(
@@ -144,14 +152,21 @@ def test_a_refused_connection_gives_one_message():
         (["--tokens", 40_000], "past the limit of 65,536"),
         (["--prompts", "many.txt"], "257 prompts are past the limit of 256"),
         (["--timeout", "nan"], "--timeout must be"),
+        (["--time-limit", 0], "--time-limit must be"),
+        (["--require", "against"], "against"),
+        (["--against", "samebits-results/traces/typo"], "neither a URL"),
+        (["--against", "many.txt"], "not valid JSON"),
+        (["--against", "ids.jsonl"], "not a record or a trace that probe saved"),
+        (["--against", "."], "neither a URL"),
         (["--out", "many.txt"], "choose another --out"),
     ],
 )
 def test_bad_usage_sends_nothing(options, message):
     Path("many.txt").write_text("a\n" * 257)
-    found = probe(*options)
-    assert message in found.message
-    assert not found.server.calls
+    Path("ids.jsonl").write_text('{"token_ids": [1]}')
+    result = probe(*options)
+    assert message in result.message
+    assert not result.server.calls
 
 
 @pytest.mark.parametrize("header", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
@@ -170,30 +185,57 @@ def test_a_trial_that_a_retry_took_out_of_its_batch_is_no_agreement():
     salts = set()
 
     def intercept(call):
-        """Every request of a wave is turned away once."""
+        """Every request that bypasses the cache is turned away once."""
         key = call.body and call.body.get("cache_salt")
-        if call.number > 47 and key not in salts:
+        if key and key not in salts:
             salts.add(key)
             return BUSY
 
-    found = probe("--require", "batch", owner="vllm", intercept=intercept)
-    assert (found.ran.status, found.verdicts) == (3, ("same", "skipped", "same"))
-    assert "6 trials not counted: spoiled by a retry" in found.ran.words
-    assert found.record.server.retries == len(salts)
+    result = probe("--require", "batch", owner="vllm", intercept=intercept)
+    assert (result.ran.status, result.verdicts) == (3, ("same", "skipped", "same"))
+    assert "12 trials not counted: spoiled by a retry" in result.ran.words
+    assert result.record.server.retries == len(salts)
 
 
 def test_a_flaw_is_still_found_among_retries_and_errors():
     def intercept(call):
         return {3: BUSY, 6: (500, "out of memory")}.get(call.number % 11)
 
-    found = probe(intercept=intercept, flaws=(by_batch,), seconds=WORK)
-    assert found.verdicts == ("same", "differs", "same")
-    assert "HTTP 500 Internal Server Error: out of memory" in found.record.checks["rerun"].reason
+    result = probe(intercept=intercept, flaws=(by_batch,), seconds=WORK)
+    assert result.verdicts == ("same", "differs", "same")
+    assert "HTTP 500 Internal Server Error: out of memory" in result.record.checks["rerun"].reason
 
 
 def test_a_server_that_stops_answering_keeps_what_was_measured():
-    found = probe(intercept=lambda call: call.number > 32 and BUSY)
-    assert (found.ran.status, found.verdicts) == (3, ("same", "skipped", "same"))
-    assert "The probe stopped early" in found.ran.words
-    assert len(found.server.calls) == 33 + 6
-    assert [result.trials for result in found.record.checks.values()] == [17, 6, 8]
+    result = probe(intercept=lambda call: call.number > 32 and BUSY)
+    assert (result.ran.status, result.verdicts) == (3, ("same", "skipped", "skipped"))
+    assert "The probe stopped early" in result.ran.words
+    assert len(result.server.calls) == 33 + 6
+    assert result.record.checks["rerun"].trials == 16
+
+
+def test_the_time_limit_keeps_what_was_measured_and_passes_no_unfinished_check():
+    started = time.monotonic()
+    result = probe("--time-limit", 2, intercept=lambda call: call.number > 34 and time.sleep(20))
+    assert time.monotonic() - started < 15
+    assert (result.ran.status, result.verdicts) == (3, ("same", "skipped", "skipped"))
+    assert was_cut(result.record) and result.record.checks["prefix"].trials > 0
+    assert result.ran.out.startswith("Inconclusive") and result.trace("alone").exists()
+
+
+def test_a_time_limit_before_any_answer_is_inconclusive():
+    result = probe("--time-limit", 0.1, intercept=lambda _: time.sleep(5))
+    assert (result.ran.status, result.record) == (3, None)
+    assert "Nothing had been compared" in result.ran.words
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 1), (signal.SIGINT, 130)])
+def test_a_signal_keeps_a_difference_that_was_found(number, status):
+    def intercept(call):
+        if call.number == 40:
+            os.kill(os.getpid(), number)  # the probe runs in this process
+
+    result = probe("--require", "prefix", flaws=(by_prefix,), intercept=intercept)
+    assert (result.ran.status, result.verdicts) == (status, ("same", "skipped", "differs"))
+    assert f"it was sent {number.name}" in result.ran.words
+    assert result.trace("cached").exists()

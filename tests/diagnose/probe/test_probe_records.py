@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from probing import WORK, probe, probe_url
 
 from command_line import samebits
 from stand_in_server import StandIn, by_batch, by_prefix
+
+pytestmark = pytest.mark.usefixtures("_short_prompts")
 
 
 def test_the_gate_and_the_dashboard_track_a_server():
@@ -38,9 +41,9 @@ def test_diagnose_compares_two_servers_by_their_traces():
 
 
 def test_the_suggested_traces_hold_the_difference():
-    found = probe(flaws=(by_prefix,))
-    assert f"diagnose {found.trace('cold')} {found.trace('cached')}" in found.ran.out
-    judged = samebits("diagnose", found.trace("cold"), found.trace("cached"), "--json")
+    result = probe(flaws=(by_prefix,))
+    assert f"diagnose {result.trace('cold')} {result.trace('cached')}" in result.ran.out
+    judged = samebits("diagnose", result.trace("cold"), result.trace("cached"), "--json")
     assert judged.json["verdict"] != "identical"
 
 

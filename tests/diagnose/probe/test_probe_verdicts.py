@@ -8,28 +8,29 @@ from probing import WORK, probe
 from command_line import samebits
 from stand_in_server import by_batch, by_prefix, by_rerun
 
+pytestmark = pytest.mark.usefixtures("_short_prompts")
 SAME = ("same", "same", "same")
 
 
 def test_a_sound_server_is_deterministic():
-    found = probe("--require", "rerun,batch", "--require", "prefix", seconds=WORK, small=False)
-    assert (found.ran.status, found.verdicts) == (0, SAME)
-    assert found.record.max_logit_drift == 0
-    assert [result.trials for result in found.record.checks.values()] == [17, 24, 8]
-    assert found.record.checks["rerun"].compared == 17 * 4 * 3
-    crowded = [call for call in found.server.calls if call.crowded]
+    result = probe("--require", "rerun,batch", "--require", "prefix", seconds=WORK, small=False)
+    assert (result.ran.status, result.verdicts) == (0, SAME)
+    assert result.record.max_logit_drift == 0
+    assert [result.trials for result in result.record.checks.values()] == [17, 48, 8]
+    assert result.record.checks["rerun"].compared == 17 * 4 * 3
+    crowded = [call for call in result.server.calls if call.crowded]
     assert len({len(call.prompt) for call in crowded}) > 8
     assert len({call.body["max_tokens"] for call in crowded}) > 2
 
 
 @pytest.mark.parametrize("owner", ["someone", "vllm", "llamacpp"])
 def test_a_flaw_by_concurrency_is_blamed_on_batch_alone(owner):
-    found = probe("--require", "batch", flaws=(by_batch,), owner=owner, seconds=WORK)
-    assert (found.ran.status, found.verdicts) == (1, ("same", "differs", "same"))
-    assert found.record.checks["batch"].max_abs == pytest.approx(1e-3)
-    assert found.ran.out.startswith("Not deterministic: batch differs;")
-    assert ("VLLM_BATCH_INVARIANT=1" in found.ran.words) == (owner != "llamacpp")
-    assert ("-np 1" in found.ran.words) == (owner != "vllm")
+    result = probe("--require", "batch", flaws=(by_batch,), owner=owner, seconds=WORK)
+    assert (result.ran.status, result.verdicts) == (1, ("same", "differs", "same"))
+    assert result.record.checks["batch"].max_abs == pytest.approx(1e-3)
+    assert result.ran.out.startswith("Not deterministic: batch differs;")
+    assert ("VLLM_BATCH_INVARIANT=1" in result.ran.words) == (owner == "vllm")
+    assert ("-np 1" in result.ran.words) == (owner == "llamacpp")
 
 
 @pytest.mark.parametrize(
@@ -47,22 +48,22 @@ def test_a_flaw_by_concurrency_is_blamed_on_batch_alone(owner):
     ids=str,
 )
 def test_a_flaw_by_prefix_cache_is_blamed_on_prefix_alone(manners):
-    found = probe("--require", "rerun", flaws=(by_prefix,), **manners)
-    assert (found.ran.status, found.verdicts) == (0, ("same", "same", "differs"))
-    assert found.record.checks["prefix"].max_abs == pytest.approx(1e-2)
+    result = probe("--require", "rerun", flaws=(by_prefix,), **manners)
+    assert (result.ran.status, result.verdicts) == (0, ("same", "same", "differs"))
+    assert result.record.checks["prefix"].max_abs == pytest.approx(1e-2)
 
 
 def test_both_flaws_are_told_apart():
-    found = probe(flaws=(by_batch, by_prefix), reports_cache=False, seconds=WORK)
-    assert (found.ran.status, found.verdicts) == (0, ("same", "differs", "differs"))
-    assert [one.max_abs for one in found.record.checks.values()] == pytest.approx([0, 1e-3, 1e-2])
+    result = probe(flaws=(by_batch, by_prefix), reports_cache=False, seconds=WORK)
+    assert (result.ran.status, result.verdicts) == (0, ("same", "differs", "differs"))
+    assert [one.max_abs for one in result.record.checks.values()] == pytest.approx([0, 1e-3, 1e-2])
 
 
 def test_a_flaw_by_rerun_leaves_the_others_without_a_verdict():
-    found = probe("--require", "batch", flaws=(by_rerun,))
-    assert (found.ran.status, found.verdicts) == (3, ("differs", "skipped", "skipped"))
-    assert "so do plain reruns" in found.record.checks["batch"].reason
-    assert found.record.output_digest is None
+    result = probe("--require", "batch", flaws=(by_rerun,))
+    assert (result.ran.status, result.verdicts) == (3, ("differs", "skipped", "skipped"))
+    assert "so do plain reruns" in result.record.checks["batch"].reason
+    assert result.record.output_digest is None
 
 
 def test_an_effect_far_above_the_noise_of_reruns_is_still_found():
@@ -73,9 +74,9 @@ def test_a_rare_flaw_that_the_first_reruns_miss_is_not_blamed_on_batch():
     def every_fourth(call):
         return 1e-3 * (call.number % 4 == 0)  # which falls on each prompt's warm-up
 
-    found = probe(flaws=(every_fourth,), small=False)
-    assert found.record.checks["rerun"].trials > 17
-    assert found.verdicts == ("differs", "skipped", "skipped")
+    result = probe(flaws=(every_fourth,), small=False)
+    assert result.record.checks["rerun"].trials > 17
+    assert result.verdicts == ("differs", "skipped", "skipped")
 
 
 def test_a_server_that_changes_during_the_probe_is_not_blamed_on_batch():
@@ -85,10 +86,10 @@ def test_a_server_that_changes_during_the_probe_is_not_blamed_on_batch():
         changed.append(call.crowded)
         return 1e-3 * any(changed)
 
-    found = probe(flaws=(from_the_first_batch_on,), seconds=WORK)
-    assert found.verdicts == ("differs", "skipped", "same")
-    assert "the server changed" in found.record.checks["rerun"].reason
-    traces = found.trace("first"), found.trace("again")
+    result = probe(flaws=(from_the_first_batch_on,), seconds=WORK)
+    assert result.verdicts == ("differs", "skipped", "same")
+    assert "the server changed" in result.record.checks["rerun"].reason
+    traces = result.trace("first"), result.trace("again")
     assert samebits("diagnose", *traces, "--json").json["verdict"] != "identical"
 
 
@@ -96,27 +97,27 @@ def test_a_flaw_in_a_request_that_others_join_is_seen():
     def joined_by_others(call):
         return 1e-3 * (call.crowded and not call.joined)
 
-    found = probe("--concurrency", 2, flaws=(joined_by_others,), seconds=2 * WORK)
-    assert found.verdicts == ("same", "differs", "same")
+    result = probe("--concurrency", 2, flaws=(joined_by_others,), seconds=2 * WORK)
+    assert result.verdicts == ("same", "differs", "same")
 
 
 @pytest.mark.parametrize("endpoint", ["/completions", "/chat/completions"])
 def test_a_flaw_in_a_partly_cached_prompt_is_seen(endpoint):
     def partly(call):
-        return 1e-2 * (0 < call.cached < len(call.prompt) - 4)
+        return 1e-2 * (0 < call.cached < len(call.tokens) - 2)
 
-    found = probe(flaws=(partly,), owner="vllm", endpoints=(endpoint,))
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.record.server.differing["prefix"] == 4
+    result = probe(flaws=(partly,), owner="vllm", endpoints=(endpoint,))
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.record.server.differing["prefix"] == 4
 
 
 @pytest.mark.parametrize(
     ("reply_id", "verdict"), [(lambda call: call.prompt, "skipped"), (lambda call: "1", "same")]
 )
 def test_replies_from_a_gateways_cache_are_no_agreement(reply_id, verdict):
-    found = probe(reply_id=reply_id, seconds=WORK)
-    assert found.verdicts == (verdict,) * 3
-    assert ("a cache of whole replies" in found.ran.words) == (verdict == "skipped")
+    result = probe(reply_id=reply_id, seconds=WORK)
+    assert result.verdicts == (verdict,) * 3
+    assert ("a cache of whole replies" in result.ran.words) == (verdict == "skipped")
 
 
 def test_other_alternatives_with_the_same_logprobs_differ():
@@ -124,9 +125,9 @@ def test_other_alternatives_with_the_same_logprobs_differ():
         step = choice["logprobs"]["top_logprobs"][0]
         step[" other" if call.cached else " one"] = step.pop(list(step)[1])
 
-    found = probe(edit=edit)
-    assert found.verdicts == ("same", "same", "differs")
-    assert "the list of alternatives" in found.record.checks["prefix"].witness.text
+    result = probe(edit=edit)
+    assert result.verdicts == ("same", "same", "differs")
+    assert "the list of alternatives" in result.record.checks["prefix"].witness.text
 
 
 def test_a_change_in_the_last_bit_of_one_alternative_is_seen():
@@ -135,9 +136,9 @@ def test_a_change_in_the_last_bit_of_one_alternative_is_seen():
         last = list(step)[-1]
         step[last] = math.nextafter(step[last], 0) if call.cached else step[last]
 
-    found = probe(edit=edit)
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.record.checks["prefix"].differing == 8
+    result = probe(edit=edit)
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.record.checks["prefix"].differing == 8
 
 
 def test_a_tie_for_the_last_alternative_is_no_difference():
@@ -150,29 +151,29 @@ def test_a_tie_for_the_last_alternative_is_no_difference():
 
 @pytest.mark.parametrize("serial", [True, False])
 def test_a_server_that_takes_requests_in_turn_is_said_to(serial):
-    found = probe(serial=serial, seconds=0.1)
-    assert found.verdicts == SAME
-    assert ("one at a time" in found.ran.words) == serial
-    assert found.ran.out.startswith("No difference found" if serial else "Deterministic")
+    result = probe(serial=serial, seconds=0.1)
+    assert result.verdicts == SAME
+    assert ("one at a time" in result.ran.words) == serial
+    assert result.ran.out.startswith("No difference found" if serial else "Deterministic")
 
 
 @pytest.mark.parametrize(
     ("manners", "limit"),
-    [({"capacity": 0}, "was never hit"), ({"reports_cache": False}, "may never have been used")],
+    [({"capacity": 0}, "was never hit"), ({"reports_cache": False}, "may be untested")],
 )
 def test_a_cache_that_was_not_seen_to_be_hit_narrows_the_verdict(manners, limit):
-    found = probe(**manners)
-    assert found.verdicts == SAME
-    assert limit in found.record.checks["prefix"].reason
-    assert found.ran.out.startswith("No difference found")
+    result = probe(**manners)
+    assert result.verdicts == SAME
+    assert limit in result.record.checks["prefix"].reason
+    assert result.ran.out.startswith("No difference found")
 
 
 def test_without_logprobs_the_verdict_is_said_to_be_weaker():
-    found = probe("--tokens", 15, logprobs=False, flaws=(by_prefix,))
-    assert (found.ran.status, found.verdicts, found.record.server.evidence) == (0, SAME, "text")
-    assert "far weaker" in found.ran.words
-    assert "1 token of 10" in found.ran.words  # 2 prompts of 15 tokens, by the rule of three
-    assert found.record.max_logit_drift is None
+    result = probe("--tokens", 15, logprobs=False, flaws=(by_prefix,))
+    assert (result.ran.status, result.verdicts, result.record.server.evidence) == (0, SAME, "text")
+    assert "far weaker" in result.ran.words
+    assert "1 token of 10" in result.ran.words  # 2 prompts of 15 tokens, by the rule of three
+    assert result.record.max_logit_drift is None
 
 
 @pytest.mark.parametrize("logprobs", [True, False])
@@ -180,18 +181,18 @@ def test_a_reply_that_stops_sooner_differs(logprobs):
     def edit(call, choice):
         if call.cached:
             choice["text"] = choice["text"].rpartition(" ")[0]
-            choice["logprobs"] = logprobs and {k: v[:3] for k, v in choice["logprobs"].items()}
+            choice["logprobs"] = {k: v[:3] for k, v in (choice["logprobs"] or {}).items()}
 
-    found = probe(edit=edit, logprobs=logprobs)
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.record.server.outputs == {"rerun": 1, "batch": 1, "prefix": 2}
-    assert "2 of 2 prompts stopped early, after 6 of 8 tokens" in found.ran.words
+    result = probe(edit=edit, logprobs=logprobs)
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.record.server.outputs == {"rerun": 1, "batch": 1, "prefix": 2}
+    assert "2 of 2 replies stopped early" in result.ran.words
 
 
 def test_empty_replies_are_no_agreement():
-    found = probe(edit=lambda call, choice: choice.update(text="", logprobs=None))
-    assert (found.ran.status, found.verdicts) == (3, ("skipped",) * 3)
-    assert found.ran.out.startswith("Inconclusive")
+    result = probe(edit=lambda call, choice: choice.update(text="", logprobs=None))
+    assert (result.ran.status, result.verdicts) == (3, ("skipped",) * 3)
+    assert result.ran.out.startswith("Inconclusive")
 
 
 def _setting(value, when=lambda call: True, steps=slice(1, 2)):
@@ -204,23 +205,23 @@ def _setting(value, when=lambda call: True, steps=slice(1, 2)):
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_nan_on_both_sides_is_no_agreement(value):
-    found = probe(**_setting(lambda _: value))
-    assert (found.ran.status, found.verdicts) == (3, ("skipped",) * 3)
-    assert found.record.checks["rerun"].nonfinite == 17
+    result = probe(**_setting(lambda _: value))
+    assert (result.ran.status, result.verdicts) == (3, ("skipped",) * 3)
+    assert result.record.checks["rerun"].nonfinite == 17
 
 
 @pytest.mark.parametrize("value", [math.nan, None])
 def test_nan_or_null_on_one_side_differs(value):
-    found = probe(**_setting(lambda _: value, when=lambda call: not call.cached))
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.record.checks["prefix"].nonfinite == 8
+    result = probe(**_setting(lambda _: value, when=lambda call: not call.cached))
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.record.checks["prefix"].nonfinite == 8
 
 
 @pytest.mark.parametrize("value", [None, -9999.0, 0.0])
 def test_nulls_and_placeholders_are_counted_as_missing(value):
-    found = probe(**_setting(lambda _: value))
-    assert found.verdicts == SAME
-    assert "missing for 17 of 68 tokens" in found.record.checks["rerun"].reason
+    result = probe(**_setting(lambda _: value))
+    assert result.verdicts == SAME
+    assert "missing for 17 of 68 tokens" in result.record.checks["rerun"].reason
 
 
 @pytest.mark.parametrize(("llama_cpp", "verdict"), [(False, "differs"), (True, "same")])
@@ -240,17 +241,17 @@ def test_logprobs_after_a_character_that_llama_cpp_leaves_unlisted_are_compared(
         entries[:] = [{"id": n, "token": "é", "logprob": -1.0} for n in range(3)]  # of 4
         entries[-1]["logprob"] -= 0.5 * bool(call.cached)
 
-    found = probe(edit=edit, url="{}/v1/chat/completions")
-    assert found.verdicts == ("same", "same", "differs")
-    assert found.record.checks["prefix"].max_abs == 0.5
+    result = probe(edit=edit, url="{}/v1/chat/completions")
+    assert result.verdicts == ("same", "same", "differs")
+    assert result.record.checks["prefix"].max_abs == 0.5
 
 
 def test_logprobs_that_go_missing_on_one_side_weaken_that_check():
-    found = probe(edit=lambda call, choice: call.cached or choice.update(logprobs=None))
-    assert found.record.checks["rerun"].reason is None
-    assert "far weaker" in found.record.checks["prefix"].reason
+    result = probe(edit=lambda call, choice: call.cached or choice.update(logprobs=None))
+    assert result.record.checks["rerun"].reason is None
+    assert "logprobs were missing" in result.record.checks["prefix"].reason
 
 
 def test_rounded_logprobs_are_said_to_hide_small_changes():
-    found = probe(**_setting(lambda value: round(value, 2), steps=slice(None)))
-    assert "only 2 decimals" in found.ran.words
+    result = probe(**_setting(lambda value: round(value, 2), steps=slice(None)))
+    assert "only 2 decimals" in result.ran.words

@@ -1,1 +1,1 @@
-"""The live client behind `samebits probe`. docs/reference/cli.md gives its method."""
+"""The live client behind `samebits probe`. docs/reference/probe.md gives its method."""

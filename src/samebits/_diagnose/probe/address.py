@@ -12,8 +12,9 @@ import httpx
 from samebits._core.errors import UsageError
 
 COMPLETIONS, CHAT, MODELS = "/completions", "/chat/completions", "/models"
+OLLAMA_API = {COMPLETIONS: "/api/generate", CHAT: "/api/chat"}
 _OPENAI, _OPENAI_KEY = httpx.URL("https://api.openai.com"), "OPENAI_API_KEY"
-_PLAIN_PATH = re.compile(r"(/v1)?(/chat/completions|/completions|/models)?$")
+_PLAIN_PATH = re.compile(r"((/v1)?(/chat/completions|/completions|/models)?|/api/(generate|chat))$")
 _FOLDERS = re.compile(r"""(?<![\w:/\\])(?:[A-Za-z]:|~|\.\.?)?(?:[/\\]+[^\s/\\"'`]+)+(?=[/\\]+\w)""")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:@-]+(?<!\.gguf)")
 
@@ -26,7 +27,6 @@ class ServerAddress:
     query: bytes = field(repr=False)
     authorization: str | None = field(repr=False)
     if_unauthorised: str  # what to do about a 401
-    key_variable: str | None  # if the user named one
     secrets: tuple[str, ...] = field(repr=False)
 
     @property
@@ -38,6 +38,11 @@ class ServerAddress:
         """Whether the URL as shown still reaches the server, since nothing of it is hidden."""
         login = (self.authorization or "").startswith("Basic")
         return not (self.query or login or self.bases[-1].removesuffix("/v1"))
+
+    @property
+    def typed(self) -> str:
+        """The URL for a command that repeats the probe."""
+        return self.shown(self.bases[-1] + self.endpoints[0] * (len(self.endpoints) == 1))
 
     def shown(self, path: str = "") -> str:
         return f"{self.origin.scheme}://{self.host}{public_path(path)}"
@@ -120,6 +125,5 @@ def parse_address(
         query=url.query,
         authorization=authorization,
         if_unauthorised=advice,
-        key_variable=key_variable,
         secrets=tuple(sorted(secrets, key=len, reverse=True)),
     )

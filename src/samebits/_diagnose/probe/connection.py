@@ -14,7 +14,7 @@ import httpx
 
 from samebits._diagnose.probe.address import ServerAddress, public_path
 
-RETRIES = 5
+_RETRIES = 5
 _FIRST_WAIT = 0.5  # seconds, doubled each time, where the server names no wait
 _LOCATION = re.compile(r"([^/?#]*//[^/?#]*)?([^?#]*)")
 _BUSY = (429, 503)
@@ -32,9 +32,12 @@ class Declined(Exception):
 class Unreachable(Exception):
     """There is no use in sending more."""
 
+    def __init__(self, address: ServerAddress, message: str) -> None:
+        super().__init__(f"{address.shown()}: {message}")
+
 
 class StillBusy(Unreachable):
-    pass
+    """The server answered 429 or 503 for too long."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,16 @@ class Connection:
                 return self._json(response, content), delivery
             wait = _retry_after(response, _FIRST_WAIT * 2**retries)
             waited += wait
-            if retries == RETRIES:
+            if retries == _RETRIES:
                 raise StillBusy(
-                    f"still busy after {RETRIES} retries: {self._error(response, content)}"
+                    self.address,
+                    f"still busy after {_RETRIES} retries: {self._error(response, content)}",
                 )
             if waited > self.timeout:
                 raise StillBusy(
+                    self.address,
                     f"asked to wait {waited:,.0f} s, which is past the --timeout of "
-                    f"{self.timeout:g} s: {self._error(response, content)}"
+                    f"{self.timeout:g} s: {self._error(response, content)}",
                 )
             await asyncio.sleep(wait)
             retries += 1
@@ -107,15 +112,19 @@ class Connection:
                 async for piece in got.aiter_raw():
                     content += piece
                     if len(content) > self.limit_mib * 2**20:
-                        raise Unreachable(f"a reply ran past the limit of {self.limit_mib} MiB")
+                        raise Unreachable(
+                            self.address, f"a reply ran past the limit of {self.limit_mib} MiB"
+                        )
         except TimeoutError:
             # The server may still be at work on it, so no later request would be alone.
             raise Unreachable(
-                f"no whole reply within {timeout:.3g} s. For a slow server, raise --timeout"
+                self.address,
+                f"no whole reply within {timeout:.3g} s. For a slow server, raise --timeout",
             ) from None
         except httpx.ConnectError as error:
             raise Unreachable(
-                f"cannot connect ({self._cause(error)}). Check that the server runs, and the URL"
+                self.address,
+                f"cannot connect ({self._cause(error)}). Check that the server runs, and the URL",
             ) from None
         except httpx.HTTPError as error:
             raise Declined(f"the connection broke ({self._cause(error)})") from None

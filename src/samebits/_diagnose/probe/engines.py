@@ -1,6 +1,6 @@
-"""What each engine takes beyond OpenAI's fields, and its switches for determinism."""
+"""What each engine takes beyond OpenAI's fields, and how its prefix cache works."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 # Greedy decoding with nothing else in the way. Left unstated, these come from the server's flags
@@ -9,11 +9,10 @@ STANDARD = {"top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0, "se
 _NEUTRAL = {"top_k": -1, "min_p": 0.0}  # SGLang and older vLLM refuse a top_k of 0
 _SGLANG = _NEUTRAL | {"repetition_penalty": 1.0, "return_token_ids": True}
 _VLLM = _SGLANG | {"return_tokens_as_token_ids": True}
-_LLAMA_CPP = _NEUTRAL | {
-    "repeat_penalty": 1.0,
+OLLAMA_OPTIONS = _NEUTRAL | {"repeat_penalty": 1.0, "typical_p": 1.0}  # only on its own API
+_LLAMA_CPP = OLLAMA_OPTIONS | {
     "dry_multiplier": 0.0,
     "xtc_probability": 0.0,
-    "typical_p": 1.0,
     "top_n_sigma": -1.0,
     "dynatemp_range": 0.0,
     "mirostat": 0,
@@ -26,41 +25,15 @@ class ServerEngine:
     title: str
     extras: dict[str, Any]
     cache_switch: str | None = None  # the field that keeps one request from the prefix cache
-    cache_report: str | None = None  # the flag that makes replies count their cached tokens
-    cures: dict[str, str] = field(default_factory=dict)  # by check
+    paged: bool = True  # its cache may hold whole blocks of tokens only
 
 
 # By `owned_by` in the list of models.
 ENGINES = {
-    "vllm": ServerEngine(
-        "vllm",
-        "vLLM",
-        _VLLM,
-        "cache_salt",
-        "--enable-prompt-tokens-details",
-        {
-            "batch": "VLLM_BATCH_INVARIANT=1",
-            "prefix": "VLLM_BATCH_INVARIANT=1 or --no-enable-prefix-caching",
-        },
-    ),
-    "sglang": ServerEngine(
-        "sglang",
-        "SGLang",
-        _SGLANG,
-        "cache_salt",
-        "--enable-cache-report",
-        {
-            "batch": "--enable-deterministic-inference",
-            "prefix": "--enable-deterministic-inference or --disable-radix-cache",
-        },
-    ),
-    "llamacpp": ServerEngine(
-        "llama.cpp",
-        "llama.cpp",
-        _LLAMA_CPP,
-        "cache_prompt",
-        cures={"batch": "-np 1", "prefix": "--no-cache-prompt"},
-    ),
+    "vllm": ServerEngine("vllm", "vLLM", _VLLM, "cache_salt"),
+    "sglang": ServerEngine("sglang", "SGLang", _SGLANG, "cache_salt"),
+    "llamacpp": ServerEngine("llama.cpp", "llama.cpp", _LLAMA_CPP, "cache_prompt", paged=False),
 }
+OLLAMA = ServerEngine("ollama", "Ollama", {}, paged=False)  # known by its system_fingerprint
 # A gateway may hide any of them.
 OTHER = ServerEngine("other", "an OpenAI-compatible server", _VLLM | {"repeat_penalty": 1.0})

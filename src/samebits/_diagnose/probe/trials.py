@@ -2,214 +2,297 @@
 
 import asyncio
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count, zip_longest
+from typing import Any
 
-from samebits._core.records.server import SERVER_CHECKS
-from samebits._diagnose.probe.answer import Answer, Contrast, contrast
-from samebits._diagnose.probe.connection import Connection, Declined, StillBusy, Unreachable
-from samebits._diagnose.probe.dialect import Dialect, ask
-from samebits._diagnose.probe.workload import (
-    MORE_PROMPTS,
-    MORE_RERUNS,
-    ProbePlan,
-    Wave,
-    beginning,
-    unseen,
-)
+from samebits._core.records.server import Caveat, Note
+from samebits._diagnose.probe import lengths
+from samebits._diagnose.probe.answer import Answer
+from samebits._diagnose.probe.client import Client
+from samebits._diagnose.probe.connection import Declined, StillBusy
+from samebits._diagnose.probe.workload import Company, ProbePlan, Request, Wave, beginning, unseen
+from samebits._diagnose.traces.contrast import Contrast, contrast
 from samebits._hf.prompts import Prompt
 
 PAUSE = 0.01  # seconds before a lone request: an engine may run one step more after it has replied
 _JITTER = 0.01  # seconds of a reply's time that may be the client's own
+_MORE_RERUNS, _MORE_PROMPTS = 32, 8  # before a rare difference is blamed on another check
+_MOST_LENGTHS = 26  # trials in which `prefix` makes a prompt to a length
+
+Result = Answer | Note  # a note says why a request came to nothing
 
 
 @dataclass(frozen=True)
 class ServerTrial:
-    prompt: int
+    prompt: int | None  # its place in the plan, or None if it was made to a length
     base: Answer
     other: Answer
+    length: int | None = None  # that it was made to
     in_flight: int = 1  # the most requests at once, as the client saw it
     overlapped: bool = False  # the server was plainly at work on another at the same time
+    company: Company | None = None  # of the neighbours that the server answered
+    longest: int = 0  # tokens in the longest prompt of its wave
     spanning: bool = False  # a rerun with the whole probe between its two sides
 
     @cached_property
-    def found(self) -> Contrast:
-        return contrast(self.base, self.other)
+    def contrast(self) -> Contrast:
+        return contrast(self.base.generation, self.other.generation)
 
     @property
     def retried(self) -> bool:
         return bool(self.base.delivery.retries or self.other.delivery.retries)
 
-
-Trials = list[ServerTrial | str]  # text says why a trial came to nothing
+    @property
+    def hit(self) -> bool:
+        return (self.other.cached or 0) > (self.base.cached or 0)
 
 
 @dataclass
 class Observed:
-    trials: dict[str, Trials] = field(default_factory=lambda: {name: [] for name in SERVER_CHECKS})
+    trials: dict[str, list[ServerTrial | Note]] = field(default_factory=lambda: defaultdict(list))
+    finished: set[str] = field(default_factory=set)  # the checks that were not cut short
     first: dict[int, Answer] = field(default_factory=dict)  # by prompt: what warmed the cache
     alone: dict[int, list[Answer]] = field(default_factory=dict)  # the reference, then its reruns
-    full_waves: list[list[Answer]] = field(default_factory=list)  # unstaggered, with none lost
-    stopped: str | None = None
+    full_waves: list[list[Answer]] = field(default_factory=list)  # greedy, unstaggered and whole
+    cache_block: int | None = None
+    bypasses_cache: bool = False
+
+    def reference(self, number: int) -> Result:
+        """Return a prompt's lone answer, or else why lone requests failed."""
+        failures = (trial for trial in self.trials["rerun"] if isinstance(trial, Note))
+        return self.alone[number][0] if number in self.alone else next(failures)
 
     def completed(self, check: str) -> list[ServerTrial]:
         return [trial for trial in self.trials[check] if isinstance(trial, ServerTrial)]
 
+    def differing(self, check: str) -> list[ServerTrial]:
+        return [trial for trial in self.completed(check) if trial.contrast.differs]
+
+    @property
+    def reports_hits(self) -> bool:
+        return any(trial.other.cached is not None for trial in self.completed("prefix"))
+
+
+def most_requests(plan: ProbePlan, client: Client) -> int:
+    """Bound what `Prober.observe` sends to this server, leaving out retries."""
+    rerun = len(plan.prompts) * (plan.reruns + 2) + _MORE_RERUNS + 3 * _MORE_PROMPTS + 4
+    prefix = 3 * len(plan.cold_prompts) + 2 * (len(lengths.RUNGS) + 1)
+    prefix += client.engine.paged * _MOST_LENGTHS * (lengths.TRIES + 3)
+    batch = sum(wave.size for wave in plan.waves)
+    warming = sum(len(wave.prompts) + 1 for wave in plan.waves)
+    return rerun + prefix + (batch if client.cache_switch else 2 * (batch + warming))
+
 
 class Prober:
-    def __init__(
-        self,
-        connection: Connection,
-        dialect: Dialect,
-        workload: ProbePlan,
-        on_progress: Callable[[str], None],
+    """Runs the checks on one server. Whatever interrupts it, `seen` holds what was measured."""
+
+    def __init__(self, client: Client, plan: ProbePlan, seen: Observed) -> None:
+        self.client, self.plan, self.seen = client, plan, seen
+        self.ruler = lengths.Ruler(self._send, plan.token_ids)
+        self.neighbours = count()
+        seen.bypasses_cache = bool(client.cache_switch)
+
+    async def observe(
+        self, against: "Prober | list[Answer]", on_check: Callable[[str], None]
     ) -> None:
-        self.connection, self.dialect, self.workload = connection, dialect, workload
-        self.on_progress = on_progress
-        self.seen = Observed()
-        self.neighbours = map(workload.neighbour, count())
-
-    async def observe(self) -> Observed:
         """Batches come last, since what they leave in a cache could move a lone request."""
-        workload = self.workload
-        self.on_progress("prefix: cold prompts, then the same again")
+        on_check("rerun")
         # It joins no batch. If it changes, the server did, and that must not be blamed on batches.
-        control = unseen(workload.prompts[0])
+        control = unseen(self.plan.prompts[0])
         before = await self._warm(control)
-        for trial, number in enumerate(workload.cold_prompts):
-            await self._prefix(number, partly=trial % 2 == 1)
-        self.on_progress("rerun: each prompt alone")
-        for number in range(len(workload.prompts)):
-            await self._rerun(number, workload.reruns)
-        self.on_progress(f"batch: up to {workload.concurrency} requests at once")
-        for wave in workload.waves:
-            await self._batch(wave)
-        if suspects := self._rarely_differing()[:MORE_PROMPTS]:
-            self.on_progress("rerun: more, since few trials differed")
-            for number in suspects:
-                await self._rerun(number, math.ceil(MORE_RERUNS / len(suspects)))
-        self.seen.trials["rerun"].append(_trial(0, before, await self._warm(control), True))
-        return self.seen
-
-    async def _prefix(self, number: int, partly: bool) -> None:
-        """`partly` caches only the prompt's beginning, as a shared system prompt would."""
-        prompt = unseen(self.workload.prompts[number])
-        cold = await self._alone(prompt)
-        if self.dialect.cache_switch:  # which may have kept it out of the cache
-            await self._alone(beginning(prompt) if partly else prompt, tokens=1, use_cache=True)
-        cached = await self._alone(prompt, use_cache=True)
-        self.seen.trials["prefix"].append(_trial(number, cold, cached))
+        for number in range(len(self.plan.prompts)):
+            await self._rerun(number, self.plan.reruns)
+        self.seen.finished.add("rerun")
+        checks = {"against": lambda: self._against(against)} if against else {}
+        for check, run in (checks | {"prefix": self._prefix, "batch": self._batch}).items():
+            on_check(check)
+            await run()
+            self.seen.finished.add(check)
+        suspects = self._rarely_differing()[:_MORE_PROMPTS]
+        for number in suspects:
+            await self._rerun(number, math.ceil(_MORE_RERUNS / len(suspects)))
+        self._add("rerun", 0, before, await self._warm(control), spanning=True)
 
     async def _rerun(self, number: int, reruns: int) -> None:
         """Back to back, so that even a cache of one prompt is in the same state for each."""
-        results = [await self._alone(self.workload.prompts[number]) for _ in range(reruns + 2)]
-        answers, failures = _answers(results), [one for one in results if isinstance(one, str)]
+        request = Request(self.plan.prompts[number], self.plan.tokens)
+        results = [await self._send(request) for _ in range(reruns + 2)]
+        answers = _answers(results)
         # While a retry waited, the cache may have lost the prompt.
         warm = sorted(answers[1:], key=lambda answer: answer.delivery.retries > 0)
         if warm:
             self.seen.first.setdefault(number, answers[0])
             self.seen.alone.setdefault(number, warm)
-        trials: Trials = [ServerTrial(number, warm[0], other) for other in warm[1:]]
-        self.seen.trials["rerun"] += (trials + failures)[:reruns]
+        trials: list[ServerTrial | Note] = [ServerTrial(number, warm[0], b) for b in warm[1:]]
+        trials += [result for result in results if isinstance(result, Note)]
+        self.seen.trials["rerun"] += trials[:reruns]
 
-    async def _batch(self, wave: Wave) -> None:
-        seen, workload = self.seen, self.workload
-        numbers = [number for number in wave.prompts if number in seen.alone]
-        lost = seen.stopped or "the prompt got no answer alone"
-        seen.trials["batch"] += [lost] * (len(wave.prompts) - len(numbers))
-        if not numbers:
+    async def _against(self, other: "Prober | list[Answer]") -> None:
+        for number in range(len(self.plan.prompts)):
+            if isinstance(other, Prober):
+                await other._rerun(number, self.plan.reruns)
+            theirs = other.seen.reference(number) if isinstance(other, Prober) else other[number]
+            self._add("against", number, self.seen.reference(number), theirs)
+
+    async def _prefix(self) -> None:
+        """Double the length until the cache is hit. The sizes of the hits give the block's."""
+        seen, paged = self.seen, self.client.engine.paged
+        await self.ruler.climb(self.client.connection.timeout / 16)
+        for block in lengths.BLOCKS if paged else ():
+            if not any(trial.hit for trial in seen.completed("prefix")):
+                await self._at_length(block + 1)
+        for turn, number in enumerate(self.plan.cold_prompts):
+            await self._cold_then_cached(unseen(self.plan.prompts[number]), number, turn % 2 == 1)
+        hits = [trial.other.cached or 0 for trial in seen.completed("prefix") if trial.hit]
+        seen.cache_block = math.gcd(*hits) or None
+        if paged and (hits or not seen.reports_hits):
+            for length in lengths.lengths_around(seen.cache_block):
+                if all(trial.length != length for trial in seen.completed("prefix")):
+                    await self._at_length(length)
+            await self._at_length(7 * max(seen.cache_block or 128, 16) // 2, partly=True)
+
+    async def _at_length(self, length: int, partly: bool = False) -> None:
+        if not self.ruler.reaches(length):
             return
-        if not self.dialect.cache_switch:
-            for number in numbers:  # other prompts may have evicted it since
-                await self._alone(workload.prompts[number], tokens=1)
-        others = [None] * (wave.size - len(numbers))
-        turns = (numbers, others) if wave.staggered else (others, numbers)
-        places = [n for pair in zip_longest(*turns, fillvalue=-1) for n in pair if n != -1]
-        requests = [
-            next(self.neighbours) if number is None else (workload.prompts[number], workload.tokens)
-            for number in places
-        ]
+        was_same = not self.seen.differing("prefix")
+        for _ in range(3):  # the first difference is repeated, to show that the length causes it
+            await self._cold_then_cached(await self.ruler.exactly(length), None, partly, length)
+            if not (was_same and self.seen.differing("prefix")):
+                break
+
+    async def _cold_then_cached(
+        self, prompt: Prompt, number: int | None, partly: bool, length: int | None = None
+    ) -> None:
+        """`partly` caches only the prompt's beginning, as a shared system prompt would."""
+        tokens = min(self.plan.tokens, lengths.NEW_TOKENS) if length else self.plan.tokens
+        cold = await self._send(Request(prompt, tokens))
+        if self.client.cache_switch:  # which may have kept it out of the cache
+            await self._send(Request(beginning(prompt) if partly else prompt, 1, use_cache=True))
+        cached = await self._send(Request(prompt, tokens, use_cache=True))
+        self._add("prefix", number, cold, cached, length=length)
+
+    async def _batch(self) -> None:
+        for wave in self.plan.waves:
+            numbers = [number for number in wave.prompts if number in self.seen.alone]
+            lost = map(self.seen.reference, wave.prompts)
+            self.seen.trials["batch"] += [why for why in lost if isinstance(why, Note)]
+            if numbers:
+                await self._wave(wave, numbers)
+
+    async def _wave(self, wave: Wave, numbers: list[int]) -> None:
+        seen, plan = self.seen, self.plan
+        ours = [Request(plan.prompts[number], plan.tokens, number=number) for number in numbers]
+        *theirs, flush = (
+            plan.neighbour(next(self.neighbours), wave.company)
+            for _ in range(wave.size - len(ours) + 1)
+        )
+        if wave.company is Company.LONG_PREFILL:
+            theirs[0] = Request(self.ruler.about(self.ruler.longest - lengths.NEW_TOKENS), 2)
+        turns = zip_longest(ours, theirs) if wave.staggered else zip_longest(theirs, ours)
+        requests = [request for turn in turns for request in turn if request]
         fastest = {n: min(answer.delivery.seconds for answer in seen.alone[n]) for n in numbers}
         gap = min(fastest.values()) / (2 * wave.size) if wave.staggered else 0
-        queued = wave.size * max(fastest.values())
-        results = await asyncio.gather(
-            *(
-                self._send(*asked, delay=at * gap, queued=queued)
-                for at, asked in enumerate(requests)
-            )
-        )
-        answers = _answers(results)
-        for number, result in zip(places, results, strict=True):
-            if number is None:
-                continue
-            if isinstance(result, str):
-                seen.trials["batch"].append(result)
-                continue
-            base = seen.alone[number][0]
-            if result.cached != base.cached and result.cached == seen.first[number].cached:
-                base = seen.first[number]  # it was evicted, so compare cold with cold
-            company = _in_flight(result, answers), _overlapped(result, answers, fastest[number])
-            seen.trials["batch"].append(ServerTrial(number, base, result, *company))
-        if len(answers) == workload.concurrency and not wave.staggered:
+        queued = wave.size * max(fastest.values()) + 4 * self.ruler.longest_seconds
+
+        # After `flush`, a cache of one prompt is in the same state for the wave and for its replay.
+        warming = [] if seen.bypasses_cache else [replace(r, tokens=1) for r in (flush, *ours)]
+        for request in warming:
+            await self._send(request)
+        sending = (self._send(request, at * gap, queued) for at, request in enumerate(requests))
+        results = list(zip(requests, await asyncio.gather(*sending), strict=True))
+        answered = [(request, result) for request, result in results if isinstance(result, Answer)]
+        answers = [answer for _, answer in answered]
+        if len(answers) == plan.concurrency and wave.company is Company.GREEDY and not gap:
             seen.full_waves.append(answers)
+        replayed = await self._replay(warming, answered)
+        had_company = any(request is theirs[0] for request, _ in answered)
+        for request, result in results:
+            if request.number is not None and isinstance(result, Note):
+                seen.trials["batch"].append(result)
+            elif request.number is not None and isinstance(result, Answer):
+                trial = replace(
+                    self._against_alone(request.number, result, replayed.get(request.number)),
+                    in_flight=_in_flight(result, answers),
+                    overlapped=_overlapped(result, answers, fastest[request.number]),
+                    company=wave.company if had_company else None,
+                    longest=max(answer.generation.prompt_length or 0 for answer in answers),
+                )
+                seen.trials["batch"].append(trial)
+
+    async def _replay(
+        self, warming: list[Request], answered: list[tuple[Request, Answer]]
+    ) -> dict[int | None, Result]:
+        """Repeat a wave one request at a time, if a cache that cannot be seen may have moved it."""
+        moved = any(
+            self._against_alone(request.number, answer).contrast.differs
+            for request, answer in answered
+            if request.number is not None
+        )
+        if not moved or self.seen.bypasses_cache or self.seen.reports_hits:
+            return {}
+        in_turn = sorted(answered, key=lambda pair: pair[1].delivery.received)
+        requests = [*warming, *(request for request, _ in in_turn)]
+        return {request.number: await self._send(request) for request in requests}
+
+    def _against_alone(
+        self, number: int, answer: Answer, replayed: Result | None = None
+    ) -> ServerTrial:
+        """Pair a batch's answer with the lone answer that found the cache in the same state."""
+        lone = _answers((self.seen.alone[number][0], self.seen.first[number], replayed))
+        alike = [base for base in lone if base.cached == answer.cached]
+        trials = [ServerTrial(number, base, answer) for base in alike or lone[:1]]
+        return next((trial for trial in trials if not trial.contrast.differs), trials[0])
 
     def _rarely_differing(self) -> list[int]:
-        """The prompts of a difference so rare that the reruns so far could have missed its like."""
+        """Return the prompts of a difference so rare that the reruns could have missed its like."""
         numbers: list[int] = []
-        if not any(trial.found.differs for trial in self.seen.completed("rerun")):
-            for trials in map(self.seen.completed, ("batch", "prefix")):
-                differing = [trial.prompt for trial in trials if trial.found.differs]
-                numbers += differing if 2 * len(differing) <= len(trials) else []
-        return [] if self.seen.stopped else list(dict.fromkeys(numbers))
+        for check in () if self.seen.differing("rerun") else ("batch", "prefix", "against"):
+            differing = [trial.prompt or 0 for trial in self.seen.differing(check)]
+            numbers += differing if 2 * len(differing) <= len(self.seen.completed(check)) else []
+        return list(dict.fromkeys(numbers))
 
-    async def _warm(self, prompt: Prompt) -> Answer | str:
-        warming = await self._alone(prompt, tokens=1)
-        return warming if isinstance(warming, str) else await self._alone(prompt)
+    def _add(
+        self, check: str, number: int | None, base: Result, other: Result, **facts: Any
+    ) -> None:
+        if isinstance(base, Answer) and isinstance(other, Answer):
+            self.seen.trials[check].append(ServerTrial(number, base, other, **facts))
+        else:
+            self.seen.trials[check] += [side for side in (base, other) if isinstance(side, Note)][
+                :1
+            ]
 
-    async def _alone(
-        self, prompt: Prompt, tokens: int = 0, use_cache: bool = False
-    ) -> Answer | str:
-        return await self._send(prompt, tokens or self.workload.tokens, PAUSE, use_cache=use_cache)
+    async def _warm(self, prompt: Prompt) -> Result:
+        warming = await self._send(Request(prompt, 1))
+        if isinstance(warming, Note):
+            return warming
+        return await self._send(Request(prompt, self.plan.tokens))
 
-    async def _send(
-        self, prompt: Prompt, tokens: int, delay: float, queued: float = 0, use_cache: bool = False
-    ) -> Answer | str:
-        if self.seen.stopped:
-            return self.seen.stopped
-        await asyncio.sleep(delay)
-        body = self.dialect.body(prompt, tokens, use_cache)
+    async def _send(self, request: Request, delay: float = 0, queued: float = 0) -> Result:
+        await asyncio.sleep(delay if queued else PAUSE)
         try:
-            return await ask(self.connection, self.dialect.path, body, queued)
-        except Declined as error:
-            return str(error)
-        except Unreachable as error:
-            if not (queued and isinstance(error, StillBusy)):  # busy with our own wave, perhaps
-                self.seen.stopped = str(error)
-            return str(error)
+            return await self.client.ask(request, queued)
+        except (Declined, StillBusy) as error:
+            if isinstance(error, StillBusy) and not queued:  # and not just with our own wave
+                raise
+            return Note(Caveat.FAILED, detail=str(error))
 
 
-def _answers(results: Iterable[Answer | str]) -> list[Answer]:
+def _answers(results: Iterable[Result | None]) -> list[Answer]:
     return [result for result in results if isinstance(result, Answer)]
 
 
-def _trial(
-    number: int, base: Answer | str, other: Answer | str, spanning: bool = False
-) -> ServerTrial | str:
-    if isinstance(base, str):
-        return base
-    return other if isinstance(other, str) else ServerTrial(number, base, other, spanning=spanning)
-
-
 def _in_flight(answer: Answer, wave: list[Answer]) -> int:
-    own, all_ = answer.delivery, [one.delivery for one in wave]
-    moments = [one.sent for one in all_ if own.sent <= one.sent <= own.received]
-    return max(sum(one.sent <= moment <= one.received for one in all_) for moment in moments)
+    ours, spans = answer.delivery, [other.delivery for other in wave]
+    moments = [span.sent for span in spans if ours.sent <= span.sent <= ours.received]
+    return max(sum(span.sent <= moment <= span.received for span in spans) for moment in moments)
 
 
 def _overlapped(answer: Answer, wave: list[Answer], seconds_alone: float) -> bool:
     """A server that takes requests in turn leaves at least a request's work between two replies."""
     work = (answer.worked or seconds_alone) - _JITTER
-    gaps = (answer.delivery.received - one.delivery.received for one in wave if one is not answer)
-    return any(0 <= gap < work / 2 for gap in gaps)
+    ends = (other.delivery.received for other in wave if other is not answer)
+    return any(0 <= answer.delivery.received - end < work / 2 for end in ends)

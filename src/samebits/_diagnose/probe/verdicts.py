@@ -1,221 +1,174 @@
 """From trials to verdicts. A check is blamed only for what no other check explains."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from samebits._core.records.record import CheckResult, Witness
-from samebits._core.text import figure, plural
-from samebits._diagnose.probe.answer import contrast
-from samebits._diagnose.probe.engines import ServerEngine
+from samebits._core.records.record import CheckResult
+from samebits._core.records.server import Caveat, Note
 from samebits._diagnose.probe.trials import Observed, ServerTrial
+from samebits._diagnose.probe.workload import Company
 
 _ABOVE_NOISE = 4  # a check's median drift over the reruns' largest, for it to have its own effect
-_SIDES = {
-    "rerun": ("at first", "when sent again"),
-    "batch": ("alone", "among others"),
-    "prefix": ("cold", "cached"),
-}
+
+Verdict = Literal["same", "differs", "skipped"]
 
 
 @dataclass(frozen=True)
-class Sifted:
-    """One check's trials."""
+class Finding:
+    """What one check showed."""
 
+    verdict: Verdict
     counted: list[ServerTrial]
-    set_aside: Counter[str]  # by reason
+    lost: int  # trials that failed or were spoiled
+    nonfinite: int
+    notes: tuple[Note, ...]
 
     @property
     def differing(self) -> list[ServerTrial]:
-        return [trial for trial in self.counted if trial.found.differs]
-
-    @property
-    def drift(self) -> float:
-        return max((trial.found.drift for trial in self.counted), default=0)
+        return [trial for trial in self.counted if trial.contrast.differs]
 
     @property
     def distinct_outputs(self) -> int:
-        texts: dict[str, set[str]] = {}
+        texts: dict[str, set[str]] = defaultdict(set)
         for trial in self.counted:
-            prompt = repr(trial.base.request.get("prompt") or trial.base.request["messages"])
-            texts.setdefault(prompt, set()).update((trial.base.text, trial.other.text))
+            texts[repr(trial.base.prompt)] |= {trial.base.text, trial.other.text}
         return max(map(len, texts.values()), default=0)
 
+    def result(self) -> CheckResult:
+        contrasts = [trial.contrast for trial in self.counted]
+        return CheckResult(
+            verdict=self.verdict,
+            compared=sum(max(1, pair.logprobs + pair.bare_steps) for pair in contrasts),
+            differing=sum(max(pair.differs, pair.differing) for pair in contrasts),
+            nonfinite=self.nonfinite,
+            max_abs=max((pair.drift for pair in contrasts if pair.logprobs), default=None),
+            sizes=(max(trial.in_flight for trial in self.counted),) if contrasts else (),
+            trials=len(contrasts) + self.lost,
+            declined=self.lost,
+        )
 
-def sift(seen: Observed) -> dict[str, Sifted]:
-    prefix = _sift(seen, "prefix", cache_matters=False)
-    cache_matters = bool(prefix.differing or not prefix.counted)
-    return {name: _sift(seen, name, cache_matters) for name in ("rerun", "batch")} | {
-        "prefix": prefix
-    }
+
+def size_of_change(trial: ServerTrial) -> tuple[bool, float, bool]:
+    return trial.contrast.differs, trial.contrast.drift, trial.contrast.parting is not None
 
 
-def _sift(seen: Observed, check: str, cache_matters: bool) -> Sifted:
-    counted, set_aside = [], Counter[str]()
-    for trial in seen.trials[check]:
-        if isinstance(trial, str):
+def judge(seen: Observed, theirs: Observed | None) -> dict[str, Finding]:
+    """Judge each check. `theirs` holds the other server's reruns, if `against` was asked for."""
+    findings = {"rerun": _judge(seen, "rerun", [])}
+    reruns = findings["rerun"].counted
+    findings |= {check: _judge(seen, check, reruns) for check in ("batch", "prefix")}
+    if theirs:
+        findings["against"] = _judge(seen, "against", reruns + theirs.completed("rerun"))
+    return findings
+
+
+def _judge(seen: Observed, check: str, reruns: list[ServerTrial]) -> Finding:
+    counted, set_aside = [], Counter[Note]()
+    for trial, doubt in _doubts(seen, check):
+        if isinstance(trial, Note):
             set_aside[trial] += 1
-        elif doubt := _doubt(seen, check, trial, cache_matters):
-            set_aside[doubt] += 1
+        elif doubt:
+            set_aside[Note(doubt)] += 1
         else:
             counted.append(trial)
-    return Sifted(counted, set_aside)
+    lost = set_aside.total() - set_aside[Note(Caveat.CACHE_MISSED)]
+    differing = [trial for trial in counted if trial.contrast.differs]
+
+    undecided = None
+    if differing:
+        undecided = None if check == "rerun" else _reruns_explain(counted, reruns)
+    elif check not in seen.finished:
+        undecided = Caveat.UNFINISHED
+    elif lost > len(counted):
+        undecided = Caveat.MOSTLY_LOST
+    verdict: Verdict = "skipped" if undecided or not counted else "differs" if differing else "same"
+    notes = [Note(undecided)] if undecided else []
+    if verdict == "differs" and all(trial.spanning for trial in differing):
+        notes.append(Note(Caveat.SERVER_CHANGED))
+    elif verdict == "differs" and check != "rerun" and len(differing) <= 2 < len(counted):
+        notes.append(Note(Caveat.FEW_DIFFER))
+    if counted:
+        notes += _limits(seen, check, counted, verdict == "same")
+    notes += [Note(why.kind, count, detail=why.detail) for why, count in set_aside.most_common(3)]
+    nonfinite = sum(trial.contrast.nonfinite for trial in seen.completed(check))
+    return Finding(verdict, counted, lost, nonfinite, tuple(notes))
 
 
-def _doubt(seen: Observed, check: str, trial: ServerTrial, cache_matters: bool) -> str | None:
-    """Why a trial says nothing of its check."""
-    if trial.found.differs:
-        return _cache_moved(seen, check, trial) if cache_matters else None
-    if trial.found.overflowed:
-        return "logprobs were NaN or overflowed"
-    if not trial.base.text and not trial.found.logprobs:
-        return "the reply was empty"
-    if trial.base.id == trial.other.id and _ids_vary(seen):
-        return "the reply had an earlier one's id, so it came from a cache of whole replies"
-    if check == "batch" and trial.other.delivery.retries:
-        return "spoiled by a retry, which took the request out of its batch"
-    if check == "batch" and trial.in_flight == 1:
-        return "no other request overlapped it"
-    if check == "prefix" and trial.retried and not _hit(trial):
-        return "spoiled by a retry, which left the cache's state unknown"
-    return None
+def _doubts(seen: Observed, check: str) -> Iterator[tuple[ServerTrial | Note, Caveat | None]]:
+    """Yield each trial with the reason, if any, that it says nothing of its check."""
+    prefix, completed = seen.completed("prefix"), seen.completed(check)
+    cache_matters = check != "against" and (seen.differing("prefix") or not prefix)
+    any_hit = check == "prefix" and any(trial.hit for trial in prefix)
+    # Some servers give every reply the same id, and Ollama's are so short that they collide.
+    repeats = sum(trial.base.id == trial.other.id for trial in seen.completed("rerun"))
+    ids_vary = len({repr(trial.base.id) for trial in seen.completed("rerun") + prefix}) > 1
+    stores_replies = check != "against" and ids_vary and 4 * repeats > len(seen.trials["rerun"])
+    # Then a retry is no change from one side to the other.
+    all_retried = all(trial.retried for trial in completed)
+
+    def doubt(trial: ServerTrial) -> Caveat | None:
+        if trial.contrast.differs:
+            if check == "prefix" or not cache_matters:
+                return None
+            unseen_cache = trial.other.cached is None
+            if (trial.base.cached or 0) != (trial.other.cached or 0):
+                return Caveat.CACHE_MOVED
+            if unseen_cache and trial.spanning and not seen.bypasses_cache:
+                return Caveat.CACHE_MOVED
+            spoiled = unseen_cache and check == "rerun" and trial.retried and not all_retried
+            return Caveat.RETRIED if spoiled else None
+        if trial.contrast.overflowed:
+            return Caveat.OVERFLOWED
+        if not trial.base.text and not trial.contrast.logprobs:
+            return Caveat.EMPTY
+        if stores_replies and trial.base.id == trial.other.id:
+            return Caveat.STORED_REPLY
+        if check == "batch" and trial.other.delivery.retries:
+            return Caveat.RETRIED
+        if check == "batch" and trial.in_flight == 1:
+            return Caveat.NO_OVERLAP
+        if check == "prefix" and trial.retried and not trial.hit:
+            return Caveat.RETRIED
+        return Caveat.CACHE_MISSED if any_hit and not trial.hit else None
+
+    for trial in seen.trials[check]:
+        yield trial, doubt(trial) if isinstance(trial, ServerTrial) else None
 
 
-def _cache_moved(seen: Observed, check: str, trial: ServerTrial) -> str | None:
-    if (trial.base.cached or 0) != (trial.other.cached or 0):
-        return "the cache held another part of the prompt"
-    if trial.other.cached is not None:
-        return None
-    if check == "rerun" and trial.retried and not _all_retried(seen):
-        return "spoiled by a retry, during which the cache may have changed"
-    if check == "batch" and not contrast(seen.first[trial.prompt], trial.other).differs:
-        return "it matched the cold reply, so the cache had probably lost the prompt"
-    return None
+def _reruns_explain(trials: list[ServerTrial], reruns: list[ServerTrial]) -> Caveat | None:
+    if not reruns:
+        return Caveat.NO_RERUNS
+    typical = statistics.median(trial.contrast.drift for trial in trials)
+    noise = [trial.contrast.drift for trial in reruns if trial.contrast.differs]
+    return Caveat.RERUNS_DIFFER if noise and not typical > _ABOVE_NOISE * max(noise) > 0 else None
 
 
-def _ids_vary(seen: Observed) -> bool:
-    """Some servers give every reply the same id."""
-    return len({trial.base.id for trial in seen.completed("prefix")}) > 1
-
-
-def _all_retried(seen: Observed) -> bool:
-    """Then a retry is no change from one side to the other."""
-    return all(answer.delivery.retries for own in seen.alone.values() for answer in own)
-
-
-def _hit(trial: ServerTrial) -> bool:
-    return (trial.other.cached or 0) > (trial.base.cached or 0)
-
-
-def result_of(
-    check: str, sifted: dict[str, Sifted], seen: Observed, engine: ServerEngine, command: str
-) -> CheckResult:
-    own = sifted[check]
-    found = [trial.found for trial in own.counted]
-    verdict: Literal["same", "differs", "skipped"] = "same" if found else "skipped"
-    notes = []
-    if own.differing:
-        doubt = None if check == "rerun" else _rerun_explains(own, sifted["rerun"])
-        verdict = "skipped" if doubt else "differs"
-        if doubt:
-            notes.append(doubt)
-        elif all(trial.spanning for trial in own.differing):
-            notes.append(
-                "only the first request and the last differ, so the server changed between"
-            )
-        elif check != "rerun" and len(own.differing) <= 2 < len(found):
-            notes.append(
-                "so few trials differ that a rare change between reruns could be the cause"
-            )
-    if found:
-        notes += _reach(check, own, engine, verdict == "same")
-    notes += [f"{plural(n, 'trial')} not counted: {why}" for why, n in own.set_aside.most_common(3)]
-    return CheckResult(
-        verdict=verdict,
-        reason="; ".join(notes) or None,
-        compared=sum(max(1, one.logprobs + one.bare_steps) for one in found),
-        differing=sum(max(one.differs, one.differing) for one in found),
-        nonfinite=sum(trial.found.nonfinite for trial in seen.completed(check)),
-        max_abs=own.drift if any(one.logprobs for one in found) else None,
-        sizes=(max(trial.in_flight for trial in own.counted),) if found else (),
-        witness=_witness(check, own, command) if verdict == "differs" else None,
-        trials=len(seen.trials[check]),
-        declined=own.set_aside.total(),
-        cover=_cover(check, own.counted) if found else None,
-    )
-
-
-def _rerun_explains(own: Sifted, rerun: Sifted) -> str | None:
-    if not rerun.counted:
-        return "replies differ, but no rerun shows that they would otherwise agree"
-    typical = statistics.median(trial.found.drift for trial in own.counted)
-    if rerun.differing and not typical > _ABOVE_NOISE * rerun.drift > 0:
-        size = f" (by up to {figure(rerun.drift)})" if rerun.drift else ""
-        return f"replies differ, but so do plain reruns{size}, which hides any effect of its own"
-    return None
-
-
-def _reach(check: str, own: Sifted, engine: ServerEngine, same: bool) -> Iterator[str]:
-    """What the trials that count did not show."""
-    trials = own.counted
-    if check == "batch" and same and 8 * sum(trial.overlapped for trial in trials) < len(trials):
-        yield (
-            "the replies' timing suggests that the server ran them one at a time, so they may "
-            "never have overlapped in a batch"
-        )
-    if check == "prefix" and not any(map(_hit, trials)):
-        if any(trial.other.cached is not None for trial in trials):
-            yield "by the server's count the cache was never hit, so cached prompts are untested"
-        elif same:
-            flag = f" (it needs {engine.cache_report} to say)" if engine.cache_report else ""
-            yield f"the server reported no cache hit{flag}, so the cache may never have been used"
-    found = [trial.found for trial in trials]
-    if any(one.logprobs for one in found):
-        if bare := sum(one.bare_steps for one in found):
-            steps = plural(sum(one.steps for one in found), "token")
-            yield f"logprobs were missing for {bare:,} of {steps}, which is weaker"
-        elif blind := sum(not one.logprobs and not one.differs for one in found):
-            yield f"logprobs were missing in {plural(blind, 'trial')}, which is weaker"
-    elif any(trial.base.logprobs or trial.other.logprobs for trial in trials):
-        yield "logprobs were missing on one side, so only text was compared, which is far weaker"
-    if nonfinite := sum(one.nonfinite for one in found):
-        yield f"{plural(nonfinite, 'logprob')} null or not finite"
-
-
-def _cover(check: str, trials: list[ServerTrial]) -> str:
-    def span(values: list[int]) -> str:
-        low, high = min(values), max(values)
-        return f"{high:,}" if low == high else f"{low:,} to {high:,}"
-
-    text = plural(len({trial.prompt for trial in trials}), "prompt")
-    if lengths := [trial.base.prompt_length for trial in trials if trial.base.prompt_length]:
-        text += f" of {span(lengths)} tokens"
-    if new := [trial.base.length for trial in trials if trial.base.length]:
-        text += f" with {span(new)} new"
-    if check == "batch":
-        text += f", up to {max(trial.in_flight for trial in trials)} requests at once"
-    if check == "prefix" and (hits := [t.other.cached or 0 for t in trials if _hit(t)]):
-        text += f", {span(hits)} cached in {plural(len(hits), 'trial')}"
-    return text
-
-
-def _witness(check: str, own: Sifted, command: str) -> Witness:
-    trial = max(own.differing, key=lambda trial: trial.found.size)
-    assert trial.found.first is not None
-    step, what, left, right = trial.found.first
-    before, after = _SIDES[check]
-    place = f", new token {step + 1}" if trial.base.tokens and trial.other.tokens else ""
-    text = f"prompt {trial.prompt + 1}{place}: {what} is {left} {before} and {right} {after}"
-    if forks := sum(trial.found.forked for trial in own.differing):
-        text += f"; the output changed in {plural(forks, 'trial')}"
-    return Witness(
-        text=text,
-        inputs=f"prompt {trial.prompt + 1}",
-        base={},
-        other={"batch": trial.in_flight},
-        column=step,
-        values=(left, right),
-        command=f"{command} --require {check}",
-    )
+def _limits(seen: Observed, check: str, trials: list[ServerTrial], same: bool) -> Iterator[Note]:
+    """Yield what the trials that count did not show."""
+    if check == "batch" and same:
+        if 8 * sum(trial.overlapped for trial in trials) < len(trials):
+            yield Note(Caveat.SERIAL)
+        tried = {trial.company for trial in trials}
+        yield from (Note(Caveat.COMPANY_MISSING, detail=c) for c in Company if c not in tried)
+    if check == "prefix" and same:
+        if not any(trial.hit for trial in trials):
+            yield Note(Caveat.NEVER_HIT if seen.reports_hits else Caveat.HITS_UNREPORTED)
+        made = [trial for trial in trials if trial.length]
+        if missed := sum(trial.base.generation.prompt_length != trial.length for trial in made):
+            yield Note(Caveat.LENGTHS_MISSED, missed, len(made))
+    if check == "against":
+        sides = trials[0].base, trials[0].other
+        if sides[0].request.get("model") != sides[1].request.get("model"):
+            yield Note(Caveat.OTHER_MODEL, detail=str(sides[1].request.get("model")))
+        ours, theirs = (side.generation.prompt_length for side in sides)
+        if ours and theirs and ours != theirs:
+            yield Note(Caveat.OTHER_TEMPLATE, ours, theirs)
+    contrasts = [trial.contrast for trial in trials]
+    bare = sum(pair.bare_steps or not (pair.logprobs or pair.differs) for pair in contrasts)
+    if bare and any(trial.base.logprobs or trial.other.logprobs for trial in trials):
+        yield Note(Caveat.LOGPROBS_MISSING, bare, sum(pair.steps or 1 for pair in contrasts))
+    if nonfinite := sum(pair.nonfinite for pair in contrasts):
+        yield Note(Caveat.NOT_FINITE, nonfinite)
