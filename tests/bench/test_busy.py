@@ -24,6 +24,9 @@ READ = busy.Watch.read  # before the tests' fixture makes every machine look idl
         ({"paging": 0.5}, 0, 1, 2, True),
         ({"all_cpu": 4}, 0, 1, 2, True),  # on the hyperthreads beside ours
         ({"all_cpu": 4}, 0, 2, 4, False),  # that is the other rank
+        ({"own_cpu": 0.8}, 0.6, 2, 2, False),  # two ranks and their threads, on two cores
+        ({"own_cpu": 0.6}, 0.6, 2, 2, True),
+        ({"own_cpu": 0.3, "all_cpu": 0.6}, 0.6, 2, 2, True),  # they are held to a quota
         ({"all_cpu": 30}, 0, 1, 64, False),  # a large host, with cores to spare
         ({"clock": 0.005, "own_cpu": 0.01, "all_cpu": 0.02, "stolen": 0.01}, 0, 1, 2, False),
     ],

@@ -47,11 +47,13 @@ def is_disturbed(spent: Counters, waited: float, ranks: int, cores: int) -> bool
     Work that fills the physical cores slows a thread that never waits, since hyperthreads share a
     core. That is also all that can be seen outside Linux.
     """
+    cores_used, ours = (spent.all_cpu - _TICKS) / spent.clock, ranks * spent.own_cpu / spent.clock
+    crowded = cores_used - ours > MAX_WAITED * cores
+    if ranks > 1 and ours > cores / 2 and not crowded:
+        waited = 0  # ranks that fill the machine wait for one another, which is part of their cost
     stolen = max(0.0, spent.stolen - _TICKS) / max(spent.all_cpu, spent.clock)
     lost = waited + stolen + spent.paging / spent.clock
-    cores_used = (spent.all_cpu - _TICKS) / spent.clock
-    by_others = cores_used - ranks * spent.own_cpu / spent.clock
-    return lost > MAX_WAITED or (by_others > MAX_WAITED * cores and cores_used > 0.9 * cores)
+    return lost > MAX_WAITED or (crowded and cores_used > 0.9 * cores)
 
 
 def _counters() -> Counters:

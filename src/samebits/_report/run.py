@@ -68,7 +68,9 @@ def next_step(
 ) -> None:
     """End with one command: to `resume`, to run the `full` suite after `quick`, or to show."""
     cut, saved = sum(map(was_cut, records)), f"Saved {plural(len(records), 'record')} in {path}."
-    findings = any(failed(r) or inconclusive(r) or with_verdict(r, "differs") for r in records)
+    findings = any(
+        failed(r) or inconclusive(r) or with_verdict(r, "differs") or drift_note(r) for r in records
+    )
     say()
     if stopped:
         cause = "Interrupted" if stopped == "interrupt" else "The time limit ran out"

@@ -27,6 +27,7 @@ from samebits_kernels._gpu_timer import gpu_seconds
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 200
 _ROUNDS = 3  # in which a workload is timed, while the machine is busy
+_RANKS_SECONDS = 0.3  # the least in which the system's counters tell ranks from other work
 _GRAPH_BELOW = 1e-2  # seconds under which launch overhead can hide a kernel
 _CEILING_SIZES = {"cpu": (2**24, 512), "cuda": (2**27, 8192)}  # words copied, and a matmul's side
 
@@ -112,11 +113,11 @@ def time_here(subject: Subject, sweep: Sweep, ranks: int = 1) -> list[tuple[Work
     op = subject.op
     workloads = dict(enumerate(op.workloads(sweep, subject.kernel.serving)))
     timings: dict[int, Timing] = {}
-    waiting = list(workloads)
+    waiting, budget = list(workloads), max(sweep.timed_seconds, _RANKS_SECONDS * (ranks > 1))
     for _ in range(_ROUNDS):
         for place in waiting:
             with suppress(NotImplementedError):
-                timings[place] = _time(subject, workloads[place], sweep.timed_seconds, ranks)
+                timings[place] = _time(subject, workloads[place], budget, ranks)
         waiting = [place for place in waiting if place in timings]
         if not (waiting and op.on_any_rank(cuda.used_by_others(op.device))):
             waiting = [place for place in waiting if timings[place].disturbed]
