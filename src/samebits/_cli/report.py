@@ -1,5 +1,6 @@
 """samebits report"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -21,8 +22,12 @@ def command(
     from samebits._report.terminal import warn
 
     check_destination(out)
-    history = read_history(read_runs(results, warn))
-    index = write_site(history, out)
+    gc.disable()  # records hold no cycles, and collecting would scan a year of them many times
+    try:
+        history = read_history(read_runs(results, warn))
+        index = write_site(history, out)
+    finally:
+        gc.enable()
     runs, machines = plural(history.runs, "run"), plural(len(history.machines), "machine")
     write_output(
         f"Wrote a dashboard of {runs} on {machines}. Open:\n    {index.resolve().as_uri()}\n"

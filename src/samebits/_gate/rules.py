@@ -120,8 +120,9 @@ def _failures(old: Record | None, new: Record) -> Iterator[Change]:
 
 
 def _on_bits(last: Record, measured: Record, new: Record) -> Iterator[Change]:
-    yield from _verdicts(measured, new)
-    yield from _cover(last, new)
+    if last.checks != new.checks or last.server:  # on most nights, nothing has moved
+        yield from _verdicts(measured, new)
+        yield from _cover(last, new)
     if not new.server:  # its drift depends on the order in which requests happened to arrive
         yield from _drift(measured, new)
     yield from _digests(measured, new)

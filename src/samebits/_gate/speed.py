@@ -77,7 +77,8 @@ def _moved(record: Record, shifts: Sequence[Shift], noise: Noise, sign: int) -> 
         ratio_limit, time_limit = _limits(record, noise, multiple)
         for shift in shifts:
             chance = shift.waits + multiple * shift.error
-            time = sign * shift.time - chance
+            if (time := sign * shift.time - chance) <= 0:
+                continue
             ratio = -math.inf if shift.ratio is None else sign * shift.ratio - chance
             if time > time_limit or min(ratio, support * time) > ratio_limit:
                 yield shift
@@ -91,12 +92,12 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
 
     def deviation(groups: Iterable[Sequence[float]]) -> float:
         # Two draws of a unit normal lie within 0.45 of each other a quarter of the time.
-        gaps = sorted(abs(a - b) for group in groups for a, b in combinations(group, 2))
+        gaps = sorted([abs(a - b) for group in groups for a, b in combinations(group, 2)])
         return gaps[len(gaps) // 4] / 0.45 if len(gaps) >= 3 else 0.0
 
     ratios = [[shift.ratio for shift in shifts if shift.ratio is not None] for shifts in cases]
     times = [[shift.time for shift in shifts] for shifts in cases if shifts]
-    sampled = times[:: 1 + len(times) // 100]  # the gaps grow with the square of their number
+    sampled = times[:: 1 + len(times) // 64]  # the gaps grow with the square of their number
     between_cases = deviation([[statistics.median(case) for case in sampled]])
     return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
 
