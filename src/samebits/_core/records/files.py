@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import starmap
 from pathlib import Path
 from secrets import token_hex
 
@@ -28,6 +29,11 @@ class _Versioned(msgspec.Struct):
 
 def read_records(path: Path, warn: Warn) -> Iterator[Record]:
     """Yield the file's records. A half-written last line is skipped; other damage is refused."""
+    return starmap(parse_record, record_lines(path, warn))
+
+
+def record_lines(path: Path, warn: Warn) -> Iterator[tuple[bytes, str]]:
+    """Yield each record's line, and its place for a message."""
     try:
         with path.open("rb") as file:
             for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
@@ -39,20 +45,22 @@ def read_records(path: Path, warn: Warn) -> Iterator[Record]:
                 if not raw.endswith(b"\n") and _half_written(line):
                     warn(f"{path}, line {number}: skipped a half-written record")
                     return
-                yield _parse(line, f"{path}, line {number}")
+                yield line, f"{path}, line {number}"
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def time_of(record: Record) -> datetime:
+    return parse_time(record.env.time, record.case)
+
+
+def parse_time(text: str, case: str) -> datetime:
     """Return when the case was measured. A time without a zone is taken as UTC."""
     try:
-        time = datetime.fromisoformat(record.env.time)
+        time = datetime.fromisoformat(text)
         return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
-        raise UsageError(
-            f"{record.case!r} has the time {record.env.time!r}, which is not ISO 8601"
-        ) from None
+        raise UsageError(f"{case!r} has the time {text!r}, which is not ISO 8601") from None
 
 
 def last_of_each_case(records: Iterable[Record]) -> list[Record]:
@@ -142,7 +150,7 @@ def _half_written(line: bytes) -> bool:
     return False
 
 
-def _parse(line: bytes, place: str) -> Record:
+def parse_record(line: bytes, place: str) -> Record:
     with suppress(
         msgspec.DecodeError, UnicodeDecodeError, RecursionError
     ):  # which the slower way below explains
