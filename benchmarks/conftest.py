@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from samebits._bench.harness.case import Run, measure, why_refused
+from samebits._bench.harness.case import Run, make_subject, measure, why_refused
 from samebits._bench.harness.child import Child
-from samebits._bench.harness.function.subjects import make_subject
 from samebits._bench.harness.plan import plan
 from samebits._core.errors import KernelError, UsageError
 from samebits._core.records.environment import describe_env, machine_name, pick_device
 from samebits._core.suites.suite import Selection, load_suite
+from samebits._report.record import worded
 
 
 @cache
@@ -65,7 +65,7 @@ def measured(device):
         def measure_once(case_id):
             case, kernel = planned[case_id]
             untimed = msgspec.structs.replace(case.sweep, timed_seconds=0)
-            return case, kernel, measure(replace(case, sweep=untimed), kernel, run)
+            return case, kernel, worded(measure(replace(case, sweep=untimed), kernel, run))
 
         yield measure_once
 

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from samebits._bench.harness.function.subjects import make_subject
+from samebits._bench.harness.case import make_subject
 from samebits._bench.harness.timing import timed_call
-from samebits._core.records.environment import interpreting_triton
-from samebits._core.records.record import broken_claims, shape_of
+from samebits._core.records.record import broken_claims, inconclusive, shape_of, unproven
 from samebits._report.export import differing_share
 from samebits._report.wording import accuracy_problem, witness_lines
 
@@ -32,14 +31,18 @@ def test_case(benchmark, measured, device, case_id, label):
     problems = [accuracy_problem(record)] if record.accurate is False else []
     for name in broken_claims(record):
         problems += witness_lines(record, name)
+    if inconclusive(record):
+        problems += [
+            f"{name} was not shown: {record.checks[name].reason}" for name in unproven(record)
+        ]
     if problems:
         pytest.fail("\n  ".join([case_id, *problems]), pytrace=False)
 
-    if interpreting_triton():
-        pytest.skip("times mean nothing while Triton's interpreter is on")
     subject = make_subject(case, kernel, device)
     op = subject.op
-    workload = next(own for own in op.workloads(case.sweep, kernel.serving) if own.label == label)
+    if op.on_ranks:
+        pytest.skip(f"{op.name} runs on its ranks, which only `samebits run` times")
+    workload = next(w for w in op.workloads(case.sweep, kernel.serving) if w.label == label)
     try:
         call = timed_call(op, subject.bare_caller, workload)
     except NotImplementedError as refusal:

@@ -1,4 +1,4 @@
-"""A verdict says what was tried, and a kernel that cannot take the wide sweep does not fail."""
+"""What is a pass: only NotImplementedError declines, and a verdict says what was tried."""
 
 import itertools
 import json
@@ -11,15 +11,18 @@ import torch
 import samebits
 import specimens
 from samebits._bench.adapters.registry import find_kernel
-from samebits._bench.harness import checking, subject, verdicts, wide
-from samebits._bench.ops import new_op
+from samebits._bench.harness import case, subject, sweep
+from samebits._bench.ops import make_op
 from samebits._core import pulse
+from samebits._core.errors import NotEmulated
+from samebits._core.records.cause import Kind
+from samebits._core.records.record import failed, inconclusive
 from samebits._core.suites.shapes import resolve_shape
 from small import HEADS, measured
 
 TINY = {"shape": "k=32,n=4", "device": "cpu", "checks": ["batch"]}
 # A few sizes, and then the wide sweep.
-WIDE = {"batch": [1, 2, 3], "sizes": [1, 3], "wide": True, "wide_seconds": 1e6, "timed_seconds": 0}
+WIDE = {"batch": [1, 2, 3], "sizes": [1, 3], "wide": True, "wide_batch": 700, "timed_seconds": 0}
 
 
 def up_to(rows, error):
@@ -31,10 +34,9 @@ def up_to(rows, error):
     return kernel
 
 
-@pytest.mark.parametrize("error", [NotImplementedError("no room"), AssertionError("no room")])
-def test_added_sizes_may_be_refused_in_any_way(error, capsys):
-    record = samebits.assert_same_bits("matmul", up_to(100, error), sweep=WIDE, **TINY)
-    result = record.checks["batch"]
+def test_large_sizes_may_be_declined(capsys):
+    kernel = up_to(100, NotImplementedError("no room"))
+    result = samebits.assert_same_bits("matmul", kernel, sweep=WIDE, **TINY).checks["batch"]
     assert max(result.sizes) == max(result.counted["M"]) == 100
     assert result.cover.startswith("M ≤ 100 (")
     assert result.declined == result.wide_lost > result.trials / 2
@@ -42,32 +44,67 @@ def test_added_sizes_may_be_refused_in_any_way(error, capsys):
     assert f"{result.declined} of {result.trials} trials declined" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("error", [IndexError("grid"), AssertionError(), torch.OutOfMemoryError()])
+def test_any_other_exception_fails_until_the_sweep_is_narrowed(error):
+    with pytest.raises(AssertionError, match=f"raised {type(error).__name__}") as failure:
+        samebits.assert_same_bits("matmul", up_to(600, error), sweep=WIDE, **TINY)
+    assert "raise NotImplementedError" in str(failure.value) and "wide_batch" in str(failure.value)
+    samebits.assert_same_bits("matmul", up_to(600, error), sweep=WIDE | {"wide_batch": 600}, **TINY)
+
+
+def declines_other_widths(x, weight, eps):
+    if x.shape[1] != 576:
+        raise NotImplementedError
+    return specimens.rmsnorm(x, weight, eps)
+
+
 @pytest.mark.parametrize(
-    "kernel",
+    ("kernel", "problem"),
     [
-        lambda x, weight, eps: specimens.rmsnorm(x.view(-1, 576), weight, eps),
-        lambda x, weight, eps: specimens.rmsnorm(x, weight, eps) * (x.shape[1] / 576) ** -0.5,
+        (lambda x, *rest: specimens.rmsnorm(x.view(len(x), 576), *rest), "RuntimeError.*width="),
+        (lambda x, *rest: specimens.rmsnorm(x, *rest) * (x.shape[1] <= 1024), "wrong.*width=4096"),
     ],
-    ids=["raises", "is wrong"],
 )
-def test_a_kernel_for_one_shape_declines_the_added_ones(kernel):
-    sweep = WIDE | {"wide_batch": 8}
-    record = samebits.assert_same_bits("rmsnorm", kernel, checks="batch", sweep=sweep, device="cpu")
-    assert record.checks["batch"].declined
-    assert "width=" in record.checks["batch"].reason
-    assert "width=" not in record.checks["batch"].cover
+def test_an_added_shape_may_be_declined_but_not_failed(kernel, problem):
+    options = {"checks": "position", "sweep": WIDE | {"wide_batch": 8}, "device": "cpu"}
+    with pytest.raises(AssertionError, match=problem):
+        samebits.assert_same_bits("rmsnorm", kernel, **options)
+    result = samebits.assert_same_bits("rmsnorm", declines_other_widths, **options).checks[
+        "position"
+    ]
+    assert "width=" in result.reason and "width=" not in result.cover
 
 
-def test_a_named_check_that_lost_most_of_its_trials_fails():
-    with pytest.raises(AssertionError, match=r"batch was barely tried: [\d,]+ of") as failure:
-        samebits.assert_same_bits("matmul", up_to(2, NotImplementedError()), **TINY)
-    assert "batch: same for M = 2;" in str(failure.value)
+def test_a_wrong_answer_in_a_large_call_fails_whichever_check_was_chosen():
+    def kernel(a, b):
+        return specimens.matmul(a, b) * (len(a) < 700)
+
+    options = TINY | {"checks": "rerun", "sweep": WIDE}
+    assert samebits.check("matmul", kernel, **options).accurate is False
 
 
-def test_every_layout_may_be_declined_but_one():
+@pytest.mark.parametrize("checks", [["batch"], None])
+def test_a_check_that_was_barely_tried_is_no_pass(checks):
+    options = TINY | {"checks": checks, "sweep": "quick"}
+    kernel = up_to(2, NotImplementedError())
+    with pytest.raises(AssertionError, match=r"batch was barely tried: [\d,]+ of"):
+        samebits.assert_same_bits("matmul", kernel, **options)
+    record = measured("matmul", kernel, ["batch"])
+    assert record.checks["batch"].verdict == "skipped" and inconclusive(record)
+    assert not inconclusive(measured("matmul", specimens.matmul, ["batch"]))
+
+
+def test_a_case_that_cannot_be_emulated_at_one_size_is_skipped_by_name():
+    record = measured("matmul", up_to(3, NotEmulated("redux.sync")), ["batch"])
+    assert (record.status, record.checks, failed(record)) == ("skipped", {}, False)
+    assert record.causes[0].kind == Kind.NOT_EMULATED and "redux.sync" in record.reason
+
+
+@pytest.mark.parametrize("error", [NotImplementedError, AssertionError])
+def test_every_layout_may_be_declined_but_one(error):
     def kernel(a, b):
         if not (a.is_contiguous() and b.T.is_contiguous()):
-            raise NotImplementedError
+            raise error
         return specimens.matmul(a, b)
 
     options = TINY | {"checks": "layout", "sweep": "quick"}
@@ -81,7 +118,7 @@ class Slow:
     def __init__(self, monkeypatch, cost, kernel=specimens.matmul):
         now = [0.0]
         self.monotonic = lambda: now[0]
-        for module in (checking, subject, verdicts, wide):
+        for module in (case, subject, sweep):
             monkeypatch.setattr(module, "time", self)
 
         def slowly(a, b):
@@ -91,52 +128,50 @@ class Slow:
         self.kernel = slowly
 
 
-def test_a_slow_kernel_is_cut_at_a_minute_and_the_record_says_so(monkeypatch):
+def test_the_clock_does_not_decide_which_sizes_are_tried(monkeypatch):
+    def sizes(kernel, work):
+        record = samebits.check("matmul", kernel, sweep=WIDE | {"wide_work": work}, **TINY)
+        assert record.checks["batch"].cut == 0
+        return record.checks["batch"].sizes
+
+    few = sizes(specimens.matmul, 0.002)
+    assert {*range(8, 513, 8)} < {*few} < {*sizes(specimens.matmul, 1)}
+    assert sizes(Slow(monkeypatch, lambda a, _: len(a) / 50).kernel, 0.002) == few
+
+
+def test_the_safety_limit_is_no_pass(monkeypatch):
+    slow = Slow(monkeypatch, lambda a, _: len(a))
+    with pytest.raises(AssertionError, match="stopped by the safety limit"):
+        samebits.assert_same_bits("matmul", slow.kernel, sweep=WIDE, **TINY)
+    record = samebits.check("matmul", slow.kernel, sweep=WIDE, **TINY)
+    assert record.checks["batch"].verdict == "skipped" and inconclusive(record)
+
+
+def test_a_time_limit_that_the_caller_sets_cuts_the_wide_sweep_and_passes(monkeypatch):
     slow = Slow(monkeypatch, lambda a, _: len(a) / 50)
-    sweep = WIDE | {"wide_seconds": None}
-    result = samebits.assert_same_bits("matmul", slow.kernel, sweep=sweep, **TINY).checks["batch"]
-    assert 30 < slow.monotonic() < 60 + 30  # the basic sweep and accuracy come before the minute
+    options = TINY | {"sweep": WIDE | {"wide_seconds": 60}}
+    result = samebits.assert_same_bits("matmul", slow.kernel, **options).checks["batch"]
+    assert 60 < slow.monotonic() < 120
     assert (result.verdict, result.cut) == ("same", result.wide_lost)
-    assert f"{result.cut} of {result.trials} trials cut for time, the first when M" in result.reason
-    assert max(result.sizes) < 8192
-
-
-def test_a_slow_kernel_meets_the_cheap_bands_before_the_large_calls(monkeypatch):
-    slow = Slow(monkeypatch, lambda a, _: len(a) / 100, engine_flaws.in_band("matmul", 97, 104))
-    sweep = WIDE | {"wide_seconds": 60, "sizes": [2], "reruns": 1}
-    record = samebits.check("matmul", slow.kernel, sweep=sweep, **TINY | {"checks": None})
-    assert record.checks["batch"].verdict == "differs"
-
-
-def test_a_shape_at_which_one_call_would_take_too_long_is_not_begun(monkeypatch):
-    widths = set()
-    slow = Slow(monkeypatch, lambda _, b: widths.add(b.shape[1]) or b.shape[1] / 16)
-    sweep = WIDE | {"wide_seconds": 60, "wide_shapes": True, "wide_batch": 4}
-    record = samebits.check("matmul", slow.kernel, sweep=sweep, **TINY | {"shape": "k=64,n=1"})
-    assert widths == {1}
-    assert record.checks["batch"].cut
+    assert f"{result.cut} of {result.trials} trials cut for time" in result.reason
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there is memory capped")
-def test_a_greedy_kernel_is_refused_its_memory(monkeypatch):
+def test_a_greedy_kernel_fails_and_spares_the_machine(monkeypatch):
     def kernel(a, b):
-        torch.empty(2**31 * (len(a) > 1000), dtype=torch.uint8)
+        torch.empty(2**31 * (len(a) > 600), dtype=torch.uint8)
         return specimens.matmul(a, b)
 
-    monkeypatch.setattr(wide, "memory_limit", lambda _: 2**31)
-    result = samebits.assert_same_bits("matmul", kernel, sweep=WIDE, **TINY).checks["batch"]
-    assert result.declined
-    assert 992 < max(result.sizes) <= 1000
+    monkeypatch.setattr(sweep, "memory_limit", lambda _: 2**31)
+    assert "allocate" in samebits.check("matmul", kernel, sweep=WIDE, **TINY).reason
     assert len(torch.empty(2**31, dtype=torch.uint8))  # the cap is lifted
 
 
-def test_a_call_too_large_for_the_harness_is_cut_for_memory(monkeypatch, capsys):
-    monkeypatch.setattr(wide, "memory_limit", lambda _: 2**31)
-    sweep = WIDE | {"wide_batch": 2**20, "wide_seconds": 0}
-    options = TINY | {"shape": "k=512,n=4", "sweep": sweep}
-    result = samebits.assert_same_bits("matmul", specimens.matmul, **options).checks["batch"]
-    assert 0 < result.cut_for_memory < result.cut
-    assert f"cut for time and {result.cut_for_memory} cut for memory" in capsys.readouterr().err
+def test_a_call_too_large_for_the_machine_is_cut_for_memory(monkeypatch):
+    monkeypatch.setattr(sweep, "memory_limit", lambda _: 2**20)
+    options = {"shape": f"{HEADS},context=200", "batch": (1, 2, 3, 512)}
+    result = measured("attention", "cpu", ["batch"], **options).checks["batch"]
+    assert (result.verdict, result.cut, result.cut_for_memory) == ("same", 2, 2)
 
 
 def test_sizes_past_the_shape_and_past_64_requests_are_run():
@@ -144,7 +179,7 @@ def test_sizes_past_the_shape_and_past_64_requests_are_run():
         kernel = engine_flaws.switching(
             "attention", lambda q, k, *_: q.shape[2] == 1 and k.shape[2] > limit
         )
-        return measured("attention", kernel, ["cache"], lengths=(5, 300), wide_seconds=1e6)
+        return measured("attention", kernel, ["cache"], lengths=(5, 300))
 
     assert cache(200).checks["cache"].verdict == "differs"
     assert cache(300).checks["cache"].cover.startswith("context ≤ 300 (")
@@ -155,7 +190,7 @@ def test_sizes_past_the_shape_and_past_64_requests_are_run():
 
 
 @pytest.mark.parametrize(
-    ("sweep", "cause"),
+    ("wanted", "cause"),
     [
         ("quik", "Did you mean 'quick'"),
         ({"batchs": [1]}, "Did you mean 'batch'"),
@@ -163,16 +198,17 @@ def test_sizes_past_the_shape_and_past_64_requests_are_run():
         (3, "sweep is 'quick' or a dict"),
     ],
 )
-def test_a_bad_sweep(sweep, cause):
+def test_a_bad_sweep(wanted, cause):
     with pytest.raises(ValueError, match=cause):
-        samebits.check("matmul", specimens.matmul, sweep=sweep, **TINY)
+        samebits.check("matmul", specimens.matmul, sweep=wanted, **TINY)
 
 
 @pytest.mark.parametrize(
-    ("sweep", "sizes"), [("quick", (2, 3, 4, 8, 17, 64, 257)), ({"batch": range(5)[1:]}, (2, 3, 4))]
+    ("wanted", "sizes"),
+    [("quick", (2, 3, 4, 8, 17, 64, 257)), ({"batch": range(5)[1:]}, (2, 3, 4))],
 )
-def test_a_chosen_sweep_is_all_that_runs(sweep, sizes):
-    record = samebits.assert_same_bits("matmul", specimens.matmul, sweep=sweep, **TINY)
+def test_a_chosen_sweep_is_all_that_runs(wanted, sizes):
+    record = samebits.assert_same_bits("matmul", specimens.matmul, sweep=wanted, **TINY)
     assert record.checks["batch"].sizes == sizes
 
 
@@ -209,6 +245,6 @@ def test_drawing_and_judging_a_large_weight_show_signs_of_life(monkeypatch):
     beats = itertools.count()
     monkeypatch.setattr(pulse, "listeners", [lambda _: next(beats)])
     monkeypatch.setattr("samebits._bench.ops.matmul._BLOCK", 64)
-    op = new_op("matmul", resolve_shape("matmul", "k=64,n=10"), "bf16", torch.device("cpu"))
+    op = make_op("matmul", resolve_shape("matmul", "k=64,n=10"), "bf16", torch.device("cpu"))
     op.reference([0], "fp64")
     assert next(beats) >= 20

@@ -123,8 +123,7 @@ def test_every_phase_is_timed(op):
     assert all(t.seconds > 0 and t.throughput > 0 for t in record.timings)
 
 
-def test_the_interpreter_is_never_timed(monkeypatch):
+def test_no_verdict_comes_from_the_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    record = measured("matmul", "torch", ["rerun"], timed_seconds=1.0)
-    assert record.timings == ()
-    assert "interpreter" in record.reason
+    with pytest.raises(ValueError, match="TRITON_INTERPRET is set"):
+        measured("matmul", "torch", ["rerun"])

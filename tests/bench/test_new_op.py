@@ -25,8 +25,8 @@ def test_an_op_takes_one_file_and_one_entry(tmp_path):
     source, entry = re.findall(r"```python\n(.*?)\n```", recipe, re.DOTALL)[:2]
     package = shutil.copytree(ROOT / "src/samebits", tmp_path / "samebits")
     shutil.copytree(ROOT / "suites", package / "suites")
-    (package / "_ops/silu.py").write_text(source)
-    table = package / "_suites/ops.py"
+    (package / "_bench/ops/silu.py").write_text(source)
+    table = package / "_core/suites/ops.py"
     table.write_text(table.read_text().replace("_TABLE = (", f"_TABLE = ({entry},"))
     environment = os.environ | {"PYTHONPATH": str(ROOT / "kernels"), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(

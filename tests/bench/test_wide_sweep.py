@@ -24,14 +24,13 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def checked(op, kernel, check, *, narrow=True):
-    """The clock is taken out, so that a busy machine changes nothing."""
     record = samebits.check(
         op,
         kernel,
         shape=NARROW[op] if narrow else None,
         device="cpu",
         checks=[check],
-        sweep={"wide_seconds": 1e6, "timed_seconds": 0, "drift_context": 16},
+        sweep={"timed_seconds": 0, "drift_context": 16},
     )
     assert (record.status, record.accurate) == ("ok", True), record
     return record.checks[check]
@@ -49,7 +48,7 @@ def test_a_clean_kernel_meets_every_band_of_8_and_passes(op):
     sizes = set(result.counted["M"])
     assert (result.verdict, result.declined, result.cut) == ("same", 0, 0)
     assert all(sizes & set(range(low, low + 8)) for low in range(1, 1025))
-    assert result.cover == f"M ≤ 8,193 ({len(sizes)} sizes)"
+    assert result.cover == f"M ≤ {65536 if op == 'matmul' else 8193:,} ({len(sizes)} sizes)"
 
 
 @pytest.mark.parametrize(

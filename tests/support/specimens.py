@@ -104,13 +104,16 @@ attention_by_process = reordered_when("attention", _in_another_process)
 
 @samebits.declare(serving=True)
 def paged_attention(q, k, v, batch, *, scale, window, softcap, by_page=False, attend=attention):
-    """Takes neither windows nor soft-capping. `by_page` reads pages in the order of memory."""
-    assert (scale, window, softcap) == (q.shape[-1] ** -0.5, None, None)
+    """`by_page` reads pages in the order of memory."""
+    if window or softcap:
+        raise NotImplementedError("neither windows nor soft caps")
     results = []
     starts = batch.query_start.tolist()
     for request, keys in enumerate(batch.kv_len.tolist()):
         own = slice(starts[request], starts[request + 1])
         queries, entries = len(q[own]), torch.arange(keys)
+        if not queries:
+            continue
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         if batch.parents is not None:
             tree = torch.eye(queries, dtype=torch.bool)

@@ -27,6 +27,7 @@ def command(
     from samebits._core.suites.schedule import parse_schedule
     from samebits._core.text import figure, plural
     from samebits._report.terminal import say
+    from samebits._report.witness import witness_place
 
     schedules = parse_schedule(base), parse_schedule(other)
     gpu = gpu_to_emulate(emulate, device)
@@ -53,7 +54,8 @@ def command(
         f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
         f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
     )
-    say(f"The first is in {replayed.mismatch.place}, column {replayed.mismatch.column}:")
+    place = witness_place(replayed.mismatch)
+    say(f"The first is in {place}, column {replayed.mismatch.column}:")
     for value, schedule in zip(replayed.mismatch.values, schedules, strict=True):
         say(f"{value:<24} with {schedule.text()}", indent=2)
     if replayed.claimed:

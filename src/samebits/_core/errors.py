@@ -17,6 +17,10 @@ class KernelError(Exception):
     """The kernel under test raised, or broke its op's contract."""
 
 
+class Raised(KernelError):
+    """The kernel raised an exception other than NotImplementedError."""
+
+
 class RankLost(KernelError):
     """A rank died or hung. At whatever size, that ends the case."""
 
@@ -40,7 +44,7 @@ def known(kind: str, name: str, choices: Collection[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short line."""
+    """Return an exception as one short line."""
     text = " ".join(str(error)[:10_000].split())[:400]
     text = text.encode(errors="backslashreplace").decode()  # JSON cannot hold a lone surrogate
     if isinstance(error, KernelError | UsageError | Unsupported):
@@ -67,13 +71,13 @@ def cause_of(error: BaseException) -> Cause:
 
 
 def root_traceback(error: BaseException) -> str | None:
-    """Of the kernel's own exception, at the root of a KernelError. A broken contract has none."""
+    """Return the traceback of the kernel's own exception. A broken contract has none."""
     while isinstance(error, KernelError) and error.__cause__:
         error = error.__cause__
     return None if isinstance(error, KernelError) else traceback_of(error)
 
 
 def traceback_of(error: BaseException) -> str:
-    """The innermost frames, short enough for a record."""
+    """Return the innermost frames, short enough for a record."""
     lines = "".join(traceback.format_exception(error, limit=-_FRAMES)).splitlines()[-4 * _FRAMES :]
     return "\n".join(line[:_LINE] for line in lines).encode(errors="backslashreplace").decode()

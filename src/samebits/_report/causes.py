@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from samebits._core.records.cause import Cause, Kind
+from samebits._core.text import listing
 
 _SENTENCES = {
     Kind.UNAVAILABLE: "{detail}",
@@ -13,11 +14,11 @@ _SENTENCES = {
     Kind.NOT_EMULATED: "the emulator cannot run {detail}",
     Kind.NOT_FINITE: "no output was finite",
     Kind.OUTPUT_NOT_FINITE: "no value of {detail} is finite on the example",
-    Kind.RANKS_UNTRIED: "{amount} or more ranks were not tried: {detail}",
-    Kind.NOT_WIDENED: "tried in 16 bits only, whose rounding can hide a change of order ({detail})",
+    Kind.RANKS_UNTRIED: "{ranks} ranks were not tried: {detail}",
+    Kind.NOT_WIDENED: "tried in {dtype} only, whose rounding can hide a change of order ({detail})",
     Kind.SMALLEST_BATCH: "it takes no batch below {amount}, so batches are set against that",
     Kind.OWN_ROWS_ONLY: "only the example's own rows were tried",
-    Kind.NOT_COMPARED: "what it writes to the unbatched argument {amount} was not compared",
+    Kind.NOT_COMPARED: "what it writes to {detail}, which is not batched, was not compared",
     Kind.ALL_ZERO: "its outputs are all zero, which hides any order",
     Kind.NOT_JUDGED: "the reference does not give {detail}, so that was not judged",
     Kind.NO_SIZES: "the sweep holds no size that this check can use",
@@ -26,7 +27,8 @@ _SENTENCES = {
     Kind.MEMORY: "cut for lack of memory",
     Kind.RAISED: "{detail}",
     Kind.CRASHED: "the worker {detail}",
-    Kind.KILLED: "the worker was killed from outside by {detail}",
+    Kind.KILLED: "the worker was killed from outside by {detail}, as a job scheduler does, or "
+    "the system when memory runs out",
     Kind.HUNG: "the worker hung: no progress within --hang-limit {limit:g} s",
     Kind.MISDESCRIBED: "cannot check it: {detail}",
     Kind.INTERNAL: "samebits itself failed, outside the kernel: {detail}",
@@ -38,10 +40,12 @@ _SENTENCES = {
 }
 
 
-def cause_text(cause: Cause) -> str:
+def cause_text(cause: Cause, dtype: str = "16 bits") -> str:
     amount, limit = cause.amount or 0, cause.limit or 0
     sentence = _SENTENCES[cause.kind].format(
         detail=cause.detail,
+        dtype=dtype,
+        ranks=listing(str(ranks) for ranks in (2, 4, 8) if ranks >= min(amount, 8)),
         amount=f"{amount:g}",
         limit=limit,
         amount_gib=amount / 2**30,
@@ -50,5 +54,5 @@ def cause_text(cause: Cause) -> str:
     return f"{sentence} [during {cause.stage}]" if cause.stage else sentence
 
 
-def causes_text(causes: Iterable[Cause]) -> str | None:
-    return "; ".join(map(cause_text, causes)) or None
+def causes_text(causes: Iterable[Cause], dtype: str = "16 bits") -> str | None:
+    return "; ".join(cause_text(cause, dtype) for cause in causes) or None

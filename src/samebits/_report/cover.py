@@ -10,15 +10,17 @@ from samebits._core.records.record import (
     agreed_sizes,
     with_verdict,
 )
+from samebits._core.suites.ops import OPS
 from samebits._core.text import figure, listing, plural
+from samebits._report.witness import target_name
 from samebits._report.wording import left_out
 
 
 def cover_of(counted: Mapping[str, Collection[int]]) -> str:
-    """Such as "M ≤ 8,193 (212 sizes)". The count is of the first, which is what was swept."""
+    """Return text such as "M ≤ 8,193 (212 sizes)". The size that was swept comes first."""
     broad = [what for what in COMMON_SIZES if what in counted]
-    own = [what for what in counted if what not in (*COMMON_SIZES, "tokens")]
-    order = own + sorted(broad, key=lambda what: -len(counted[what]))
+    particular = [what for what in counted if what not in (*COMMON_SIZES, "tokens")]
+    order = particular + sorted(broad, key=lambda what: -len(counted[what]))
     if max(counted.get("tokens", [0])) > max(counted.get("B", [0])):
         order.append("tokens")
     parts = [
@@ -29,8 +31,16 @@ def cover_of(counted: Mapping[str, Collection[int]]) -> str:
     return ", ".join(parts)
 
 
-def reach_of(largest: Mapping[str, int]) -> str:
-    return ", ".join(f"{what} ≤ {largest[what]:,}" for what in COMMON_SIZES if what in largest)
+def check_cover(result: CheckResult) -> str:
+    """Say how far a check went, at the case's own shape and then at any further ones."""
+
+    def reach(largest: Mapping[str, int]) -> str:
+        return ", ".join(f"{what} ≤ {largest[what]:,}" for what in COMMON_SIZES if what in largest)
+
+    further = [
+        f"{target_name(name)} ({reach(largest)})" for name, largest in result.further.items()
+    ]
+    return ", and for ".join(filter(None, [cover_of(result.counted), further and listing(further)]))
 
 
 def record_cover(record: Record) -> str | None:
@@ -38,7 +48,7 @@ def record_cover(record: Record) -> str | None:
 
 
 def gaps(results: Iterable[CheckResult]) -> str | None:
-    """What did not count as agreement: lost trials, and outputs that were not finite."""
+    """Say what did not count as agreement: lost trials, and outputs that were not finite."""
     results = list(results)
     return "; ".join(filter(None, (left_out(results), not_finite(results)))) or None
 
@@ -49,7 +59,7 @@ def not_finite(results: Iterable[CheckResult]) -> str | None:
 
 
 def tried_lines(record: Record) -> list[str]:
-    """A line for each check, or for several that went equally far."""
+    """Return a line for each check, or for several that went equally far."""
     lines: defaultdict[str, list[str]] = defaultdict(list)
     for name, result in record.checks.items():
         if result.verdict == "same":
@@ -62,11 +72,11 @@ def tried_lines(record: Record) -> list[str]:
 
 
 def drift_note(record: Record) -> str | None:
-    """Why a record is `same` and yet drifts, or `differs` and yet does not."""
+    """Explain why a record is `same` and yet drifts, or `differs` and yet does not."""
     drift, differs = record.max_logit_drift, with_verdict(record, "differs")
-    if record.op in ("model", "server") or drift is None:
+    if record.op not in OPS or drift is None:
         return None
-    in_decoder = record.op in ("matmul", "rmsnorm", "attention")
+    in_decoder = OPS[record.op].decoder == "layer"
     if drift and not differs and in_decoder:
         return (
             f"No check differed, yet logits move by {figure(drift)}, so the kernel does vary. "

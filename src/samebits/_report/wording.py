@@ -11,6 +11,11 @@ from samebits._core.suites.ops import OPS
 from samebits._core.suites.schedule import Schedule
 from samebits._core.text import figure, listing, plural
 
+HOW_TO_NARROW = (
+    "If the kernel is not meant for such a call, have it raise NotImplementedError, or narrow the "
+    "sweep: name a shape, or set the sweep keys batch, sizes, wide_batch or wide"
+)
+
 
 def heading(record: Record) -> str:
     env = record.env
@@ -39,14 +44,15 @@ def accuracy_problem(record: Record) -> str:
         )
     else:
         finding = (
-            f"error {record.error:.2g} against {oracle_name(record)}, "
-            f"over the bound of {details.bound:.2g} (plain torch in {details.precision}: {details.torch_error:.2g})"
+            f"error {record.error:.2g} against {oracle_name(record)}, over the bound of "
+            f"{details.bound:.2g} (plain torch in {details.precision}: {details.torch_error:.2g})"
         )
-    return f"wrong answer: {finding} [schedule {details.worst}]"
+    advice = f". {HOW_TO_NARROW}" if details.target else ""
+    return f"wrong answer: {finding} [schedule {details.worst}]{advice}"
 
 
 def left_out(results: Iterable[CheckResult]) -> str | None:
-    """What one check's verdict, or several's, does not cover: "144 of 146 trials declined"."""
+    """Say what these checks' verdicts do not cover, as in "144 of 146 trials declined"."""
     results = list(results)
     planned = sum(result.trials for result in results)
     declined = sum(result.declined for result in results)
@@ -61,7 +67,7 @@ def left_out(results: Iterable[CheckResult]) -> str | None:
 
 
 def record_left_out(record: Record) -> str | None:
-    """The same by check: "batch: 144 of 146 trials declined; layout: 8 of 90 trials declined"."""
+    """Say the same for each check, as in "layout: 8 of 90 trials declined"."""
     notes = ((name, left_out([result])) for name, result in record.checks.items())
     return "; ".join(f"{name}: {note}" for name, note in notes if note) or None
 
@@ -98,14 +104,14 @@ def witness_lines(record: Record, check: str) -> list[str]:
     return [f"{check} differs: {witness.text}", f"  {command}"]
 
 
-def speculation_sentence(found: Speculation) -> str:
-    if found.identical_rows == found.rows and not found.max_ratio_error:
-        return f"all {found.rows} verified rows match plain decoding, and p/q is exactly 1"
-    margins = ", ".join(figure(flip.margin) for flip in found.flips)
+def speculation_sentence(speculation: Speculation) -> str:
+    if speculation.identical_rows == speculation.rows and not speculation.max_ratio_error:
+        return f"all {speculation.rows} verified rows match plain decoding, and p/q is exactly 1"
+    margins = ", ".join(figure(flip.margin) for flip in speculation.flips)
     return (
-        f"{found.identical_rows} of {found.rows} verified rows match plain decoding; "
-        f"{plural(len(found.flips), 'synthetic flip')}"
-        f"{f' (top-2 margins {margins})' if margins else ''}, {plural(found.ties, 'tie')}; "
-        f"p/q strays from 1 by up to {figure(found.max_ratio_error)}, which loses "
-        f"{figure(100 * found.acceptance_lost)}% of acceptance"
+        f"{speculation.identical_rows} of {speculation.rows} verified rows match plain decoding; "
+        f"{plural(len(speculation.flips), 'synthetic flip')}"
+        f"{f' (top-2 margins {margins})' if margins else ''}, {plural(speculation.ties, 'tie')}; "
+        f"p/q strays from 1 by up to {figure(speculation.max_ratio_error)}, which loses "
+        f"{figure(100 * speculation.acceptance_lost)}% of acceptance"
     )

@@ -227,7 +227,8 @@ def test_rows_that_address_a_shared_cache_never_collide(write, largest):
     args = X, torch.tensor([4, 0, 2]), normal(5, 16)
     record = check(store, *args, batched=(0, 1), mutates=2)
     assert not differing(record) and max(record.checks["batch"].sizes) == largest
-    assert "give a larger example" in record.checks["neighbours"].reason
+    assert max(record.checks["neighbours"].sizes) == 3
+    assert (largest > 3) or "give a larger example" in record.checks["batch"].reason
 
 
 def test_the_order_of_the_examples_axes_is_kept():
@@ -239,10 +240,10 @@ def test_the_order_of_the_examples_axes_is_kept():
     assert (result.verdict, result.declined) == ("same", 0)
 
 
-def taking(takes, flips=lambda m: False):
+def taking(takes, flips=lambda m: False, error=NotImplementedError):
     def function(x):
         if not takes(len(x)):
-            raise ValueError("not this size")
+            raise error("not this size")
         return row_sum(x, flips(len(x)))
 
     return function
@@ -269,7 +270,9 @@ def test_the_smallest_batch_that_it_takes_is_the_base():
     ("fn", "problem"),
     [
         (taking(lambda m: m == 3), "batch was skipped"),
-        (taking(lambda m: False), "error: the function raised ValueError: not this size"),
+        (taking(lambda m: m == 3, error=ValueError), "for a batch of 1, the function raised Value"),
+        (taking(lambda m: m < 9, error=IndexError), "error: the function raised IndexError"),
+        (taking(lambda m: m in (1, 3)), "batch was barely tried"),
         (lambda x: torch.full_like(x, torch.nan), "batch was skipped: no output was finite"),
         (lambda x: (x, torch.full_like(x, torch.nan)), "no value of output 1 is finite"),
         (FLAWS["batch"], "batch differs: row"),

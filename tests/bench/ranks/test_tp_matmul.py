@@ -11,7 +11,7 @@ from samebits._bench.adapters.registry import find_kernel, kernel_names
 from samebits._bench.harness.case import Run, measure
 from samebits._bench.harness.child import Child
 from samebits._bench.harness.subject import Subject
-from samebits._bench.ops import new_op
+from samebits._bench.ops import make_op
 from samebits._core import ranks
 from samebits._core.bits import same_bits
 from samebits._core.suites.case import Case, Sweep
@@ -64,7 +64,7 @@ def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
     ],
 )
 def test_ours_has_the_bits_of_the_cpu_matmul(child, dtype, depth, width, rows):
-    op = new_op(OP, resolve_shape(OP, {"k": depth, "n": width}), dtype, CPU)
+    op = make_op(OP, resolve_shape(OP, {"k": depth, "n": width}), dtype, CPU)
     subject = Subject(op, find_kernel(OP, "cpu", dtype), child)
     for inputs in ("sensitive", "realistic"):
         whole = cpu.matmul(op.rows(inputs, rows)[:rows], *op.weights(inputs))
@@ -101,7 +101,7 @@ def test_a_flaw_is_caught(child, kernel, check, words):
 
 
 def test_a_result_may_be_larger_than_a_store_takes_at_once(child):
-    op = new_op(OP, resolve_shape(OP, "k=2,n=4096"), "fp32", CPU)
+    op = make_op(OP, resolve_shape(OP, "k=2,n=4096"), "fp32", CPU)
     subject = Subject(op, find_kernel(OP, "torch", "fp32"), child)
     values = subject.outputs("realistic", Schedule(count=600, batch=600)).values
     torch.testing.assert_close(values.double(), op.reference(range(600), "fp64"), atol=1e-4, rtol=0)
@@ -132,7 +132,7 @@ def test_sizes_that_do_not_divide_k_are_skipped(child, depth, verdict, reason):
 @pytest.mark.parametrize(("gpus", "counts"), [(1, [1]), (3, [1, 2]), (16, [1, 2, 4, 8])])
 def test_sizes_beyond_the_gpus_are_skipped(monkeypatch, gpus, counts):
     monkeypatch.setattr(ranks.torch.cuda, "device_count", lambda: gpus)
-    op = new_op(OP, resolve_shape(OP, "k=32,n=8"), "bf16", torch.device("cuda"))
+    op = make_op(OP, resolve_shape(OP, "k=32,n=8"), "bf16", torch.device("cuda"))
     assert op.rank_counts == counts
     assert (op.untried("ranks") or "").endswith(f"this machine has {gpus}") == (gpus < 8)
 

@@ -5,17 +5,44 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core.bits import same_bits
-from samebits._core.errors import KernelError, describe
+from samebits._core.errors import KernelError, Raised, describe
 from samebits._core.pulse import beat
 from samebits._core.suites.ops import OPS
 from samebits_kernels import PagedBatch
 
 _Value = TypeVar("_Value")
-ALTERED = "altered its inputs"
+
+
+def call(
+    who: str,
+    device: torch.device | None,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """Call a user's code, and blame it for any exception but NotImplementedError.
+
+    A GPU reports an illegal access only at the next wait, so this waits for `device`. Pass None
+    where that must not happen: while a call is timed, or captured in a graph.
+    """
+    try:
+        out = function(*args, **options)
+        if device is not None and device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return out
+    except NotImplementedError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Raised(f"{who} raised {describe(error)}") from error
+    finally:
+        if device is not None:
+            beat()
 
 
 class Caller:
@@ -32,12 +59,14 @@ class Caller:
         return self._remembered[key]
 
     def site(self, part: str | None = None, weight: str | None = None) -> Function:
-        """The kernel, or one of its parts, as a function. One for a named weight is kept."""
+        """Return the kernel, or one of its parts, as a function. One for a named weight is kept."""
         if weight is not None:
             return self.remember((part, weight), partial(self.site, part))
         kernel = self.kernel.parts[part] if part else self.kernel
-        function = kernel.call_site()
-        return partial(self._guard, kernel, function) if self.guarded else function
+        who = f"the {part} kernel" if part else "the kernel"
+        if not self.guarded:
+            return partial(call, who, None, kernel.call_site())
+        return partial(self._guard, who, kernel, kernel.call_site())
 
     def protect(self, *weights: object) -> None:
         """Weights are too large to compare after every call, so `check_weights` does it once."""
@@ -49,39 +78,43 @@ class Caller:
 
     def check_weights(self) -> None:
         if not all(same_bits(*pair) for pair in self._weights.values()):
-            raise KernelError(f"the kernel {ALTERED}: a weight changed")
+            raise KernelError("the kernel altered its inputs: a weight changed")
 
-    def _guard(self, kernel: Kernel, function: Function, *args: Any, **options: Any) -> Tensor:
-        who = "the kernel" if kernel is self.kernel else f"the {kernel.op} kernel"
-        tensors = list(_tensors(args))
+    def _guard(
+        self, who: str, kernel: Kernel, function: Function, *args: Any, **options: Any
+    ) -> Any:
+        tensors, device = list(_tensors(args)), args[0].device
         before = [(x.shape, x.stride(), x._version) for x in tensors]
         copies = [(x, x.clone()) for x in tensors if x.data_ptr() not in self._weights]
-        try:
-            out = function(*args, **options)
-        except NotImplementedError:
-            raise  # the kernel declines this call, which skips the schedule
-        except (Exception, SystemExit) as error:
-            raise KernelError(f"{who} raised {describe(error)}") from error
-        finally:
-            beat()
+        out = call(who, device, function, *args, **options)
         # A write through a raw pointer leaves the version as it was, so the bits are compared too.
         if before != [(x.shape, x.stride(), x._version) for x in tensors] or not all(
             same_bits(*pair) for pair in copies
         ):
-            raise KernelError(f"{who} {ALTERED}")
-        if not isinstance(out, Tensor):
-            raise KernelError(f"{who} returned {type(out).__name__}, not a tensor")
-        first = args[0]
-        shape = OPS[kernel.op].output_shape(*args)
-        for what, got, expected in (
-            ("shape", tuple(out.shape), shape),
-            ("dtype", out.dtype, first.dtype),
-            ("device", out.device, first.device),
-        ):
-            if got != expected:
-                raise KernelError(f"{who} returned the wrong {what}: {got}, not {expected}")
+            raise KernelError(f"{who} altered its inputs")
+        forms = OPS[kernel.op].returns(*args)
+        results = out if forms[1:] else (out,)
+        if not isinstance(results, tuple | list) or len(results) != len(forms):
+            raise KernelError(f"{who} returned {type(out).__name__}, not {len(forms)} tensors")
+        for result, (shape, dtype) in zip(results, forms, strict=True):
+            _check_form(who, result, tuple(shape), dtype, device)
         # The decoder feeds one call's output to the next, and a kernel may reuse its buffer.
-        return out.detach() if kernel is self.kernel else out.detach().clone()
+        results = [x.detach() if kernel is self.kernel else x.detach().clone() for x in results]
+        return results if forms[1:] else results[0]
+
+
+def _check_form(
+    who: str, out: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if not isinstance(out, Tensor):
+        raise KernelError(f"{who} returned {type(out).__name__}, not a tensor")
+    for what, got, expected in (
+        ("shape", tuple(out.shape), shape),
+        ("dtype", out.dtype, dtype),
+        ("device", out.device, device),
+    ):
+        if got != expected:
+            raise KernelError(f"{who} returned the wrong {what}: {got}, not {expected}")
 
 
 def _tensors(args: tuple[Any, ...]) -> Iterator[Tensor]:

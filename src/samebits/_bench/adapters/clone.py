@@ -8,48 +8,43 @@ The same walk finds and replaces the tensors in a function's arguments, or in th
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, is_dataclass
 from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
-from samebits._bench.adapters.kernel import Kernel
-
 _MOST = 10_000  # a larger container is data, not state
 
 
-def with_own_state(kernel: Kernel) -> Kernel | None:
-    """None for a built-in kernel, and where there is nothing that Python can copy."""
-    function = kernel.function
-    if function is None or (kernel.name == kernel.spec and ":" not in kernel.name):
-        return None
+def fresh_copy(function: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Return a copy with its own state, or None if there is nothing that Python can copy."""
     try:
         twin = _Copier(function).copied(function)
     except Exception:  # an object may refuse to be copied, in any way
         return None
-    return None if twin is function else replace(kernel, function=twin)
+    return None if twin is function else twin
 
 
 def with_tensors(convert: Callable[[Tensor], Tensor], thing: Any) -> Any:
-    """A copy of an argument or a function, with each tensor that it holds converted."""
+    """Return a copy of an argument or a function, with each tensor that it holds converted."""
     return convert(thing) if isinstance(thing, Tensor) else _Copier(thing, convert).copied(thing)
 
 
 def tensors_in(thing: Any) -> list[Tensor]:
-    """Those that `with_tensors` reaches."""
-    found: list[Tensor] = []
+    """Return the tensors that `with_tensors` reaches."""
+    tensors: list[Tensor] = []
 
     def note(x: Tensor) -> Tensor:
-        found.append(x)
+        tensors.append(x)
         return x
 
     try:
         with_tensors(note, thing)
     except Exception:
         return []
-    return found
+    return tensors
 
 
 class _Copier:
@@ -73,11 +68,11 @@ class _Copier:
             return tuple(map(self.copied, thing))
         if isinstance(thing, tuple) and hasattr(thing, "_make"):
             return thing._make(map(self.copied, thing))
-        own = type(thing) is SimpleNamespace or type(thing).__module__ == self.module
-        own |= bool(self.convert) and (isinstance(thing, nn.Module) or is_dataclass(thing))
+        is_state = type(thing) is SimpleNamespace or type(thing).__module__ == self.module
+        is_state |= bool(self.convert) and (isinstance(thing, nn.Module) or is_dataclass(thing))
         container = isinstance(thing, dict | list | set) and len(thing) <= _MOST
         # An object that frees something when it dies must not have a twin that frees it again.
-        if not (own or container) or isinstance(thing, type) or hasattr(thing, "__del__"):
+        if not (is_state or container) or isinstance(thing, type) or hasattr(thing, "__del__"):
             return thing
         twin = self.twins[id(thing)] = copy.copy(thing)
         if isinstance(thing, list):

@@ -28,7 +28,7 @@ class Example:
     variants: Mapping[str, AnyFunction] = field(default_factory=dict)
 
     def tensors(self, places: Iterable[int] | None = None) -> list[Tensor]:
-        """Those at `places`, or else all, with the batched ones first."""
+        """Return the tensors at `places`, or else all, with the batched ones first."""
         if places is None:
             places = dict.fromkeys([*self.batched, *range(len(self.args))])
         return tensors_at(self.args, places)
@@ -44,7 +44,7 @@ class Example:
 
     @property
     def dtype(self) -> str:
-        """The name of the first floating-point argument's, if there is one."""
+        """The name of the first floating-point argument's dtype, or else the first argument's."""
         name = str([*self.floats, self.tensors()[0].dtype][0]).removeprefix("torch.")
         return name.replace("bfloat", "bf").replace("float", "fp")
 
@@ -52,7 +52,7 @@ class Example:
     def device(self) -> torch.device:
         """A function on a GPU may take some of its arguments on the CPU."""
         devices = [x.device for x in self.tensors()]
-        return next((each for each in devices if each.type != "cpu"), devices[0])
+        return next((device for device in devices if device.type != "cpu"), devices[0])
 
     @property
     def floats(self) -> list[torch.dtype]:
@@ -76,7 +76,7 @@ def example_of(
     reference: AnyFunction | None = None,
     variants: Mapping[str, AnyFunction] | None = None,
 ) -> Example:
-    """From the arguments of `check_function`. This calls nothing."""
+    """Check the arguments of `check_function`, and gather them. This calls nothing."""
     args = (args,) if isinstance(args, Tensor) else args
     if not isinstance(args, tuple | list):
         raise UsageError(
@@ -135,7 +135,7 @@ def _check_batch_axes(example: Example) -> None:
 
 
 def builder_options(builder: AnyFunction, name: str, sizes: Mapping[str, int]) -> list[str]:
-    """Which of `dtype` and `device` a builder takes. It must take all of a shape's `sizes`."""
+    """Return which of `dtype` and `device` a builder takes. It must take all of `sizes`."""
     try:
         signature = inspect.signature(builder)
         options = [option for option in ("dtype", "device") if option in signature.parameters]
@@ -150,7 +150,7 @@ def builder_options(builder: AnyFunction, name: str, sizes: Mapping[str, int]) -
 def built(
     builder: AnyFunction, options: Mapping[str, Any], device: torch.device
 ) -> tuple[AnyFunction, Example]:
-    """torch's generators are seeded, so that another process or night gets the same example."""
+    """Call a builder with torch's generators seeded, so that it always gives the same example."""
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng([device] * on_gpu):
         torch.default_generator.manual_seed(0)

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from samebits._bench.adapters.clone import fresh_copy
+from samebits._bench.adapters.example import Example
 from samebits._core.gpus import emulated_gpu
 from samebits._core.pulse import beat
 from samebits._core.suites.dtypes import FLOATS
 
-if TYPE_CHECKING:
-    from samebits._bench.adapters.example import Example
-
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +32,14 @@ class Kernel:
     precision: str | None = None  # where it is lower than the dtype's
     serving: bool = False
     page_size: int = 16
+    slowness: int = 1  # roughly, against a tuned kernel. It divides the wide sweep's budget.
     control: bool = False  # varies on purpose
     emulable: bool = False  # it runs on the CPU while a GPU is emulated
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
     spec: str | None = None  # how another process can find it
     # For the op `function`. Until it has one, `function` is the builder that gives it one.
-    example: "Example | None" = None
+    example: Example | None = None
 
     def unavailable(self, device: torch.device, dtype: str | None = None) -> str | None:
         if device.type not in self.devices and not (self.emulable and emulated_gpu()):
@@ -52,6 +51,12 @@ class Kernel:
         reasons = (part.unavailable(device, dtype) for part in self.parts.values())
         return self.missing() or next(filter(None, reasons), None)
 
+    def fresh(self) -> "Kernel | None":
+        """Return a copy that has its own history from now on, if this is a user's function."""
+        builtin = self.name == self.spec and ":" not in self.name
+        twin = fresh_copy(self.function) if self.function and not builtin else None
+        return replace(self, function=twin) if twin is not None else None
+
     @contextmanager
     def configured(self) -> Iterator[None]:
         beat()
@@ -61,12 +66,12 @@ class Kernel:
             yield
 
     def call_site(self) -> Function:
-        """A function for repeated calls with the same weight or mask. Its first call plans."""
+        """Return a function for calls with the same weight or mask. Its first call plans."""
         if self.function is not None:
             return self.function
         planned: list[Function] = []
 
-        def call(*args: Any, **options: Any) -> Tensor:
+        def call(*args: Any, **options: Any) -> Any:
             assert self.plan is not None
             if not planned:
                 planned.append(self.plan(*args, **options))

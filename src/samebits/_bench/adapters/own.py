@@ -2,13 +2,11 @@
 
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
 
 from samebits._bench.adapters.kernel import Function, Kernel
-from samebits._bench.adapters.stock import needs_fp8
 from samebits._core import cuda
 from samebits._core.suites.ops import OPS, checks_of
 
@@ -19,7 +17,7 @@ def _function(module: str, name: str) -> Function:
 
 
 def _plan_import(module: str, name: str, *_: Any, **__: Any) -> Function:
-    """Imported at the first call, since importing Triton is slow and may be impossible."""
+    """Import the kernel at its first call, since importing Triton is slow and may fail."""
     return _function(module, name)
 
 
@@ -29,10 +27,6 @@ def _plan_fp8(module: str, _: Tensor, b: Tensor) -> Function:
     return lambda a, _: matmul(a, weight.T, scale)
 
 
-def _needs_triton() -> str | None:
-    return cuda.needs_capability(8, 0) if find_spec("triton") else "triton is not installed"
-
-
 def _invariant(name: str, **limits: Any) -> list[Kernel]:
     return [
         Kernel(
@@ -40,7 +34,7 @@ def _invariant(name: str, **limits: Any) -> list[Kernel]:
             name,
             plan=partial(_plan_import, name, op),
             claims=tuple(checks_of(op)),
-            serving=op == "attention",
+            serving=OPS[op].paged,
             **limits,
         )
         for op in OPS
@@ -58,6 +52,7 @@ def _dispatched(op: str, name: str, function: str) -> Kernel:
     return Kernel(op, name, plan=plan, claims=tuple(checks_of(op)), devices=("cpu",))
 
 
+_PORTABLE_SLOWNESS = 16
 _ON_GPU: dict[str, Any] = {"devices": ("cuda",), "emulable": True}
 
 KERNELS = [
@@ -65,17 +60,19 @@ KERNELS = [
     # What `samebits.invariant` uses for a model's own masks, and for attention written by hand.
     _dispatched("attention", "cpu-dense", "attention"),
     _dispatched("matmul", "cpu-chain", "batched_product"),
-    *_invariant("portable"),
-    _invariant_fp8("portable"),
-    *_invariant("triton", missing=_needs_triton, **_ON_GPU),
-    _invariant_fp8("triton", missing=lambda: _needs_triton() or needs_fp8(), **_ON_GPU),
+    *_invariant("portable", slowness=_PORTABLE_SLOWNESS),
+    _invariant_fp8("portable", slowness=_PORTABLE_SLOWNESS),
+    *_invariant("triton", missing=cuda.needs_triton, **_ON_GPU),
+    _invariant_fp8(
+        "triton", missing=lambda: cuda.needs_triton() or cuda.needs_capability(8, 9), **_ON_GPU
+    ),
     *(
         Kernel(
             "matmul",
             name,
             plan=partial(_plan_import, "triton.controls", function),
             control=True,
-            missing=_needs_triton,
+            missing=cuda.needs_triton,
             **_ON_GPU,
         )
         for name, function in (("split-k", "matmul_split_k"), ("atomic", "matmul_atomic"))

@@ -36,7 +36,7 @@ def registered() -> list[Kernel]:
 
 
 def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
-    """A kernel for `verify`. Ops that `parts` leaves out are portable."""
+    """Return a kernel for `verify`. Ops that `parts` leaves out are portable."""
     whole = {op: parts.get(op) or find_kernel(op, "portable", "bf16") for op in DECODER_PARTS}
     claims = [
         check
@@ -55,14 +55,14 @@ def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
 
 
 def kernel_names(op: str, dtype: str, written: str) -> list[str]:
-    """The kernels of `op` that a suite means by `written`: none if only other ops have it."""
+    """Return the kernels of `op` that a suite means by `written`. There may be none."""
     if not is_builtin(written):
-        return [written] if op == "verify" or not parts_of(written) else []
+        return [written] if OPS[op].takes_a_set or not parts_of(written) else []
     known("kernel", written, dict.fromkeys([*(kernel.name for kernel in registered()), "all"]))
-    mine = [kernel for kernel in registered() if kernel.op == op]
+    of_op = [kernel for kernel in registered() if kernel.op == op]
     if written == "all":
-        return [kernel.name for kernel in mine if dtype in kernel.dtypes]
-    return [written] if any(kernel.name == written for kernel in mine) else []
+        return [kernel.name for kernel in of_op if dtype in kernel.dtypes]
+    return [written] if any(kernel.name == written for kernel in of_op) else []
 
 
 def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> Kernel:
@@ -71,9 +71,9 @@ def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> K
         return _from_object(op, wanted, dtype, None)
     wanted = located(wanted, folder)
     if is_builtin(wanted):
-        mine = [kernel for kernel in registered() if kernel.op == op]
-        known(f"{op} kernel", wanted, dict.fromkeys(kernel.name for kernel in mine))
-        named = [kernel for kernel in mine if kernel.name == wanted]
+        of_op = [kernel for kernel in registered() if kernel.op == op]
+        known(f"{op} kernel", wanted, dict.fromkeys(kernel.name for kernel in of_op))
+        named = [kernel for kernel in of_op if kernel.name == wanted]
         return next((kernel for kernel in named if dtype in kernel.dtypes), named[0])
     if parts := parts_of(wanted):
         return _from_object(op, parts, dtype, wanted)
@@ -81,14 +81,14 @@ def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> K
 
 
 def user_modules(spec: str, folder: Path) -> list[ModuleType]:
-    """The modules that `spec` names, which `find_kernel` has imported."""
+    """Return the modules that `spec` names, which `find_kernel` has imported."""
     spec = located(spec, folder)
     parts = (parts_of(spec) or {"": spec}).values()
     return [_module(part) for part in parts if not is_builtin(part)]
 
 
 def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:
-    if op == "verify":
+    if OPS[op].takes_a_set:
         if not isinstance(thing, Mapping) or not thing:
             raise UsageError(
                 "a kernel for verify is a set of kernels, such as {'matmul': fn} in Python or "
@@ -103,7 +103,7 @@ def _from_object(op: str, thing: Any, dtype: str, spec: str | None) -> Kernel:
             f"a kernel for {op} is a function {OPS[op].signature}, not {spec or thing!r}"
         )
     declared = declaration_of(thing)
-    if declared.serving and op != "attention":
+    if declared.serving and not OPS[op].paged:
         raise UsageError(f"only attention has a serving form, and this case is {op}")
     name = f"{getattr(thing, '__module__', None)}:{_qualified_name(thing)}"
     return Kernel(
@@ -129,10 +129,10 @@ def _importable_name(function: object) -> str | None:
     if module is None or module.__name__ == "__main__":
         return None
     name = _qualified_name(function)
-    found: object = module
+    member: object = module
     for part in name.split("."):
-        found = getattr(found, part, None)
-    if found is not function:
+        member = getattr(member, part, None)
+    if member is not function:
         # A function that a factory made has no name of its own, but a module may hold it under one.
         name = next((key for key, value in vars(module).items() if value is function), "")
         if not name:
@@ -153,7 +153,7 @@ def _load(spec: str) -> object:
 
 
 def _module(spec: str) -> ModuleType:
-    """From `package.module:function`, maybe after a folder, or from `path/to/file.py:function`."""
+    """Import the module of `[folder/]package.module:function` or `path/to/file.py:function`."""
     where = spec.rpartition(":")[0]
     path = Path(where).expanduser()
     is_file = where.endswith(".py")
@@ -169,17 +169,17 @@ def _module(spec: str) -> ModuleType:
 
 
 def _import_file(file: Path) -> ModuleType:
-    found = None if "." in file.stem else util.find_spec(file.stem)
-    if found and found.origin and Path(found.origin).resolve() == file:
+    module_spec = None if "." in file.stem else util.find_spec(file.stem)
+    if module_spec and module_spec.origin and Path(module_spec.origin).resolve() == file:
         return import_module(file.stem)
     # Its name holds a dot, or is another module's.
     name = f"samebits_kernel_{crc32(bytes(file)):x}"
     if name not in sys.modules:
-        found = util.spec_from_file_location(name, file)
-        assert found and found.loader
-        sys.modules[name] = util.module_from_spec(found)
+        module_spec = util.spec_from_file_location(name, file)
+        assert module_spec and module_spec.loader
+        sys.modules[name] = util.module_from_spec(module_spec)
         try:
-            found.loader.exec_module(sys.modules[name])
+            module_spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise

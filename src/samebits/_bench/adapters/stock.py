@@ -12,7 +12,6 @@ from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core import cuda
 from samebits._core.errors import Unsupported
 from samebits._core.flags import with_flags
-from samebits._core.gpus import emulated_gpu
 from samebits_kernels import portable
 
 
@@ -64,10 +63,6 @@ def _plan_scaled_matmul(a: Tensor, b: Tensor, *, rowwise: bool) -> Function:
     return scaled_matmul
 
 
-def needs_fp8() -> str | None:
-    return cuda.needs_capability(8, 9) if torch.cuda.is_available() or emulated_gpu() else None
-
-
 def _reduction(name: str, reduced: bool) -> Kernel:
     flags = {"fp16_reduced_reduction": reduced, "bf16_reduced_reduction": reduced}
     return Kernel(
@@ -102,7 +97,7 @@ KERNELS = [
             name,
             plan=partial(_plan_scaled_matmul, rowwise=rowwise),
             dtypes=("fp8",),
-            missing=needs_fp8,
+            missing=partial(cuda.needs_capability, 8, 9),
         )
         for name, rowwise in (("torch", False), ("torch-rowwise", True))
     ),

@@ -1,6 +1,7 @@
-"""The checks. Each is one function from an op and a sweep to the series that it tries.
+"""The checks. Each is one function that yields its series, given an op and a sweep.
 
-`_suites/checks.py` is their table.
+`_core/suites/checks.py` is their table. A check yields the series of every tier, and the harness
+leaves out those that the sweep does not want.
 """
 
 from pkgutil import resolve_name
@@ -8,20 +9,23 @@ from pkgutil import resolve_name
 import torch
 
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.checks.series import Series
 from samebits._bench.ops.base import Op
+from samebits._bench.ops.series import Series
+from samebits._core import cuda
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.checks import CHECKS
 
 
 def series_of(check: str, op: Op, sweep: Sweep) -> list[Series]:
-    return resolve_name(f"{__name__}.{CHECKS[check].module}:{check}")(op, sweep)
+    return list(resolve_name(f"{__name__}.{CHECKS[check].module}:{check}")(op, sweep))
 
 
 def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
     match CHECKS[check].needs:
         case "importable" if kernel.spec is None:
             return "the kernel has no importable name; define it at the top level of a module"
+        case "importable":
+            return cuda.why_no_second_process(device)
         case "cpu" if device.type != "cpu":
             return "applies to the CPU"
         case "cuda" if device.type != "cuda":

@@ -1,92 +1,136 @@
 """Checks that feed the same tokens in other steps: cached, chunked, or as drafts."""
 
+from collections.abc import Iterator
 from functools import partial
 
-from samebits._bench.checks.series import Series, Trial
 from samebits._bench.ops.base import DRAFTS
-from samebits._bench.ops.sequences import MAX_REQUESTS, SequenceOp, ending_at
+from samebits._bench.ops.sequences import MAX_REQUESTS, SequenceOp, ending_at, repeating
+from samebits._bench.ops.series import Series, Tier, Trial, bands, scanned_sizes, tuned_sizes
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Schedule
 
+_DECODED = 24  # tokens, since only some show a change in the order of the softmax's sum
 
-def cache(op: SequenceOp, sweep: Sweep) -> list[Series]:
-    def trial(length: int) -> Trial:
+
+def _whole(length: int) -> Schedule:
+    return ending_at(length, length)
+
+
+def _decoded(length: int, tokens: int = _DECODED) -> Schedule:
+    return ending_at(length, min(length, tokens), step=1)
+
+
+def cache(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    def against_pass(length: int) -> Trial:
         # Decoding every token of every length would cost the cube of the context.
-        decoded = length if length == op.short(sweep) else min(length, 4)
-        change = f"when decoded with a cache instead of in one pass of {length} tokens"
-        return Trial(change, ending_at(length, length), ending_at(length, decoded, step=1))
+        return Trial(_whole(length), _decoded(length, length if length == short else 4))
 
-    return [Series(op.lengths(sweep), trial, 2)]
+    def against_chunk(length: int) -> Trial:
+        """Both sides share the prefix, so that no kernel has to prefill it."""
+        return Trial(ending_at(length, min(length, 65)), _decoded(length))
+
+    def against_long_pass(share: int, length: int) -> Trial:
+        return Trial(_whole(length), _decoded(length // share))
+
+    def prompts(sizes: range, tier: Tier) -> Series:
+        every_token = _decoded(max(sizes, default=1), longest)
+        return Series(sizes, lambda length: Trial(every_token, _whole(length)), 2, tier)
+
+    short, longest = op.short(sweep), op.longest(sweep)
+    yield Series(op.lengths(sweep), against_pass, 2)
+    for lengths, tier in op.long_lengths(sweep):
+        yield Series(lengths, against_chunk, 4, tier)
+        # With a share of 3, early tokens are decoded on the near side of a threshold.
+        for share in (1, 3):
+            prefills = Tier.PREFILLS if tier == Tier.EDGES else tier
+            yield Series(lengths, partial(against_long_pass, share), 4 * share, prefills)
+    yield Series([n for n in (1500, 3000, 6000) if n < longest], against_chunk, 4, Tier.EDGES)
+    scanned = scanned_sizes(longest, 64)
+    yield Series(scanned, against_chunk, 4, Tier.SWITCHES)
+    yield Series(scanned, lambda n: Trial(_decoded(n), _whole(n)), 2, Tier.SWITCHES)
+    yield prompts(tuned_sizes(longest), Tier.ENGINE)
+    yield prompts(bands(longest), Tier.PREFILLS)
 
 
-def chunk(op: SequenceOp, sweep: Sweep) -> list[Series]:
+def chunk(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
     def chunked(size: int) -> Trial:
-        length = min(2 * size + 1, op.shape["context"])
-        whole = ending_at(length, length)
-        change = f"when a prefill of {length} tokens is cut into chunks of {size}"
-        return Trial(change, whole, whole.but(step=size))
+        whole = _whole(min(2 * size + 1, op.context))
+        return Trial(whole, whole.but(step=size))
 
     def reused(length: int) -> Trial:
-        rest = length // 3 + 1
-        change = f"when a prefill of {length} tokens reuses a prefix of {length - rest}"
-        return Trial(change, ending_at(length, length), ending_at(length, rest))
+        return Trial(_whole(length), ending_at(length, length // 3 + 1))
+
+    def last_chunk(length: int) -> Trial:
+        return Trial(ending_at(length, min(length, 200)), ending_at(length, min(length // 2, 33)))
+
+    def in_three(length: int) -> Trial:
+        return Trial(_whole(length), _whole(length).but(step=length // 3 + 1))
+
+    def within(length: int, size: int) -> Trial:
+        return Trial(_whole(length), Schedule(prefix=min(70, length - size), tokens=size))
 
     lengths = op.lengths(sweep)
-    return [Series(lengths[:-1], chunked, 2), Series(lengths, reused, 3)]
+    yield Series(lengths[:-1], chunked, 2)
+    yield Series(lengths, reused, 3)
+    for lengths, tier in op.long_lengths(sweep):
+        yield Series(lengths, last_chunk, 4, tier)
+        yield Series(lengths, in_three, 4, Tier.PREFILLS if tier == Tier.EDGES else tier)
+    length = op.longest(sweep, 600)
+    yield Series(tuned_sizes(length - 1), partial(within, length), 2, Tier.ENGINE)
+    yield Series(range(length), partial(within, length), 2, Tier.SWITCHES)
+    length = op.longest(sweep, 1101)
+    yield Series(bands(length - 1), partial(within, length), 2, Tier.REPEATS)
 
 
-def chain_trial(at_once: Schedule) -> Trial:
-    drafts = at_once.tokens - 1
-    change = (
-        f"when {drafts} draft{'s are' if drafts > 1 else ' is'} verified at once instead of "
-        f"decoded (prefix {at_once.prefix}, B = {at_once.batch})"
-    )
-    return Trial(change, at_once.but(step=1), at_once)
+def _verified(at_once: Schedule) -> Trial:
+    return Trial(at_once.but(step=1), at_once)
 
 
-def chain(op: SequenceOp, sweep: Sweep) -> list[Series]:
+def chain(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
     def trial(length: int, drafts: int, batch: int) -> Trial:
         count = min(batch, op.compared(batch))
-        return chain_trial(ending_at(length, drafts + 1, count=count, batch=batch))
+        return _verified(ending_at(length, drafts + 1, count=count, batch=batch))
 
-    short = op.short(sweep)
-    return [
-        Series(op.lengths(sweep), lambda n: trial(n, min(DRAFTS, n - 1), 1), 2),
-        Series(sweep.drafts, lambda drafts: trial(short + drafts + 1, drafts, 1)),
-        Series([min(size, MAX_REQUESTS) for size in sweep.sizes], partial(trial, short, DRAFTS), 2),
-    ]
+    def wide(length: int, batch: int, drafts: int) -> Trial:
+        return _verified(repeating(length, drafts + 1, batch))
 
-
-def tree_trial(prefix: int, nodes: int, batch: int = 1) -> Trial:
-    at_once = ending_at(prefix + nodes, nodes, tree=True, count=batch, batch=batch)
-    change = (
-        f"when a tree of {nodes} nodes is verified at once instead of path by path "
-        f"(prefix {prefix}, B = {batch})"
-    )
-    return Trial(change, at_once.but(step=1), at_once)
-
-
-def tree(op: SequenceOp, sweep: Sweep) -> list[Series]:
-    # Three short of each length, so that the paths cross every block edge that the lengths mark.
-    nodes = min(max(sweep.trees), 8)
-    return [
-        Series(op.lengths(sweep), lambda n: tree_trial(max(0, n - 3), nodes)),
-        Series(sweep.trees, partial(tree_trial, op.short(sweep), batch=2), 2),
-    ]
+    short, batches = op.short(sweep), [min(size, MAX_REQUESTS) for size in sweep.sizes]
+    yield Series(op.lengths(sweep), lambda length: trial(length, min(DRAFTS, length - 1), 1), 2)
+    yield Series(sweep.drafts, lambda drafts: trial(short + drafts + 1, drafts, 1))
+    yield Series(batches, partial(trial, short, DRAFTS), 2)
+    many = [size for size in sweep.sizes if size > MAX_REQUESTS]
+    yield Series(many, lambda batch: wide(min(op.context, 129), batch, DRAFTS), tier=Tier.LARGE)
+    for lengths, tier in op.long_lengths(sweep):
+        yield Series(lengths, lambda length: wide(length, 1, DRAFTS), DRAFTS + 1, tier)
+    scanned = scanned_sizes(op.longest(sweep), 64)
+    yield Series(scanned, lambda length: trial(length, DRAFTS, 1), DRAFTS + 1, Tier.SWITCHES)
+    for limit, batch in ((600, 1), (300, 8), (op.longest(sweep), 1)):
+        length = op.longest(sweep, limit)
+        drafts = [count for count in sweep.drafts if count < length]
+        yield Series(drafts, partial(wide, length, batch), tier=Tier.EDGES)
 
 
-def rollback(op: SequenceOp, sweep: Sweep) -> list[Series]:
+def tree(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    def trial(prefix: int, batch: int, nodes: int) -> Trial:
+        return _verified(Schedule(prefix=prefix, tokens=nodes, tree=True, count=batch, batch=batch))
+
+    def across(length: int) -> Trial:
+        """It starts three short, so that its paths cross the block edge that the length marks."""
+        return trial(max(0, length - 3), 1, min(max(sweep.trees), 8))
+
+    yield Series(op.lengths(sweep), across)
+    yield Series(sweep.trees, partial(trial, op.short(sweep), 2), 2)
+    yield from (Series(lengths, across, 4, tier) for lengths, tier in op.long_lengths(sweep))
+    past_tiles = partial(trial, op.longest(sweep, 300), 1)
+    yield Series(sweep.trees, past_tiles, 2, Tier.EDGES)
+    yield Series(bands(max(sweep.trees)), past_tiles, 2, Tier.BANDS)
+
+
+def rollback(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
     def trial(prefix: int, accepted: int, rejected: int) -> Trial:
         tokens = accepted + 2
         base = ending_at(prefix + tokens, tokens, step=1, count=2, batch=2, spare=rejected)
-        change = (
-            f"after {rejected} draft{'s were' if rejected > 1 else ' was'} rejected and "
-            f"{accepted - 1} accepted (prefix {prefix})"
-        )
-        return Trial(change, base, base.but(accepted=accepted, rejected=rejected))
+        return Trial(base, base.but(accepted=accepted, rejected=rejected))
 
-    short = op.short(sweep)
-    return [
-        Series(sweep.drafts, partial(trial, short, 1)),
-        Series([DRAFTS], partial(trial, op.shape["context"] - DRAFTS - 1, 3)),
-    ]
+    yield Series(sweep.drafts, partial(trial, op.short(sweep), 1))
+    yield Series([DRAFTS], partial(trial, op.context - DRAFTS - 1, 3))

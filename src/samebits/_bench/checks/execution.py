@@ -1,66 +1,84 @@
 """Checks that make the same calls under other conditions."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from samebits._bench.checks.series import Series, Trial
-from samebits._bench.ops.base import Op, Phase
-from samebits._bench.ops.layouts import LAYOUTS
-from samebits._core.suites.case import Sweep
+from samebits._bench.ops.base import Op
+from samebits._bench.ops.function import FunctionOp
+from samebits._bench.ops.series import Phase, Series, Tier, Trial, changed, listed
+from samebits._bench.ops.tp_matmul import TPMatmul
+from samebits._core.suites.case import LARGEST, Sweep, ladder
+from samebits._core.suites.schedule import Schedule
+
+_WIDE_RERUNS = 16
 
 
-def _in_each_phase(
-    phases: list[Phase], change: str, base_threads: int | None = None, **changes: object
-) -> list[Series]:
-    def trial(phase: Phase, size: int) -> Trial:
-        base = phase.schedule(size).but(threads=base_threads)
-        return Trial(f"{change} ({phase.text.format(size)})", base, base.but(**changes))
-
-    return [Series(phase.sizes, partial(trial, phase)) for phase in phases]
-
-
-def rerun(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
+def rerun(op: Op, sweep: Sweep) -> Iterator[Series]:
     def trial(phase: Phase, size: int) -> Trial:
         schedule = phase.schedule(size)
+        reruns = sweep.reruns if phase.tier == Tier.LISTED else _WIDE_RERUNS
         calls = -(-schedule.count // schedule.batch)
         # Races need enough work to overlap, but large calls are too slow to repeat as often.
         share = 8 if schedule.batch * schedule.tokens > 64 else min(calls, 4)
         if calls > 1:  # an odd number, so that a kernel that alternates meets each row both ways
             schedule = schedule.but(count=(calls | 1) * schedule.batch)
-        change = f"between identical calls ({phase.text.format(size)})"
-        return Trial(change, schedule, schedule, -(-sweep.reruns // share))
+        return Trial(schedule, schedule, -(-reruns // share))
 
-    return [Series(phase.sizes, partial(trial, phase)) for phase in phases or op.phases(sweep)]
-
-
-def process(op: Op, sweep: Sweep) -> list[Series]:
-    return _in_each_phase(op.phases(sweep), "in a fresh process", process=True)
+    for phase in op.phases(sweep):
+        yield Series(phase.sizes, partial(trial, phase), tier=phase.tier)
+    base, firsts = op.histories(sweep)
+    yield from (_after(first, base) for first in firsts)
 
 
-def threads(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
-    phases = phases or op.phases(sweep)
-    return [
-        series
-        for count in sweep.threads
-        for series in _in_each_phase(phases, f"from 1 thread to {count}", 1, threads=count)
-    ]
+def process(op: Op, sweep: Sweep) -> Iterator[Series]:
+    yield from (changed(phase, process=True) for phase in listed(op.phases(sweep)))
+    base, firsts = op.histories(sweep)
+    # Each of these starts a process of its own.
+    yield from (_after(first, base, process=True) for first in firsts[: 1 + (base.tokens > 1)])
 
 
-def graph(op: Op, sweep: Sweep, phases: list[Phase] | None = None) -> list[Series]:
-    return _in_each_phase(phases or op.phases(sweep), "when replayed from a CUDA graph", graph=True)
+def _after(first: Schedule, base: Schedule, *, process: bool = False) -> Series:
+    """An autotuner keeps the choice of its first call, which is otherwise always a small one."""
+    phase = Phase([base.batch], lambda _: base, Tier.EDGES)
+    history = {"first_batch": first.batch, "first_tokens": first.tokens}
+    return changed(phase, base.batch, process=process, **history)
 
 
-def layout(op: Op, sweep: Sweep) -> list[Series]:
-    def applies(axes: int, name: str) -> bool:
-        if axes == 1:
-            return name in ("offset", "strided")
-        return name != "interleaved" or op.name == "attention"
+def threads(op: Op, sweep: Sweep) -> Iterator[Series]:
+    def on_one(phase: Phase) -> Phase:
+        return replace(phase, schedule=lambda size: phase.schedule(size).but(threads=1))
 
-    return [
-        series
-        for operand, axes in op.layouts().items()
-        for name, text in LAYOUTS.items()
-        if applies(axes, name)
-        for series in _in_each_phase(
-            op.phases(sweep), f"when {operand} {text}", layout=f"{operand}:{name}"
-        )
-    ]
+    for phase in op.phases(sweep):
+        for count in sweep.threads if phase.tier == Tier.LISTED else [max(sweep.threads)]:
+            yield changed(on_one(phase), threads=count)
+
+
+def graph(op: Op, sweep: Sweep) -> Iterator[Series]:
+    return (changed(phase, graph=True) for phase in op.phases(sweep))
+
+
+def layout(op: Op, sweep: Sweep) -> Iterator[Series]:
+    for phase in listed(op.phases(sweep)):
+        yield from (changed(phase, layout=arrangement) for arrangement in op.layouts())
+
+
+def variants(op: FunctionOp, sweep: Sweep) -> Iterator[Series]:
+    for phase in op.batch_phases(sweep.but(batch=sweep.batch + sweep.sizes)):
+        yield from (changed(phase, variant=n + 1) for n in range(len(op.example.variants)))
+
+
+def ranks(op: TPMatmul, sweep: Sweep) -> Iterator[Series]:
+    """Every rank's result is compared, since each may add its own share first."""
+
+    def shared(schedule: Schedule, rank: int, tier: Tier) -> Series:
+        def trial(count: int) -> Trial:
+            return Trial(schedule.but(ranks=1), schedule.but(ranks=count, rank=rank))
+
+        return Series(op.rank_counts, trial, max(2, rank + 1), tier)
+
+    for rows in sorted(sweep.sizes):
+        yield from (shared(op.at(rows), rank, Tier.LISTED) for rank in range(op.rank_counts[-1]))
+    # An all-reduce changes its algorithm with the size of the message.
+    for rows in ladder(1024, sweep.wide_batch or LARGEST):
+        yield from (shared(op.repeating(rows), rank, Tier.EDGES) for rank in (0, 1))

@@ -1,84 +1,101 @@
 """Checks that change what no query may see, and where the rest is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
-from samebits._bench.checks.series import Series, Trial
-from samebits._bench.ops.base import DRAFTS, Op, Phase
+from samebits._bench.ops.base import DRAFTS, Op
 from samebits._bench.ops.sequences import SequenceOp, ending_at
+from samebits._bench.ops.series import Phase, Series, Tier, Trial, changed, listed
 from samebits._core.suites.case import Sweep
-from samebits._core.suites.schedule import Schedule
 
-_PAGE_SIZES = (1, 8, 48, 256, 512)
-
-
-def padding_trial(base: Schedule, note: str, side: str, entries: int) -> Trial:
-    added = "1 masked entry is" if entries == 1 else f"{entries} masked entries are"
-    return Trial(f"when {added} added {side} ({note})", base, base.but(**{f"pad_{side}": entries}))
+_PAGE_SIZES = (1, 8, 48, 256, 512)  # against the kernel's own, which is 16 by default
+_WIDE_PAGE_SIZES = (1, 2, 4, 8, 32, 64, 128, 256)
+_GRAPH_BOUNDS = (2048, 8193, 32768)  # a captured call's max_kv_len is the model's longest context
 
 
-def padding(op: Op, sweep: Sweep) -> list[Series]:
-    series = []
-    for phase in op.phases(sweep):
-        sequence = isinstance(op, SequenceOp)
-        for size in phase.sizes if sequence else [min(phase.sizes)]:
-            # The last amount crosses a power of two, wherever the length started.
-            doubling = (min(size, 1024) if sequence else op.shape["width"]) + 3
-            base, note = phase.schedule(size), phase.text.format(size)
-            for side in ("before", "after") if sequence else ("after",):
-                series.append(
-                    Series((1, 7, 64, doubling), partial(padding_trial, base, note, side))
-                )
-    return series
+def padding(op: Op, sweep: Sweep) -> Iterator[Series]:
+    def trial(phase: Phase, entries: int) -> Trial:
+        padded = phase.schedule(entries)
+        return Trial(padded.but(pad_before=0, pad_after=0), padded)
+
+    for phase in op.padded_phases(sweep):
+        yield Series(phase.sizes, partial(trial, phase), tier=phase.tier)
 
 
-def ragged_phases(op: SequenceOp, sweep: Sweep, context: int | None = None) -> list[Phase]:
-    short, long = op.short(sweep), context or op.shape["context"]
+def _ragged_phases(op: SequenceOp, sweep: Sweep, long: int, tier: Tier) -> list[Phase]:
+    short, nodes = op.short(sweep), min(sweep.trees)
     three = {"count": 3, "batch": 3, "ragged": True}
-    nodes = min(sweep.trees)
     return [
-        Phase("decode at context {}", (short, long), lambda n: ending_at(n, 1, **three)),
-        Phase("a chain at context {}", (long,), lambda n: ending_at(n, DRAFTS + 1, **three)),
-        Phase("a tree at context {}", (long,), lambda n: ending_at(n, nodes, tree=True, **three)),
-        Phase("prefill of {} tokens", (short, long), lambda n: ending_at(n, n)),
+        Phase((short, long), lambda n: ending_at(n, 1, **three), tier),
+        Phase((long,), lambda n: ending_at(n, DRAFTS + 1, **three), tier),
+        Phase((long,), lambda n: ending_at(n, nodes, tree=True, **three), tier),
+        Phase((short, long), lambda n: ending_at(n, n), tier),
     ]
 
 
-def page(
-    op: SequenceOp, sweep: Sweep, phases: Sequence[Phase] = (), sizes: Sequence[int] = _PAGE_SIZES
-) -> list[Series]:
-    def trial(phase: Phase, page_size: int | None, size: int) -> Trial:
-        base = phase.schedule(size)
-        other = base.but(page_size=page_size, shuffle_pages=page_size is None)
-        change = f"with pages of {page_size}" if page_size else "when the pages are shuffled"
-        return Trial(f"{change} ({phase.text.format(size)})", base, other)
+def _wide_phases(op: SequenceOp, sweep: Sweep) -> list[Phase]:
+    return [phase for phase in op.phases(sweep) if phase.tier != Tier.LISTED]
 
-    return [
-        Series(phase.sizes, partial(trial, phase, page_size))
-        for phase in phases or ragged_phases(op, sweep)
-        for page_size in (None, *sizes)
+
+def page(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    wide = _ragged_phases(op, sweep, op.longest(sweep, 300), Tier.EDGES)
+    for phase in (
+        _ragged_phases(op, sweep, op.context, Tier.LISTED) + wide + _wide_phases(op, sweep)[:2]
+    ):
+        yield changed(phase, shuffle_pages=True)
+        sizes = _PAGE_SIZES if phase.tier == Tier.LISTED else _WIDE_PAGE_SIZES
+        yield from (changed(phase, page_size=size) for size in sizes)
+    yield from _shared_pages(op, sweep)
+    yield from _loose_bounds(op, sweep)
+
+
+def _shared_pages(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    """Requests with one prompt hold copies of it, and then share its pages as in a prefix cache."""
+
+    def trial(length: int, tokens: int, step: int, prompts: int, batch: int) -> Trial:
+        base = ending_at(length, min(tokens, length), step=step, count=batch, batch=batch)
+        base = base.but(distinct=prompts)
+        return Trial(base, base.but(shared=base.prefix * 3 // 4))
+
+    few = [2, *(min(size, 17) for size in sweep.sizes)]
+    contexts = [
+        (op.context, few, Tier.LISTED),
+        (op.longest(sweep, 600), (8, 33), Tier.ENGINE),  # vLLM cascades from 8 requests on
+        (op.longest(sweep), (2, 8), Tier.EDGES),
     ]
+    for length, batches, tier in contexts:
+        for tokens, step, prompts in ((DRAFTS + 1, 1, 1), (9, 0, 1), (DRAFTS + 1, 1, 2)):
+            yield Series(batches, partial(trial, length, tokens, step, prompts), prompts + 1, tier)
 
 
-def _unseen(
-    op: SequenceOp, sweep: Sweep, phases: Sequence[Phase], filling: str, words: str
-) -> list[Series]:
-    def trial(phase: Phase, where: dict[str, int], size: int) -> Trial:
-        base = phase.schedule(size).but(**where)
-        side = "before" if "pad_before" in where else "after"
-        change = f"when unseen slots {side} its keys hold {words} ({phase.text.format(size)})"
-        return Trial(change, base, base.but(unseen=filling))
+def _loose_bounds(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    """The block table is as wide as `max_kv_len` says, and that is more than any request has."""
 
-    after, before = phases or ragged_phases(op, sweep), [] if phases else op.phases(sweep)[:2]
-    return [
-        *(Series(phase.sizes, partial(trial, phase, {"spare": 19})) for phase in after),
-        *(Series(phase.sizes, partial(trial, phase, {"pad_before": 5})) for phase in before),
-    ]
+    def trial(length: int, tokens: int, step: int, bound: int) -> Trial:
+        base = ending_at(length, tokens, step=step, count=2, batch=2)
+        return Trial(base, base.but(max_kv_len=bound))
+
+    for length in {op.short(sweep), op.context}:
+        for tokens, step in ((min(length, DRAFTS + 1), 1), (min(length, 9), 0)):
+            loosened = partial(trial, length, tokens, step)
+            yield Series((length + 7, 2 * length + 3, 1025), loosened, length + 1)
+            yield Series(_GRAPH_BOUNDS, loosened, length + 1, Tier.ENGINE)
 
 
-def stale(op: SequenceOp, sweep: Sweep, phases: Sequence[Phase] = ()) -> list[Series]:
-    return _unseen(op, sweep, phases, "garbage", "garbage")
+def _unseen(op: SequenceOp, sweep: Sweep, filling: str) -> Iterator[Series]:
+    def with_slots(phase: Phase, **where: int) -> Phase:
+        return replace(phase, schedule=lambda size: phase.schedule(size).but(**where))
+
+    for phase in _ragged_phases(op, sweep, op.context, Tier.LISTED) + _wide_phases(op, sweep):
+        yield changed(with_slots(phase, spare=19), unseen=filling)
+    for phase in listed(op.phases(sweep))[:2]:
+        yield changed(with_slots(phase, pad_before=5), unseen=filling)
 
 
-def poison(op: SequenceOp, sweep: Sweep, phases: Sequence[Phase] = ()) -> list[Series]:
-    return _unseen(op, sweep, phases, "nan", "NaN")
+def stale(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    return _unseen(op, sweep, "garbage")
+
+
+def poison(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
+    return _unseen(op, sweep, "nan")

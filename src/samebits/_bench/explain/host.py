@@ -3,7 +3,6 @@
 import numpy as np
 
 from samebits._bench.adapters.registry import find_kernel
-from samebits._bench.checks.batching import _uses
 from samebits._bench.emulator import caveats
 from samebits._bench.explain.findings import CaseInfo, Recovered, RowHashes, Why
 from samebits._bench.explain.orders import OrderFinder, row_hashes
@@ -11,7 +10,8 @@ from samebits._bench.harness.case import why_refused
 from samebits._bench.harness.child import Child
 from samebits._bench.harness.subject import Subject
 from samebits._bench.ops import make_op
-from samebits._bench.ops.sequences import MAX_REQUESTS, SequenceOp
+from samebits._bench.ops.sequences import MAX_REQUESTS
+from samebits._bench.ops.series import listed
 from samebits._core import cuda
 from samebits._core.bits import count_nonfinite
 from samebits._core.errors import KernelError, UsageError, cause_of, describe
@@ -34,13 +34,13 @@ class ExplainHost:
         if reason := why_refused(self._case, kernel, place):
             raise UsageError(f"cannot explain {self._case.id}: {reason}")
         self._subject = Subject(make_op(op, shape, dtype, place), kernel, Child())
-        self._uses = _uses(self._subject.op, Sweep(), [1])
+        self._phases = [p for p in listed(self._subject.op.batch_phases(Sweep())) if p.sizes]
         self._finder = OrderFinder(self._subject) if op == "matmul" else None
 
     def info(self) -> CaseInfo:
         op, kernel = self._subject.op, self._subject.kernel
         passes, limit = [list(range(1, MAX_REQUESTS + 1))], None
-        if isinstance(op, SequenceOp):
+        if op.most_distinct:
             passes.insert(0, [n for n in around_powers_of_two(1, MAX_REQUESTS) if n in passes[0]])
         else:
             passes = [
@@ -58,20 +58,20 @@ class ExplainHost:
                 passes, limit = fitting, Why.OUT_OF_MEMORY
         claimed = "batch" in kernel.claims
         return CaseInfo(
-            self._case.id, machine_name(op.device), self._uses[0].letter, claimed, passes, limit
+            self._case.id, machine_name(op.device), op.batch_letter, claimed, passes, limit
         )
 
     def run_size(self, size: int, shift: int) -> RowHashes | Cause:
         """Return the outputs' hashes at one batch size, or the reason why there are none."""
         hashes, refusals = {}, []
         least = -(-_OUTPUTS // self._case.shape.sizes.get("n", _OUTPUTS))
-        for use in self._uses:
-            schedule = use.at(self._subject.op, size)
+        for phase in self._phases:
+            schedule = phase.schedule(size)
             schedule = schedule.but(count=max(schedule.count, least), shift=shift)
             try:
-                hashes[use.context] = self._hashes(schedule)
+                hashes[phase.label] = self._hashes(schedule)
             except NotImplementedError as error:
-                hashes[use.context] = b""
+                hashes[phase.label] = b""
                 refusals.append(cause_of(error))
             except FloatingPointError:
                 return Cause(kind=Kind.NOT_FINITE)

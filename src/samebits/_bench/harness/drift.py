@@ -9,9 +9,8 @@ from torch import Tensor
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel, kernel_set
 from samebits._bench.harness.subject import Subject, shared_rows
-from samebits._bench.ops.base import DRAFTS, Op, Outputs
+from samebits._bench.ops.base import DRAFTS, Op
 from samebits._bench.ops.sequences import MAX_REQUESTS, ending_at
-from samebits._bench.ops.softmax import Softmax
 from samebits._bench.ops.verify import Verify
 from samebits._core.bits import count_nonfinite
 from samebits._core.suites.case import Sweep
@@ -33,25 +32,21 @@ class DriftMeter:
     def drift(self) -> float | None:
         return self._largest if self._finite else None
 
-    def observe(self, base: Outputs, other: Outputs, agreed: bool) -> None:
-        if not isinstance(self.op, Softmax | Verify):
+    def observe(self, a: Tensor, b: Tensor, agreed: bool) -> None:
+        if (as_logits := self.op.as_logits) is None:
             return
         self._largest = self._largest or 0.0
         if agreed:
-            self._finite &= not count_nonfinite(other.values)
+            self._finite &= not count_nonfinite(b)
             return
-        _, a, b = shared_rows(base, other)
         for left, right in zip(a.split(_ROWS), b.split(_ROWS), strict=True):
-            change = (self._as_logits(left) - self._as_logits(right)).abs_()
+            change = (as_logits(left) - as_logits(right)).abs_()
             self._finite &= not count_nonfinite(change)
             self._largest = max(self._largest, float(change.max()))
 
-    def _as_logits(self, out: Tensor) -> Tensor:
-        return self.op.log_probabilities(out) if isinstance(self.op, Softmax) else out.double()
-
 
 def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
-    """The decoder in which a single op's drift is measured, if its shape is a model's."""
+    """Return the decoder in which a single op's drift is measured, if its shape is a model's."""
     plain = not op.shape.sizes.keys() & {"window", "softcap"}
     if OPS[op.name].decoder != "layer" or op.shape.model is None or not plain:
         return None
@@ -60,7 +55,7 @@ def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
 
 
 def drift_in_decoder(subject: Subject, decoder: Verify, sweep: Sweep) -> float | None:
-    """The drift that this kernel alone causes: every other op is one of ours."""
+    """Measure the drift that this kernel alone causes, with every other op one of ours."""
     ours = "cpu" if decoder.device.type == "cpu" else "portable"
     parts = tuple(
         subject.kernel if op == subject.op.name else find_kernel(op, ours, "bf16")
@@ -76,7 +71,7 @@ def _drift(
 ) -> float | None:
     decoder = Verify(shape, dtype, device)
     inside = Subject(decoder, kernel_set({part.op: part for part in parts}))
-    context, meter = decoder.shape["context"], DriftMeter(decoder)
+    context, meter = decoder.context, DriftMeter(decoder)
     whole, chain = ending_at(context, context), ending_at(context, DRAFTS + 1)
     decode, tree = chain.but(step=1), chain.but(tree=True)
     pairs = [
@@ -89,7 +84,7 @@ def _drift(
     for base, other in pairs:
         with suppress(NotImplementedError):
             sides = inside.baseline("realistic", base), inside.outputs("realistic", other)
-            meter.observe(*sides, agreed=False)
+            meter.observe(*shared_rows(*sides)[1:], agreed=False)
     inside.caller.check_weights()
     return meter.drift
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
-from samebits._bench.ops.base import FP16_SAFE, Call, Outputs, select
+from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.ops.base import DRAFTS, Call, Outputs, Target, as_neighbour, rows_of, select
 from samebits._bench.ops.inputs import sharp_kv
 from samebits._bench.ops.inputs.sensitive_kv import (
     KEY_PERIOD,
@@ -16,40 +17,72 @@ from samebits._bench.ops.inputs.sensitive_kv import (
     value_pattern,
     with_pattern,
 )
-from samebits._bench.ops.kv_cache import Form, KVCache
+from samebits._bench.ops.kv_cache import Form, KVCache, KVOp, plain_attention
+from samebits._bench.ops.layouts import layouts_of
 from samebits._bench.ops.sequences import (
-    SequenceOp,
     Span,
     Token,
     batched_steps,
-    plain_attention,
     whole_span,
 )
+from samebits._bench.ops.series import Tier
 from samebits._core import draws
 from samebits._core.recent import Recent
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
+from samebits._core.suites.shapes import resolve_shape
 
 _OWN_CHANNELS = 16  # in sharp inputs, one value channel in so many tells a tree's siblings apart
 
 
-class Attention(SequenceOp):
+class Attention(KVOp):
     name = "attention"
     unit = "TFLOP/s"
-    operands = ("q", "k", "v")
-    # The second is slim enough for a slow kernel's longest prefills.
+    # The last two are slim enough for a slow kernel's longest prefills.
     added_shapes = (
         ("heads=4,kv_heads=1,head_dim=128,context=300", 300),
         ("heads=1,kv_heads=1,head_dim=32,context=600", 8193),
+        ("heads=1,kv_heads=1,head_dim=32,context=600,window=1024", 2049),
     )
 
     @property
     def sharp(self) -> bool:
         return True
 
+    def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
+        """The wide sweep also tries these heads with a sliding window, a soft cap, and both."""
+        yield from super().further_targets(kernel, sweep)
+        context = self.longest(sweep, 600)
+        options = [{"window": context // 3}]
+        if kernel.serving:  # the dense form has no soft cap. A low one shows if it is ignored.
+            options += [{"softcap": 5}, {"window": context // 8, "softcap": 30}]
+        few = Sweep(
+            batch=tuple(size for size in (1, 2, 3, 8, 17) if size <= max(sweep.batch)),
+            sizes=tuple(size for size in (1, 3, 9) if size <= max(sweep.sizes)),
+            lengths=(33, context // 3 + 1, context // 2 + 3),
+            drafts=(DRAFTS,),
+            trees=(8,),
+            threads=sweep.threads[:1],
+            reruns=2,
+            realistic="fewer",
+        )
+        for option in options if sweep.is_wide else ():
+            if not option.keys() & self.shape.sizes.keys():
+                shape = resolve_shape(self.name, self.shape.sizes | option | {"context": context})
+                op, skips = Attention(shape, self.dtype_name, self.device), ("process", "layout")
+                yield Target(op, kernel, few, op.id, (Tier.LISTED,), added=True, skips=skips)
+
+    def layouts(self) -> list[str]:
+        return [layout for operand in "qkv" for layout in layouts_of(operand, 3)]
+
+    def timed_steps(self, sweep: Sweep, serving: bool) -> dict[str, Schedule]:
+        steps = super().timed_steps(sweep, serving)
+        paged = {"paged decode": steps["decode"].but(shuffle_pages=True)} if serving else {}
+        return {"decode": steps["decode"]} | paged | steps
+
     @cached_property
     def _pools(self) -> dict[Inputs, tuple[Tensor, ...]]:
-        """q, k and v by token. Requests read them with their channels rotated."""
+        """The q, k and v of each token. Requests read them with their channels rotated."""
         count, dim = self.drawn_tokens, self.shape["head_dim"]
         q = 1.5 * draws.normal("q", count, self.shape["heads"], dim)
         k, v = (draws.normal(name, count, self.shape["kv_heads"], dim) for name in "kv")
@@ -63,7 +96,7 @@ class Attention(SequenceOp):
 
     def _sharp_pools(self, length: int = 1) -> tuple[Tensor, ...]:
         if "sharp" not in self._pools or len(self._pools["sharp"][1]) < length:
-            heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
+            heads, kv_heads, dim = self._heads
             count = max(self.drawn_tokens, length + length // 8)
             q, k = sharp_kv.queries_and_keys(count, heads, kv_heads, dim)
             v = sharp_kv.values(count, kv_heads * dim, self.dtype, self.shape.sizes.get("window"))
@@ -77,13 +110,13 @@ class Attention(SequenceOp):
     def _queries(self, inputs: Inputs, request: int, numbers: Sequence[int]) -> Tensor:
         pool = (self._sharp_pools() if inputs == "sharp" else self._pools[inputs])[0]
         rows = [(number + 7 * request) % len(pool) for number in numbers]
-        return pool.index_select(0, torch.tensor(rows, device=self.device)).roll(request, -1)
+        return rows_of(pool, rows).roll(request, -1)
 
     def _keys_and_values(self, inputs: Inputs, span: Span) -> tuple[Tensor, Tensor]:
         if span.tree:
             return self._drawn(inputs, span)
         # Every call of a request reads the start of one sequence.
-        key, length = (inputs, span.request, span.gain), span.kv_len
+        key, length = (inputs, span.request, span.neighbour), span.kv_len
         held = self._requests.get(key)
         if held is None or len(held[0]) < length:
             held = self._drawn(inputs, replace(span, prefix=length + 63, past=(), new=(0,)))
@@ -107,14 +140,12 @@ class Attention(SequenceOp):
             k = keys.index_select(0, positions % KEY_PERIOD)
             v = with_pattern(v, pattern.index_select(0, positions))
         else:
-            own = v[..., ::_OWN_CHANNELS]
+            by_token = v[..., ::_OWN_CHANNELS]
             k, v = (x.index_select(0, positions) for x in self._sharp_pools(span.kv_len)[1:])
-            v[..., ::_OWN_CHANNELS] = own
+            v[..., ::_OWN_CHANNELS] = by_token
         if span.request:
             k, v = k.roll(span.request, -1), v.flatten(1).roll(span.request, 1).view(v.shape)
-        if span.gain != 1:
-            k, v = ((x * span.gain).clamp_(-FP16_SAFE, FP16_SAFE) for x in (k, v))
-        return k, v
+        return as_neighbour(k, span.neighbour), as_neighbour(v, span.neighbour)
 
     def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
         sizes, like = self.shape.sizes, self._pools["realistic"][1]
@@ -127,10 +158,18 @@ class Attention(SequenceOp):
                     cache.fill(place, *self._keys_and_values(inputs, span))
                     numbers = [span.prefix + token for token in span.new]
                     q = self._queries(inputs, span.request, numbers)
-                    queries.append(q if span.gain == 1 else (q * span.gain).clamp_(-6e4, 6e4))
+                    queries.append(as_neighbour(q, span.neighbour))
                 form = cache.form(spans, sizes.get("window"), sizes.get("softcap"))
                 run = partial(caller.site(), *form.arguments(torch.cat(queries)), **form.options)
                 yield Call(run, partial(_collect, spans, form))
+
+    def run_blank(self, caller: Caller, schedule: Schedule) -> None:
+        spans, like = next(batched_steps(schedule))[0], self._pools["realistic"][1]
+        length, tokens = max(s.kv_len for s in spans), sum(len(s.new) for s in spans)
+        cache = KVCache(caller.kernel, "realistic", schedule, len(spans), length, like)
+        form = cache.form(spans, *map(self.shape.sizes.get, ("window", "softcap")))
+        q = like.new_empty(tokens, self.shape["heads"], self.shape["head_dim"])
+        caller.site()(*form.arguments(q), **form.options)
 
     def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
         span, numbers = whole_span(tokens), [token.number for token in tokens]
@@ -141,15 +180,6 @@ class Attention(SequenceOp):
 
     def sample(self, inputs: Inputs) -> list[Tensor]:
         return [pool[:64] for pool in self._pools[inputs]]
-
-    def compared(self, batch: int) -> int:
-        return max(batch, 2)
-
-    def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
-        return self.attention_cost(spans)
-
-    def memory(self, sweep: Sweep) -> int:
-        return self.attention_memory(sweep)
 
 
 def _collect(spans: Sequence[Span], form: Form, out: Tensor) -> Outputs:

@@ -32,7 +32,7 @@ class Dims:
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """(n, k) of each layer's weights."""
+        """The (n, k) of each layer's weights."""
         return {
             "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden),
             "out": (self.hidden, self.heads * self.head_dim),
@@ -42,7 +42,7 @@ class Dims:
 
     @property
     def parameters(self) -> int:
-        """Those that every token is multiplied by."""
+        """The number of weights that every token is multiplied by."""
         layer = sum(n * k for n, k in self.matrices.values())
         return self.layers * layer + self.vocab * self.hidden
 
@@ -55,7 +55,7 @@ class Kernels:
 
 
 def twin_columns(k: int) -> tuple[Tensor, Tensor]:
-    """A few pairs of input channels that every weight treats alike. Channel 0 is in none."""
+    """Return a few pairs of input channels that every weight treats alike, never channel 0."""
     pairs = min(_TWINS, k // 16)
     order = 1 + draws.permutation("twins", k - 1)
     return order[:pairs], order[pairs : 2 * pairs]
@@ -85,7 +85,7 @@ def decoder_weights(dims: Dims, dtype: torch.dtype, device: torch.device) -> dic
 
 
 def rotations(positions: int, head_dim: int) -> Tensor:
-    """[positions, 2, 1, head_dim]: the cosines, and the signed sines, of rotary positions."""
+    """Return the cosines and signed sines of rotary positions, as [positions, 2, 1, head_dim]."""
     speeds = _ROPE_BASE ** -(torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
     angles = torch.arange(positions)[:, None] * speeds
     cos, sin = angles.cos(), angles.sin()
@@ -93,7 +93,7 @@ def rotations(positions: int, head_dim: int) -> Tensor:
 
 
 def hidden_states(dims: Dims, kernels: Kernels, x: Tensor, rotation: Tensor) -> Tensor:
-    """Embeddings x[T, hidden] through every layer. `rotation` has a row for each token."""
+    """Run embeddings x[T, hidden] through every layer. `rotation` has a row for each token."""
     wide = torch.promote_types(x.dtype, torch.float32)
     for layer in range(dims.layers):
         qkv = kernels.matmul(kernels.rmsnorm(x, f"attention norm {layer}"), f"qkv {layer}")

@@ -1,5 +1,6 @@
-"""A batch's keys and values, held and handed over in the form that the kernel takes."""
+"""The ops that attend to a KV cache, and that cache in the form which a kernel takes."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -8,12 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.adapters.stock_attention import eager
 from samebits._bench.ops.layouts import arrange
-from samebits._bench.ops.sequences import Span
+from samebits._bench.ops.reference import ReferencedOp, as_operand
+from samebits._bench.ops.sequences import (
+    MAX_REQUESTS,
+    SequenceOp,
+    Span,
+    Token,
+    by_request,
+    ending_at,
+)
 from samebits._core import draws
 from samebits._core.errors import Unsupported
+from samebits._core.pulse import beat
+from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
@@ -21,6 +34,98 @@ from samebits_kernels._dense import paged_from_mask
 
 # The larger one gets past a mask of -1e4. It is kept from accuracy, since fp16 scores overflow.
 _GARBAGE_GAINS = {"realistic": 30.0, "sensitive": 8000.0, "sharp": 8000.0}
+_REFERENCE_SCORES = 2**21  # held at a time
+_CALL_WORK, _REQUEST_WORK, _TOKEN_WORK = 2**26, 2**24, 2**19  # the harness's own, in operations
+
+
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    numbers: Sequence[int],
+    span: Span,
+    precision: str,
+    window: int | None = None,
+    softcap: int | None = None,
+) -> Tensor:
+    """Attend with q[L, H, D], the span's tokens `numbers`, to all its k and v [S, Hkv, D].
+
+    Queries go a few at a time, so that memory grows with the context and not with its square.
+    """
+    dtype = torch.float64 if precision == "fp64" else q.dtype
+    if precision in ("tf32", "fp8"):
+        q, k, v = (as_operand(x, precision) for x in (q, k, v))
+    # Eager attention in 16 bits already rounds its scores and probabilities to them.
+    work = torch.bfloat16 if precision == "reduced" and dtype == torch.float32 else dtype
+    q, k, v = (x.to(work) for x in (q, k, v))
+    k, v = (x.transpose(0, 1).contiguous()[None] for x in (k, v))
+    step = max(16, _REFERENCE_SCORES // (q.shape[1] * span.kv_len))
+    if span.tree:
+        nodes = visibility(span.tree, span.kv_len, span.parents, window, q.device)
+    results = []
+    for start in range(0, len(q), step):
+        beat()
+        part = numbers[start : start + step]
+        keys = max(part) + 1
+        rows = torch.tensor(part, device=q.device)
+        distance = rows[:, None] - torch.arange(keys, device=q.device)
+        mask = (distance >= 0) & (distance < (window or keys))
+        if span.tree:
+            in_tree = rows >= span.prefix
+            mask[in_tree] = nodes[rows[in_tree] - span.prefix, :keys]
+        queries = q[start : start + step].transpose(0, 1)[None]
+        out = eager(queries, k[:, :, :keys], v[:, :, :keys], mask, softcap)
+        results.append(out[0].transpose(0, 1))
+    return torch.cat(results).to(dtype)
+
+
+class KVOp(SequenceOp, ReferencedOp):
+    """An op whose state is a KV cache."""
+
+    @abstractmethod
+    def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
+        """Return the reference for tokens that share a request and a tree."""
+
+    def reference(self, keys: Sequence[Token], precision: str) -> Tensor:
+        return by_request(keys, lambda tokens: self.plain(tokens, precision))
+
+    @property
+    def _heads(self) -> tuple[int, int, int]:
+        return self.shape["heads"], self.shape["kv_heads"], self.shape["head_dim"]
+
+    def timed_steps(self, sweep: Sweep, serving: bool) -> dict[str, Schedule]:
+        nodes = max(sweep.trees)
+        tree = ending_at(self.context, nodes, tree=True)
+        return super().timed_steps(sweep, serving) | {f"tree of {nodes}": tree}
+
+    def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
+        heads, kv_heads, dim = self._heads
+        window = self.shape.sizes.get("window", 2**62)
+        pairs = sum(min(p + 1, window) for span in spans for p in span.positions(span.new))
+        rows = sum(
+            heads * len(span.new) + kv_heads * min(span.kv_len, window + len(span.new))
+            for span in spans
+        )
+        return 4 * pairs * heads * dim, 2 * rows * dim * self.dtype.itemsize
+
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        heads, kv_heads, dim = self._heads
+        batch, context, tokens = self.extents(schedule).values()
+        context += schedule.pad_before + schedule.pad_after
+        calls = schedule.filled // batch * -(-schedule.tokens // (schedule.step or schedule.tokens))
+        cache = 2 * batch * context * kv_heads * dim * self.dtype.itemsize
+        harness = _CALL_WORK + _REQUEST_WORK * batch + _TOKEN_WORK * tokens + 100 * cache
+        work = 4 * tokens * context * heads * dim + harness
+        return calls * work, 4 * cache + tokens * (8 * heads * dim + 3 * context)
+
+    def memory(self, sweep: Sweep) -> int:
+        heads, kv_heads, dim = self._heads
+        context = self.drawn_tokens
+        requests = min(MAX_REQUESTS, max(*sweep.batch, *sweep.sizes, *sweep.timed_batch))
+        # A batch's cache and the guard's copy; inputs and outputs; the fp64 keys; dense masks.
+        caches = 5 * requests * context * kv_heads * dim * self.dtype.itemsize
+        rows = 14 * context * heads * dim * self.dtype.itemsize + 40 * context * kv_heads * dim
+        return caches + rows + context**2 * (3 + self.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -71,7 +176,7 @@ class KVCache:
         return garbage.repeat(prod(shape) // len(garbage) + 1)[: prod(shape)].view(shape)
 
     def slots(self, request: int, start: int, stop: int) -> Tensor:
-        """[2, stop - start]: the page and offset of each of these entries."""
+        """Return the page and offset of each of these entries, as [2, stop - start]."""
         entries = torch.arange(start, stop) + self.schedule.pad_before
         pages = self.table[request, entries // self.page_size]
         return torch.stack([pages, entries % self.page_size]).to(self.device)
@@ -87,8 +192,8 @@ class KVCache:
             return
         pages, start = self.table.shape[1], self.schedule.pad_before
         for cache, entries in ((self.k, k), (self.v, v)):
-            own = cache[request * pages : (request + 1) * pages].flatten(0, 1)
-            own[start : start + len(entries)] = entries
+            run = cache[request * pages : (request + 1) * pages].flatten(0, 1)
+            run[start : start + len(entries)] = entries
 
     def form(
         self, spans: Sequence[Span], window: int | None = None, softcap: int | None = None
@@ -120,12 +225,18 @@ class KVCache:
         parents = None
         if any(span.parents for span in spans):
             parents = indices([p for s in spans for p in s.parents or range(-1, len(s.new) - 1)])
+        bound = max(self.schedule.max_kv_len, *(span.kv_len for span in spans))
+        table = pad(self.table, (0, max(0, -(-bound // self.page_size) - self.table.shape[1])))
+        if shared := min(self.schedule.shared, *(span.prefix for span in spans)) // self.page_size:
+            # Requests that repeat hold the same tokens, so they can read the first one's pages.
+            requests = [span.request for span in spans]
+            table[:, :shared] = table[[requests.index(request) for request in requests], :shared]
         return PagedBatch(
-            block_table=self.table.to(self.device, torch.int32),
+            block_table=table.to(self.device, torch.int32),
             query_start=indices([0, *accumulate(len(span.new) for span in spans)]),
             kv_len=indices([span.kv_len for span in spans]),
             max_query_len=max(len(span.new) for span in spans),
-            max_kv_len=max(span.kv_len for span in spans),
+            max_kv_len=bound,
             parents=parents,
         )
 
@@ -136,11 +247,14 @@ class KVCache:
         if self.schedule.spare:  # a static cache: the kernel is handed all of it
             keys = self.page_size
         mask = torch.zeros(size, 1, length, keys, dtype=torch.bool, device=self.device)
-        for own, span in zip(mask[:, 0], spans, strict=True):
-            queries = len(span.new)
+        for visible, span in zip(mask[:, 0], spans, strict=True):
+            if not (queries := len(span.new)):
+                continue  # a request with no query sees nothing
             seen = visibility(queries, span.kv_len, span.parents, window, self.device)
-            own[:queries, before : before + span.kv_len] = seen
-            own[queries:, before] = True  # a padding query sees one key, so that it gives no NaN
+            if span.neighbour == "masked":  # as by left padding, and by evicted entries
+                seen[:, : span.prefix // 3] = seen[:, : span.prefix : 3] = False
+            visible[:queries, before : before + span.kv_len] = seen
+            visible[queries:, before] = True  # a padding query sees one key, and so gives no NaN
         real = [b * length + i for b, span in enumerate(spans) for i in range(len(span.new))]
         rows = None if len(real) == size * length else torch.tensor(real, device=self.device)
 

@@ -5,18 +5,16 @@ from torch import Tensor
 
 from samebits._core.errors import known
 
-LAYOUTS = {
-    "offset": "starts one element past an aligned address",
-    "padded": "has rows 8 elements further apart",
-    "odd": "has rows 1 element further apart",
-    "transposed": "has its last two axes swapped in memory",
-    "strided": "is every second element of a wider tensor",
-    "interleaved": "has its heads and tokens swapped in memory",
-}
+# Each arrangement, with the number of axes that it needs.
+LAYOUTS = {"offset": 1, "padded": 2, "odd": 2, "transposed": 2, "strided": 1, "interleaved": 3}
+
+
+def layouts_of(operand: str, axes: int) -> list[str]:
+    return [f"{operand}:{name}" for name, needed in LAYOUTS.items() if needed <= axes]
 
 
 def arrange(x: Tensor, operand: str, layout: str | None) -> Tensor:
-    """`x` as it is, unless `layout` is `operand:arrangement` for this operand."""
+    """Return `x` as it is, unless `layout` is `operand:arrangement` for this operand."""
     target, _, arrangement = (layout or "").partition(":")
     if target != operand:
         return x

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from samebits._bench.ops.layouts import arrange
-from samebits._bench.ops.precision import as_operand
+from samebits._bench.ops.reference import as_operand
 from samebits._bench.ops.rows import RowOp
 from samebits._core import draws
 from samebits._core.pulse import beat
@@ -22,7 +21,7 @@ _REDUCED_SPLITS = 8
 def draw_weight(
     draw: Callable[[str, int], Tensor], seed: str, n: int, k: int, like: Tensor
 ) -> Tensor:
-    """weight[n, k] with `like`'s dtype and device, from `draw(seed, rows)` a block at a time."""
+    """Draw weight[n, k] in the dtype and on the device of `like`, a block of rows at a time."""
     weight = like.new_empty(n, k)
     for index, block in enumerate(weight.split(max(1, _BLOCK // k))):
         block.copy_(draw(f"{seed} {index}", len(block)).to(like.dtype))
@@ -31,7 +30,7 @@ def draw_weight(
 
 
 def plain_matmul(a: Tensor, weight: Tensor, precision: str) -> Tensor:
-    """a @ weight.T as plain torch computes it at `precision`. The lower ones are emulated."""
+    """Return a @ weight.T by plain torch at `precision`. The lower precisions are emulated."""
     blocks = weight.split(max(1, _BLOCK // weight.shape[1]))
     return torch.cat([_plain_block(a, block, precision) for block in blocks], 1)
 
@@ -61,11 +60,12 @@ class Matmul(RowOp):
     unit = "TFLOP/s"
     operands = ("a", "b")
     least_distinct = 1  # nearly every output shows a change of order
-    added_shapes: ClassVar[tuple[tuple[str, int], ...]] = (
+    added_shapes = (
         ("k=4096,n=1024", 1025),
         ("k=14336,n=128", 513),
         ("k=53248,n=128", 65),
-        ("k=512,n=151936", 65),
+        ("k=256,n=151936", 65),
+        ("k=128,n=64", None),
     )
 
     @property

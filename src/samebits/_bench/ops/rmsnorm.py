@@ -7,7 +7,7 @@ from torch import Tensor
 
 from samebits._bench.adapters.stock import rmsnorm
 from samebits._bench.ops.inputs.ties import rows_to_compare, tune_to_tie
-from samebits._bench.ops.layouts import arrange
+from samebits._bench.ops.layouts import arrange, layouts_of
 from samebits._bench.ops.rows import RowOp
 from samebits._core import draws
 from samebits._core.suites.schedule import Inputs
@@ -22,7 +22,7 @@ def draw_gain(seed: str, width: int) -> Tensor:
 
 
 def draw_tied_rows(seed: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Rows whose first normalised entry is a rounding tie."""
+    """Draw rows whose first normalised entry is a rounding tie."""
     x = draws.spread(seed, 4, rows, width) / 4
     x[:, 0] = 4 + x[:, 0].abs()  # large, so that a flip shows in whatever reads the row next
     first = x[:, 0].to(dtype).double()
@@ -46,9 +46,9 @@ def plain_rmsnorm(x: Tensor, weight: Tensor, precision: str) -> Tensor:
 class RMSNorm(RowOp):
     name = "rmsnorm"
     unit = "GB/s"
-    operands = ("x", "weight")
+    operands = ("x",)
     passes = 8
-    added_shapes = (("width=4096", 1025), ("width=16384", 257))
+    added_shapes = (("width=4096", 1025), ("width=16384", 257), ("width=128", None))
 
     @cached_property
     def _weight(self) -> Tensor:
@@ -64,6 +64,9 @@ class RMSNorm(RowOp):
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Tensor, float]:
         return arrange(self._weight, "weight", layout), EPS
+
+    def layouts(self) -> list[str]:
+        return super().layouts() + layouts_of("weight", 1)
 
     def plain(self, x: Tensor, precision: str) -> Tensor:
         return plain_rmsnorm(x, self._weight, precision)

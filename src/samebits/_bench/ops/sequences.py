@@ -1,34 +1,34 @@
-"""What attention and verify share: requests, their tokens, and the steps that feed them."""
+"""What the ops over tokens share: requests, their tokens, and the steps that feed them.
+
+Nothing here assumes a KV cache, so an op with a recurrent state can build on it too.
+"""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits._bench.adapters.stock_attention import eager
-from samebits._bench.ops.base import DRAFTS, NEIGHBOUR_GAINS, Op, Phase, Workload, batches, rows_of
-from samebits._bench.ops.precision import as_operand
-from samebits._core.pulse import beat
-from samebits._core.suites.case import Sweep, default_lengths, ladder
+from samebits._bench.ops.base import DRAFTS, Op, Workload, batches, rows_of
+from samebits._bench.ops.series import BAND, Phase, Series, Tier, Trial, bands, changed, tuned_sizes
+from samebits._core.suites.case import LARGEST, Sweep, default_lengths, ladder
 from samebits._core.suites.schedule import Schedule
-from samebits._core.trees import ancestors, draft_tree, visibility
+from samebits._core.trees import ancestors, draft_tree
 
-MAX_REQUESTS = 64  # outside the wide sweep
+MAX_REQUESTS = 64  # that are all distinct; larger batches repeat a few
 WIDE_REQUESTS = 257
+_PREFILL_REQUESTS = 17
 _SPARE_TOKENS = 640  # drawn past the context, for drafts that overrun it
 _STRANGER = 1000  # added to a replaced neighbour's index
-_REFERENCE_SCORES = 2**21  # held at a time
 _MIXED_PREFILL = 64
 _DISTINCT = 3
-_REQUEST_WORK = 2**22  # what building a request costs, however short
 
 
 class Token(NamedTuple):
-    """Number `number` of a request. Past `prefix`, a tree's tokens are its nodes in order."""
+    """Token `number` of a request. Past `prefix`, a tree's tokens are its nodes in order."""
 
     request: int
     number: int
@@ -36,11 +36,7 @@ class Token(NamedTuple):
     tree: int = 0  # nodes, or 0 in a plain sequence
 
     def __mod__(self, distinct: int) -> "Token":
-        return self._replace(request=self.request % distinct)
-
-    def __str__(self) -> str:
-        what = f"tree node {self.number - self.prefix}" if self.tree else f"token {self.number}"
-        return f"{what} of request {self.request}"
+        return Token(self.request % distinct, *self[1:])
 
 
 @dataclass(frozen=True)
@@ -48,11 +44,11 @@ class Span:
     """One request's share of one call. Tokens past the prefix are counted from 0."""
 
     request: int
-    compared: bool
-    gain: float
     prefix: int
-    past: Sequence[int]  # already in the cache, after the prefix
+    past: Sequence[int]  # fed by earlier calls, after the prefix
     new: Sequence[int]
+    compared: bool = True
+    neighbour: str | None = None  # what replaces its values, as in `Schedule.neighbours`
     tree: int = 0
     wrong: int = 0  # how many of the last new tokens are drafts that will be rejected
     repeat: int = 0  # added to `request` in the outputs' keys, where requests repeat
@@ -71,7 +67,7 @@ class Span:
         return [self.prefix + token for token in tokens]
 
     def outputs(self) -> list[Token | None]:
-        """The token that each new output row belongs to, or None where it is not compared."""
+        """Return the token that each new output row belongs to, or None if it is not compared."""
         if not self.compared or self.wrong:
             return [None] * len(self.new)
         place = (self.prefix, self.tree) if self.tree else ()
@@ -81,198 +77,271 @@ class Span:
 
 
 def batched_steps(schedule: Schedule) -> Iterator[list[tuple[Span, ...]]]:
-    """For each batch of requests, the spans of each of its calls in turn."""
+    """Yield, for each batch of requests, the spans of each of its calls in turn."""
     for slots in batches(schedule):
         requests = []
         for number, replaced, compared in slots:
             index = number % (schedule.distinct or schedule.filled)
             repeat = number - index
-            prefix, tokens, gain = schedule.prefix, schedule.tokens, 1.0
+            prefix, tokens, neighbour = schedule.prefix, schedule.tokens, None
             if schedule.ragged:
                 prefix = prefix * (7 - 3 * index % 7) // 7
             if replaced:
-                index, gain = index + _STRANGER, NEIGHBOUR_GAINS[schedule.neighbours]
-                prefix = prefix if schedule.neighbour_prefix is None else schedule.neighbour_prefix
-                tokens = schedule.neighbour_tokens or tokens
-            tree = tokens if schedule.tree else 0
+                index, neighbour = index + _STRANGER, schedule.neighbours
+                prefix, tokens = _neighbour_lengths(schedule, prefix)
+            tree = tokens if schedule.tree or neighbour == "masked" else 0
             requests.append(
                 [
-                    Span(index, compared, gain, prefix, past, new, tree, wrong, repeat)
+                    Span(index, prefix, past, new, compared, neighbour, tree, wrong, repeat)
                     for past, new, wrong in _steps(schedule, tokens)
                 ]
             )
         yield list(zip(*requests, strict=False))
 
 
+def _neighbour_lengths(schedule: Schedule, prefix: int) -> tuple[int, int]:
+    return (
+        prefix if schedule.neighbour_prefix is None else schedule.neighbour_prefix,
+        schedule.tokens if schedule.neighbour_tokens is None else schedule.neighbour_tokens,
+    )
+
+
 def _steps(schedule: Schedule, tokens: int) -> Iterator[tuple[Sequence[int], Sequence[int], int]]:
-    if schedule.tree and schedule.step:
+    """Yield each call's past tokens, its new ones, and how many of those will be rejected."""
+    if not tokens:  # a request with no query is still in every call
+        yield from [((), (), 0)] * schedule.tokens
+    elif schedule.tree and schedule.step:
         # Depth first, so that a node's ancestors are the last tokens written at their positions.
         parents = draft_tree(tokens)
         for path in sorted([*ancestors(parents, node), node] for node in range(tokens)):
             yield path[:-1], path[-1:], 0
-        return
-    if schedule.rejected:
-        yield (), range(schedule.accepted + schedule.rejected), schedule.rejected
-    step = schedule.step or tokens
-    for start in range(schedule.accepted if schedule.rejected else 0, tokens, step):
-        yield range(start), range(start, min(start + step, tokens)), 0
+    else:
+        if schedule.rejected:
+            yield (), range(schedule.accepted + schedule.rejected), schedule.rejected
+        step = schedule.step or tokens
+        for start in range(schedule.accepted if schedule.rejected else 0, tokens, step):
+            yield range(start), range(start, min(start + step, tokens)), 0
 
 
 def ending_at(length: int, tokens: int, **fields: object) -> Schedule:
-    """The last `tokens` of `length`, after a prefix of the rest."""
+    """Return a schedule that feeds the last `tokens` of `length`, after a prefix of the rest."""
     return Schedule(prefix=max(0, length - tokens), tokens=tokens).but(**fields)
 
 
+def repeating(length: int, tokens: int, batch: int) -> Schedule:
+    """Return calls of `batch` requests that are all compared, though only a few are distinct."""
+    return ending_at(length, tokens, count=max(batch, _DISTINCT), batch=batch, distinct=_DISTINCT)
+
+
 def whole_span(tokens: Sequence[Token]) -> Span:
-    """All that the tokens, which share a request and a tree, can see."""
+    """Return all that these tokens, which share a request and a tree, can see."""
     request, _, prefix, tree = tokens[0]
     count = tree or max(token.number for token in tokens) + 1
-    return Span(request, True, 1.0, prefix, (), range(count), tree)
+    return Span(request, prefix, (), range(count), tree=tree)
 
 
-def plain_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    numbers: Sequence[int],
-    span: Span,
-    precision: str,
-    window: int | None = None,
-    softcap: int | None = None,
-) -> Tensor:
-    """q[L, H, D], which are tokens `numbers` of the span, over all its k and v [S, Hkv, D].
-
-    Queries go a few at a time, so that memory grows with the context and not with its square.
-    """
-    dtype = torch.float64 if precision == "fp64" else q.dtype
-    if precision in ("tf32", "fp8"):
-        q, k, v = (as_operand(x, precision) for x in (q, k, v))
-    # Eager attention in 16 bits already rounds its scores and probabilities to them.
-    work = torch.bfloat16 if precision == "reduced" and dtype == torch.float32 else dtype
-    q, k, v = (x.to(work) for x in (q, k, v))
-    k, v = (x.transpose(0, 1).contiguous()[None] for x in (k, v))
-    step = max(16, _REFERENCE_SCORES // (q.shape[1] * span.kv_len))
-    if span.tree:
-        nodes = visibility(span.tree, span.kv_len, span.parents, window, q.device)
-    results = []
-    for start in range(0, len(q), step):
-        beat()
-        part = numbers[start : start + step]
-        keys = max(part) + 1
-        rows = torch.tensor(part, device=q.device)
-        distance = rows[:, None] - torch.arange(keys, device=q.device)
-        mask = (distance >= 0) & (distance < (window or keys))
-        if span.tree:
-            in_tree = rows >= span.prefix
-            mask[in_tree] = nodes[rows[in_tree] - span.prefix, :keys]
-        queries = q[start : start + step].transpose(0, 1)[None]
-        out = eager(queries, k[:, :, :keys], v[:, :, :keys], mask, softcap)
-        results.append(out[0].transpose(0, 1))
-    return torch.cat(results).to(dtype)
+def by_request(keys: Sequence[Token], compute: Callable[[list[Token]], Tensor]) -> Tensor:
+    """Return a row for each key, calling `compute` once for each request and tree."""
+    groups: dict[tuple[int, int, int], list[Token]] = {}
+    for token in keys:
+        groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
+    values = torch.cat([compute(tokens) for tokens in groups.values()])
+    row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
+    return rows_of(values.flatten(1), [row[token] for token in keys])
 
 
 class SequenceOp(Op):
-    @abstractmethod
-    def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
-        """The reference for tokens that share a request and a tree."""
+    """An op whose calls hold the next tokens of several requests.
+
+    A flaw in tiling shows only where there are several tiles, so even the wide trials that are
+    about the batch run at a context of hundreds of tokens.
+    """
+
+    batch_letter, most_distinct = "B", MAX_REQUESTS
 
     @abstractmethod
     def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
-        """FLOPs and bytes."""
+        """Return a call's FLOPs and bytes."""
+
+    def compared(self, batch: int) -> int:
+        """Return how many requests to compare when `batch` share a call."""
+        return max(batch, 2)
+
+    @property
+    def context(self) -> int:
+        return self.shape["context"]
 
     @property
     def drawn_tokens(self) -> int:
-        return self.shape["context"] + _SPARE_TOKENS
-
-    def reference(self, keys: Sequence[Token], precision: str) -> Tensor:
-        groups: dict[tuple[int, int, int], list[Token]] = {}
-        for token in keys:
-            groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
-        values = torch.cat([self.plain(tokens, precision) for tokens in groups.values()])
-        row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
-        return rows_of(values.flatten(1), [row[token] for token in keys])
+        return self.context + _SPARE_TOKENS
 
     def lengths(self, sweep: Sweep) -> list[int]:
-        """The context lengths to sweep, up to the shape's own."""
-        context = self.shape["context"]
-        wanted = sweep.lengths or default_lengths(context)
-        return sorted({context, *(length for length in wanted if 1 < length < context)})
+        """Return the context lengths to sweep, up to the shape's own."""
+        wanted = sweep.lengths or default_lengths(self.context)
+        return sorted({self.context, *(length for length in wanted if 1 < length < self.context)})
 
-    def long_lengths(self, sweep: Sweep) -> list[int]:
-        """Those past the shape's context: any that the sweep lists, and the wide sweep's."""
-        longest = self.longest(sweep)
-        wanted = (*(sweep.lengths or ()), *ladder(1024, longest))
-        return sorted({length for length in wanted if length > self.shape["context"]})
+    def long_lengths(self, sweep: Sweep) -> list[tuple[list[int], Tier]]:
+        """Return the lengths past the shape's context: those listed, and the wide sweep's."""
+        wanted = {Tier.LARGE: sweep.lengths or (), Tier.EDGES: ladder(1024, self.longest(sweep))}
+        return [([n for n in wanted[tier] if n > self.context], tier) for tier in wanted]
 
-    def longest(self, sweep: Sweep) -> int:
-        return max(self.shape["context"], sweep.is_wide * (sweep.wide_context or 0))
-
-    def repeating(self, length: int, tokens: int, batch: int, **fields: object) -> Schedule:
-        """Calls of `batch` requests, all compared, though only a few are distinct."""
-        sizes = {"count": max(batch, _DISTINCT), "batch": batch, "distinct": _DISTINCT}
-        return ending_at(length, tokens, **sizes | fields)
+    def longest(self, sweep: Sweep, limit: int = 2**30) -> int:
+        """Return the longest context that the sweep may use, up to `limit`."""
+        return min(limit, max(self.context, sweep.is_wide * (sweep.wide_context or 0)))
 
     def length_up_to(self, sweep: Sweep, limit: int) -> int:
-        return max((length for length in self.lengths(sweep) if length <= limit), default=limit)
+        swept = (length for length in self.lengths(sweep) if length <= limit)
+        return max(swept, default=min(limit, self.context))
 
     def short(self, sweep: Sweep) -> int:
-        return min(self.length_up_to(sweep, 33), self.shape["context"])
+        return self.length_up_to(sweep, 33)
+
+    def signature(self) -> list[Schedule]:
+        return [ending_at(self.context, 1), ending_at(self.context, 5), ending_at(8, 8)]
 
     def phases(self, sweep: Sweep) -> list[Phase]:
-        short, long = self.short(sweep), self.shape["context"]
-        pair = {"count": 2, "batch": 2}
+        short, long, longest = self.short(sweep), self.context, self.longest(sweep)
         return [
-            Phase("decode at context {}", (short, long), lambda n: ending_at(n, 1, **pair)),
-            Phase("a chain at context {}", (long,), lambda n: ending_at(n, DRAFTS + 1, **pair)),
-            Phase("prefill of {} tokens", (short, long), lambda n: ending_at(n, n)),
+            Phase((short, long), lambda n: ending_at(n, 1, count=2, batch=2)),
+            Phase((long,), lambda n: ending_at(n, DRAFTS + 1, count=2, batch=2)),
+            Phase((short, long), lambda n: ending_at(n, n)),
+            Phase((longest,), lambda n: repeating(n, 1, 3), Tier.EDGES),
+            Phase((longest,), lambda n: repeating(n, DRAFTS + 1, 3), Tier.EDGES),
+            Phase((WIDE_REQUESTS,), partial(repeating, self.longest(sweep, 300), 1), Tier.EDGES),
         ]
 
-    def wide_phases(self, sweep: Sweep) -> list[Phase]:
-        long, some = self.longest(sweep), min(self.shape["context"], 300)
-        many = partial(self.repeating, some, 1)
+    def _listed_batches(self, sweep: Sweep, sizes: Sequence[int]) -> list[Phase]:
+        def phase(batches: Iterable[int], length: int, tokens: int, label: str) -> Phase:
+            def at(batch: int) -> Schedule:
+                return ending_at(length, tokens, count=self.compared(batch), batch=batch)
+
+            return Phase([min(batch, MAX_REQUESTS) for batch in batches], at, label=label)
+
+        short, middle = self.short(sweep), self.length_up_to(sweep, 130)
+        long, few = self.context, [size for size in sweep.sizes if size <= _PREFILL_REQUESTS]
+        many = [size for size in sizes if size > MAX_REQUESTS]
         return [
-            Phase("decode at context {}", (long,), lambda n: self.repeating(n, 1, 3)),
-            Phase("a chain at context {}", (long,), lambda n: self.repeating(n, DRAFTS + 1, 3)),
-            Phase(f"decode at context {some}, B = {{}}", (WIDE_REQUESTS,), many),
+            phase(sizes, middle, 1, f"decode at context {middle}"),
+            phase(sizes, short, DRAFTS + 1, f"a chain at context {short}"),
+            phase(few, short, short, f"prefill of {short} tokens"),
+            # Split-KV kernels choose their splits by the batch, and only in a long context.
+            phase(sweep.sizes if long > middle else (), long, 1, f"decode at context {long}"),
+            Phase(many, partial(repeating, min(self.context, 129), 1), Tier.LARGE),
         ]
+
+    def batch_phases(self, sweep: Sweep) -> list[Phase]:
+        def phase(sizes: Iterable[int], limit: int, tokens: int, tier: Tier = Tier.EDGES) -> Phase:
+            length = self.longest(sweep, limit)
+            return Phase(sizes, partial(repeating, length, min(tokens, length)), tier)
+
+        longest, prompt = self.longest(sweep), self.longest(sweep, 130)
+        prompts = [tokens // prompt for tokens in ladder(1024, sweep.wide_batch or LARGEST)]
+        return [
+            *self._listed_batches(sweep, sweep.batch),
+            phase(tuned_sizes(), 300, 1, Tier.ENGINE),
+            phase(range(1, 513), 300, 1, Tier.SWITCHES),
+            phase(range(1, 130), 2049, 1, Tier.SWITCHES),
+            phase((65, 129, 256, WIDE_REQUESTS), 600, 1),
+            phase((2, 8, 65), 2049, 1),
+            phase((2, 3, 8, 17, 33), longest, 1),
+            phase((2, 8), longest, DRAFTS + 1),
+            phase([count + 1 for count in prompts], prompt, prompt),
+            phase(bands(WIDE_REQUESTS + BAND), 300, 1, Tier.BANDS),
+            phase(bands(WIDE_REQUESTS + BAND), prompt, DRAFTS + 1, Tier.BANDS),
+            # Every band of tokens in a call, as the batch makes them up.
+            phase(range(2, 148), 80, BAND, Tier.REPEATS),
+        ]
+
+    def crowd_phases(self, sweep: Sweep) -> list[Phase]:
+        return self._listed_batches(sweep, sweep.sizes)
+
+    def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
+        # A chunk and then a decode step, since the choice may serve only one of them.
+        tokens = self.longest(sweep, 65)
+        base = ending_at(self.longest(sweep, 600), tokens, step=tokens - 1, count=3)
+        many = Schedule(batch=WIDE_REQUESTS, tokens=DRAFTS + 1)
+        return base, [many, Schedule(tokens=self.longest(sweep, 1025))]
+
+    def padded_phases(self, sweep: Sweep) -> list[Phase]:
+        def sides(base: Schedule, amounts: Iterable[int], tier: Tier) -> list[Phase]:
+            return [
+                Phase(amounts, lambda n: base.but(pad_before=n), tier),
+                Phase(amounts, lambda n: base.but(pad_after=n), tier),
+            ]
+
+        phases = []
+        for phase in self.phases(sweep)[:3]:
+            for length in phase.sizes:
+                # The last amount crosses a power of two, wherever the length started.
+                amounts = 1, 7, 64, min(length, 1024) + 3
+                phases += sides(phase.schedule(length), amounts, Tier.LISTED)
+        # As in a static cache, which is as long as the longest context.
+        length = min(self.context, 300)
+        decode = ending_at(length, DRAFTS + 1, step=1)
+        for lengths, tier in self.long_lengths(sweep):
+            phases += sides(decode, [total - length for total in lengths], tier)
+        return phases
+
+    def other_neighbours(self, sweep: Sweep) -> list[Series]:
+        def context(length: int, tokens: int, step: int, other: int) -> Trial:
+            base = ending_at(length, tokens, step=step, batch=2)
+            return Trial(base, base.but(neighbour_prefix=other - 1))
+
+        def prefill(before: int, length: int) -> Trial:
+            base = ending_at(middle, 1, batch=2, neighbour_prefix=0, neighbour_tokens=before)
+            return Trial(base, base.but(neighbour_tokens=length))
+
+        lengths, short, long = self.lengths(sweep), self.short(sweep), self.context
+        middle, longer = self.length_up_to(sweep, 130), min(long, 600)
+        beside_long = partial(context, longer, DRAFTS + 1, 1)
+        return [
+            Series([n for n in lengths if n != middle], partial(context, middle, 1, 0)),
+            Series([long - DRAFTS], partial(context, short, DRAFTS + 1, 0)),
+            Series([short], partial(context, long, 1, 0)),
+            Series(
+                [length for length in lengths if length <= 1025],
+                partial(prefill, 1),
+                least=2,
+                adjacent=lambda length: prefill(length - 1, length),
+            ),
+            *(
+                Series([n - DRAFTS for n in sizes], beside_long, longer, tier)
+                for sizes, tier in self.long_lengths(sweep)
+            ),
+            # Requests with no query: one that waits, and the empty ones that pad a CUDA graph.
+            *(
+                changed(phase, 2, neighbour_tokens=0, neighbour_prefix=prefix)
+                for phase in self.crowd_phases(sweep)
+                for prefix in (None, 0)
+            ),
+        ]
+
+    def describe(self, key: Token, column: int, schedule: Schedule) -> dict[str, Any]:
+        return {"row": key.request, "token": key.number, "column": column}
 
     def extents(self, schedule: Schedule) -> dict[str, int]:
-        own = schedule.step or schedule.tokens
-        other = schedule.neighbour_tokens or own
+        prefix, fed = _neighbour_lengths(schedule, schedule.prefix)
         odd = schedule.batch // 2
-        context = schedule.prefix + schedule.tokens
-        if schedule.neighbour_prefix is not None:
-            fed = schedule.neighbour_tokens or schedule.tokens
-            context = max(context, schedule.neighbour_prefix + fed)
-        tokens = (schedule.batch - odd) * own + odd * other
+        context = max(schedule.prefix + schedule.tokens, prefix + fed)
+        step = schedule.step or max(schedule.tokens, fed)
+        tokens = (schedule.batch - odd) * min(step, schedule.tokens) + odd * min(step, fed)
         return {"B": schedule.batch, "context": context, "tokens": tokens}
 
-    def demands(self, schedule: Schedule) -> tuple[int, int]:
-        heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
-        batch, context, tokens = self.extents(schedule).values()
-        context += schedule.pad_before + schedule.pad_after
-        calls = schedule.filled // batch * -(-schedule.tokens // (schedule.step or schedule.tokens))
-        cache = 2 * batch * context * kv_heads * dim * self.dtype.itemsize
-        work = 4 * tokens * context * heads * dim + 30 * cache + _REQUEST_WORK * batch
-        return calls * work, 4 * cache + tokens * (8 * heads * dim + 3 * context)
+    def timed_steps(self, sweep: Sweep, serving: bool) -> dict[str, Schedule]:
+        """Return, by phase, the steps that are timed at each batch size."""
+        return {"decode": ending_at(self.context, 1), "verify": ending_at(self.context, DRAFTS + 1)}
 
     def workloads(self, sweep: Sweep, serving: bool) -> list[Workload]:
-        context, nodes = self.shape["context"], max(sweep.trees)
-        steps = {"decode": ending_at(context, 1)}
-        if serving and self.name == "attention":
-            steps["paged decode"] = ending_at(context, 1, shuffle_pages=True)
-        steps["verify"] = ending_at(context, DRAFTS + 1)
-        steps[f"tree of {nodes}"] = ending_at(context, nodes, tree=True)
         sizes = sorted({min(batch, MAX_REQUESTS) for batch in sweep.timed_batch})
         workloads = [
             self._workload(phase, batch, "B", schedule.but(batch=batch))
-            for phase, schedule in steps.items()
+            for phase, schedule in self.timed_steps(sweep, serving).items()
             for batch in sizes
         ]
-        for length in sorted({min(length, context) for length in sweep.timed_prefill}):
+        for length in sorted({min(length, self.context) for length in sweep.timed_prefill}):
             workloads.append(self._workload("prefill", length, "L", ending_at(length, length)))
-        chunk = min(_MIXED_PREFILL, context)
-        mixed = ending_at(context, 1, batch=4, neighbour_prefix=0, neighbour_tokens=chunk)
+        chunk = min(_MIXED_PREFILL, self.context)
+        mixed = ending_at(self.context, 1, batch=4, neighbour_prefix=0, neighbour_tokens=chunk)
         return [*workloads, self._workload("mixed", 4, "B", mixed)]
 
     def _workload(self, phase: str, size: int, letter: str, schedule: Schedule) -> Workload:
@@ -281,22 +350,3 @@ class SequenceOp(Op):
         label = f"{phase} {letter}={size}"
         # A dense kernel pads a mixed batch to a rectangle, which would flatter any rival.
         return Workload(phase, size, label, schedule, *self.cost(spans), tokens, phase != "mixed")
-
-    def attention_cost(self, spans: Sequence[Span]) -> tuple[int, int]:
-        heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
-        window = self.shape.sizes.get("window", 2**62)
-        pairs = sum(min(p + 1, window) for span in spans for p in span.positions(span.new))
-        rows = sum(
-            heads * len(span.new) + kv_heads * min(span.kv_len, window + len(span.new))
-            for span in spans
-        )
-        return 4 * pairs * heads * dim, 2 * rows * dim * self.dtype.itemsize
-
-    def attention_memory(self, sweep: Sweep) -> int:
-        heads, kv_heads, dim = (self.shape[key] for key in ("heads", "kv_heads", "head_dim"))
-        context = self.drawn_tokens
-        requests = min(MAX_REQUESTS, max(*sweep.batch, *sweep.sizes, *sweep.timed_batch))
-        # A batch's cache and the guard's copy; inputs and outputs; the fp64 keys; dense masks.
-        caches = 5 * requests * context * kv_heads * dim * self.dtype.itemsize
-        rows = 14 * context * heads * dim * self.dtype.itemsize + 40 * context * kv_heads * dim
-        return caches + rows + context**2 * (3 + self.dtype.itemsize)

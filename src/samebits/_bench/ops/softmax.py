@@ -1,14 +1,21 @@
 """softmax and log_softmax over the last axis of x[M, W]."""
 
 import math
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from samebits._bench.ops.base import grammar_mask
 from samebits._bench.ops.inputs.ties import rows_to_compare, tune_to_tie
 from samebits._bench.ops.rows import RowOp
+from samebits._bench.ops.series import Phase, Series, changed
 from samebits._core import draws
-from samebits._core.suites.schedule import Inputs
+from samebits._core.suites.case import Sweep
+from samebits._core.suites.schedule import Inputs, Schedule
+from samebits._core.suites.shapes import Shape
 
 
 class Softmax(RowOp):
@@ -16,11 +23,11 @@ class Softmax(RowOp):
     unit = "GB/s"
     operands = ("x",)
     passes = 3
-    added_shapes = (("width=50257", 257), ("width=262144", 65))
+    added_shapes = (("width=50257", 257), ("width=262144", 65), ("width=128", None))
 
     @staticmethod
     def top_output(total: Tensor) -> Tensor:
-        """The magnitude of the largest entry's output, given the row's sum of exponentials."""
+        """Return the size of the largest entry's output, given the sum of exponentials."""
         return 1 / total
 
     @staticmethod
@@ -39,10 +46,47 @@ class Softmax(RowOp):
         shifts = draws.integers(f"{seed} shifts", width, rows).tolist()
         return torch.stack([row.roll(shift) for row, shift in zip(x, shifts, strict=True)])
 
+    def can_build(self, schedule: Schedule) -> bool:
+        return True
+
+    @cached_property
+    def _allowed(self) -> tuple[Tensor, "Softmax"]:
+        """The columns that a masked row allows, and an op that draws rows with ties for them."""
+        width = self.shape["width"]
+        columns = draws.permutation("allowed", width - width // 8)[: -(-width // 2)]
+        narrower = type(self)(Shape((("width", len(columns)),)), self.dtype_name, self.device)
+        return columns.to(self.device), narrower
+
+    def pool(self, inputs: Inputs, schedule: Schedule) -> Tensor:
+        if not schedule.masked:
+            return super().pool(inputs, schedule)
+        columns, narrower = self._allowed
+        rows = narrower.pool(inputs, schedule.but(masked=False))
+        masked = rows.new_full((len(rows), self.shape["width"]), -torch.inf)
+        return masked.index_copy_(1, columns, rows)
+
+    def prepared(self, x: Tensor, replaced: list[int], schedule: Schedule) -> tuple[Tensor, Any]:
+        x, _ = super().prepared(x, replaced, schedule)
+        if replaced and schedule.neighbours == "masked":
+            x[replaced] = x[replaced].masked_fill(grammar_mask(x[replaced]), -torch.inf)
+        if schedule.pad_after:
+            return pad(x, (0, schedule.pad_after), value=-torch.inf), slice(x.shape[1])
+        return x, self._allowed[0] if schedule.masked else slice(None)
+
+    def padded_phases(self, sweep: Sweep) -> list[Phase]:
+        base = self.at(min(sweep.sizes))
+        # The last amount crosses a power of two, wherever the width started.
+        return [Phase((1, 7, 64, self.shape["width"] + 3), lambda n: base.but(pad_after=n))]
+
+    def other_neighbours(self, sweep: Sweep) -> list[Series]:
+        """Rows that share a grammar's mask are set against rows beside another mask, or none."""
+        masked = Phase(sweep.sizes, lambda rows: self.at(rows).but(masked=True))
+        return [changed(masked, 2, neighbours=kind) for kind in ("masked", "other")]
+
     def plain(self, x: Tensor, precision: str) -> Tensor:
         return getattr(torch, self.name)(x.double() if precision == "fp64" else x, -1)
 
-    def log_probabilities(self, out: Tensor) -> Tensor:
+    def as_logits(self, out: Tensor) -> Tensor:
         # A probability that underflows to zero counts as the smallest that the dtype can hold.
         info = torch.finfo(self.dtype)
         return out.double().clamp_min_(info.tiny * info.eps).log_()
@@ -66,5 +110,5 @@ class LogSoftmax(Softmax):
     def sum_for(output: Tensor) -> Tensor:
         return output.exp()
 
-    def log_probabilities(self, out: Tensor) -> Tensor:
+    def as_logits(self, out: Tensor) -> Tensor:
         return out.double()

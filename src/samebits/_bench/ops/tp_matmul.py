@@ -1,29 +1,29 @@
 """tp_matmul: a matmul whose K is shared among ranks, and the all-reduce that follows it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samebits._bench.adapters.caller import Caller
-from samebits._bench.ops.base import Call
 from samebits._bench.ops.matmul import Matmul
-from samebits._core.errors import Unsupported
-from samebits._core.ranks import RANKS, most_ranks
+from samebits._bench.ops.series import Phase, Tier
+from samebits._core.ranks import RANKS, most_ranks, why_no_ranks
+from samebits._core.records.cause import Cause, Kind
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.text import listing
 
 _USUAL = 4  # ranks in the other checks: an all-reduce between two has no order that could vary
+_SLOWDOWN = 8  # of a call among ranks that share a few cores
 
 
 class TPMatmul(Matmul):
-    """The whole of the values. A cancelling pair's terms mostly lie on different ranks."""
+    """The op before it is sharded. A cancelling pair's terms mostly lie on different ranks."""
 
     name = "tp_matmul"
     added_shapes = ()
+    on_ranks = True
 
     @property
     def rank_counts(self) -> list[int]:
@@ -37,11 +37,23 @@ class TPMatmul(Matmul):
             return f"they do not divide K = {self.shape['k']}"
         return limit if ranks > most else None
 
-    def untried(self, check: str) -> str | None:
+    def unavailable(self) -> str | None:
+        return why_no_ranks(self.device.type)
+
+    def signature(self) -> list[Schedule]:
+        # One rank goes first, so that it alone compiles what a cache then gives to the others.
+        first, *rest = super().signature()
+        return [first.but(ranks=1), *rest]
+
+    def batch_phases(self, sweep: Sweep) -> list[Phase]:
+        """Its rows are tokens, however narrow they are."""
+        return [phase for phase in super().batch_phases(sweep) if phase.tier != Tier.NARROW]
+
+    def caveats(self, check: str | None) -> list[Cause]:
         beyond = [ranks for ranks in RANKS if self.why_not(ranks)]
         if check != "ranks" or not beyond:
-            return None
-        return f"{listing(map(str, beyond))} ranks were not tried: {self.why_not(beyond[0])}"
+            return []
+        return [Cause(kind=Kind.RANKS_UNTRIED, amount=beyond[0], detail=self.why_not(beyond[0]))]
 
     def explicit(self, schedule: Schedule) -> Schedule:
         return schedule.but(ranks=schedule.ranks or min(_USUAL, self.rank_counts[-1]))
@@ -49,8 +61,9 @@ class TPMatmul(Matmul):
     def extents(self, schedule: Schedule) -> dict[str, int]:
         return {"ranks": self.explicit(schedule).ranks} | super().extents(schedule)
 
-    def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
-        raise Unsupported("tp_matmul runs on its ranks, which only `samebits run` times")
+    def demands(self, schedule: Schedule) -> tuple[int, int]:
+        work, held = super().demands(schedule)
+        return _SLOWDOWN * work, held
 
     def plain(self, x: Tensor, precision: str) -> Tensor:
         """Plain torch all-reduces in the dtype, so in 16 bits it rounds each rank's sum."""
@@ -70,15 +83,15 @@ class Shard(Matmul):
         super().__init__(whole.shape, whole.dtype_name, whole.device)
         self._whole, self._group = whole, group
 
-    def _own(self, x: Tensor) -> Tensor:
+    def _share(self, x: Tensor) -> Tensor:
         return x.chunk(self._group.size(), 1)[self._group.rank()]
 
     def rows(self, inputs: Inputs, count: int) -> Tensor:
-        return self._own(self._whole.rows(inputs, count))
+        return self._share(self._whole.rows(inputs, count))
 
     def weights(self, inputs: Inputs, layout: str | None = None) -> tuple[Any, ...]:
         if inputs not in self._weights:
-            self._weights[inputs] = self._own(self._whole.weights(inputs)[0].T).contiguous()
+            self._weights[inputs] = self._share(self._whole.weights(inputs)[0].T).contiguous()
         return self._weights[inputs].T, self._group
 
     def on_any_rank(self, flag: bool) -> bool:

@@ -1,37 +1,46 @@
 """verify: requests and their drafts through the built-in decoder, to logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
-from samebits._bench.ops import decoder
-from samebits._bench.ops.base import Call, select
+from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.ops import decoder, op_class
+from samebits._bench.ops.base import DRAFTS, Call, Target, as_neighbour, select
 from samebits._bench.ops.inputs.sensitive_kv import KEY_PERIOD, SMALL, value_pattern, with_pattern
-from samebits._bench.ops.kv_cache import KVCache
+from samebits._bench.ops.kv_cache import KVCache, KVOp, plain_attention
 from samebits._bench.ops.matmul import plain_matmul
 from samebits._bench.ops.rmsnorm import EPS, draw_tied_rows, plain_rmsnorm
 from samebits._bench.ops.sequences import (
     MAX_REQUESTS,
-    SequenceOp,
     Span,
     Token,
     batched_steps,
-    plain_attention,
     whole_span,
 )
+from samebits._bench.ops.series import Tier
 from samebits._core import draws
+from samebits._core.bits import as_integers, count_nonfinite
+from samebits._core.drafts import draft_mismatch
+from samebits._core.errors import NotEmulated
+from samebits._core.records.model import Flip
+from samebits._core.records.record import Speculation
 from samebits._core.suites.case import Sweep
+from samebits._core.suites.ops import OPS
 from samebits._core.suites.schedule import Inputs, Schedule
+from samebits._core.suites.shapes import resolve_shape
 
 _TIED_ROWS = 509  # distinct embeddings in sensitive inputs
 _HUGE = 2.0**13  # fits fp16, and leaves a sum about as many bits as bf16 has
+_REQUESTS, _STEPS = 4, 3 * (DRAFTS + 1)  # of speculative decoding
 
 
-class Verify(SequenceOp):
+class Verify(KVOp):
     """Both sides of a check are fed the same tokens, so that every position counts.
 
     Sensitive inputs keep the weights. They use embeddings that are rounding ties for the first
@@ -41,6 +50,40 @@ class Verify(SequenceOp):
 
     name = "verify"
     unit = "tokens/s"
+    tiers = (Tier.LISTED, Tier.LARGE)  # its parts take the rest of the wide sweep one by one
+    as_logits = staticmethod(torch.Tensor.double)
+
+    def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
+        """Yield each part that the set was given. Only this tests a sampler, after the logits."""
+        sizes = self.shape.sizes
+        shapes = {
+            "matmul": {"k": sizes["intermediate"], "n": sizes["hidden"]},
+            "rmsnorm": {"width": sizes["hidden"]},
+            "attention": {key: sizes[key] for key in ("heads", "kv_heads", "head_dim", "context")},
+        }
+        # To a part that takes rows, drafts and chunks are only a larger batch.
+        rows = dict.fromkeys(("cache", "chunk"), self.lengths(sweep))
+        rows |= {"chain": [drafts + 1 for drafts in sweep.drafts], "tree": list(sweep.trees)}
+        for name, part in kernel.parts.items():
+            sampler, given = OPS[name].decoder == "sampler", f"+{name}=" in f"+{kernel.name}"
+            # A built-in set's parts have cases of their own, which a narrow sweep leaves them to.
+            if not ((given and sampler) or (sweep.is_wide and (given or part.name == kernel.name))):
+                continue
+            shape = resolve_shape(name, shapes.get(name, {"width": sizes["vocab"]}))
+            op = op_class(name)(shape, "fp32" if sampler else self.dtype_name, self.device)
+            # A sampler is given fp32, but need be no more exact than the logits were.
+            tiers = tuple(Tier)[0 if sampler else 1 :]
+            yield Target(op, part, sweep, op.id, tiers, batches=rows, exactness=self.dtype)
+            for further in op.further_targets(part, sweep):
+                yield replace(further, exactness=self.dtype)
+
+    def findings(self, caller: Caller, sweep: Sweep) -> dict[str, Any]:
+        try:
+            return {"speculation": _speculate(caller, self, self.short(sweep))}
+        except NotEmulated:
+            raise
+        except NotImplementedError:
+            return {}
 
     @cached_property
     def dims(self) -> decoder.Dims:
@@ -71,16 +114,16 @@ class Verify(SequenceOp):
 
     @cached_property
     def _cancelling(self) -> dict[int, tuple[Tensor, Tensor]]:
-        """By a weight's K: the twin columns, and huge values of opposite signs to put there."""
-        found = {}
+        """The twin columns for each K, and huge values of opposite signs to put there."""
+        by_k = {}
         for _, k in self.dims.matrices.values():
             left, right = decoder.twin_columns(k)
             huge = _HUGE * draws.spread("twin sizes", 1, len(left))
-            found[k] = (
+            by_k[k] = (
                 torch.cat([left, right]).to(self.device),
                 self.place(torch.cat([huge, -huge])),
             )
-        return found
+        return by_k
 
     @cached_property
     def _plain_states(self) -> dict[tuple[Token, str], Tensor]:
@@ -107,7 +150,7 @@ class Verify(SequenceOp):
     def open_caches(
         self, caller: Caller, inputs: Inputs, schedule: Schedule, spans: Sequence[Span], length: int
     ) -> list[KVCache]:
-        """One cache for each layer, holding every request's prefix."""
+        """Return a cache for each layer, holding every request's prefix."""
         attention = caller.kernel.parts["attention"]
         caches = [
             KVCache(attention, inputs, schedule, len(spans), length, self._filler)
@@ -119,17 +162,18 @@ class Verify(SequenceOp):
             if span.compared:
                 entries = self._prefilled(caller, inputs, span)
             else:
-                filler = self._filler[torch.arange(span.prefix) % self.drawn_tokens] * span.gain
+                filler = self._filler[torch.arange(span.prefix) % self.drawn_tokens]
+                filler = as_neighbour(filler, span.neighbour)
                 entries = [(filler, filler.roll(span.request, -1))] * len(caches)
             for cache, (k, v) in zip(caches, entries, strict=True):
                 cache.fill(place, k, v)
         return caches
 
     def _prefilled(self, caller: Caller, inputs: Inputs, span: Span) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values for the span's prefix, from one pass by itself."""
+        """Return each layer's keys and values for the span's prefix, from one pass by itself."""
 
         def prefill() -> list[tuple[Tensor, Tensor]]:
-            prompt = Span(span.request, True, 1.0, 0, (), range(span.prefix))
+            prompt = Span(span.request, 0, (), range(span.prefix))
             caches = self.open_caches(caller, inputs, Schedule(), [prompt], span.prefix)
             self.step(caller, inputs, caches, [prompt], self.token_ids(prompt), head=False)()
             pages, offsets = caches[0].slots(0, 0, span.prefix)
@@ -148,7 +192,7 @@ class Verify(SequenceOp):
         *,
         head: bool = True,
     ) -> Callable[[], Tensor]:
-        """A function that writes the new tokens to the caches and returns their logits.
+        """Return a function that writes the new tokens to the caches and returns their logits.
 
         It reads nothing back from the device. Rolling back needs no work: a later step with a
         shorter `past` writes over what was rejected, and until then no query may see it.
@@ -204,9 +248,9 @@ class Verify(SequenceOp):
         key = (tokens[0]._replace(number=0), precision)
         if len(self._plain_states.get(key, ())) < span.kv_len:
             if not span.tree:  # one pass then serves every length that a sweep asks for
-                longest = max(span.kv_len, self.shape["context"])
+                longest = max(span.kv_len, self.context)
                 span = whole_span([Token(span.request, longest - 1)])
-            everything = Span(span.request, True, 1.0, 0, (), range(span.kv_len))
+            everything = Span(span.request, 0, (), range(span.kv_len))
             x = self.weights["embedding"][self.token_ids(everything)]
             positions = [*range(span.prefix), *span.positions(span.new)]
             x = x.double() if precision == "fp64" else x
@@ -223,7 +267,7 @@ class Verify(SequenceOp):
         return 2  # each needs a prefill of its own; the rest of a batch only keeps them company
 
     def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
-        flops, moved = self.attention_cost(spans)
+        flops, moved = super().cost(spans)
         tokens, dims = sum(len(span.new) for span in spans), self.dims
         weights = (dims.parameters + tokens * dims.vocab) * self.dtype.itemsize
         return 2 * tokens * dims.parameters + dims.layers * flops, weights + dims.layers * moved
@@ -247,4 +291,97 @@ class Verify(SequenceOp):
         tokens = max(self.drawn_tokens, requests * max(sweep.trees))
         weights = (2 * dims.parameters + 2 * dims.vocab * dims.hidden) * size
         activations = tokens * (48 * dims.intermediate + 32 * dims.hidden + 8 * dims.vocab * size)
-        return weights + activations + dims.layers * self.attention_memory(sweep)
+        return weights + activations + dims.layers * super().memory(sweep)
+
+
+@dataclass
+class _Decoding:
+    """One request's tokens and logits. Row i follows token i and chooses token i + 1."""
+
+    tokens: list[int]
+    logits: list[Tensor] = field(default_factory=list)
+    log_probabilities: list[Tensor] = field(default_factory=list)
+    drafted: int = 0
+    accepted: int = 0
+
+    def keep(self, fed: range, logits: Tensor, log_probabilities: Tensor) -> None:
+        """Accept drafts up to the first that is not the argmax. The rest are rolled back."""
+        best = logits.argmax(1).tolist()
+        kept = 1
+        while kept < len(fed) and self.tokens[fed[kept]] == best[kept - 1]:
+            kept += 1
+        self.drafted += len(fed) - 1
+        self.accepted += kept - 1
+        self.logits += logits[:kept]
+        self.log_probabilities += log_probabilities[:kept]
+        if len(self.tokens) == len(self.logits):
+            self.tokens.append(best[kept - 1])
+
+
+def _speculate(caller: Caller, op: Verify, prompt: int) -> Speculation | None:
+    """Decode greedily, then verify those tokens as drafts. Return None on a NaN.
+
+    After a rejection, verification goes on from the plain token, so that both sides keep the same
+    text and every position counts.
+    """
+    starts = [Span(request, prompt, (), (0,)) for request in range(_REQUESTS)]
+    plain = [_Decoding(op.token_ids(span)) for span in starts]
+    with torch.no_grad(), caller.kernel.configured():
+        _decode(caller, op, starts, plain, 0)
+        verified = [_Decoding(request.tokens) for request in plain]
+        _decode(caller, op, starts, verified, DRAFTS)
+    a, b = (
+        torch.stack([x for request in side for x in request.logits]) for side in (plain, verified)
+    )
+    q, p = (
+        torch.stack([x for request in side for x in request.log_probabilities])
+        for side in (plain, verified)
+    )
+    chosen = a.argmax(1)
+    ratios, lost = draft_mismatch(p, q, chosen[:, None])
+    lost = lost.mean(0)
+    if any(map(count_nonfinite, (a, b, ratios, lost))):
+        return None
+    top = a.double().topk(2).values
+    margins = (top[:, 0] - top[:, 1]).tolist()
+    return Speculation(
+        rows=len(a),
+        identical_rows=int((as_integers(a) == as_integers(b)).all(1).sum()),
+        max_logit_drift=float((a.double() - b.double()).abs().max()),
+        flips=tuple(
+            Flip(request=row // _STEPS, position=prompt + row % _STEPS, margin=margins[row])
+            for row in (chosen != b.argmax(1)).nonzero()[:, 0].tolist()
+        ),
+        ties=margins.count(0.0),
+        drafted=sum(request.drafted for request in verified),
+        accepted=sum(request.accepted for request in verified),
+        max_ratio_error=float(ratios.max()),
+        acceptance_lost=float(lost.max()),
+    )
+
+
+def _decode(
+    caller: Caller, op: Verify, starts: list[Span], requests: list[_Decoding], drafts: int
+) -> None:
+    prompt = starts[0].prefix
+    caches = op.open_caches(caller, "realistic", Schedule(), starts, prompt + _STEPS)
+    while any(len(request.logits) < _STEPS for request in requests):
+        # A request that has finished is fed its last token again, and the result is dropped.
+        firsts = [min(len(request.logits), _STEPS - 1) for request in requests]
+        feeds = [range(first, min(first + drafts + 1, _STEPS)) for first in firsts]
+        spans = [Span(b, prompt, range(fed[0]), fed) for b, fed in enumerate(feeds)]
+        ids = [
+            request.tokens[at] for request, fed in zip(requests, feeds, strict=True) for at in fed
+        ]
+        logits = op.step(caller, "realistic", caches, spans, ids)()
+        # Samplers widen the logits, then take either of these. The worse of the two is reported.
+        wide = logits.float()
+        ways = (
+            caller.site("softmax")(wide).double().log(),
+            caller.site("log_softmax")(wide).double(),
+        )
+        sizes = [len(fed) for fed in feeds]
+        results = logits.split(sizes), torch.stack(ways, 1).split(sizes)
+        for request, fed, *result in zip(requests, feeds, *results, strict=True):
+            if len(request.logits) < _STEPS:
+                request.keep(fed, *result)

@@ -35,7 +35,7 @@ class Kind(StrEnum):
     NOT_WIDENED = auto()  # it was tried only in 16 bits
     SMALLEST_BATCH = auto()  # it takes no batch below `amount`
     OWN_ROWS_ONLY = auto()
-    NOT_COMPARED = auto()  # what it writes to the shared argument `amount`
+    NOT_COMPARED = auto()  # what it writes to the shared arguments in `detail`
     ALL_ZERO = auto()
     NOT_JUDGED = auto()  # the reference does not give the output `detail`
     # The emulator cannot vouch for all that a GPU would do.

@@ -70,7 +70,8 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     torch_error: float
     bound: float
     nonfinite: int
-    worst: str
+    worst: str = ""  # the next three in words
+    schedule: str | None = None
     target: str | None = None  # as in a witness
     output: str | None = None
     gain: float | None = None  # of the outputs over the exact ones, where that alone is wrong
@@ -136,7 +137,7 @@ class Method(Struct, frozen=True, kw_only=True):
 
 
 # Raise a number in the commit that changes those figures for a kernel that did not change.
-METHOD = Method(bits=2, cpu_time=1, gpu_time=2)
+METHOD = Method(bits=3, cpu_time=1, gpu_time=2)
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -178,10 +179,6 @@ class Record(Struct, frozen=True, kw_only=True):
 
 def with_verdict(record: Record, verdict: str) -> list[str]:
     return [name for name, result in record.checks.items() if result.verdict == verdict]
-
-
-def trial_counts(result: CheckResult) -> tuple[int, int, int]:
-    return result.trials, result.declined, result.cut
 
 
 def lost_most(name: str, result: CheckResult) -> bool:

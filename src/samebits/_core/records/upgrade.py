@@ -10,6 +10,8 @@ from samebits._core.records.record import MAX_WAITED, CheckResult, Record, Timin
 
 def upgraded(record: Record) -> Record:
     """Fill in the fields that the record's release did not have. A new record is unchanged."""
+    if record.method.bits >= 3:
+        return record
     return replace(
         record,
         checks={name: _upgraded_check(result) for name, result in record.checks.items()},

@@ -24,13 +24,13 @@ def around_powers_of_two(low: int, high: int) -> tuple[int, ...]:
 
 
 def ladder(low: int, high: int) -> list[int]:
-    """One past each power of two from `low`, and then `high`."""
+    """Return one past each power of two from `low`, and then `high`."""
     steps = (2**bit + 1 for bit in range(low.bit_length() - 1, high.bit_length()))
     return sorted({high, *(step for step in steps if step < high)})
 
 
 def default_lengths(context: int) -> tuple[int, ...]:
-    """Both sides of every likely block edge."""
+    """Return both sides of every likely block edge."""
     return tuple(n for n in (2, 3, 5, *around_powers_of_two(8, context)) if n <= context)
 
 
@@ -49,11 +49,12 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     timed_batch: Sizes = (1, 8)
     timed_prefill: Sizes = (256,)
     timed_seconds: Annotated[float, Meta(ge=0, le=600)] = 0.1
-    wide: bool | None = None
-    wide_batch: Size = LARGEST
+    wide: bool | Literal["user"] | None = None
+    wide_batch: Size | None = None
     wide_context: Size | None = None
     wide_shapes: bool = False
     widen_args: bool = True
+    wide_work: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     wide_seconds: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
     @property
@@ -61,10 +62,10 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         """Unless it says otherwise, a sweep that lists its own sizes gets those alone."""
         lists = ("batch", "sizes", "lengths", "drafts", "trees")
         unlisted = all(getattr(self, key) == getattr(Sweep(), key) for key in lists)
-        return unlisted if self.wide is None else self.wide
+        return unlisted if self.wide is None else self.wide is True
 
     def within(self, shape: Mapping[str, Any]) -> "Sweep":
-        """For a shape that the user named: no further ones, and no context past its own."""
+        """Narrow the sweep to a shape that the user named, and to its context if it has one."""
         context = None if "context" in shape else self.wide_context
         return self.but(wide_shapes=False, wide_context=context)
 
@@ -97,6 +98,6 @@ class Case:
 
 
 def split_case(text: str) -> dict[str, str] | None:
-    """The parts of a case's id. A kernel named by its file holds slashes of its own."""
+    """Split a case's id into its parts. A kernel named by its file holds slashes of its own."""
     parts = re.fullmatch(r"(?P<op>[^/]+)/(?P<kernel>.+)/(?P<dtype>[^/]+)/(?P<shape>[^/]+)", text)
     return parts.groupdict() if parts else None

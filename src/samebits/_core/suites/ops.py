@@ -36,16 +36,27 @@ class OpSpec:
     default_sizes: Mapping[str, int] = field(default_factory=dict)
     validate: Callable[[Sizes], None] = lambda _: None
     dtypes: tuple[str, ...] = FLOATS
-    # From a call's arguments. The output has the dtype and the device of the first.
-    output_shape: Callable[..., tuple[int, ...]] = lambda x, *_: tuple(x.shape)
+    # The shape and dtype of each result, from a call's arguments. Several come as a tuple.
+    returns: Callable[..., list[tuple[Any, Any]]] = lambda x, *_: [(x.shape, x.dtype)]
+    paged: bool = False  # a kernel may take a paged cache, and ours do
     baseline: str | None = None  # module:function for the kernel `torch`, if it is a plain one
     ours: tuple[str, ...] = ()  # the packages of samebits_kernels with a function of this name
     # Its place in the built-in decoder: in every layer, after the logits, or the whole of it.
     decoder: Literal["layer", "sampler", "whole"] | None = None
 
+    @property
+    def takes_a_set(self) -> bool:
+        """Whether its kernel is a set of other ops' kernels."""
+        return self.decoder == "whole"
+
+    @property
+    def takes_any_keys(self) -> bool:
+        """Whether a shape's keys are the user's own, to be passed to a builder."""
+        return not self.keys
+
 
 def weights_of(model: Preset) -> dict[str, tuple[int, int]]:
-    """(k, n) of each weight, fused as serving engines fuse them."""
+    """Return the (k, n) of each weight, fused as serving engines fuse them."""
     return {
         "qkv": (model.hidden, (model.heads + 2 * model.kv_heads) * model.head_dim),
         "out": (model.heads * model.head_dim, model.hidden),
@@ -63,8 +74,8 @@ def _fields(*names: str) -> Callable[[Preset, str], Sizes]:
     return lambda model, _: {name: getattr(model, name) for name in names}
 
 
-def _product_shape(a: Any, b: Any, *_: Any) -> tuple[int, ...]:
-    return len(a), b.shape[1]
+def _product(a: Any, b: Any, *_: Any) -> list[tuple[Any, Any]]:
+    return [((len(a), b.shape[1]), a.dtype)]
 
 
 def _validate_attention(sizes: Sizes) -> None:
@@ -94,7 +105,7 @@ _TABLE = (
         default_shape="smollm2-135m,layer=out",
         of_model=_weight_sizes,
         dtypes=DTYPES,
-        output_shape=_product_shape,
+        returns=_product,
         baseline="torch:matmul",
         ours=_OURS,
         decoder="layer",
@@ -107,7 +118,7 @@ _TABLE = (
         keys=("k", "n"),
         default_shape="smollm2-135m,layer=down",
         of_model=_weight_sizes,
-        output_shape=_product_shape,
+        returns=_product,
         ours=("cpu", "triton"),
     ),
     *(
@@ -148,6 +159,7 @@ _TABLE = (
         default_sizes={"context": 600},
         of_model=_fields(*_HEADS),
         validate=_validate_attention,
+        paged=True,
         ours=_OURS,
         decoder="layer",
     ),
@@ -179,5 +191,5 @@ DECODER_PARTS = tuple(op.name for op in _TABLE if op.decoder in ("layer", "sampl
 
 
 def checks_of(op: str) -> list[str]:
-    """In the order in which they run. Empty for a record of something else, such as a model."""
+    """Return an op's checks in the order in which they run. A model or a server has none."""
     return [name for name in CHECKS if op in OPS and name in OPS[op].checks]

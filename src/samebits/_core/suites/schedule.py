@@ -10,6 +10,7 @@ from samebits._core.errors import UsageError
 # "sharp" is the second kind of order-sensitive input. Users choose it by `Schedule.sharp`.
 Inputs = Literal["realistic", "sensitive", "sharp"]
 INPUTS: tuple[Inputs, ...] = ("sensitive", "realistic")
+Neighbours = Literal["other", "huge", "zero", "nan", "inf", "masked"]
 
 _Positive = Annotated[int, Meta(ge=1, le=2**24)]
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -21,7 +22,8 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     count: _Positive = 1  # rows or requests that are compared; later ones only fill the last call
     batch: _Positive = 1  # rows or requests to a call
     shift: _Count = 0  # places by which each call is rotated
-    neighbours: Literal["other", "huge", "zero"] | None = None  # what replaces the odd ones
+    neighbours: Neighbours | None = None  # what replaces the odd ones
+    masked: bool = False  # every row has the same entries at -inf, as under a grammar
     distinct: _Count = 0  # rows or requests repeat after this many; 0 for never
     sharp: bool = False  # order-sensitive inputs are of the op's second kind, if it has one
     layout: str | None = None  # operand:arrangement
@@ -34,9 +36,11 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     tree: bool = False
     ragged: bool = False  # each request's prefix is shortened by a different amount
     neighbour_prefix: _Count | None = None
-    neighbour_tokens: _Positive | None = None
+    neighbour_tokens: _Count | None = None
     page_size: _Positive | None = None
     shuffle_pages: bool = False
+    shared: _Count = 0  # leading tokens whose pages are shared by the requests that repeat
+    max_kv_len: _Count = 0  # the bound that a paged kernel is given, if that is higher
     spare: _Count = 0  # unused cache slots that the kernel is handed
     unseen: Literal["garbage", "nan"] | None = None  # what unused slots hold; else zeros
     accepted: _Count = 0  # tokens verified, with the rejected ones, before decoding goes on
@@ -57,8 +61,14 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
 
     @property
     def filled(self) -> int:
-        """Rows or requests in all the calls together."""
+        """The rows or requests in all the calls together."""
         return -(-self.count // self.batch) * self.batch
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether its inputs are all finite, as they must be to measure accuracy or drift."""
+        strange = self.neighbours in ("nan", "inf", "masked") or self.unseen == "nan"
+        return not (strange or self.masked)
 
     @property
     def first_call(self) -> "Schedule":

@@ -14,7 +14,7 @@ from samebits._core.suites.presets import PRESETS, Preset, find_preset
 
 ShapeSpec = str | PathLike[str] | Mapping[str, Any]
 
-# Setting one of these leaves a preset's shape the model's own.
+# Setting one of these leaves a preset's shape the model's entry.
 _FREE_KEYS = {key for op in OPS.values() for key in (*op.default_sizes, *op.optional_keys)}
 _NO_KEYS = OPS[FUNCTION].default_shape
 _EVERY_KEY = dict.fromkeys(["preset", "layer", *(key for op in OPS.values() for key in op.keys)])
@@ -34,7 +34,7 @@ class Shape:
 
 
 def shape_text(op: str, shape: Shape, *, replayable: bool = False) -> str:
-    """The shape as `--shape` takes it. A config.json's name is shown unless `replayable`."""
+    """Write the shape as `--shape` takes it. A config.json's name is shown unless `replayable`."""
     sizes, model = shape.sizes, shape.model
     if model is None or (replayable and model.name not in PRESETS):
         return ",".join(f"{key}={value}" for key, value in sizes.items()) or _NO_KEYS
@@ -45,7 +45,7 @@ def shape_text(op: str, shape: Shape, *, replayable: bool = False) -> str:
 
 
 def parse_spec(spec: ShapeSpec, *, any_keys: bool = False) -> dict[str, Any]:
-    """`"llama-3-8b,context=8192"` or a mapping, as a dict in which a bare name is `preset`."""
+    """Parse a mapping, or text such as `llama-3-8b,context=8192`. A bare name is `preset`."""
     if isinstance(spec, Mapping):
         keys = {str(key).lower(): value for key, value in spec.items()}
     elif isinstance(spec, PathLike) or (isinstance(spec, str) and "=" not in spec):
@@ -81,43 +81,45 @@ def _parse_keys(spec: str) -> dict[str, Any]:
 
 def fits(op: str, keys: Mapping[str, Any]) -> bool:
     """Whether a parsed spec is meant for `op`. With a preset, others' free keys are ignored."""
-    if op == FUNCTION:
+    if OPS[op].takes_any_keys:
         return keys == {"preset": _NO_KEYS} or not keys.keys() & {"preset", "layer"}
     spare = {"preset", "layer", *_FREE_KEYS} if "preset" in keys else set()
     return set(keys) <= set(OPS[op].keys) | spare
 
 
 def resolve_shape(op: str, spec: ShapeSpec, folder: Path = Path()) -> Shape:
-    own, keys = OPS[op], parse_spec(spec, any_keys=op == FUNCTION)
-    if op == FUNCTION:
+    entry, keys = OPS[op], parse_spec(spec, any_keys=OPS[op].takes_any_keys)
+    if OPS[op].takes_any_keys:
         if not fits(op, keys):
             raise UsageError("a function's shape is keys for its builder, such as width=576")
         return Shape(tuple(sorted(item for item in keys.items() if item[0] != "preset")))
     if not fits(op, keys):
         raise UsageError(
-            f"{op} takes a preset or the shape keys {', '.join(own.keys)}, not {', '.join(keys)}"
+            f"{op} takes a preset or the shape keys {', '.join(entry.keys)}, not {', '.join(keys)}"
         )
     model = find_preset(str(keys["preset"]), folder) if "preset" in keys else None
     layer = known("layer", str(keys.get("layer", "down")), weights_of(model)) if model else ""
-    implied = own.of_model(model, layer) if model else {}
+    implied = entry.of_model(model, layer) if model else {}
     unclear = {"head_dim", "n" if layer == "qkv" else ""} & implied.keys() - keys.keys()
     if model and model.key_dim and unclear:
         raise UsageError(
             f"{model.name} has heads of {model.key_dim} for queries and keys and of "
             f"{model.head_dim} for values, but {op} takes one size; give {unclear.pop()} yourself"
         )
-    sizes = {**own.default_sizes, **implied} | {key: keys[key] for key in own.keys if key in keys}
+    sizes = {**entry.default_sizes, **implied} | {
+        key: keys[key] for key in entry.keys if key in keys
+    }
     if "heads" in sizes:
         sizes.setdefault("kv_heads", sizes["heads"])
-    missing = [key for key in own.keys if key not in sizes and key not in own.optional_keys]
+    missing = [key for key in entry.keys if key not in sizes and key not in entry.optional_keys]
     if missing:
         raise UsageError(f"the shape for {op} lacks {', '.join(missing)}")
-    own.validate(sizes)
+    entry.validate(sizes)
     if model and not any(
-        own.of_model(model, each).items() <= sizes.items() for each in weights_of(model)
+        entry.of_model(model, name).items() <= sizes.items() for name in weights_of(model)
     ):
         model = None
-    return Shape(tuple((key, sizes[key]) for key in own.keys if key in sizes), model)
+    return Shape(tuple((key, sizes[key]) for key in entry.keys if key in sizes), model)
 
 
 def decoder_shape(model: Preset, context: int) -> Shape:

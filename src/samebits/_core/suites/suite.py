@@ -229,7 +229,8 @@ def _merged(first: Case, second: Case) -> Case:
         sweeps = [sweep | {"lengths": sweep["lengths"] or usual} for sweep in sweeps]
     sweep = Sweep(**{key: _union(value, sweeps[1][key]) for key, value in sweeps[0].items()})
     contexts = [keys["wide_context"] for keys in sweeps if keys["wide_context"]]
-    wide = first.sweep.is_wide or second.sweep.is_wide
+    wides = first.sweep.wide, second.sweep.wide
+    wide = first.sweep.is_wide or second.sweep.is_wide or ("user" in wides and "user")
     sweep = sweep.but(wide=wide, wide_context=max(contexts, default=None))
     return replace(first, checks=checks, sweep=sweep)
 

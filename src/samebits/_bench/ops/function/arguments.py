@@ -1,18 +1,19 @@
 """A function's arguments at any batch size, made from its example and sharing no memory with it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from samebits._bench.adapters.clone import with_tensors
+from samebits._bench.adapters.clone import tensors_in, with_tensors
 from samebits._bench.adapters.example import Example, is_real
-from samebits._bench.ops.base import FP16_SAFE, NEIGHBOUR_GAINS, rows_of
+from samebits._bench.ops.base import as_neighbour, grammar_mask, rows_of
 from samebits._bench.ops.layouts import arrange
 from samebits._core import draws
-from samebits._core.bits import as_integers
+from samebits._core.bits import as_integers, same_bits
+from samebits._core.errors import KernelError
 from samebits._core.pulse import beat
 
 
@@ -24,7 +25,7 @@ def is_dense(x: Tensor) -> bool:
 
 
 def as_numbers(x: Tensor) -> Tensor:
-    """The same bits, as real numbers."""
+    """Return the same bits as real numbers."""
     if x.is_quantized:
         return x.int_repr()
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -39,7 +40,7 @@ class Arguments:
         self._varied: dict[int, Tensor] = {}
 
     def shared(self, layout: str | None = None) -> list[Any]:
-        """The start of every call's arguments: those that no call should change are copied once."""
+        """Return the arguments that every call starts from. Read-only ones are copied once."""
         return self._arranged(self._copies, self._shared, layout)
 
     def for_call(
@@ -59,8 +60,8 @@ class Arguments:
         def take(x: Tensor) -> Tensor:
             pool = self._pool(x, max(rows) + 1) if varied else x
             taken = _rows(pool.detach(), [row % len(pool) for row in rows])
-            if neighbours and is_real(x):
-                _scale(taken, *neighbours)
+            if neighbours and neighbours[1]:
+                _replace(taken, *neighbours)
             return _in_order_of(x, taken)
 
         example = self.example
@@ -72,8 +73,14 @@ class Arguments:
     def as_given(self) -> list[Any]:
         return self.for_call(self.shared(), range(self.example.rows))
 
+    def first_rows(self, args: Sequence[Any], rows: int) -> list[Any]:
+        return [
+            with_tensors(lambda x: x[:rows], arg) if place in self.example.batched else arg
+            for place, arg in enumerate(args)
+        ]
+
     def copy_of(self, args: Sequence[Any]) -> list[Any]:
-        """For another call, with the same values."""
+        """Return the same values for another call."""
         return self._copied(args, [at for at in self._holders if at not in self._shared])
 
     @staticmethod
@@ -94,7 +101,7 @@ class Arguments:
         ]
 
     def _pool(self, x: Tensor, count: int) -> Tensor:
-        """At least `count` rows. Integers wider than a byte may be indices, and only repeat."""
+        """Return at least `count` rows. Integers wider than a byte may be indices, and repeat."""
         if not is_dense(x) or x.dtype == torch.bool or not (is_real(x) or x.element_size() == 1):
             return x
         pool = self._varied.get(id(x), x.detach())
@@ -105,7 +112,7 @@ class Arguments:
 
 
 def _turned(x: Tensor, turn: int) -> Tensor:
-    """Other rows like these. Each value shrinks by up to an eighth, and so stays in its range."""
+    """Return other rows like these. A value shrinks by up to an eighth, and stays in its range."""
     beat()
     if x.ndim > 1:
         x = as_integers(x).roll(turn, -1).view(x.dtype)
@@ -121,10 +128,18 @@ def _rows(x: Tensor, rows: Sequence[int]) -> Tensor:
     return rows_of(as_integers(x), rows).view(x.dtype) if is_dense(x) else rows_of(x, rows)
 
 
-def _scale(x: Tensor, kind: str, places: list[int]) -> None:
+def _replace(x: Tensor, kind: str, places: list[int]) -> None:
+    """Turn the rows at `places` into neighbours of this kind, if their dtype has such values."""
+    is_mask = x.dtype == torch.bool
+    if not (is_real(x) or (is_mask and kind == "masked")):
+        return
     old = x[places].roll(1, -1) if x.ndim > 1 else x[places]
-    new = (old * NEIGHBOUR_GAINS[kind]).clamp_(-FP16_SAFE, FP16_SAFE)
-    x[places] = new.where(old.isfinite(), old)  # a mask stays a mask
+    if kind != "masked":
+        x[places] = as_neighbour(old, kind).where(old.isfinite(), old)  # a mask stays a mask
+    elif is_mask:  # True may mean either seen or hidden, so entries change in both directions
+        x[places] = old ^ grammar_mask(old)
+    else:
+        x[places] = old.masked_fill(grammar_mask(old), -torch.inf)
 
 
 def _in_order_of(x: Tensor, rows: Tensor) -> Tensor:
@@ -142,3 +157,40 @@ def _moved(arrangement: str, x: Tensor) -> Tensor:
     moved = arrange(x, "", f":{arrangement}")
     already = arrangement == "transposed" and moved.stride() == x.stride()
     return x.contiguous() if already else moved
+
+
+def watch(
+    args: Sequence[Any], places: Sequence[int], by_bits: Sequence[int], who: str
+) -> Callable[[], None]:
+    """Return a function that raises if an argument at one of `places` has been written since.
+
+    A write through a raw pointer shows only in the bits, which cost a copy to compare.
+    """
+    before = [
+        (place, x, _marks(x), x.clone() if place in by_bits and has_bits(x) else None)
+        for place in places
+        for x in tensors_in(args[place])
+    ]
+
+    def check() -> None:
+        for place, x, marks, copy in before:
+            if _marks(x) != marks or not (copy is None or _equal(x, copy)):
+                raise KernelError(
+                    f"{who} altered its inputs: it wrote to argument {place}. "
+                    f"If it is meant to, add {place} to mutates"
+                )
+
+    return check
+
+
+def has_bits(x: Tensor) -> bool:
+    """A sparse tensor's, or a subclass's, cannot be read as one array."""
+    return is_dense(x) or x.is_quantized or x.is_complex()
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return same_bits(as_numbers(a), as_numbers(b))
+
+
+def _marks(x: Tensor) -> tuple[Any, ...]:
+    return x._version, is_dense(x) and (x.shape, x.stride())

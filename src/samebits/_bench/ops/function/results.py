@@ -46,7 +46,7 @@ def returned(out: Any, who: str) -> list[Tensor]:
 
 
 def as_columns(x: Tensor) -> Tensor:
-    """A 64-bit integer takes two, since no float holds all of it."""
+    """Flatten each row. A 64-bit integer takes two columns, since no float holds all of it."""
     x = as_numbers(x.detach())
     x = x.reshape(len(x), prod(x.shape[1:]))
     if x.element_size() == 8 and not x.is_floating_point():
@@ -107,9 +107,9 @@ class Results:
         return torch.cat(columns, 1) if columns[1:] else columns[0]
 
     def difference(self, a: Tensor, b: Tensor) -> Difference:
-        """With ULPs in each part's own dtype."""
-        found = difference(a, b)
-        return replace(found, max_ulp=max(self._ulps(a, b))) if found.differing else found
+        """Count ULPs in each part's own dtype."""
+        apart = difference(a, b)
+        return replace(apart, max_ulp=max(self._ulps(a, b))) if apart.differing else apart
 
     def _ulps(self, a: Tensor, b: Tensor) -> Iterator[int]:
         finite = a.isfinite() & b.isfinite()
@@ -122,7 +122,7 @@ class Results:
                 yield int((left - right).abs().max())
 
     def part_at(self, column: int) -> tuple[str | None, int]:
-        """The part's name, if there are several, and the element within its row."""
+        """Return the part's name, if there are several, and the element within its row."""
         part = next(part for part in self.parts if column < part.columns.stop)
         element = (column - part.columns.start) * prod(part.row_shape) // part.width
         return part.name if self.parts[1:] else None, element
@@ -136,9 +136,9 @@ def _check_batch_first(name: str, x: Tensor, rows: int) -> None:
 
 
 def _holding(dtypes: set[torch.dtype]) -> torch.dtype:
-    """A floating-point dtype that holds every value of each."""
+    """Return a floating-point dtype that holds every value of each."""
     first, *others = dtypes
     if not others and first.is_floating_point and first.itemsize > 1:
         return first
-    narrow = all(each.itemsize < 4 or each == torch.float32 for each in dtypes)
+    narrow = all(dtype.itemsize < 4 or dtype == torch.float32 for dtype in dtypes)
     return torch.float32 if narrow else torch.float64

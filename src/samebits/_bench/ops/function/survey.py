@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
-from samebits._bench.ops.function.arguments import Arguments
-from samebits._bench.ops.function.calling import Raised, call, watch
+from samebits._bench.ops.function.arguments import Arguments, watch
 from samebits._bench.ops.function.results import Misfit, Results
 from samebits._core.bits import same_bits
-from samebits._core.errors import KernelError, UsageError
+from samebits._core.errors import KernelError, Raised, UsageError
 
 THE_FUNCTION = "the function"
 
@@ -57,12 +57,12 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
     if pools and indices:
         again = [args[at] if at in pools else new for at, new in enumerate(arguments.as_given())]
         repeats = False
-        with suppress(Raised, NotImplementedError):
+        with suppress(NotImplementedError):
             repeats = same_bits(first, _matrix(function, arguments, results, again))
         return Survey(results, first, not first.any(), smallest, False, True, repeats)
     rows = range(example.rows, example.rows + smallest)
     other, varies = first, False
-    with suppress(Raised, NotImplementedError):
+    with suppress(NotImplementedError):
         args = arguments.for_call(arguments.shared(), rows, varied=True)
         other, varies = _matrix(function, arguments, results, args), True
     return Survey(results, first, not (first.any() or other.any()), smallest, varies, False, True)
@@ -71,7 +71,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
 def _watched(function: AnyFunction, example: Example, args: Sequence[Any], who: str) -> Any:
     read = [place for place in range(len(args)) if place not in example.mutates]
     check = watch(args, read, read, who)
-    out = call(function, args, who)
+    out = call(who, example.device, function, *args)
     check()
     return out
 
@@ -89,29 +89,31 @@ def _matrix(
 
 def _smallest(function: AnyFunction, arguments: Arguments, results: Results) -> int:
     """One size besides the example's is always tried, since that shows which axis is the batch."""
-    own, refusal = arguments.example.rows, None
-    factors = (n for n in range(1, own) if own % n == 0)
-    for size in sorted({*range(1, 9), 16, 32, 64, 128, *factors, 2 * own} - {own}):
+    rows = arguments.example.rows
+    factors = (n for n in range(1, rows) if rows % n == 0)
+    for size in sorted({*range(1, 9), 16, 32, 64, 128, *factors, 2 * rows} - {rows}):
         try:
             args = arguments.for_call(arguments.shared(), range(size))
             _matrix(function, arguments, results, args)
-            return min(size, own)
+            return min(size, rows)
         except Raised as error:
-            refusal = refusal or f"for a batch of {size}, {error}"
+            if remedy := _remedy(function, arguments.example):
+                raise UsageError(
+                    f"for a batch of {size}, {str(error).rstrip('.')}{remedy}"
+                ) from None
+            raise Raised(f"for a batch of {size}, {error}") from error
         except NotImplementedError:
             pass
-    if refusal and (remedy := _remedy(function, arguments.example)):
-        raise UsageError(f"{refusal.rstrip('.')}{remedy}")
-    return own
+    return rows
 
 
 def _remedy(function: AnyFunction, example: Example) -> str | None:
-    """Another `batched` with which the function takes another batch size, as an ending."""
+    """Return a sentence that names another `batched`, with which other batch sizes work."""
     axes = {at: axis for at in range(len(example.args)) if (axis := _first_axis(example, at))}
     guesses = [{*example.batched} ^ {at} for at in axes if axes[at] == example.rows]
     for place, axis in axes.items():
         guesses += [{at for at in axes if axes[at] == axis}, {place}]
-    for guess in dict.fromkeys(tuple(sorted(each)) for each in guesses):
+    for guess in dict.fromkeys(tuple(sorted(places)) for places in guesses):
         if guess and guess != example.batched and _fits(function, replace(example, batched=guess)):
             return f". It works with batched={guess}"
     return None
@@ -126,7 +128,7 @@ def _fits(function: AnyFunction, example: Example) -> bool:
     try:
         arguments = Arguments(example)
         args = arguments.as_given()
-        results = Results(example, call(function, args, THE_FUNCTION), args)
+        results = Results(example, call(THE_FUNCTION, example.device, function, *args), args)
         doubled = arguments.for_call(arguments.shared(), range(2 * example.rows))
         _matrix(function, arguments, results, doubled)
     except (KernelError, RuntimeError):  # the second, from an argument that has no rows to take

@@ -20,7 +20,7 @@ _HUGE = 2.0**14  # twice this fits fp16, and an fp32 sum that holds it keeps 5 b
 
 
 def value_pattern(positions: int, channels: int, dtype: torch.dtype) -> Tensor:
-    """[positions, channels]: the values that position decides, and 0 where the token does."""
+    """Return [positions, channels] of the values that position decides, and 0 for the rest."""
     t, channel = torch.arange(positions)[:, None], torch.arange(channels)
     gap = KEY_PERIOD * 2 ** (channel % 9 * (channel % 5 > 0))
     phase = (t + draws.integers("phases", 2**20, channels)) % (3 * gap)

@@ -30,7 +30,7 @@ _RUNS = (4, 8, 16, 4, 32, 8, 64, 4, 128, 16, 256, 8, 512, 32, 1024, 4, 2048)
 
 
 def queries_and_keys(positions: int, heads: int, kv_heads: int, dim: int) -> tuple[Tensor, Tensor]:
-    """q[1021, H, D] and k[positions, Hkv, D]."""
+    """Return q[1021, H, D] and k[positions, Hkv, D]."""
     q = 0.75 * draws.normal("sharp q", _QUERIES, heads, dim)
     k = draws.normal("sharp k", PERIOD, kv_heads, dim)
     k[0] = 0
@@ -59,7 +59,7 @@ def queries_and_keys(positions: int, heads: int, kv_heads: int, dim: int) -> tup
 
 
 def values(positions: int, channels: int, dtype: torch.dtype, window: int | None) -> Tensor:
-    """[positions, channels]"""
+    """Return v as [positions, channels]."""
     t, channel = torch.arange(positions)[:, None], torch.arange(channels)
     cancelling = _cancelling(t, channel, window)
     if dtype == torch.float16:  # whose range would lose the errors of a long context
@@ -85,7 +85,7 @@ def _cancelling(t: Tensor, channel: Tensor, window: int | None) -> Tensor:
 
 
 def _ties(t: Tensor, channel: Tensor, dtype: torch.dtype) -> Tensor:
-    """As in `sensitive_kv`, but at random distances from the tie, so that no two err alike."""
+    """Return values at random distances from a tie, so that no two channels err alike."""
     turn = t // PERIOD
     odd = (channel >> (t - 1) % PERIOD) % 2
     since = turn - 3 * odd

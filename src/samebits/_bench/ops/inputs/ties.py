@@ -18,7 +18,7 @@ _DIGITS = 7  # entries spent on each row's tuning
 def tune_to_tie(
     x: Tensor, dtype: torch.dtype, term: Map, entry_for: Map, output: Map, sum_for: Map
 ) -> Tensor:
-    """x[M, W] in `dtype`, with a few entries reset so that output(Σ term(x)) is a tie.
+    """Return x[M, W] in `dtype`, with a few entries reset so that output(Σ term(x)) is a tie.
 
     `entry_for` is the inverse of the increasing function `term`, and `sum_for` that of `output`,
     which is positive. Column 0 is left alone.

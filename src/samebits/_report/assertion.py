@@ -1,0 +1,41 @@
+"""What `assert_same_bits` and `assert_invariant` say of a record."""
+
+from samebits._core.records.cause import Kind, find_cause
+from samebits._core.records.record import Record, barely_tried, unproven, with_verdict
+from samebits._report.cover import not_finite, tried_lines
+from samebits._report.wording import accuracy_problem, left_out, record_left_out, witness_lines
+
+_HOW_TO_PASS = (
+    "A check that could not be tried is no pass. Leave it out of `checks`, or list the sizes that "
+    "the kernel takes in the sweep keys batch, sizes and lengths."
+)
+
+
+def failure_message(record: Record, *, named: bool) -> str | None:
+    """Say why the record is no pass, if so. `named` says that the caller chose its checks."""
+    problems = [] if record.status == "ok" else [f"{record.status}: {record.reason}"]
+    if record.status == "ok" and find_cause(record.causes, Kind.SAFETY_LIMIT):
+        problems.append("it was not finished; lower the sweep key wide_work, or set wide_seconds")
+    problems += [accuracy_problem(record)] if record.accurate is False else []
+    for name in with_verdict(record, "differs"):
+        problems += witness_lines(record, name)
+    skipped = with_verdict(record, "skipped")
+    doubts = [name for name in skipped if named or name == "batch" or name in unproven(record)]
+    for name in doubts:
+        result = record.checks[name]
+        if result.compared and name in barely_tried(record):
+            problems.append(f"{name} was barely tried: {left_out([result])}")
+        else:
+            problems.append(f"{name} was skipped: {result.reason}")
+    if not problems:
+        return None
+    notes = [doubts and _HOW_TO_PASS, record.status == "ok" and record.reason, record.drift_note]
+    lines = [record.case, *problems, *(note for note in notes if isinstance(note, str))]
+    return "\n  ".join(lines + tried_lines(record))
+
+
+def shortfall(record: Record) -> str | None:
+    """Say what a record that passes has left out, if anything."""
+    limits = [record_left_out(record), not_finite(record.checks.values()), record.reason]
+    lost = "; ".join(filter(None, limits))
+    return f"samebits: {record.case} was not fully tried. {lost}" if lost else None
