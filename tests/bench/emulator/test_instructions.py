@@ -111,7 +111,8 @@ def test_bytes_fields_and_carries():
     fixed, majority, field, total = run(
         """prmt.b32 %rd11, %rd1, %rd2, 0x7b40U; lop3.b32 %rd12, %rd1, %rd2, %rd3, 0xe8;
         bfe.s32 %r5, %rd1, 4, 8; cvt.u64.u32 %rd13, %r5;
-        mad.lo.cc.u32 %r1, %rd1, %rd2, %rd3; madc.hi.u32 %r2, %rd1, %rd2, 0; mov.b64 %rd14, {%r1, %r2}""",
+        mad.lo.cc.u32 %r1, %rd1, %rd2, %rd3; madc.hi.u32 %r2, %rd1, %rd2, 0;
+        mov.b64 %rd14, {%r1, %r2}""",
         *(a, b, picks),
         outputs=4,
     )

@@ -51,8 +51,8 @@ class Memory:
             raise Fault(f"a store outside {owner}")
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        if self.outside(addresses, size, size) is not None:
-            return self._load_outside(addresses, size)
+        if (strays := self.outside(addresses, size, size)) is not None:
+            return self._load_outside(addresses, size, strays)
         return self.views[size].take(self.indices(addresses, size))
 
     def store(self, addresses: np.ndarray, data: np.ndarray) -> None:
@@ -65,9 +65,9 @@ class Memory:
     def indices(self, addresses: np.ndarray, size: int) -> np.ndarray:
         return (addresses + self.origin) >> size.bit_length() - 1
 
-    def _load_outside(self, addresses: np.ndarray, size: int) -> np.ndarray:
+    def _load_outside(self, addresses: np.ndarray, size: int, strays: np.ndarray) -> np.ndarray:
         """Only the compiler lays out these memories, and it may read more than it uses."""
-        return self.load(np.where(self.outside(addresses, size, size), self.spare, addresses), size)
+        return self.load(np.where(strays, self.spare, addresses), size)
 
 
 def private_memory(name: str, size: int, owners: tuple[int, int]) -> Memory:
@@ -133,11 +133,11 @@ class GlobalMemory(Memory):
                 start, end = _storage_range(target)
                 self.allow(start, end - start)
 
-    def _load_outside(self, addresses: np.ndarray, size: int) -> np.ndarray:
+    def _load_outside(self, addresses: np.ndarray, size: int, strays: np.ndarray) -> np.ndarray:
+        """Only the bytes that lie outside are garbage, so a vector may straddle a tensor's end."""
         self.loaded_outside = True
         places = addresses[..., None] + np.arange(size)
-        strays = self.outside(places, 1, 1)
-        assert strays is not None
+        strays = np.asarray(self.outside(places, 1, 1), bool)
         data = self.views[1].take(np.where(strays, self.spare, places) + self.origin)
         data[strays] = np.random.default_rng(self._seed).integers(256, size=strays.sum())
         return data.view(UNITS[size])[..., 0]

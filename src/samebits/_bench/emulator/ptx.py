@@ -51,7 +51,7 @@ class Module:
     local_size: int = 0
 
 
-def vector(operand: str | tuple[str, ...]) -> tuple[str, ...]:
+def vector(operand: str | tuple) -> tuple[str, ...]:
     return (operand,) if isinstance(operand, str) else operand
 
 

@@ -64,7 +64,7 @@ def issuers(wave: Wave, *values: np.ndarray) -> Iterator[Sequence[int]]:
           r"\.(?P<space>shared::cta|global)\.b1024\.b(?:32|64)")  # fmt: skip
 def _set_field(wave: Wave, address: Address, *operands: str, field: str, space: str) -> None:
     memory, dtype = wave.memory(space), TENSOR_MAP[field].base
-    offset = (TENSOR_MAP.fields or {})[field][1]
+    offset = TENSOR_MAP.fields[field][1]  # type: ignore[index]
     offset += int(operands[0], 0) * dtype.itemsize if operands[1:] else 0
     places = wave.addresses(memory, address._replace(offset=address.offset + offset))
     memory.store(places, wave.read(operands[-1], dtype))
