@@ -43,13 +43,9 @@ def marked_as_emulated(gpu: str) -> Iterator[None]:
         _entered.pop()
 
 
-def interpreting_triton() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
-
-
 def refuse_interpreter() -> None:
     """Raise if Triton would interpret its kernels, which gives bits that no GPU would."""
-    if interpreting_triton():
+    if os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y"):
         raise UsageError(
             "TRITON_INTERPRET is set, and Triton's interpreter does not give a GPU's bits. Unset "
             "it: --emulate and samebits.emulate run a kernel's compiled code without a GPU"

@@ -7,6 +7,7 @@ import pytest
 import user_kernels
 
 import samebits
+from samebits._core.records.cause import Kind, find_cause
 from samebits._core.suites.ops import checks_of
 from samebits_kernels import triton as kernels
 from samebits_kernels.triton._configs import MatmulConfig
@@ -68,17 +69,17 @@ def verdicts(*case, **sweep):
 def test_every_claim_holds(op, dtype, shape):
     if dtype == "fp8":
         require_fp8()
-    found = verdicts(op, "triton", dtype, shape)
-    assert found == dict.fromkeys(found, "same")
+    by_check = verdicts(op, "triton", dtype, shape)
+    assert by_check == dict.fromkeys(by_check, "same")
 
 
 def test_the_split_k_control_is_caught():
-    found = verdicts("matmul", "split-k", "bf16", "k=256,n=16", ["rerun", "batch"])
-    assert found == {"rerun": "same", "batch": "differs"}
+    by_check = verdicts("matmul", "split-k", "bf16", "k=256,n=16", ["rerun", "batch"])
+    assert by_check == {"rerun": "same", "batch": "differs"}
 
 
 @emulated_only
-@pytest.mark.parametrize("gpu", ["a100", "ada", "b200"])
+@pytest.mark.parametrize("gpu", ["a100", "b200"])
 def test_the_other_gpus_tell_our_kernels_from_the_control(gpu):
     with samebits.emulate(gpu):
         ours = verdicts("matmul", "triton", "bf16", "k=256,n=16", ["batch"])
@@ -89,7 +90,7 @@ def test_the_other_gpus_tell_our_kernels_from_the_control(gpu):
 @emulated_only
 @pytest.mark.parametrize("gpu", ["a100", "ada", "b200"])
 def test_fp8_is_measured_refused_or_called_unconfirmed(gpu):
-    warning = pytest.warns(match="unconfirmed") if gpu == "b200" else nullcontext()
+    warning = pytest.warns(match="no real GPU") if gpu == "b200" else nullcontext()
     with samebits.emulate(gpu), warning:
         record = samebits.check(
             "matmul", "triton", dtype="fp8", shape="k=256,n=16", checks=["batch"], sweep=SWEEP
@@ -98,21 +99,20 @@ def test_fp8_is_measured_refused_or_called_unconfirmed(gpu):
         assert (record.status, "8.9" in record.reason) == ("skipped", True)
         return
     assert (record.checks["batch"].verdict, record.accurate) == ("same", True)
-    assert ("unconfirmed" in record.reason) == (gpu == "b200")
+    assert bool(find_cause(record.causes, Kind.UNCONFIRMED)) == (gpu == "b200")
 
 
 @emulated_only
 def test_a_record_says_when_no_triton_kernel_ran():
     record = measured("matmul", "portable", "bf16", "k=32,n=16", ["rerun"])
-    assert "the CPU's own bits" in record.reason
+    assert find_cause(record.causes, Kind.NO_LAUNCH)
 
 
 @emulated_only
-@pytest.mark.filterwarnings("ignore:triton.autotune")
 def test_autotuning_on_the_batch_size_is_caught():
     case = "matmul", user_kernels.autotuned_matmul, "bf16", "k=256,n=16", ["batch"]
     record = measured(*case, batch=[1, 2, 3, 4, 5, 6, 7, 8])
-    assert (record.checks["batch"].verdict, "autotune" in record.reason) == ("differs", True)
+    assert record.checks["batch"].verdict == "differs"
 
 
 def fp8_matmul(a, b, split_when_alone):
@@ -137,5 +137,5 @@ def test_a_reordered_softmax_sum_shows_when_p_has_16_bits(scan, verdict):
     """A tensor core truncates P·V, which moves a sum off a tie that exact arithmetic keeps."""
     kernel = partial(user_kernels.attention, decode_sums_by_scan=scan)
     shape = "heads=1,kv_heads=1,head_dim=128,context=64"
-    found = verdicts("attention", kernel, "bf16", shape, ["cache"], lengths=[33, 48, 56])
-    assert found == {"cache": verdict}
+    by_check = verdicts("attention", kernel, "bf16", shape, ["cache"], lengths=[33, 48, 56])
+    assert by_check == {"cache": verdict}

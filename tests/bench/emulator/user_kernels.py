@@ -127,3 +127,51 @@ def elementwise(what, x, y=None, dtype=None):
     block = min(len(x), 256)
     _elementwise[(len(x) // block,)](x, x if y is None else y, out, block, what)
     return out
+
+
+@triton.jit
+def _norm(x_ptr, weight_ptr, out_ptr, M, eps, N: tl.constexpr, ROWS: tl.constexpr):
+    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, N)[None, :]
+    x = tl.load(x_ptr + rows * N + columns, rows < M, 0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / N + eps) * tl.load(weight_ptr + columns)
+    tl.store(out_ptr + rows * N + columns, y, rows < M)
+
+
+def norm(x, weight, eps, rows=1):
+    out, (m, n) = x.new_empty(x.shape), x.shape
+    _norm[(triton.cdiv(m, rows),)](x.contiguous(), weight.contiguous(), out, m, eps, n, rows)
+    return out
+
+
+def norm_by_occupancy(x, weight, eps):
+    """Takes four rows to a program once each processor would get more than two programs."""
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    return norm(x, weight, eps, 1 if len(x) <= 2 * processors else 4)
+
+
+@triton.jit
+def _timer(out_ptr):
+    tl.store(out_ptr, tl.extra.cuda.globaltimer())
+
+
+def timed_norm(x, weight, eps):
+    """Needs what is not emulated, but only from three rows on."""
+    if len(x) > 2:
+        _timer[(1,)](x.new_empty(1, dtype=torch.int64))
+    return norm(x, weight, eps)
+
+
+@triton.jit
+def _add_products(a_ptr, b_ptr, out_ptr, M, K: tl.constexpr, N: tl.constexpr):
+    rows, columns = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None], tl.arange(0, N)[None, :]
+    ks = tl.program_id(1) * 32 + tl.arange(0, 32)
+    a = tl.load(a_ptr + rows * K + ks[None, :], rows < M, 0.0)
+    product = tl.dot(a, tl.load(b_ptr + ks[:, None] * N + columns))
+    tl.atomic_add(out_ptr + rows * N + columns, product, rows < M)
+
+
+def atomic_matmul(a, b):
+    out = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
+    grid = triton.cdiv(len(a), 16), len(b) // 32
+    _add_products[grid](a.contiguous(), b.contiguous(), out, len(a), *b.shape)
+    return out.to(a.dtype)

@@ -19,13 +19,6 @@ __all__ = [
     "watching_launches",
 ]
 
-# Until the harness has switched to `caveats()`.
-vars(caveats).update(noted=set(), launched=set(), forget_caveats=forget_caveats)
-
-
-def caveat(suspect: bool) -> None:
-    return None
-
 
 def emulate(gpu: str) -> AbstractContextManager[None]:
     """Inside the block, Triton compiles kernels for `gpu`, and their PTX runs on CPU tensors.
