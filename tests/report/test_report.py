@@ -147,6 +147,13 @@ def test_what_is_no_local_path_is_published_as_it_is(text):
     assert public_text(text) == text
 
 
+@pytest.mark.parametrize(
+    "text", ["in matmul//SECRET/k.py:f", "file:///SECRET", "at=//SECRET/a", r"\\SECRET\a\k.py"]
+)
+def test_a_path_is_found_wherever_it_starts(text):
+    assert "SECRET" not in public_text(text)
+
+
 def test_a_time_that_is_none_is_refused(tmp_path):
     path = write(tmp_path / "r.jsonl", record(env={"time": "Tuesday"}))
     status, _, errors = samebits("report", path, "--out", tmp_path / "site")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal, NamedTuple, get_args
 
-from samebits._core.groups import grouped
 from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, failed, inconclusive, with_verdict
 from samebits._gate.cover import untried, without_bits
@@ -16,7 +15,7 @@ from samebits._gate.review import review
 from samebits._gate.rules import Change, Topic
 from samebits._gate.runs import Subject, subject
 from samebits._report.gate.changes import env_text
-from samebits._report.gate.public import Publisher
+from samebits._report.gate.public import Publisher, public_text
 from samebits._report.gate.summary import worst_first
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
@@ -77,9 +76,10 @@ def read_history(runs: Iterable[list[Record]]) -> History:
     for run in runs:
         history.runs += 1
         posting = history.ledger.add(run)
-        for name, tracks in grouped(posting.pairs, lambda track: track.record.machine).items():
+        for name in dict.fromkeys(record.machine for record in run):
             machine = history.machines.setdefault(name, Machine())
-            _add_event(machine, run, [posting.pairs[track] for track in tracks], history.publisher)
+            pairs = [pair for track, pair in posting.pairs.items() if track.record.machine == name]
+            _add_event(machine, pairs, history.publisher)
             machine.shortfalls = [gap for gap in posting.shortfalls if name in gap.machines]
             machine.missed = None
         for name in posting.away:
@@ -87,17 +87,14 @@ def read_history(runs: Iterable[list[Record]]) -> History:
     return history
 
 
-def _add_event(
-    machine: Machine, run: list[Record], pairs: list[Pair], publisher: Publisher
-) -> None:
+def _add_event(machine: Machine, pairs: list[Pair], publisher: Publisher) -> None:
     outcome, place = review(pairs), len(machine.events)
     news = outcome.of_kind("regression", "digest", "improvement")
     news = worst_first(change for change in news if change.topic is not Topic.NEW)
     shown = publisher.review(replace(outcome, old=[], new=[], changes=news))
     environment = [env_text(change) for change in shown.environment if change.name != "commit"]
-    ended = time_of(max(outcome.new or run, key=time_of))
-    run_id = publisher.record(run[0]).run
-    machine.events.append(Event(run_id, ended, len(outcome.new), environment, shown.changes))
+    run, ended = public_text(outcome.new[0].run), max(map(time_of, outcome.new))
+    machine.events.append(Event(run, ended, len(outcome.new), environment, shown.changes))
     for old, new in pairs:
         if new:
             seconds = {sys.intern(t.label): t.seconds for t in new.timings if not t.disturbed}

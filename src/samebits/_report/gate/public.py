@@ -15,8 +15,9 @@ from samebits._core.suites.case import split_case
 from samebits._gate.environment import EnvChange
 from samebits._gate.review import Review
 
-# A path's start: /, ~/, ../, file:// or a drive, but not the middle of a word, a URL or a tag.
-_ROOT = r"(?:file://|(?<![\w/\\.…~)\]])(?!//)(?:~\w*|\.\.|[A-Za-z]:|\\)?)[/\\](?!\w+>)"
+# A path starts with /, ~/, ../ or a drive, and not in the middle of a word, a URL or a tag.
+_START = r"file://|(?<=\w/)(?=/)|(?<![\w/\\.…~)\]])(?!(?<=:)//)(?:~\w*|(?:\./)?\.\.|[A-Za-z]:)?"
+_ROOT = rf"(?:{_START})[/\\]++(?!\w+>)"
 _IN_NAME = re.compile(rf"{_ROOT}(?:(?![+,]\w+=)[^:])*[/\\]|{_ROOT}")
 # In a message, only a folder that another follows is known to have spaces in its name.
 _IN_TEXT = re.compile(rf"{_ROOT}(?:[^\s/\\'\"]+(?: [^\s/\\'\"]+){{0,3}}[/\\]+)*([^\s/\\'\"]+)")
