@@ -48,11 +48,12 @@ def ignores_softcap(*args, softcap, **options):
 
 
 def _when(op, condition):
-    return engine_flaws.switching(op, condition)
+    """It is defined here, so that a replay can import it by its name in this module."""
+    return lambda *args: engine_flaws.CLEAN[op](*args, bool(condition(*args)))
 
 
 def _dense_when(condition):
-    return specimens.reordered_when("attention", condition)
+    return lambda *args: specimens.attention(*args, bool(condition(*args)))
 
 
 dense_idle = _dense_when(lambda q, k, v, mask: (~mask.flatten(1).any(1)).any())

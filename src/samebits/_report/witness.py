@@ -91,7 +91,8 @@ def _other_steps(check: str, base: Schedule, other: Schedule) -> str:
     if other.step > 1:
         return f"when a prefill of {other.tokens} tokens is cut into chunks of {other.step}"
     if not (base.prefix or base.step or other.step) and other.prefix + other.tokens == base.tokens:
-        return f"when a prefill of {base.tokens} tokens reuses a prefix of {other.prefix}"
+        reuse = f"reuses a prefix of {other.prefix}, which leaves {other.tokens}"
+        return f"when a prefill of {base.tokens} tokens {reuse}"
     return f"when {_feeding(other)} instead of {_feeding(base)}"
 
 

@@ -24,7 +24,7 @@ from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import Inputs, Schedule
 
 # What the wide sweep of a check with a full share may do, in operations, and hold, in bytes.
-_WORK = {"cpu": 2**40, "cuda": 2**45, "emulated": 2**33}
+_WORK = {"cpu": 5 * 2**37, "cuda": 2**45, "emulated": 2**33}
 _HELD = {"cpu": 2**30, "cuda": 2**34, "emulated": 2**28}
 # Work counts for more in a tier that matters less, and for nothing in one that is never cut.
 _WEIGHTS = dict.fromkeys(Tier, 1.0) | {Tier.SWITCHES: 1 / 64, Tier.REPEATS: 8}

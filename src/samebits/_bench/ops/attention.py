@@ -33,6 +33,7 @@ from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import resolve_shape
 
 _OWN_CHANNELS = 16  # in sharp inputs, one value channel in so many tells a tree's siblings apart
+_NOT_WITH_OPTIONS = ("process", "layout", "threads", "position", "padding")
 
 
 class Attention(KVOp):
@@ -69,7 +70,7 @@ class Attention(KVOp):
         for option in options if sweep.is_wide else ():
             if not option.keys() & self.shape.sizes.keys():
                 shape = resolve_shape(self.name, self.shape.sizes | option | {"context": context})
-                op, skips = Attention(shape, self.dtype_name, self.device), ("process", "layout")
+                op, skips = Attention(shape, self.dtype_name, self.device), _NOT_WITH_OPTIONS
                 yield Target(op, kernel, few, op.id, (Tier.LISTED,), added=True, skips=skips)
 
     def layouts(self) -> list[str]:

@@ -238,7 +238,7 @@ class SequenceOp(Op):
         prompts = [tokens // prompt for tokens in ladder(1024, sweep.wide_batch or LARGEST)]
         return [
             *self._listed_batches(sweep, sweep.batch),
-            phase(tuned_sizes(), 300, 1, Tier.ENGINE),
+            phase(tuned_sizes(), 260, 1, Tier.ENGINE),
             phase(range(1, 513), 300, 1, Tier.SWITCHES),
             phase(range(1, 130), 2049, 1, Tier.SWITCHES),
             phase((65, 129, 256, WIDE_REQUESTS), 600, 1),
@@ -246,7 +246,6 @@ class SequenceOp(Op):
             phase((2, 3, 8, 17, 33), longest, 1),
             phase((2, 8), longest, DRAFTS + 1),
             phase([count + 1 for count in prompts], prompt, prompt),
-            phase(bands(WIDE_REQUESTS + BAND), 300, 1, Tier.BANDS),
             phase(bands(WIDE_REQUESTS + BAND), prompt, DRAFTS + 1, Tier.BANDS),
             # Every band of tokens in a call, as the batch makes them up.
             phase(range(2, 148), 80, BAND, Tier.REPEATS),
