@@ -26,6 +26,9 @@ class _AbsentDriver:
     def get_current_device(self):
         return self.capability  # Triton keeps one target and one cache for each device
 
+    def get_active_torch_device(self):
+        return None
+
     def get_current_stream(self, device):
         return 0
 

@@ -203,6 +203,15 @@ def test_decode_and_prefill_do_not_spill_on_blackwell(queries):
         assert offline.resource_usage(kernel)["STACK"] == 0
 
 
+@every_gpu
+def test_linear_attention_keeps_its_state_in_registers(capability):
+    q, g = empty(2, 5, 4, 128, dtype=BF16), empty(2, 5, 4, dtype=FP32)
+    state = empty(2, 4, 128, 128, dtype=FP32)
+    (kernel,) = build(capability, kernels.linear_attention, q, q, q, g, g, state)
+    assert offline.resource_usage(kernel)["STACK"] == 0
+    assert {terms for terms, _ in offline.float_sums(kernel)} == {2}
+
+
 def test_ada_adds_each_run_of_fp8_products_outside_the_tensor_core():
     operands = empty(1, 4096, dtype=BF16), empty(14336, 4096, dtype=FP8).T, empty(14336, dtype=FP32)
     kernel = named("_matmul_kernel", build(89, kernels.matmul_fp8, *operands))

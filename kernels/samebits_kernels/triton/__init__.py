@@ -15,6 +15,7 @@ from samebits_kernels.triton import _ops
 
 __all__ = [
     "attention",
+    "linear_attention",
     "log_softmax",
     "matmul",
     "matmul_fp8",
@@ -109,3 +110,16 @@ def attention(
     return _ops.paged_attention(
         q, k_cache, v_cache, *tables, *bounds, batch.parents, scale, window, softcap
     )
+
+
+@guarded_op
+def linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Compute what `cpu.linear_attention` does, with its arguments and its rule for padding.
+
+    The bits are the same however the tokens are cut into calls. Sums along Dk have another order
+    than on the CPU, and tiny entries of the state are kept, since they cost a GPU no time.
+    """
+    _validate.check_linear_attention(q, k, v, g, beta, state)
+    return _ops.linear_attention(q, k, v, g, beta, state)

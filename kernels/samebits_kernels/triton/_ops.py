@@ -8,7 +8,15 @@ from torch import Tensor
 
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels._validate import FP8
-from samebits_kernels.triton import _attention, _fp8, _matmul, _parts, _rmsnorm, _softmax
+from samebits_kernels.triton import (
+    _attention,
+    _fp8,
+    _linear_attention,
+    _matmul,
+    _parts,
+    _rmsnorm,
+    _softmax,
+)
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -50,6 +58,10 @@ def _fake_quantized(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float32)
 
 
+def _fake_recurrence(*operands: Any) -> tuple[Tensor, Tensor]:
+    return _fake_like(operands[2]), _fake_like(operands[5])
+
+
 def _paged_attention(
     q: Tensor,
     k: Tensor,
@@ -83,3 +95,4 @@ matmul_fp8 = register(_fp8.matmul_fp8, fake_product)
 softmax = register(_softmax.softmax, _fake_like)
 rmsnorm = register(_rmsnorm.rmsnorm, _fake_like)
 paged_attention = register(_paged_attention, _fake_like)
+linear_attention = register(_linear_attention.linear_attention, _fake_recurrence)
