@@ -215,9 +215,8 @@ def _steady(records: Sequence[Record]) -> str:
 def _omissions(records: Sequence[Record]) -> Iterator[str]:
     if busy := sum(map(_disturbed, records)):
         yield f"No speed is given for {plural(busy, 'case')}: {BUSY}."
-    causes = [
-        (r, cause) for r in records for part in (r, *r.checks.values()) for cause in part.causes
-    ]
+    causes = [(record, cause) for record in records for cause in record.causes]
+    causes += [(r, cause) for r in records for check in r.checks.values() for cause in check.causes]
     for kind in (Kind.NO_LAUNCH, Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
         if noted := [(record.kernel, cause) for record, cause in causes if cause.kind == kind]:
             yield f"{_some([kernel for kernel, _ in noted], 'kernels')}: {cause_text(noted[0][1])}."
