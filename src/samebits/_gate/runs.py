@@ -8,12 +8,24 @@ from tempfile import SpooledTemporaryFile
 import msgspec
 
 from samebits._core.errors import UsageError
-from samebits._core.records.files import Warn, read_records, time_of
+from samebits._core.records.files import Warn, parse_record, parse_time, record_lines, time_of
 from samebits._core.records.record import Record
 
 Subject = tuple[str, str | None]
 
 _IN_MEMORY = 32 * 2**20
+
+
+class _Time(msgspec.Struct):
+    time: str
+
+
+class _Stamp(msgspec.Struct):
+    """All of a record that sorting needs, which decodes far faster than the whole."""
+
+    run: str
+    case: str
+    env: _Time
 
 
 def subject(record: Record) -> Subject:
@@ -23,27 +35,35 @@ def subject(record: Record) -> Subject:
 
 def read_runs(paths: Sequence[Path], warn: Warn) -> Iterator[list[Record]]:
     """Yield each run's records in order of time. The last is the run that `latest_run` picks."""
-    places: dict[str, list[tuple[int, int]]] = {}
+    places: dict[str, list[tuple[int, int, str]]] = {}
     ended: dict[str, tuple[datetime, int]] = {}
-    decode = msgspec.json.Decoder(Record).decode
     try:
         with SpooledTemporaryFile(_IN_MEMORY) as spool:  # a year of records does not fit in memory
             for file in (file for path in paths for file in _files(path)):
-                for record in read_records(file, warn):
-                    place = spool.tell(), spool.write(msgspec.json.encode(record))
-                    places.setdefault(record.run, []).append(place)
-                    end = time_of(record), place[0]
-                    ended[record.run] = max(end, ended.get(record.run, end))
+                for line, source in record_lines(file, warn):
+                    run, time = _stamp(line, source)
+                    start = spool.tell()
+                    places.setdefault(run, []).append((start, spool.write(line), source))
+                    ended[run] = max((time, start), ended.get(run, (time, start)))
             if not places:
                 raise UsageError(f"there is no record in {', '.join(map(str, paths))}")
             for run in sorted(ended, key=ended.__getitem__):
                 records = []
-                for start, size in places.pop(run):
+                for start, size, source in places.pop(run):
                     spool.seek(start)
-                    records.append(decode(spool.read(size)))
+                    records.append(parse_record(spool.read(size), source))
                 yield sorted(records, key=time_of)
     except OSError as error:
         raise UsageError(f"cannot sort the records in a temporary file: {error.strerror}") from None
+
+
+def _stamp(line: bytes, source: str) -> tuple[str, datetime]:
+    stamp: _Stamp | Record
+    try:
+        stamp = msgspec.json.decode(line, type=_Stamp)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        stamp = parse_record(line, source)  # which says what is wrong
+    return stamp.run, parse_time(stamp.env.time, stamp.case)
 
 
 def _files(path: Path) -> list[Path]:
