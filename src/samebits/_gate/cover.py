@@ -1,6 +1,7 @@
 """What a record's verdicts rest on: which checks it has, and which of them count as tried."""
 
 from enum import Enum, auto
+from functools import cache
 
 from samebits._core.records.record import CheckResult, Record, applies, lost_most
 from samebits._core.records.server import SERVER_CHECKS
@@ -8,6 +9,7 @@ from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._core.suites.ops import checks_of
 
 NAMED_CHECKS = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
+_checks_of = cache(checks_of)
 
 
 class Narrowing(Enum):
@@ -21,8 +23,9 @@ class Narrowing(Enum):
 
 def thin(name: str, result: CheckResult) -> bool:
     """Whether a `same` says little, as most trials never ran or most outputs were not finite."""
-    doubtful = 2 * result.nonfinite > result.compared or lost_most(name, result)
-    return result.verdict == "same" and doubtful
+    if result.verdict != "same" or not (result.nonfinite or result.declined or result.cut):
+        return False
+    return 2 * result.nonfinite > result.compared or lost_most(name, result)
 
 
 def without_bits(record: Record) -> bool:
@@ -33,7 +36,7 @@ def without_bits(record: Record) -> bool:
 def untried(record: Record) -> list[str]:
     """Return the checks that apply to the case, but were not chosen, were skipped or are thin."""
     tried = {n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)}
-    usual = NAMED_CHECKS.get(record.op) or checks_of(record.op)
+    usual = NAMED_CHECKS.get(record.op) or _checks_of(record.op)
     names = dict.fromkeys([*usual, *record.checks])
     return [name for name in names if name not in tried and applies(record, name)]
 

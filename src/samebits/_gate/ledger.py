@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from samebits._gate.rules import Baseline
 from samebits._gate.runs import Subject, subject
 
 RETIRED_AFTER = timedelta(days=30)  # without a record, for a case or a machine
+_scope = cache(Selected.scope)
 _MOST_SHARDS = 10**6  # that --shard takes
 
 # "history": a run answers only to earlier runs of its own suite and filters.
@@ -126,10 +128,12 @@ class Ledger:
         return Match(record, None, None)
 
     def _regulars(self, scope: Selected | None, records: Sequence[Record]) -> Iterator[str]:
-        """Yield the machines that have measured these cases in runs shared with these machines."""
+        """Yield the partners of these machines that have measured these cases before."""
         for record in records:
             for track in self.tracks[subject(record)]:
                 earlier = track.record
+                if earlier.machine == record.machine:
+                    continue
                 shared = scope in track.scopes and earlier.machine in self._partners[record.machine]
                 if shared and time_of(record) - time_of(earlier) < RETIRED_AFTER:
                     yield earlier.machine
@@ -143,7 +147,8 @@ class Ledger:
             for track in tracks
             if track.record.machine in machines or (_sharded(first) and _sharded(track.record))
             if _device(track.record) == _device(first)
-            if any(_within(scope, s) and _admits(scope, s, track.record) for s in track.scopes)
+            if scope in track.scopes
+            or any(_within(scope, s) and _admits(scope, s, track.record) for s in track.scopes)
         ]
 
     def _replaced(self, scope: Selected, matches: Sequence[Match], beside: set[str]) -> list[Track]:
@@ -167,7 +172,7 @@ class Ledger:
         tracks = self.tracks[subject(record)]
         ours = (t for t in tracks if t.record.machine == record.machine and _same_suite(t, record))
         track = next((t for t in ours if hardware(t.record) == hardware(record)), None)
-        baseline = _advanced(None, record)
+        baseline = None
         if lender and old and hardware(old.last) == hardware(record):
             earlier = track.record if track and track.posted == self._posted else old.last
             if _same_suite(lender, record):
@@ -178,13 +183,14 @@ class Ledger:
                     lender.news = None  # the case has moved on to this machine
             elif mode != "whole" or lender.suite in suites:
                 judged = _filled(record, earlier, wider_too=True)
+        baseline = baseline or _advanced(None, record)
         if track is None:
             tracks.append(track := Track(baseline))
         # A rerun updates its night's findings, so it keeps that night's baseline.
         night = track.news.old if track.news and track.news.new else None
         rerun = scope and any(s != scope and _within(scope, s) for s in track.scopes)
-        recent = night and time_of(record) - time_of(night.last) < RETIRED_AFTER
-        track.news = Pair(night if rerun and recent else old, judged)
+        recent = rerun and night and time_of(record) - time_of(night.last) < RETIRED_AFTER
+        track.news = Pair(night if recent else old, judged)
         track.baseline, track.posted, track.vanished = baseline, self._posted, False
         track.suite = scope.suite if scope else track.suite
         track.scopes.add(scope)
@@ -197,7 +203,7 @@ def _sharded(record: Record) -> bool:
 
 def _part(record: Record) -> tuple[Selected | None, object, str | None]:
     """Return a key that is equal for the records that one selection's commands wrote in a run."""
-    scope = record.selected and record.selected.scope()
+    scope = record.selected and _scope(record.selected)
     return scope, _device(record), None if _sharded(record) else record.machine
 
 

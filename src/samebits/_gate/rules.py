@@ -109,7 +109,7 @@ def _failures(old: Record | None, new: Record) -> Iterator[Change]:
     if mended := [n for n in earlier if n in new.checks and new.checks[n].diagnosis in cleared]:
         yield Change("improvement", Topic.FAULT, old, new, mended)
 
-    broken = broken_claims(new)
+    broken = broken_claims(new) if new.claims else []
     still = [name for name in broken if old and name in broken_claims(old)]
     for name in broken:
         if name not in still:
@@ -180,7 +180,8 @@ def _digests(old: Record, new: Record) -> Iterator[Change]:
             name
             for name, after in new.checks.items()
             if (before := old.checks.get(name))
-            and _differ(before.digest, after.digest)
+            and before.digest != after.digest
+            and (before.digest and after.digest)
             and (before.verdict, before.sizes) == (after.verdict, after.sizes)
             and (before.declined, before.cut) == (after.declined, after.cut)
         ]

@@ -28,6 +28,9 @@ class _Stamp(msgspec.Struct):
     env: _Time
 
 
+_decode_stamp = msgspec.json.Decoder(_Stamp).decode
+
+
 def subject(record: Record) -> Subject:
     """Return what was measured, on whatever machine. An emulated case is not the real one."""
     return record.case, record.emulated
@@ -60,7 +63,7 @@ def read_runs(paths: Sequence[Path], warn: Warn) -> Iterator[list[Record]]:
 def _stamp(line: bytes, source: str) -> tuple[str, datetime]:
     stamp: _Stamp | Record
     try:
-        stamp = msgspec.json.decode(line, type=_Stamp)
+        stamp = _decode_stamp(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         stamp = parse_record(line, source)  # which says what is wrong
     return stamp.run, parse_time(stamp.env.time, stamp.case)

@@ -12,6 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from samebits._core.records.record import Record, Timing, shape_of
 from samebits._gate.rules import Change, Kind, Topic
 
@@ -24,7 +27,7 @@ _MODEL_ERROR = 0.05  # a model's few samples are different prompts, so their spr
 _SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
 
 
-class Shift(NamedTuple):
+class Shift(Struct, frozen=True, gc=False):
     """How one timing moved, and how much of that could be chance."""
 
     label: str
@@ -47,18 +50,18 @@ def speed_changes(pairs: Sequence[tuple[Record, Record]]) -> tuple[list[Change],
     records, cases = [new for _, new in pairs], [list(_shifts(*pair)) for pair in pairs]
     seen_as = {sign: _with_torch(records, cases, sign) for sign in (1, -1)}
     noise = _noise(seen_as[1])
-    changes, limits = [], []
+    changes: list[Change] = []
+    limits: list[float] = []
     kinds: dict[int, Kind] = {1: "regression", -1: "improvement"}
     for sign, kind in kinds.items():
         for (old, new), shifts in zip(pairs, seen_as[sign], strict=True):
             if moved := _moved(new, shifts, noise, sign):
                 times = [(shift.label, *shift.seconds) for shift in moved]
                 changes.append(Change(kind, Topic.SPEED, old, new, times=times))
-            if sign > 0:
-                by_ratio, by_time = _limits(new, noise, 1)
-                for shift in shifts:
-                    limit = by_time if shift.ratio is None else min(by_ratio, by_time)
-                    limits.append(limit + shift.waits + shift.error)
+    for new, shifts in zip(records, seen_as[1], strict=True):
+        by_ratio, by_time = _limits(new, noise, 1)
+        either = min(by_ratio, by_time)
+        limits += [(by_time if s.ratio is None else either) + s.waits + s.error for s in shifts]
     return changes, limits
 
 
@@ -77,10 +80,12 @@ def _moved(record: Record, shifts: Sequence[Shift], noise: Noise, sign: int) -> 
         ratio_limit, time_limit = _limits(record, noise, multiple)
         for shift in shifts:
             chance = shift.waits + multiple * shift.error
-            if (time := sign * shift.time - chance) <= 0:
-                continue
-            ratio = -math.inf if shift.ratio is None else sign * shift.ratio - chance
-            if time > time_limit or min(ratio, support * time) > ratio_limit:
+            time = sign * shift.time - chance
+            if time > time_limit or (
+                support * time > ratio_limit
+                and shift.ratio is not None
+                and sign * shift.ratio - chance > ratio_limit
+            ):
                 yield shift
 
     together = list(past(1))
@@ -116,7 +121,7 @@ def _with_torch(
 
     def inferred(workload: object, shift: Shift) -> Shift:
         beside = gains.get((workload, shift.label))
-        return shift._replace(ratio=sign * statistics.median_low(beside) if beside else None)
+        return replace(shift, ratio=sign * statistics.median_low(beside) if beside else None)
 
     return [
         [inferred(workload, shift) for shift in shifts] if record.kernel == "torch" else shifts
@@ -128,26 +133,27 @@ def _shifts(old: Record, new: Record) -> Iterator[Shift]:
     earlier = {timing.label: timing for timing in old.timings}
     for after in new.timings:
         before = earlier.get(after.label)
-        if not before or after.disturbed or min(before.seconds, after.seconds) <= 0:
+        if not before or after.disturbed or before.seconds <= 0 or after.seconds <= 0:
             continue
         if new.op == "model":
             if old.input_digest == new.input_digest:  # other prompts take another time
-                yield _shift(before, after)._replace(error=_MODEL_ERROR)
-        elif min(before.samples, after.samples) >= _MIN_SAMPLES:
+                yield replace(_shift(before, after), error=_MODEL_ERROR)
+        elif before.samples >= _MIN_SAMPLES and after.samples >= _MIN_SAMPLES:
             yield _shift(before, after)
 
 
 def _shift(old: Timing, new: Timing) -> Shift:
-    seconds, ratios = (old.seconds, new.seconds), (old.vs_torch, new.vs_torch)
+    seconds = old.seconds, new.seconds
+    before, after = old.vs_torch or 0, new.vs_torch or 0
     graphs = old.graph_seconds or 0, new.graph_seconds or 0
-    if min(graphs) > 0:  # a graph's replay leaves out the host, and its noise
-        seconds, ratios = graphs, (old.graph_vs_torch, new.graph_vs_torch)
-    before, after = ratios[0] or 0, ratios[1] or 0
+    if graphs[0] > 0 and graphs[1] > 0:  # a graph's replay leaves out the host, and its noise
+        seconds = graphs
+        before, after = old.graph_vs_torch or 0, new.graph_vs_torch or 0
     return Shift(
         new.label,
         seconds,
         math.log(seconds[1]) - math.log(seconds[0]),
-        math.log(before) - math.log(after) if min(before, after) > 0 else None,
+        math.log(before) - math.log(after) if before > 0 and after > 0 else None,
         # A median's standard error is about its interquartile range over √n.
         math.hypot(old.spread / math.sqrt(old.samples), new.spread / math.sqrt(new.samples)),
         _cost_of_waiting(old) + _cost_of_waiting(new),

@@ -20,7 +20,7 @@ from samebits._report.gate.summary import worst_first
 
 State = Literal["failed", "differs", "partial", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down
-KEPT_RECORDS = 4  # of each case, so that a link to a recent night's cell still opens that night's
+KEPT_RECORDS = 3  # of each case, so that a link to a recent night's cell still opens that night's
 
 
 class Event(NamedTuple):

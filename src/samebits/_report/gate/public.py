@@ -66,12 +66,12 @@ class Publisher:
 
 
 def _cleaned(value: Any, key: str = "") -> Any:
+    if not isinstance(value, str | dict | list | tuple):
+        return value
     if isinstance(value, dict):
         return {name: _cleaned(item, name) for name, item in value.items() if name != "traceback"}
     if isinstance(value, list | tuple):
-        return [_cleaned(item) for item in value]
-    if not isinstance(value, str):
-        return value
+        return [item if type(item) is int else _cleaned(item) for item in value]
     if key == "case" and (parts := split_case(value)):  # its replay then works in the file's folder
         return "/".join(_IN_NAME.sub("", part) for part in parts.values())
     text = value.strip().partition("\n")[0] if key in _MESSAGES else value
