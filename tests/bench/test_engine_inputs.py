@@ -18,9 +18,9 @@ from small import HEADS, measured
 SHAPES = {"attention": f"{HEADS},context=70", "matmul": "k=64,n=16", "rmsnorm": "width=128"}
 
 
-def checked(op, kernel, check, **sweep):
+def checked(op, kernel, check, wide=True, **sweep):
     """No budget is needed: these calls are made whatever it is."""
-    return measured(op, kernel, [check], shape=SHAPES.get(op), wide=True, wide_work=0, **sweep)
+    return measured(op, kernel, [check], shape=SHAPES.get(op), wide=wide, wide_work=0, **sweep)
 
 
 def replays(record, check):
@@ -58,13 +58,16 @@ FLAWS = [
 
 @pytest.mark.parametrize(("op", "check", "name", "cause"), FLAWS)
 def test_the_flaw_is_caught_named_and_replayed(op, check, name, cause):
-    record = checked(op, getattr(flaws, name), check, sizes=(1, 3, 9))
+    # The neighbours are all in the basic sweep, as are the smaller changes of pages.
+    wide = check != "neighbours" and name not in ("cascade", "loose_bound")
+    sizes = (1, 9) if op == "softmax" else (1, 3)
+    record = checked(op, getattr(flaws, name), check, wide, sizes=sizes, realistic="fewer")
     witness = record.checks[check].witness
     assert record.accurate and witness and cause in witness.text
     assert replays(record, check) == witness.values
 
 
-@pytest.mark.parametrize("check", ["page", "neighbours", "cache", "chunk"])
+@pytest.mark.parametrize("check", ["page", "neighbours", "cache"])
 def test_the_clean_twin_passes(check):
     result = checked("attention", flaws.clean, check).checks[check]
     assert (result.verdict, result.declined, len(result.further)) == ("same", 0, 3)

@@ -24,9 +24,9 @@ from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import Inputs, Schedule
 
 # What the wide sweep of a check with a full share may do, in operations, and hold, in bytes.
-_WORK = {"cpu": 5 * 2**37, "cuda": 2**45, "emulated": 2**33}
+_WORK = {"cpu": 5 * 2**37, "cuda": 2**45, "emulated": 2**34}
 _HELD = {"cpu": 2**30, "cuda": 2**34, "emulated": 2**28}
-# Work counts for more in a tier that matters less, and for nothing in one that is never cut.
+# Work counts for more in a tier that matters less.
 _WEIGHTS = dict.fromkeys(Tier, 1.0) | {Tier.SWITCHES: 1 / 64, Tier.REPEATS: 8}
 _MOST_SWITCHES = 24  # in a series. A kernel that specialises on M itself switches at every size.
 
@@ -168,26 +168,28 @@ def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list
 
     A large shape then loses the top of every series, and not the whole of the last few.
     """
+    free = Tier.LARGE if emulated_gpu() else Tier.NARROW  # and every tier before it
     queue = []
     for climb in climbs:
-        priority, bases = 0.0, set[Schedule]()
+        priority = 0.0
         for step in climb:
-            work, held = step.demands(step.trial.base in bases)
-            bases.add(step.trial.base)
-            optional = step.series.tier > (Tier.LARGE if emulated_gpu() else Tier.NARROW)
-            priority += work * _WEIGHTS[step.series.tier] * optional
-            queue.append((priority, work * optional, held * optional, step))
+            priority += step.demands(has_base=True)[0] * _WEIGHTS[step.series.tier]
+            queue.append((priority if step.series.tier > free else 0, step))
     if not queue:
         return []
     place = "emulated" if emulated_gpu() else queue[0][-1].target.op.device.type
     # A caller who sets a time limit in place of a budget gets all that fits in that time.
     unbudgeted = 1.0 if sweep.wide_seconds is None else math.inf
     left = _WORK[place] * share * (unbudgeted if sweep.wide_work is None else sweep.wide_work)
-    steps = []
-    for _, work, held, step in sorted(queue, key=itemgetter(0)):
-        if work <= left and (held <= _HELD[place] or left == math.inf):
+    steps, bases = [], set[tuple[Target, Schedule]]()  # a base side is run once, and then kept
+    for _, step in sorted(queue, key=itemgetter(0)):
+        if step.series.tier > free:
+            work, held = step.demands((step.target, step.trial.base) in bases)
+            if work > left or (held > _HELD[place] and left < math.inf):
+                continue
             left -= work
-            steps.append(step)
+        steps.append(step)
+        bases.add((step.target, step.trial.base))
     return steps
 
 
