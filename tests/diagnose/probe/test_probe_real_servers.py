@@ -26,6 +26,11 @@ def weights(tmp_path_factory):
     return path
 
 
+@pytest.fixture(autouse=True)
+def _within_the_context(monkeypatch):
+    monkeypatch.setattr("samebits._diagnose.probe.lengths.RUNGS", (70, 600))
+
+
 def _program(variable, name):
     program = shutil.which(os.environ.get(variable, name))
     if not program:
@@ -80,7 +85,7 @@ def ollama(weights, parallel):
 
 
 def probe(url, *options):
-    return probe_url(url, "--tokens", 16, *options, small=False)
+    return probe_url(url, "--tokens", 16, "--timeout", 300, *options, small=False)
 
 
 def follow_advice(result, weights):

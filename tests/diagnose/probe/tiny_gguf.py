@@ -22,11 +22,19 @@ def write_tiny_gguf(path):
     writer.add_block_count(LAYERS)
     writer.add_feed_forward_length(HIDDEN)
     writer.add_head_count(HEADS)
+    writer.add_head_count_kv(HEADS)
+    writer.add_rope_dimension_count(WIDTH // HEADS)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(special + fallback + pieces)
     writer.add_token_types(kinds)
-    writer.add_token_scores([0.0] * len(kinds))
+    # With no ties among the scores, llama.cpp and transformers merge letters in the same order.
+    writer.add_token_scores([-float(rank) for rank in range(len(kinds))])
+    writer.add_unk_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_add_bos_token(True)
 
     random = np.random.default_rng(0)
 
