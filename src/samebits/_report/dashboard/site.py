@@ -18,6 +18,7 @@ from samebits._core.files import check_replaceable, write_files
 from samebits._core.groups import grouped
 from samebits._core.records import record as records
 from samebits._core.records.record import Record
+from samebits._core.records.server import PROBE_CHECKS
 from samebits._core.suites.checks import CHECKS
 from samebits._gate import cover
 from samebits._gate.rules import Change, Topic
@@ -149,6 +150,7 @@ def _environment() -> jinja2.Environment:
         "gaps": gaps,
         "Topic": Topic,
         "CHECKS": CHECKS,
+        "NAMED_CHECKS": cover.NAMED_CHECKS | {"server": PROBE_CHECKS},
         "in_order": in_order,
         "has_changed": data.has_changed,
         "by_shape": lambda cases: grouped(cases, lambda case: records.shape_of(case.record)),
