@@ -174,7 +174,7 @@ def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list
         priority = 0.0
         for step in climb:
             priority += step.demands(has_base=True)[0] * _WEIGHTS[step.series.tier]
-            queue.append((priority if step.series.tier > free else 0, step))
+            queue.append((priority, step))
     if not queue:
         return []
     place = "emulated" if emulated_gpu() else queue[0][-1].target.op.device.type
