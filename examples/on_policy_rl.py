@@ -57,7 +57,7 @@ def main():
     options = parser.parse_args()
     for name in ("stock", "invariant"):
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-        with samebits.invariant(model, grad=True) if name == "invariant" else nullcontext():
+        with samebits.invariant(model) if name == "invariant" else nullcontext():
             for step, ratio in enumerate(train(model, options.steps), start=1):
                 print(
                     f"{name:<9}  step {step}: the ratio is exactly 1 for {(ratio == 1).sum()} of "

@@ -52,7 +52,7 @@ def training(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
 def peak_gib(name: str, dtype: str, prompt: list[int], invariant: bool) -> float:
     """Of a fresh process that takes one training step on the CPU."""
     model = load_model(open_model(name), dtype, "cpu")
-    with samebits.invariant(model, grad=True) if invariant else nullcontext():
+    with samebits.invariant(model) if invariant else nullcontext():
         training(model, prompt)
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if "VmHWM" in line) / 2**20
@@ -76,7 +76,7 @@ def main() -> None:
         rounds = []
         for _ in range(1 + options.rounds):
             pair = []
-            for block in (nullcontext(), samebits.invariant(model, grad=options.train)):
+            for block in (nullcontext(), samebits.invariant(model)):
                 with block:
                     pair.append((training if options.train else tokens_per_second)(model, prompt))
             rounds.append(pair)

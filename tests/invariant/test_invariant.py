@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import threading
-import warnings
 
 import pytest
 import torch
@@ -17,8 +16,6 @@ from tiny_models import ARCHITECTURES, TEXTS, differing_checks, generated, rando
 
 COVERED = [kind for kind in ARCHITECTURES if kind != "mamba"]
 PROMPT = random_ids(7) * 2
-
-pytestmark = pytest.mark.filterwarnings("error:samebits.invariant")
 
 
 def logits_of(model):
@@ -125,10 +122,10 @@ def test_generate_may_run_in_another_thread():
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_weights_that_are_synced_in_the_block_take_effect(kind):
     model, trained = tiny_model(kind), tiny_model(kind, initializer_range=0.1)
-    with samebits.invariant(model), samebits.invariant(trained):
+    with samebits.invariant(model, trained):
         assert not same_bits(logits_of(model), logits_of(trained))
-        for own, new in zip(model.parameters(), trained.parameters(), strict=True):
-            own.data.copy_(new)
+        for old, new in zip(model.parameters(), trained.parameters(), strict=True):
+            old.data.copy_(new)
         assert same_bits(logits_of(model), logits_of(trained))
 
 
@@ -202,39 +199,53 @@ def with_unknown_op():
     return model
 
 
-DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+def following_the_length():
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out / out.shape[1])
+    return model
 
 
 @pytest.mark.parametrize(
     ("build", "named"),
     [
-        (lambda: tiny_model("mamba"), "the recurrent state of MambaForCausalLM"),
-        (lambda: tiny_model("llama", rope_parameters=DYNAMIC), "dynamic rotary scaling in model."),
-        (lambda: tiny_model("gpt2").train(), "call model.eval()"),
         (lambda: tiny_model("llama", torch.float64), "not torch.float64"),
         (with_unknown_op, "the op fft_fft in model.layers.1"),
+        (following_the_length, "a longer call in model.layers.1.mlp (LlamaMLP)"),
         # Its position bias is counted back from the last key, so no kernel can help.
-        (lambda: tiny_model("mpt"), "transformer.blocks.0.attn (MptAttention)"),
+        (lambda: tiny_model("mpt"), "a longer call in transformer.blocks.0.attn"),
     ],
-    ids=["recurrent", "dynamic-rope", "dropout", "fp64", "unknown-op", "self-test"],
+    ids=["fp64", "unknown-op", "length", "slots"],
 )
-def test_what_is_not_covered_is_named_on_entry_every_time(build, named):
+def test_what_no_call_can_avoid_is_named_on_entry_every_time(build, named):
     model = build()
-    for _ in range(2):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with samebits.invariant(model) as block:
-                assert any(named in gap for gap in block.uncovered), block
-                assert logits_of(model).isfinite().all()
-        assert any(named in str(warning.message) for warning in caught)
+    with pytest.warns(RuntimeWarning), samebits.invariant(model, strict=False) as block:
+        assert any(named in gap for gap in block.uncovered), block
+        assert logits_of(model).isfinite().all()
+    with pytest.raises(samebits.NotInvariantError) as caught, samebits.invariant(model):
+        pass
+    assert caught.value.gap == block.uncovered[0]
 
 
-def test_a_warning_made_an_error_leaves_nothing_behind():
+def test_a_refusal_on_entry_leaves_nothing_behind_and_ends_with_its_cause():
     model = with_unknown_op()
     before = state_of(model)
-    with pytest.raises(RuntimeWarning, match="fft"), samebits.invariant(model):
+    with pytest.raises(samebits.NotInvariantError, match="fft"), samebits.invariant(model):
         pass
     assert state_of(model) == before
+    del model.model.layers[1].mlp.forward
+    with samebits.invariant(model):
+        logits_of(model)
+
+
+def test_dropout_is_refused_while_it_is_on():
+    model = tiny_model("gpt2").train()
+    with samebits.invariant(model):
+        with pytest.raises(samebits.NotInvariantError, match=r"transformer\.drop .* model\.eval"):
+            logits_of(model)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        assert differing_checks(model, ["cache"]) == []
 
 
 def test_something_else_is_refused():

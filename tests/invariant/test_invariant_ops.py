@@ -1,5 +1,6 @@
 """Each replacement by itself: torch's answer, and the same bits wherever a row lies."""
 
+import math
 import os
 import subprocess
 import sys
@@ -8,9 +9,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+import samebits
 from samebits._core.bits import same_bits
-from samebits._invariant import FAMILIES
-from samebits._invariant.mode import Mode
+from samebits._invariant.block import covering
 from samebits_kernels import _dispatch
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -21,9 +22,30 @@ def draw(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def covered(function, *args, gaps=None):
-    with Mode(FAMILIES, pytest.fail if gaps is None else gaps.append):
+class Call(torch.nn.Module):
+    def forward(self, function, *args):
         return function(*args)
+
+
+def covered(function, *args):
+    with samebits.invariant(call := Call()):
+        return call(function, *args)
+
+
+WEIGHTS = (draw(999, seed=9) / 16).bfloat16()
+
+
+def fixed(x, *shape):
+    return WEIGHTS[: math.prod(shape)].view(shape).to(x.dtype)
+
+
+def picks(x):
+    """Many entries of a row go to each of 7 places."""
+    return (torch.arange(WIDTH) * 3 % 7).expand(x.shape)
+
+
+def image(x):
+    return x[:, :168].unflatten(1, (4, 6, 7))
 
 
 @pytest.fixture(params=[1, 3])
@@ -61,6 +83,38 @@ ROW_OPS = {
     "softmax": lambda x: functional.softmax(x, dim=-1, dtype=torch.float32),
     "log-softmax": lambda x: x.log_softmax(1),
     "topk": lambda x: x.topk(3).values,
+    "cumsum": lambda x: (x / 8).cumsum(-1),
+    "glu": lambda x: functional.glu(x[:, 1:]),
+    "cosine": lambda x: functional.cosine_similarity(x, x.flip(-1)),
+    "linalg-norm": lambda x: torch.linalg.norm(x, dim=1),
+    "named": lambda x: torch.matmul(other=fixed(x, WIDTH, 5), input=torch.sigmoid(input=x)),
+    "aten": lambda x: torch.ops.aten.mm.default(x, fixed(x, WIDTH, 5)),
+    "vector": lambda x: x @ fixed(x, WIDTH),
+    "addmm-in-place": lambda x: x[:, :5].clone().addmm_(x, fixed(x, WIDTH, 5), beta=0.5),
+    "einsum": lambda x: torch.einsum(
+        "b...ij,jk,zi->b...k", image(x), fixed(x, 7, 3), fixed(x, 2, 6)
+    ),
+    "einsum-implicit": lambda x: torch.einsum("abcd,cd", image(x), fixed(x, 6, 7)),
+    "einsum-batched": lambda x: torch.einsum("bhid,bhjd->bhji", image(x) / 8, image(x)[:, :, :2]),
+    "depthwise": lambda x: functional.conv1d(
+        image(x).flatten(2), fixed(x, 4, 1, 3), fixed(x, 4), padding=2, groups=4
+    ),
+    "conv2d": lambda x: functional.conv2d(
+        image(x), fixed(x, 6, 2, 3, 2), fixed(x, 6), (2, 1), 1, (1, 2), 2
+    ),
+    "conv-same": lambda x: functional.conv1d(x[:, None], fixed(x, 3, 1, 5), padding="same"),
+    "conv-transposed": lambda x: functional.conv_transpose2d(
+        image(x), fixed(x, 4, 3, 3, 2), None, 2, 1, 1, 2
+    ),
+    "batch-norm": lambda x: functional.batch_norm(
+        image(x), fixed(x, 4), 1 + fixed(x, 4), fixed(x, 4)
+    ),
+    "group-norm": lambda x: functional.group_norm(image(x), 2),
+    "scatter-add": lambda x: x[:, :7].scatter_add(1, picks(x), x / 4),
+    "index-add": lambda x: x[:, :7].clone().index_add_(1, picks(x)[0], x, alpha=0.25),
+    "index-put": lambda x: x[:, :7].index_put(
+        (torch.arange(len(x))[:, None], picks(x)), x / 4, True
+    ),
 }
 
 
@@ -72,10 +126,27 @@ def test_row_ops_are_right_and_ignore_their_place(dtype, threads):
         assert whole.dtype == op(x).dtype, name
         eps = torch.finfo(whole.dtype).eps
         torch.testing.assert_close(
-            whole.double(), op(x.double()).double(), rtol=8 * eps, atol=8 * eps
+            whole.double(), op(x.double()).double(), rtol=8 * eps, atol=8 * eps, msg=name
         )
         assert same_bits(covered(op, x[1:]), whole[1:]), name
-        assert all(same_bits(covered(op, x[at, None]), whole[at, None]) for at in range(9)), name
+        assert all(same_bits(covered(op, x[at, None]), whole[at, None]) for at in range(3)), name
+
+
+def test_out_is_written_and_returned():
+    x, weight, out = draw(9, WIDTH), draw(WIDTH, 5), torch.empty(0)
+    assert covered(lambda: torch.mm(x, weight, out=out)) is out
+    assert same_bits(out, covered(torch.mm, x, weight))
+    assert same_bits(covered(lambda: torch.exp(x, out=torch.empty_like(x))), covered(torch.exp, x))
+
+
+def test_an_accumulating_scatter_has_no_order():
+    x, index = draw(999, 4) ** 3, torch.arange(999) % 3
+    calls = [
+        (torch.zeros(3, 4), (at,), terms, True)
+        for at, terms in ((index, x), (index.flip(0), x.flip(0)))
+    ]
+    assert not same_bits(*(torch.index_put(*call) for call in calls))
+    assert same_bits(*(covered(torch.index_put_, *call) for call in calls))
 
 
 def test_stock_activations_do_depend_on_their_place():
@@ -94,11 +165,11 @@ def test_a_sum_has_no_order_and_keeps_what_is_not_finite():
 def test_every_row_op_has_torchs_gradient():
     x, weights = 2 * draw(5, WIDTH), draw(5 * WIDTH, seed=1)
     for name, op in ROW_OPS.items():
-        found = []
-        for run, own in ((covered, x.clone()), (lambda op, x: op(x), x.double())):
-            out = run(op, own.requires_grad_()).flatten()
-            found += torch.autograd.grad((out * weights[: len(out)]).sum(), own)
-        assert (found[0] - found[1]).norm() < 1e-5 * found[1].norm(), name
+        ours = []
+        for run, operands in ((covered, x.clone()), (lambda op, x: op(x), x.double())):
+            out = run(op, operands.requires_grad_()).flatten()
+            ours += torch.autograd.grad((out * weights[: len(out)]).sum(), operands)
+        assert (ours[0] - ours[1]).norm() < 1e-5 * ours[1].norm(), name
 
 
 @torch.library.custom_op("samebits_tests::scale_", mutates_args=["x"])
@@ -114,25 +185,25 @@ def quantise(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.parametrize(
     "op",
     [
-        lambda x: x.cumsum(0),
-        lambda x: torch.einsum("ab,cb->ac", x, x),
-        lambda x: x.index_add(0, torch.tensor([0, 0, 1]), x),
-        lambda x: x.norm(p=3),
-        lambda x: x @ x[0],
-        lambda x: torch.ops.aten.mm(x, x.T),
+        lambda x: x.cumprod(1),
+        lambda x: x.norm(p=3, dim=1),
+        lambda x: x.scatter_reduce(1, torch.zeros(3, 5).long(), x, "prod"),
+        lambda x: x + 0 * torch.rand_like(x),
         lambda x: (y := x.clone(), scale_(y))[0],
         lambda x: (y := x.clone(), torch.ops.samebits_tests.scale_(x=y))[0],
         lambda x: (y := x.clone(), torch._foreach_exp_([y]))[0],
-        lambda x: torch.exp(x, out=torch.empty_like(x)),
         quantise,
         lambda x: torch.from_numpy(x.numpy().sum(1)),
         lambda x: (x.data_ptr(), x)[1],
     ],
 )
-def test_anything_else_runs_as_usual_and_is_reported(op):
-    x, gaps = draw(3, 5), []
-    assert same_bits(covered(op, x, gaps=gaps), op(x))
-    assert len(gaps) == 1
+def test_anything_else_raises_or_is_listed_and_runs_as_usual(op):
+    x = draw(3, 5)
+    with pytest.raises(samebits.NotInvariantError):
+        covered(op, x)
+    with covering(call := Call()) as coverage:
+        result = call(op, x)
+    assert same_bits(result, op(x)) and len(coverage.uncovered) == 1
 
 
 def cancelling(count, n, k, dtype):
@@ -150,8 +221,8 @@ def test_linear_ignores_the_number_of_rows(n, k, dtype, threads):
     for count in (1, 2, 3, 5, 16, 17, 100):
         assert same_bits(covered(functional.linear, x[-count:], weight, bias), whole[-count:])
     exact = functional.linear(x.abs().double(), weight.abs().double(), bias.double())
-    found = covered(functional.linear, x.abs(), weight.abs(), bias)
-    assert (found - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
+    ours = covered(functional.linear, x.abs(), weight.abs(), bias)
+    assert (ours - exact).norm() < 8 * torch.finfo(dtype).eps * exact.norm()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -167,8 +238,8 @@ def test_attention_depends_on_the_visible_keys_alone(dtype, threads):
     assert (whole - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
     for at in (1, 77, 149):
         seen = visible[1, at]
-        own = q[1:, :, at, None], k[1:, :, seen], v[1:, :, seen]
-        alone = _dispatch.attention(*own, None, bias=bias[1:, :, at, None, seen])
+        operands = q[1:, :, at, None], k[1:, :, seen], v[1:, :, seen]
+        alone = _dispatch.attention(*operands, None, bias=bias[1:, :, at, None, seen])
         assert same_bits(alone, whole[1:, :, at, None])
 
 

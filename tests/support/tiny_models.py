@@ -47,10 +47,45 @@ ARCHITECTURES = {
     "mixtral": _GROUPED | {"num_local_experts": 4, "intermediate_size": 104},
     "mamba": {"state_size": 8},
 }
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_DELTA = _GROUPED | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+    "nemotron_h": _GROUPED
+    | {
+        "layers_block_type": ["mamba", "attention", "mlp"],
+        "num_hidden_layers": 3,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 18,
+        "ssm_state_size": 10,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "time_step_min": 0.05,
+    },
+    "granitemoehybrid": _PLAIN
+    | {
+        "layer_types": ["mamba", "attention"],
+        "intermediate_size": 24,
+        "shared_intermediate_size": 40,
+        "num_local_experts": 4,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 8,
+    },
+    "mamba2": {"num_heads": 8, "head_dim": 18, "state_size": 10, "n_groups": 2, "chunk_size": 8},
+}
 
 
 def tiny_model(kind, dtype=torch.float32, device="cpu", attention=None, **changes):
-    settings = _COMMON | ARCHITECTURES.get(kind, {}) | changes
+    settings = _COMMON | (ARCHITECTURES | HYBRIDS).get(kind, {}) | changes
     config = transformers.AutoConfig.for_model(kind, **settings)
     if "attn_logit_softcapping" in settings:
         attention = "eager"

@@ -56,13 +56,9 @@ def invariant(
     """
     from samebits._invariant.block import covering
 
-    return covering(modules, on_gap=_raise if strict else _warn, grad=grad)
+    return covering(modules, strict=strict, on_gap=_warn, grad=grad)
 
 
-def _raise(gap: str) -> None:
-    raise NotInvariantError(*gap.rsplit(" in ", 1))
-
-
-def _warn(gap: str) -> None:
-    message = f"samebits.invariant cannot cover {gap}. Results may depend on the schedule."
+def _warn(error: NotInvariantError) -> None:
+    message = f"samebits.invariant cannot cover {error.gap}. Results may depend on the schedule."
     warnings.warn(message, RuntimeWarning, stacklevel=2)

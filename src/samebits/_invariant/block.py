@@ -1,199 +1,194 @@
 """The `with` block: what is changed on entry, and put back on exit."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import checkpoint
 
 from samebits._core.errors import UsageError
-from samebits._invariant import FAMILIES, Coverage, audit, hf_patches
-from samebits._invariant.mode import Mode, linear, running, unwatched, watching
-from samebits._invariant.shared import shared
+from samebits._invariant import (
+    FAMILIES,
+    Coverage,
+    NotInvariantError,
+    hf_patches,
+    layouts,
+    lineage,
+    state,
+)
+from samebits._invariant.attention import PLAIN
+from samebits._invariant.gradients import Func, linear
+from samebits._invariant.mode import join, leave, mode_on
+from samebits._invariant.state import Block, assign, open_blocks, running, setting, shared, watching
 
-# By the identity of a module's table of children, which a shallow copy shares.
-_blocks_of: dict[int, list["_Block"]] = {}
-
-
-class _Block:
-    def __init__(
-        self, model: Module, families: Collection[str], on_gap: Callable[[str], None], grad: bool
-    ) -> None:
-        self.families, self.on_gap, self.grad = families, on_gap, grad
-        self.names = {module: name for name, module in model.named_modules()}
-        self.coverage = Coverage()
-        self.reported: set[tuple[str, type | None]] = set()
-        self.warned = grad
-        # A model that runs on either of these keeps no secrets in its eager attention.
-        self.plain_attention = any(
-            getattr(module, "_supports_sdpa", False)
-            or getattr(module, "_supports_flex_attn", False)
-            for module in self.names
-        )
-
-    def report(self, gap: str) -> None:
-        if gap not in self.coverage.uncovered:
-            self.coverage.uncovered += (gap,)
-            self.on_gap(gap)
-
-    def report_op(self, what: str) -> None:
-        """Once for each class of module, with the first instance as its address."""
-        frame = inspect.currentframe()
-        while frame is not None:
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, Module) and owner in self.names:
-                break
-            frame = frame.f_back
-        kind = None if frame is None else type(owner)
-        if (what, kind) not in self.reported:
-            self.reported.add((what, kind))
-            self.report(what if frame is None else f"{what} in {audit.address(self.names, owner)}")
-
-    def warn_of_training(self, module: Module) -> None:
-        if module.training and not self.warned:
-            self.warned = True
-            warnings.warn(
-                "samebits.invariant computes no gradients unless it is given grad=True, and this "
-                "model is in training mode. For inference, call model.eval().",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def install(self, undo: ExitStack) -> None:
-        undo.enter_context(shared("torch", _patch_torch))
-        hf_patches.patch(self.names, "attention" in self.families, undo)
-        for module in self.names:
-            undo.enter_context(shared(module, partial(_intercept, module)))
-            blocks = _blocks_of[id(module._modules)]
-            blocks.append(self)
-            undo.callback(blocks.remove, self)
-        kind = type(next(iter(self.names)))
-        undo.enter_context(shared(("forward", kind), partial(_intercept_forward, kind)))
-
-    def run(self, report: Callable[[str], None], call: Callable[[], Any]) -> Any:
-        mode = Mode(self.families, report, self.plain_attention, self.rerun)
-        with ExitStack() as stack:
-            stack.callback(setattr, running, "mode", running.mode)
-            running.mode = mode
-            if not self.grad:  # autograd's bookkeeping only slows each of thousands of small ops
-                stack.enter_context(torch.no_grad())
-                stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
-            with mode:
-                return call()
-
-    def rerun(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A checkpointed part of the model, in a backward pass that may come after the block."""
-        with ExitStack() as undo:
-            hf_patches.patch(self.names, "attention" in self.families, undo)
-            return self.run(self.report_op, partial(function, *args, **kwargs))
+_PROXY = torch._C._TorchDispatchModeKey.PROXY  # make_fx and torch.export
+_SCRIPT = "Use the Python module or function that it was made from."
 
 
 @contextmanager
 def covering(
-    model: Any,
+    modules: Any,
     families: Collection[str] = FAMILIES,
-    on_gap: Callable[[str], None] | None = None,
-    grad: bool = False,
+    on_gap: Callable[[NotInvariantError], None] | None = None,
+    grad: bool = True,
+    strict: bool = False,
 ) -> Iterator[Coverage]:
-    """`invariant`, for some op families only if asked. Without `on_gap`, it gives no warning."""
-    if isinstance(model, tuple):
-        with ExitStack() as stack:
-            yield [stack.enter_context(covering(m, families, on_gap, grad)) for m in model][0]
-        return
-    if not isinstance(model, Module):
-        raise UsageError(f"expected a torch.nn.Module, not a {type(model).__name__}")
-    block = _Block(model, families, on_gap or (lambda _: None), grad)
-    block.warned |= on_gap is None
-    block.warn_of_training(model)
-    # The model itself, or the one inside a wrapper such as PEFT's or torch.compile's.
-    language_models = hf_patches.instances(block.names, "generation.utils", "GenerationMixin")
-    with ExitStack() as undo:
-        block.install(undo)
-        for gap in audit.known_gaps(language_models[:1], block.names):
-            block.report(gap)
-        if language_models and set(families) == set(FAMILIES):
-            for gap in audit.self_test(language_models[0], lambda: block.coverage.uncovered):
-                block.report(gap)
+    """Open `invariant` on a module or a tuple of them. By default gaps are only listed."""
+    roots = modules if isinstance(modules, tuple) else (modules,)
+    for root in roots or [None]:
+        if not isinstance(root, Module):
+            raise UsageError(f"expected a torch.nn.Module, not a {type(root).__name__}")
+    names = {module: name for root in roots[::-1] for name, module in root.named_modules()}
+    holders = {module: root for root in roots[::-1] for module in root.modules()}
+    block = Block(names, holders, families, strict, on_gap, grad)
+    with _opened(block):
+        for module in names:
+            if isinstance(module, torch.jit.ScriptModule):
+                block.report(NotInvariantError("TorchScript", block.address(module), _SCRIPT))
+        if set(families) == set(FAMILIES):
+            layouts.self_test(block, _calling)
         yield block.coverage
 
 
-def _intercept(module: Module, undo: ExitStack) -> None:
+@contextmanager
+def _opened(block: Block) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.enter_context(shared("torch", _patch_torch))
+        lineage.mark_weights(block.names, undo)
+        hf_patches.patch(block.names, "attention" in block.families, undo)
+        for module, name in block.names.items():
+            adapter = layouts.adapter_for(module)
+            undo.enter_context(shared(module, partial(_intercept, module, adapter)))
+            if adapter or not name:
+                change = partial(_intercept_forward, type(module), adapter)
+                undo.enter_context(shared(("forward", type(module)), change))
+        open_blocks.append(block)
+        undo.callback(leave)
+        undo.callback(open_blocks.remove, block)
+        join()
+        yield
+
+
+def _intercept(module: Module, adapter: Func | None, undo: ExitStack) -> None:
     # The slot that Module.compile fills. Unlike a pair of hooks it survives a KeyboardInterrupt,
     # and torch leaves it out of copies and pickles.
     attributes, slot = vars(module), "_compiled_call_impl"
     if slot in attributes:
         undo.callback(attributes.__setitem__, slot, attributes[slot])
     undo.callback(attributes.pop, slot, None)
-    if (key := id(module._modules)) not in _blocks_of:
-        _blocks_of[key] = []
-        undo.callback(_blocks_of.pop, key)
-    plain = type(module) is Linear and Linear.forward.__code__.co_filename == inspect.getfile(
-        Linear
-    )
-    attributes[slot] = partial(_call_linear if plain else _call, module, module._call_impl)
+    plain = type(module) is Linear and Linear.forward.__code__.co_filename == _LINEAR_FILE
+    attributes[slot] = partial(_call_linear if plain else _call, module, adapter, module._call_impl)
 
 
-def _call_linear(module: Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Straight to the kernel if nothing is hooked on the way. Most calls in decoding are these."""
-    if len(args) == 1 and watching("matmul") and not _is_hooked(module):
-        try:
-            return unwatched(linear, *args, **module._parameters)
-        except (TypeError, ValueError):  # the usual way reports it
-            pass
-    return _call(module, stock, *args, **kwargs)
+_LINEAR_FILE = inspect.getfile(Linear)
 
 
-def _is_hooked(module: Module) -> bool:
-    own = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    backward = module._backward_hooks or module._backward_pre_hooks
-    return bool(own or backward or _has_any_global_hook())
-
-
-def _intercept_forward(kind: type[Module], undo: ExitStack) -> None:
+def _intercept_forward(kind: type[Module], adapter: Func | None, undo: ExitStack) -> None:
     """`model.forward(x)` goes round the slot, and so does a shallow copy of the model."""
     if not inspect.isfunction(stock := inspect.getattr_static(kind, "forward")):
         return
 
     @wraps(stock)
-    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self, stock, self, *args, **kwargs)
+    def forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        # A shallow copy shares the table of children.
+        twins = (m for block in open_blocks for m in block.names if m._modules is module._modules)
+        covered = module if running.block or state.innermost(module) else next(twins, module)
+        return _call(covered, adapter, partial(stock, module), *args, **kwargs)
 
-    if "forward" in vars(kind):
-        undo.callback(setattr, kind, "forward", stock)
-    else:
-        undo.callback(delattr, kind, "forward")
-    kind.forward = forward
+    assign(kind, "forward", forward, undo)
 
 
-def _call(module: Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if running.mode is not None or not (blocks := _blocks_of.get(id(module._modules))):
+def _call(module: Module, adapter: Func | None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+    if running.block is None or not torch._C._is_torch_function_mode_enabled():
+        if (block := state.innermost(module)) is None:
+            return stock(*args, **kwargs)
+        join()
+        if torch.jit.is_tracing() or torch._C._get_dispatch_mode(_PROXY):
+            remedy = "A trace cannot record our kernels, so trace the module outside the block."
+            block.report(NotInvariantError("tracing", block.address(module), remedy))
+        with _calling(block), _mixed_precision(block.roots[module]):
+            return _call(module, adapter, stock, *args, **kwargs)
+    if adapter is None or running.adapted is module:
         return stock(*args, **kwargs)
+    with setting(adapted=module):
+        return adapter(module, stock, args, kwargs)
 
-    def report(what: str) -> None:
-        for own in list(blocks):
-            own.report_op(what)
 
-    if torch.is_grad_enabled():
-        blocks[-1].warn_of_training(module)
-    return blocks[-1].run(report, partial(stock, *args, **kwargs))
+def _mixed_precision(root: Module) -> AbstractContextManager[Any]:
+    """Return the autocast that a trainer has wrapped around the model's `forward`, if any.
+
+    PEFT's `generate` goes round that wrapper, and would sample in another precision.
+    """
+    forward = vars(root).get("forward")
+    while forward is not None and not torch._C._is_any_autocast_enabled():
+        for cell in getattr(forward, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                if isinstance(cast := cell.cell_contents, torch.autocast):
+                    return torch.autocast(cast.device, cast.fast_dtype, cast._enabled)
+        forward = getattr(forward, "__wrapped__", None)
+    return nullcontext()
+
+
+@contextmanager
+def _calling(block: Block, documents: Tensor | None = None) -> Iterator[None]:
+    grad = torch.set_grad_enabled(block.grad and torch.is_grad_enabled())
+    with grad, setting(block=block, pooled=False, masks={}, documents=documents), mode_on():
+        yield
+
+
+def _call_linear(module: Module, _: None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """Go straight to the kernel if nothing lies on the way. Most calls in decoding are these."""
+    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+    if len(args) == 1 and type(weight) in PLAIN and watching("matmul") and not _is_hooked(module):
+        out = hf_patches.shortcut(linear, args[0], weight, bias)
+        if out is not None:
+            return out
+    return _call(module, None, stock, *args, **kwargs)
+
+
+def _is_hooked(module: Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward or len(module._parameters) != 2 or _has_any_global_hook())
 
 
 def _patch_torch(undo: ExitStack) -> None:
+    undo.callback(lineage.marks.clear)
     # generate compiles the model for a static cache, and a compiler would reorder sums.
     undo.enter_context(torch.compiler.set_stance("force_eager"))
     # Checkpointing runs a function again during the backward pass, and must find the same ops.
-    name = "_checkpoint_without_reentrant_generator"
-    stock = getattr(checkpoint, name)
+    for owner, name in (
+        (checkpoint, "_checkpoint_without_reentrant_generator"),
+        (checkpoint.CheckpointFunction, "apply"),
+    ):
+        assign(owner, name, partial(_checkpointed, getattr(owner, name)), undo)
+    stock = torch._C.ScriptFunction.__call__
 
-    def checkpointed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        again = function if running.mode is None else partial(running.mode.rerun, function)
-        return stock(again, *args, **kwargs)
+    def call_script(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if running.block or any(map(lineage.mark_of, lineage.tensors_in(args))):
+            if source := getattr(function, "_torchdynamo_inline", None):
+                return source(*args, **kwargs)
+            state.report(state.gap("TorchScript", _SCRIPT))
+        return stock(function, *args, **kwargs)
 
-    undo.callback(setattr, checkpoint, name, stock)
-    setattr(checkpoint, name, checkpointed)
+    assign(torch._C.ScriptFunction, "__call__", call_script, undo)
+
+
+def _checkpointed(stock: Func, function: Func, /, *args: Any, **kwargs: Any) -> Any:
+    in_call, block, documents = running.block, running.block or state.innermost(), running.documents
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        assert block is not None
+        with ExitStack() as undo:
+            if block not in open_blocks:  # the backward pass has come after the block
+                undo.enter_context(_opened(block))
+            undo.enter_context(_calling(block, documents) if in_call else mode_on())
+            return function(*args, **kwargs)
+
+    return stock(again if block and (in_call or running.has_mode) else function, *args, **kwargs)

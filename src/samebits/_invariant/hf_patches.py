@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,131 +14,219 @@ from torch import Tensor
 from torch.nn import Module
 
 from samebits._hf.loading import refuse_old_transformers
-from samebits._invariant.attention import fits_interface, interface
-from samebits._invariant.gradients import with_gradient
-from samebits._invariant.mode import unwatched, watching
-from samebits._invariant.shared import shared
-from samebits_kernels import _dispatch
-from samebits_kernels._validate import FLOAT_DTYPES
+from samebits._invariant import hybrids, layouts
+from samebits._invariant.attention import PLAIN, LazyMask, fits_interface, interface
+from samebits._invariant.gradients import Func, with_gradient
+from samebits._invariant.lineage import ACTIVATION, derived, mark_result, tensors_in
+from samebits._invariant.mode import cast
+from samebits._invariant.state import assign, running, shared, watching
+from samebits_kernels import _dense, _dispatch
 
 _BACKENDS = ("eager", "sdpa")
-_ROTARY = ("apply_rotary_pos_emb", "rotate_half")
+_nonstandard: set[Module] = set()  # whose eager attention may compute more than SDPA does
 
 
-def instances(modules: Iterable[Module], source: str, name: str) -> list[Any]:
-    """Those of one of transformers' classes. There are none if it was never imported."""
-    kind = getattr(sys.modules.get(f"transformers.{source}"), name, ())
-    return [module for module in modules if isinstance(module, kind)]
+def shortcut(function: Func, /, *args: Any, **kwargs: Any) -> Any:
+    """Run several exact ops without the mode's cost for each. None means: take the long way."""
+    if torch._C._is_any_autocast_enabled():
+        return None
+    with torch._C.DisableTorchFunction():
+        try:
+            result = function(*args, **kwargs)
+        except (TypeError, ValueError):
+            return None
+        mark_result(result, derived(tensors_in(args)) if running.pooled else ACTIVATION)
+    return result
 
 
 def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None:
-    models = instances(modules, "modeling_utils", "PreTrainedModel")
-    if not models:
+    if not (models := [module for module in modules if layouts.is_model(module)]):
         return
     refuse_old_transformers()
     undo.enter_context(shared("registries", _patch_registries))
     for model in models if attention else ():
-        undo.enter_context(shared(("backend", model), partial(_plain_backend, model)))
+        undo.enter_context(shared(("backend", model), partial(_choose_backend, model)))
     kinds = {type(module) for module in modules}
-    llama = import_module("transformers.models.llama.modeling_llama")
     for kind in kinds:
-        if _is_llamas(vars(kind).get("forward"), llama.LlamaRMSNorm.forward):
-            undo.enter_context(
-                shared(kind, partial(_replace, kind, "forward", "norm", _fused_norm))
-            )
+        if _is_copy(vars(kind).get("forward"), "llama", "LlamaRMSNorm.forward"):
+            undo.enter_context(shared(kind, partial(_replace, kind, "forward", "norm", _norm)))
     for file in {sys.modules.get(kind.__module__) for kind in kinds}:
-        if all(_is_llamas(getattr(file, name, None), getattr(llama, name)) for name in _ROTARY):
-            # Its 20 ops are all exact, and are over half of those in a layer.
-            replace = partial(_replace, file, _ROTARY[0], "activation", unwatched)
-            undo.enter_context(shared(file, replace))
+        for name, (family, replacement, source, *helpers) in _FUNCTIONS.items():
+            if all(_is_copy(getattr(file, n, None), source, n) for n in (name, *helpers)):
+                change = partial(_replace, file, name, family, replacement)
+                undo.enter_context(shared((file, name), change))
 
 
-def _is_llamas(*functions: Any) -> bool:
-    """Whether the first is, instruction for instruction, the second. Most models copy Llama."""
-    own, llama = (getattr(_plain(function), "__code__", None) for function in functions)
-    if own is None or llama is None or not llama.co_filename.endswith("modeling_llama.py"):
-        return False  # someone has patched Llama's
-    same_constants = own.co_consts[1:] == llama.co_consts[1:]  # the first is the docstring
-    return same_constants and (own.co_code, own.co_names) == (llama.co_code, llama.co_names)
+def _is_copy(function: Any, model: str, name: str) -> bool:
+    """Whether `function` is, instruction for instruction, the one that `model` has as `name`."""
+    if (code := getattr(inspect.unwrap(_plain(function)), "__code__", None)) is None:
+        return False
+    original: Any = _modeling_file(model)
+    for part in name.split("."):
+        original = getattr(original, part, None)
+    expected = getattr(inspect.unwrap(_plain(original)), "__code__", None)
+    if expected is None or not expected.co_filename.endswith(f"modeling_{model}.py"):
+        return False  # someone has patched the original
+    return _instructions(code) == _instructions(expected)
+
+
+def _instructions(code: CodeType) -> tuple[Any, ...]:
+    constants = code.co_consts[1:]  # the first is the docstring
+    nested = [_instructions(x) if isinstance(x, CodeType) else x for x in constants]
+    return code.co_code, code.co_names, nested
+
+
+@cache
+def _modeling_file(model: str) -> Any:
+    return import_module(f"transformers.models.{model}.modeling_{model}")
 
 
 def _plain(function: Any) -> Any:
-    """Without our wrapper, or the module that the package `kernels` wraps a function in."""
+    """Remove our wrapper, and the module that the package `kernels` wraps a function in."""
     function = getattr(function, "_stock", function)
     if isinstance(function, Module) and inspect.ismethod(function.forward):
         return inspect.getclosurevars(function.forward).nonlocals.get("func")
     return function
 
 
-def _replace(owner: Any, name: str, family: str, replacement: Any, undo: ExitStack) -> None:
-    """Where `family` is covered, `replacement` is called with the plain function."""
+def _replace(owner: Any, name: str, family: str, replacement: Func, undo: ExitStack) -> None:
+    """Where `family` is covered, call `replacement` with the plain torch function instead."""
     stock = getattr(owner, name)
-    plain = _plain(stock)
+    plain = inspect.unwrap(_plain(stock))
 
     def function(*args: Any, **kwargs: Any) -> Any:
         return replacement(plain, *args, **kwargs) if watching(family) else stock(*args, **kwargs)
 
+    if isinstance(stock, Module):  # from the package `kernels`. A pickled model names its class.
+        owner, name, stock = stock, "_compiled_call_impl", stock._call_impl
     function._stock = stock  # type: ignore[attr-defined]
-    undo.callback(setattr, owner, name, stock)
-    setattr(owner, name, function)
+    assign(owner, name, function, undo)
 
 
-def _fused_norm(stock: Callable[..., Tensor], module: Any, hidden_states: Tensor) -> Tensor:
-    """One kernel is much faster than the 8 ops of Llama's RMSNorm."""
-    out = unwatched(_one_kernel, hidden_states, module.weight, module.variance_epsilon)
+def _norm(stock: Func, module: Any, hidden_states: Tensor) -> Tensor:
+    """One kernel is much faster than the 8 ops of Llama's RMSNorm. Autocast changes neither."""
+    with torch._C._DisableAutocast():
+        out = shortcut(_rmsnorm, hidden_states, module.weight, module.variance_epsilon)
     return stock(module, hidden_states) if out is None else out
 
 
-def _one_kernel(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    if type(weight) is torch.nn.Parameter and weight.dtype == x.dtype in FLOAT_DTYPES:
-        return with_gradient(_dispatch.rmsnorm, _rmsnorm, x, weight, eps)
-    return None
+def _rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
+    def stock(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+
+    fits = type(weight) in PLAIN and weight.dtype == x.dtype and weight.shape == x.shape[-1:]
+    return with_gradient(_dispatch.rmsnorm, stock, x, weight, eps) if fits else None
 
 
-def _rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
+def _exact(stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+    return shortcut(stock, *args, **kwargs) or stock(*args, **kwargs)
 
 
-def _plain_backend(model: Any, undo: ExitStack) -> None:
-    """Flash and flex attention take masks of their own kind, so the model is set to SDPA's."""
+def _op_by_op(stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+    return stock(*args, **kwargs)
+
+
+# name: (its family, its replacement, the model that has the original, helpers that must match too)
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    # Its 20 ops are over half of those in a layer.
+    "apply_rotary_pos_emb": ("activation", _exact, "llama", "rotate_half"),
+    "torch_chunk_gated_delta_rule": ("attention", hybrids.delta_rule, "qwen3_next", "l2norm"),
+    "torch_recurrent_gated_delta_rule": ("attention", hybrids.delta_rule, "qwen3_next", "l2norm"),
+    "mamba2_scan_forward": ("attention", hybrids.mamba2_layer, "mamba2"),
+    "mamba2_chunk_scan": ("attention", hybrids.mamba2_scan, "mamba2"),
+    "mamba2_selective_state_update": ("attention", hybrids.mamba2_step, "mamba2"),
+    "causal_conv1d_fn": ("attention", hybrids.short_convolution, "mamba2"),
+    # These would call a GPU package, if it were installed.
+    "causal_conv1d_update": ("attention", _op_by_op, "mamba2"),
+    "mamba2_split_conv1d_scan_combined": ("attention", _op_by_op, "mamba2"),
+}
+
+
+def _choose_backend(model: Any, undo: ExitStack) -> None:
+    """Flash and flex attention hide what they compute, so the model is set to SDPA or eager."""
+    if not (model._supports_sdpa or model._supports_flex_attn):
+        _nonstandard.update(model.modules())
+        undo.callback(_nonstandard.difference_update, list(model.modules()))
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    for module in model.modules():
-        config, slot = getattr(module, "config", None), "_attn_implementation_internal"
-        if (backend := getattr(config, slot, None)) not in (None, *_BACKENDS):
-            undo.callback(setattr, config, slot, backend)
-            setattr(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager")
+    slot = "_attn_implementation_internal"
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if any(name in (getattr(config, slot, None) or "") for name in ("flash", "flex_attention")):
+            assign(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager", undo)
 
 
 def _patch_registries(undo: ExitStack) -> None:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as experts
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
 
-    for registry, choose in (
-        (ALL_ATTENTION_FUNCTIONS, _choose_attention),
-        (ALL_EXPERTS_FUNCTIONS, _choose_experts),
-    ):
-        if hasattr(registry, "get_interface"):
-            vars(registry)["get_interface"] = partial(choose, registry.get_interface)
-            undo.callback(vars(registry).pop, "get_interface")
+    for registry, choose in ((attentions, _choose_attention), (experts, _choose_experts)):
+        assign(registry, "get_interface", partial(choose, registry.get_interface), undo)
+    ours = {name: partial(_make_mask, masks[name]) for name in _BACKENDS}
+    assign(masks, "_local_mapping", masks._local_mapping | ours, undo)
 
 
-def _choose_attention(choose: Callable[..., Any], backend: str, default: Any) -> Any:
+def _make_mask(stock: Func, /, **options: Any) -> Any:
+    """Keep packed documents apart, and never build a long mask whole."""
+    from transformers.masking_utils import causal_mask_function
+
+    if not watching("attention"):
+        layouts.check_unprepared(options.get("attention_mask"))
+        return stock(**options)
+    length, keys = options["q_length"], options["kv_length"]
+    sees = options.get("mask_function", causal_mask_function)
+    no_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    if (documents := running.documents) is not None:
+        owners = torch.nn.functional.pad(documents, (0, keys - length), value=-1)
+        options |= no_skip | {
+            "mask_function": lambda b, h, q, k: sees(b, h, q, k) & (owners[b, q] == owners[b, k])
+        }
+    if length == 1 or options["batch_size"] * length * keys <= _dense.MASK_BLOCK:
+        return stock(**options)
+    padding, offset = options.get("attention_mask"), options.get("q_offset", 0)
+    offset = offset.clone() if isinstance(offset, Tensor) else offset  # a static cache advances it
+    plain = sees is causal_mask_function and length == keys and stock.__name__ == "sdpa_mask"
+    if plain and options.get("allow_is_causal_skip") and (padding is None or padding.all()):
+        return stock(**options)  # which is None
+
+    def rows(start: int, stop: int) -> Tensor:
+        return stock(**options | no_skip | {"q_length": stop - start, "q_offset": offset + start})
+
+    return LazyMask(rows, length)
+
+
+def _choose_attention(choose: Func, backend: str, default: Any) -> Any:
+    """A back end that someone else has registered keeps its own code, which runs op by op."""
     stock = choose(backend, default)
-    if (mode := watching("attention")) is None or not mode.plain_attention:
-        return stock
-
-    def attention(*args: Any, **kwargs: Any) -> Any:
-        if not fits_interface(args, kwargs):
-            return stock(*args, **kwargs)
-        try:
-            return unwatched(interface, backend, *args, **kwargs)
-        except ValueError as error:
-            mode.report(f"attention ({error})")
-            return unwatched(stock, *args, **kwargs)
-
-    return attention
+    if backend in _BACKENDS and watching("attention") and _is_original(backend, stock, default):
+        return partial(_attend, backend, stock)
+    return stock
 
 
-def _choose_experts(choose: Callable[..., Any], backend: str, default: Any) -> Any:
+def _is_original(backend: str, function: Func, default: Func) -> bool:
+    source = getattr(function, "__module__", None) or ""
+    return source.startswith("transformers.") or (backend == "eager" and function is default)
+
+
+def _attend(backend: str, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+    if not fits_interface(args, kwargs) or (backend == "eager" and args[0] in _nonstandard):
+        return stock(*args, **kwargs)
+    operands = args
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(args[1].device.type):
+        dtype = torch.get_autocast_dtype(args[1].device.type)
+        operands = args[0], *cast(args[1:4], dtype), *args[4:]
+    with torch._C._DisableAutocast():
+        out = shortcut(interface, backend, *operands, **kwargs)
+    if out is None:
+        return stock(*args, **kwargs)
+    # The maps come from the model's own code, and the output keeps the bits that it has without.
+    return out, stock(*args, **kwargs)[1] if backend == "eager" and _wants_maps(kwargs) else None
+
+
+def _wants_maps(kwargs: dict[str, Any]) -> bool:
+    collected = sys.modules["transformers.utils.output_capturing"]._active_collector.get() or ()
+    return bool(kwargs.get("output_attentions")) or any("attentions" in name for name in collected)
+
+
+def _choose_experts(choose: Func, backend: str, default: Any) -> Any:
     """The default runs one expert at a time, as plain products, and adds them in a fixed order."""
     return default if watching("matmul") else choose(backend, default)

@@ -11,15 +11,14 @@ from samebits_kernels import _dispatch
 from samebits_kernels._validate import FLOAT_DTYPES, require
 
 # Ours, with the same bits on every CPU.
-_COMPILED = """
-    silu gelu mish softplus sigmoid tanh erf exp log sin cos sqrt rsqrt
-""".split()  # noqa: SIM905
+_COMPILED = "silu gelu mish softplus sigmoid tanh erf exp log sin cos sqrt rsqrt"
 # torch's, which are the same for every element but not for every CPU.
 _PADDED = """
-    expit elu selu celu hardswish hardsigmoid log_sigmoid logsigmoid pow rpow ipow exp2 expm1 log1p
-    log2 log10 sinh cosh atan tan erfc addcmul addcdiv lerp polar
-""".split()  # noqa: SIM905
-NAMES = (*_COMPILED, *_PADDED)
+    expit elu selu celu hardswish hardsigmoid log_sigmoid logsigmoid pow rpow exp2 expm1 log1p log2
+    log10 sinh cosh tan asin acos atan atan2 asinh acosh atanh erfc erfinv addcmul addcdiv lerp
+    polar angle hypot logit logaddexp xlogy xlog1py entr lgamma sinc softshrink
+"""
+NAMES = (_COMPILED + _PADDED).split()
 
 _DEFAULTS = {"approximate": "none", "beta": 1, "threshold": 20}
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt"}
@@ -27,50 +26,47 @@ _LANES = 128  # a multiple of every vector loop's step
 _PIECE = 16384  # torch shares nothing this small among threads, whose ends would be tails too
 
 
-def elementwise(func: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Any) -> Tensor:
-    x, name = args[0] if args else None, func.__name__.strip("_")
+def elementwise(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    x, rest, name = args[0], args[1:], func.__name__.strip("_").removeprefix("special_")
     if not isinstance(x, Tensor) or not x.is_cpu or x.dtype not in FLOAT_DTYPES:
-        return without_tails(func, args, kwargs)
-    options, rest = dict(kwargs), args[1:]
-    in_place = options.pop("inplace", False) or func.__name__ == f"{name}_"
-    if name == "pow" and not in_place and len(rest) == 1 and type(rest[0]) in (int, float):
+        return without_tails(func, *args, **kwargs)
+    options = kwargs
+    if name == "pow" and len(rest) == 1 and type(rest[0]) in (int, float):
         if rest[0] in (2, 3):  # IEEE 754 fixes products
             return x * x if rest[0] == 2 else (x.float() * x * x).to(x.dtype)
         name = _POWERS.get(rest[0], name)
     elif name == "softplus" and rest:
-        options |= dict(zip(("beta", "threshold"), rest, strict=False))
+        options = kwargs | dict(zip(("beta", "threshold"), rest, strict=False))
     if name == "gelu" and options.get("approximate") == "tanh":
-        name, options = "gelu_tanh", {}
-    elif name not in _COMPILED or not options.items() <= _DEFAULTS.items():
-        return without_tails(func, args, kwargs)
-
-    def stock(x: Tensor, _: str) -> Tensor:
-        return func(x.clone() if in_place else x, *rest, **kwargs)
-
-    result = with_gradient(_dispatch.activation, stock, x.clone() if in_place else x, name)
-    return x.copy_(result) if in_place else result
+        name = "gelu_tanh"
+    elif name not in _COMPILED.split() or not options.items() <= _DEFAULTS.items():
+        return without_tails(func, *args, **kwargs)
+    return with_gradient(_dispatch.activation, lambda x, _: func(x, *rest, **kwargs), x, name)
 
 
-def without_tails(func: Callable[..., Tensor], args: tuple[Any, ...], kwargs: Any) -> Tensor:
+def without_tails(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Call `func` so that every element takes its vector code."""
-    require(bool(args) and "out" not in kwargs, "named tensors are not covered")
-    places = [at for at, arg in enumerate(args) if isinstance(arg, Tensor) and arg.ndim]
-    if not places or not args[places[0]].is_cpu:
+    given: dict[Any, Any] = dict([*enumerate(args), *kwargs.items()])
+    places = [at for at, x in given.items() if isinstance(x, Tensor) and x.ndim]
+    if not places or not given[places[0]].is_cpu:
         return func(*args, **kwargs)
     x = args[0]
     if places == [0] and x.numel() <= _PIECE and not x.numel() % _LANES and x.is_contiguous():
         return func(*args, **kwargs)
 
-    tensors = torch.broadcast_tensors(*(args[at] for at in places))
+    tensors = torch.broadcast_tensors(*(given[at] for at in places))
     shape, count = tensors[0].shape, tensors[0].numel()
     flat = [tensor.contiguous().view(-1) for tensor in tensors]
     if count % _LANES:
         flat = [torch.nn.functional.pad(x, (0, -count % _LANES), value=1) for x in flat]
     results = []
     for pieces in zip(*(x.split(_PIECE) for x in flat), strict=True):
-        own = dict(zip(places, pieces, strict=True))
-        results.append(func(*(own.get(at, arg) for at, arg in enumerate(args)), **kwargs))
-    result = torch.cat(results)[:count].view(shape)
-    # A function that works in place returns its first argument.
-    in_place = places[0] == 0 and results[0].data_ptr() == flat[0].data_ptr()
-    return x.copy_(result) if in_place else result
+        given |= dict(zip(places, pieces, strict=True))
+        results.append(func(*map(given.get, range(len(args))), **{n: given[n] for n in kwargs}))
+    return torch.cat(results)[:count].view(shape)
+
+
+def one_at_a_time(func: Callable[..., Tensor], x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Run an op on images once for each image, so that the batch cannot matter."""
+    require(x.ndim > 2 or func.__name__.endswith("norm"), "there is no batch axis")
+    return torch.cat([func(image.contiguous(), *args, **kwargs) for image in x.split(1)])

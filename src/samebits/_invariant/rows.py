@@ -1,4 +1,4 @@
-"""torch's sums, norms and softmax, with their arguments as torch names them, as calls on rows."""
+"""torch's sums, norms, softmax and scatters, with torch's own argument names, as calls on rows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,21 +56,39 @@ def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     return _reduce(_dispatch.row_logsumexp, x, dim, keepdim)
 
 
-def vector_norm(x: Tensor, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    require(ord in (1, 2), "only the 1-norm and the 2-norm are covered")
+def vector_norm(
+    x: Tensor, ord: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    require(ord in (1, 2, "fro", None), "only the 1-norm and the 2-norm are covered")
+    x = x if dtype is None else x.to(dtype)
     if ord == 1:
         return total(x.abs(), dim, keepdim)
     return _reduce(lambda rows: _dispatch.root(_dispatch.row_sum(rows * rows)), x, dim, keepdim)
 
 
-def norm(x: Tensor, p: Any = "fro", dim: Axes = None, keepdim: bool = False, **rest: Any) -> Tensor:
-    require(all(value is None for value in rest.values()), "an option is not covered")
-    return vector_norm(x, 2 if p == "fro" else p, dim, keepdim)
+def norm(x: Tensor, p: Any = "fro", *args: Any, **kwargs: Any) -> Tensor:
+    return vector_norm(x, p, *args, **kwargs)
 
 
-def normalize(x: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, out: Any = None) -> Tensor:
-    require(out is None, "out= is not covered")
-    return x / vector_norm(x, p, dim, keepdim=True).clamp_min(eps)
+def linalg_norm(x: Tensor, ord: Any = None, dim: Axes = None, *args: Any, **kwargs: Any) -> Tensor:
+    require(ord in (None, "fro") or isinstance(dim, int) or x.ndim == 1, "a matrix norm")
+    return vector_norm(x, ord, dim, *args, **kwargs)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    a, b = (
+        x / vector_norm(x, 2, dim, True).clamp_min(eps) for x in torch.broadcast_tensors(x1, x2)
+    )
+    return total(a * b, dim)
+
+
+def cumsum(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """Add by a tree that is counted back from the last term, so leading zeros have no effect."""
+    check_floats(x)
+    sums = x.movedim(dim, -1).to(torch.float32, copy=True)
+    for level in range((sums.shape[-1] - 1).bit_length() if x.ndim else 0):
+        sums[..., 2**level :] = sums[..., 2**level :] + sums[..., : -(2**level)]
+    return sums.movedim(-1, dim).to(dtype or x.dtype).contiguous()
 
 
 def layer_norm(
@@ -79,6 +97,7 @@ def layer_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    cudnn_enable: bool = True,
 ) -> Tensor:
     check_floats(x)
     rows = x.float().flatten(-len(normalized_shape))
@@ -103,6 +122,23 @@ def rms_norm(
     return _dispatch.rmsnorm(rows, gain, eps).view(x.shape).to(x.dtype)
 
 
+def batch_norm(
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    weight: Any,
+    bias: Any,
+    training: bool,
+    eps: float,
+    **_: Any,
+) -> Tensor:
+    require(not training, "it uses the batch's statistics")
+    scale = (1 if weight is None else weight) / _dispatch.root(var.float() + eps)
+    out = (x.movedim(1, -1).float() - mean) * scale
+    return (out if bias is None else out + bias).to(x.dtype).movedim(-1, 1).contiguous()
+
+
 def _along_an_axis(logarithm: bool) -> Callable[..., Tensor]:
     def call(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
         rows = (x if dtype is None else x.to(dtype)).movedim(dim, -1)
@@ -122,8 +158,37 @@ def cross_entropy(
 
 
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    """A tie goes to the first. On a GPU, torch picks its algorithm by the number of rows."""
+    """Give a tie to the first entry. On a GPU, torch's choice follows the number of rows."""
     values, indices = x.sort(dim=dim, descending=largest, stable=True)
     return torch.return_types.topk(
         (values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous())
     )
+
+
+def _added_at(x: Tensor, select: Callable[[Tensor], Tensor], terms: Tensor) -> Tensor:
+    """Add `terms` to the entries of `x` that `select` picks. Each sum is exact, as in `row_sum`."""
+    check_floats(x, terms)
+    places = select(torch.arange(x.numel(), device=x.device).view(x.shape))
+    places, terms = places.flatten(), terms.float().expand(places.shape).flatten()
+    zeros = terms.new_zeros(x.numel())
+    top = zeros.scatter_reduce(0, places, terms.abs(), "amax").clamp_min_(torch.finfo().tiny)
+    units = zeros.long().index_add_(0, places, (terms / top[places] * 2.0**40).long())
+    sums = torch.where(top.isfinite(), units / 2.0**40 * top, zeros.index_add(0, places, terms))
+    return (x + sums.view(x.shape)).to(x.dtype)
+
+
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    return _added_at(x, lambda places: places.index_select(dim, index), source * alpha)
+
+
+def scatter_add(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str = "sum", include_self: bool = True
+) -> Tensor:
+    require(reduce in ("sum", "add") and isinstance(src, Tensor), f"reduce={reduce!r}")
+    x = x if include_self else x.scatter(dim, index, 0)
+    return _added_at(x, lambda places: places.gather(dim, index), src[*map(slice, index.shape)])
+
+
+def index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool) -> Tensor:
+    at = tuple(slice(None) if index is None else index for index in indices)
+    return _added_at(x, lambda places: places[at], values)

@@ -8,7 +8,7 @@ import samebits
 from samebits._core.bits import same_bits
 from samebits._diagnose.model.checks import CHECKS
 from samebits._hf.paths import no_cache
-from samebits_kernels._routed import triton_kernels
+from samebits_kernels._dispatch import triton_kernels
 from tiny_models import TEXTS, differing_checks, generated, random_ids, tiny_model
 
 # ruff: noqa: F811
