@@ -232,7 +232,8 @@ def _compared(record: Record, server: Server, check: str) -> str:
 def _comparison(record: Record, server: Server) -> str:
     verdict, other = record.checks["against"].verdict, server.against
     if verdict == "same":
-        return f"The same {_compared(record, server, 'against')} as {other}."
+        limits = ", but see the limits below" * bool(server.notes["against"])
+        return f"The same {_compared(record, server, 'against')} as {other}{limits}."
     if verdict == "skipped":
         return f"No verdict against {other}."
     changed = "the text changes" if server.outputs["against"] > 1 else "the text stays the same"
