@@ -204,6 +204,8 @@ def test_a_phone_cuts_off_no_finding_and_no_figure(visit):
     )).map((part) => part.outerHTML)"""
     assert len(lines(page)) == 2 and page.locator(".grid td.figure:visible").count() == 48
     assert not page.locator(".finding *, .figure, .cell, .scroll").evaluate_all(cut_off)
+    for label in ("tr.shape td", ".model tbody th"):  # not squeezed into a column of letters
+        assert page.locator(label).first.bounding_box()["width"] > 180
 
 
 @pytest.mark.parametrize(
