@@ -82,7 +82,8 @@ _WIDE: dict[str, Callable[..., np.ndarray]] = _NATIVE | {
 def flush(values: np.ndarray, kind: str) -> np.ndarray:
     """Replace the subnormals of a type by zeros of the same sign."""
     smallest = 2.0 ** (-1022 if kind == "f64" else FORMATS[kind].min_exponent)
-    return values * (abs(values) >= smallest)
+    is_tiny = abs(values) < smallest
+    return np.where(is_tiny, values * 0, values) if np.count_nonzero(is_tiny) else values
 
 
 def _mode(flags: Flags) -> str:
@@ -98,7 +99,7 @@ def _clamp(values: np.ndarray, flags: Flags) -> np.ndarray:
 def calculate(name: str, kind: str, flags: Flags, *operands: np.ndarray) -> np.ndarray:
     """Apply an operation to the contents of registers, and round once."""
     values, mode = [decode(x, kind) for x in operands], _mode(flags)
-    if "ftz" in flags:
+    if "ftz" in flags and name != "ex2":  # which gives 1 for a subnormal in any case
         values = [flush(x, kind) for x in values]
     approximate = name == "div" and not flags.isdisjoint(("full", "approx"))
     # fp32 has twice the bits of the 16-bit types, so rounding twice harms only a fused sum.
@@ -157,7 +158,7 @@ def _set_sign(
     results, bits = [], UNSIGNED[DTYPES[kind].itemsize]
     sign = bits.type(1 << 8 * bits.itemsize - 1)
     for *source, x in zip(*[_read(wave, x, kind, paired) for x in operands], strict=True):
-        x = (encode(flush(decode(x, kind), kind), kind) if flags else x).view(bits)
+        x = (encode(flush(decode(x, kind), kind).copy(), kind) if flags else x).view(bits)
         x = x ^ sign if name == "neg" else x & ~sign
         results.append(x | source[0].view(bits) & sign if source else x)
     wave.write(out, join(results) if paired else results[0])
@@ -251,6 +252,8 @@ def _saturated(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if values.dtype.kind != "f":
         held = np.iinfo(values.dtype)
         return np.clip(values, max(limits.min, held.min), min(limits.max, held.max)).astype(dtype)
+    if float(values.min()) > limits.min - 1 and float(values.max()) < limits.max:
+        return values.astype(dtype)
     # A NaN gives 0, or the top bit alone where either type has 64 bits.
     for_nan = np.asarray(2**63 >> 64 - limits.bits if 8 in (dtype.itemsize, values.itemsize) else 0)
     values = values.astype(np.float64)
