@@ -4,8 +4,6 @@ import traceback
 from collections.abc import Collection
 from difflib import get_close_matches
 
-from samebits._core.records.cause import Cause, Kind
-
 _FRAMES, _LINE = 30, 400  # of a traceback, and characters of each of its lines
 
 
@@ -50,24 +48,6 @@ def describe(error: BaseException) -> str:
     if isinstance(error, KernelError | UsageError | Unsupported):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
-
-
-def cause_of(error: BaseException) -> Cause:
-    """Return why a measurement stopped. An exception in the chain may bring its own `cause`."""
-    link: BaseException | None = error
-    while link is not None:
-        if isinstance(cause := getattr(link, "cause", None), Cause):
-            return cause
-        link = link.__cause__
-    kinds = {
-        NotEmulated: Kind.NOT_EMULATED,
-        Unsupported: Kind.UNAVAILABLE,
-        NotImplementedError: Kind.DECLINED,
-        UsageError: Kind.MISDESCRIBED,
-        KernelError: Kind.RAISED,
-    }
-    kind = next((kinds[base] for base in kinds if isinstance(error, base)), Kind.INTERNAL)
-    return Cause(kind=kind, detail=describe(error))
 
 
 def root_traceback(error: BaseException) -> str | None:

@@ -14,8 +14,8 @@ from samebits._bench.ops.sequences import MAX_REQUESTS
 from samebits._bench.ops.series import listed
 from samebits._core import cuda
 from samebits._core.bits import count_nonfinite
-from samebits._core.errors import KernelError, UsageError, cause_of, describe
-from samebits._core.records.cause import Cause, Kind
+from samebits._core.errors import KernelError, UsageError, describe
+from samebits._core.records.cause import Cause, Kind, cause_of
 from samebits._core.records.environment import machine_name, memory_limit, pick_device
 from samebits._core.suites.case import Case, Sweep, around_powers_of_two
 from samebits._core.suites.schedule import INPUTS, Schedule

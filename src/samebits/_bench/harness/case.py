@@ -19,11 +19,11 @@ from samebits._bench.harness.timing import ceilings, time_workloads
 from samebits._bench.ops import forget_inputs, op_class
 from samebits._bench.ops.base import Op
 from samebits._core import cuda
-from samebits._core.errors import KernelError, Unsupported, cause_of, describe, root_traceback
+from samebits._core.errors import KernelError, Unsupported, describe, root_traceback
 from samebits._core.flags import with_flags
 from samebits._core.gpus import emulated_gpu, refuse_interpreter
 from samebits._core.records.build import new_record
-from samebits._core.records.cause import Cause, Kind
+from samebits._core.records.cause import Cause, Kind, cause_of
 from samebits._core.records.environment import describe_env, memory_limit
 from samebits._core.records.files import new_run_id
 from samebits._core.records.record import Record

@@ -26,8 +26,8 @@ from samebits._bench.harness.witness import locate, shrink, witness_of
 from samebits._bench.ops.base import Target
 from samebits._bench.ops.series import Tier, Trial
 from samebits._core.bits import Difference, digest
-from samebits._core.errors import KernelError, NotEmulated, cause_of, describe
-from samebits._core.records.cause import Cause, Kind
+from samebits._core.errors import KernelError, NotEmulated, describe
+from samebits._core.records.cause import Cause, Kind, cause_of
 from samebits._core.records.environment import memory_limit
 from samebits._core.records.record import WIDENED, CheckResult
 from samebits._core.suites.case import Sweep

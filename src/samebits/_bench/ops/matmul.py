@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ class Matmul(RowOp):
     unit = "TFLOP/s"
     operands = ("a", "b")
     least_distinct = 1  # nearly every output shows a change of order
-    added_shapes = (
+    added_shapes: ClassVar[tuple[tuple[str, int | None], ...]] = (
         ("k=4096,n=1024", 1025),
         ("k=14336,n=128", 513),
         ("k=53248,n=128", 65),

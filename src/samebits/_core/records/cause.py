@@ -8,6 +8,8 @@ from enum import StrEnum, auto
 
 from msgspec import Struct
 
+from samebits._core.errors import KernelError, NotEmulated, Unsupported, UsageError, describe
+
 
 class Kind(StrEnum):
     # It was skipped, in whole or in part.
@@ -56,3 +58,21 @@ class Cause(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def find_cause(causes: Iterable[Cause], *kinds: Kind) -> Cause | None:
     """Return the first cause that is of one of these kinds."""
     return next((cause for cause in causes if cause.kind in kinds), None)
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Return why a measurement stopped. An exception in the chain may bring its own `cause`."""
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(cause := getattr(link, "cause", None), Cause):
+            return cause
+        link = link.__cause__
+    kinds = {
+        NotEmulated: Kind.NOT_EMULATED,
+        Unsupported: Kind.UNAVAILABLE,
+        NotImplementedError: Kind.DECLINED,
+        UsageError: Kind.MISDESCRIBED,
+        KernelError: Kind.RAISED,
+    }
+    kind = next((kinds[base] for base in kinds if isinstance(error, base)), Kind.INTERNAL)
+    return Cause(kind=kind, detail=describe(error))
