@@ -18,8 +18,8 @@ import command_line
 import in_process
 from samebits._bench.adapters.registry import find_kernel, kernel_names
 from samebits._core.records.files import read_records
-from samebits._core.records.selection import Selected
 from samebits._core.suites.case import default_lengths
+from samebits._core.suites.selection import Selected
 from samebits._core.suites.suite import Selection, list_cases, load_suite
 
 SPECIMENS = Path(__file__).parents[1] / "support/specimens.py"

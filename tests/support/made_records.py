@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from samebits._core.records.model import Decoding, Divergence, Drafting
 from samebits._core.records.record import Accuracy, CheckResult, Env, Record, Timing, Witness
-from samebits._core.records.selection import Selected
 from samebits._core.records.server import Server
 from samebits._core.suites.ops import checks_of
+from samebits._core.suites.selection import Selected
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "=1+1 </script><img src=x onerror=alert(1)> `a` **b** [c](d) | @e {{7*7}} %{x}"

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from samebits._core.groups import grouped
 from samebits._core.records.files import last_of_each_case, time_of
 from samebits._core.records.record import Record
-from samebits._core.records.selection import FILTERS, Selected
+from samebits._core.suites.selection import FILTERS, Selected
 from samebits._gate.cover import narrowing
 from samebits._gate.environment import bits_comparable, hardware, times_comparable
 from samebits._gate.rules import Baseline

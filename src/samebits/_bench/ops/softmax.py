@@ -22,8 +22,8 @@ class Softmax(RowOp):
     name = "softmax"
     unit = "GB/s"
     operands = ("x",)
-    passes = 3
-    added_shapes = (("width=50257", 257), ("width=262144", 65), ("width=128", None))
+    passes = 2
+    added_shapes = (("width=50257", 129), ("width=262144", 33), ("width=128", None))
 
     @staticmethod
     def top_output(total: Tensor) -> Tensor:

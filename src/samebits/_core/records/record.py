@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from samebits._core.records.cause import Cause, Kind, find_cause
 from samebits._core.records.model import Decoding, Flip
-from samebits._core.records.selection import Selected
 from samebits._core.records.server import Server
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.kernel_specs import is_builtin
 from samebits._core.suites.ops import FUNCTION, OPS
+from samebits._core.suites.selection import Selected
 
 FORMAT = 1
 MAX_WAITED = 0.2  # a timing whose `waited` is higher was disturbed

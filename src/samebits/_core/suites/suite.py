@@ -14,12 +14,12 @@ import msgspec
 
 from samebits._core.errors import UsageError, known
 from samebits._core.files import read_text
-from samebits._core.records.selection import Selected
 from samebits._core.suites.case import Case, Sweep, default_lengths, parse_sweep
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 from samebits._core.suites.kernel_specs import is_builtin
 from samebits._core.suites.ops import DECODER_OPS, FUNCTION, OPS, checks_of
+from samebits._core.suites.selection import Selected
 from samebits._core.suites.shapes import Shape, fits, parse_spec, resolve_shape
 
 # (op, dtype, what the user wrote) to the names of the kernels meant
