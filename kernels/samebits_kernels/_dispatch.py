@@ -45,6 +45,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
 
 
+@cache
+def unguarded_linear() -> Any:
+    """Return the CPU's `linear` without its guard, which takes a third of a small call."""
+    return _compiled("_matmul").linear.__wrapped__
+
+
 def batched_product(a: Tensor, b: Tensor) -> Tensor:
     """Return a[..., M, K] @ b[..., K, N]. Zero terms, such as masked keys, may lie anywhere."""
     check_floats(a, b)
@@ -120,8 +126,8 @@ def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Run the recurrence that `cpu.linear_attention` states."""
-    kernel = getattr(_kernels(q), "linear_attention", portable.linear_attention)
-    return kernel(q, k, v, g, beta, state)
+    kernels = _kernels(q) if q.is_cpu or q.shape[3] <= _TRITON_HEAD_DIM else portable
+    return kernels.linear_attention(q, k, v, g, beta, state)
 
 
 def activation(x: Tensor, name: str) -> Tensor:

@@ -58,7 +58,7 @@ def test_generate_gives_the_same_bits_however_it_is_called(kind):
         {"prefill_chunk_size": 5},
     ]
     stock = generated(model, PROMPT)
-    assert not any(same_bits(generated(model, PROMPT, **way), stock) for way in ways)
+    assert [way for way in ways if same_bits(generated(model, PROMPT, **way), stock)] == []
     with samebits.invariant(model):
         plain = generated(model, PROMPT)
         assert [way for way in ways if not same_bits(generated(model, PROMPT, **way), plain)] == []

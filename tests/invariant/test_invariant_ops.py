@@ -163,7 +163,7 @@ def test_a_sum_has_no_order_and_keeps_what_is_not_finite():
 
 
 def test_every_row_op_has_torchs_gradient():
-    x, weights = 2 * draw(5, WIDTH), draw(5 * WIDTH, seed=1)
+    x, weights = 2 * draw(5, WIDTH), draw(50 * WIDTH, seed=1)
     for name, op in ROW_OPS.items():
         ours = []
         for run, operands in ((covered, x.clone()), (lambda op, x: op(x), x.double())):

@@ -7,7 +7,7 @@ import transformers
 
 from samebits._core.bits import same_bits
 from samebits._core.errors import Unsupported
-from samebits._diagnose.model.checks import CHECKS
+from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._diagnose.model.library_paths import paths_of
 from samebits._hf.paths import Text, decode
 
@@ -112,7 +112,7 @@ TEXTS = [
 ]
 
 
-def differing_checks(model, checks=CHECKS):
+def differing_checks(model, checks=MODEL_CHECKS):
     """Of the checks that the model can take, those that lack plain decoding's bits."""
     plain = {(row.text, row.step): row.logits.cpu() for row in decode(model, TEXTS)}
     found = []

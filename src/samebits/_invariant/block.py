@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Linear, Module
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import checkpoint
@@ -26,6 +28,7 @@ from samebits._invariant.attention import PLAIN
 from samebits._invariant.gradients import Func, linear
 from samebits._invariant.mode import join, leave, mode_on
 from samebits._invariant.state import Block, assign, open_blocks, running, setting, shared, watching
+from samebits_kernels import _dispatch
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY  # make_fx and torch.export
 _SCRIPT = "Use the Python module or function that it was made from."
@@ -112,6 +115,7 @@ def _call(module: Module, adapter: Func | None, stock: Func, /, *args: Any, **kw
         if torch.jit.is_tracing() or torch._C._get_dispatch_mode(_PROXY):
             remedy = "A trace cannot record our kernels, so trace the module outside the block."
             block.report(NotInvariantError("tracing", block.address(module), remedy))
+            block = replace(block, families=())
         with _calling(block), _mixed_precision(block.roots[module]):
             return _call(module, adapter, stock, *args, **kwargs)
     if adapter is None or running.adapted is module:
@@ -146,10 +150,19 @@ def _call_linear(module: Module, _: None, stock: Func, /, *args: Any, **kwargs: 
     """Go straight to the kernel if nothing lies on the way. Most calls in decoding are these."""
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     if len(args) == 1 and type(weight) in PLAIN and watching("matmul") and not _is_hooked(module):
-        out = hf_patches.shortcut(linear, args[0], weight, bias)
+        out = hf_patches.shortcut(_linear, args[0], weight, bias)
         if out is not None:
             return out
     return _call(module, None, stock, *args, **kwargs)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Under no_grad, plain tensors that have memory need none of the kernel's other checks."""
+    plain = type(x) is Tensor and x.is_cpu and bias is None and not torch.is_grad_enabled()
+    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    if plain and not transformed and x.data_ptr() and weight.data_ptr():
+        return _dispatch.unguarded_linear()(x, weight)
+    return linear(x, weight, bias)
 
 
 def _is_hooked(module: Module) -> bool:

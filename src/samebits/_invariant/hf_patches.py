@@ -48,8 +48,10 @@ def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None
         undo.enter_context(shared(("backend", model), partial(_choose_backend, model)))
     kinds = {type(module) for module in modules}
     for kind in kinds:
-        if _is_copy(vars(kind).get("forward"), "llama", "LlamaRMSNorm.forward"):
-            undo.enter_context(shared(kind, partial(_replace, kind, "forward", "norm", _norm)))
+        for name, (replacement, source, original) in _NORMS.items():
+            if _is_copy(vars(kind).get(name), source, f"{original}.{name}"):
+                change = partial(_replace, kind, name, "norm", replacement)
+                undo.enter_context(shared((kind, name), change))
     for file in {sys.modules.get(kind.__module__) for kind in kinds}:
         for name, (family, replacement, source, *helpers) in _FUNCTIONS.items():
             if all(_is_copy(getattr(file, n, None), source, n) for n in (name, *helpers)):
@@ -110,6 +112,12 @@ def _norm(stock: Func, module: Any, hidden_states: Tensor) -> Tensor:
     return stock(module, hidden_states) if out is None else out
 
 
+def _unweighted_norm(stock: Func, module: Any, x: Tensor) -> Tensor:
+    with torch._C._DisableAutocast():
+        out = shortcut(lambda x: _rmsnorm(x, x.new_ones(x.shape[-1]), module.eps), x)
+    return stock(module, x) if out is None else out
+
+
 def _rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     def stock(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
@@ -126,6 +134,10 @@ def _op_by_op(stock: Func, /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
+_NORMS = {
+    "forward": (_norm, "llama", "LlamaRMSNorm"),
+    "_norm": (_unweighted_norm, "gemma", "GemmaRMSNorm"),
+}
 # name: (its family, its replacement, the model that has the original, helpers that must match too)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     # Its 20 ops are over half of those in a layer.

@@ -69,11 +69,11 @@ def _parameters(kind: type[Module]) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]
 
 
-def _takes_tokens(module: Module) -> bool:
+def _takes_tokens(module: Any) -> bool:
     return is_model(module) and "input_ids" in _parameters(type(module))
 
 
-def _is_stack(module: Module) -> bool:
+def _is_stack(module: Any) -> bool:
     """A stack is the innermost model that takes token ids: the one that counts positions."""
     return _takes_tokens(module) and sum(map(_takes_tokens, module.modules())) == 1
 
@@ -116,7 +116,7 @@ def _call_rotary(module: Any, stock: Func, args: Any, kwargs: Any) -> Any:
 def check_unprepared(padding: Tensor | None) -> None:
     """A stack's `forward` that was bound before the block cannot be given its positions."""
     owner = next((x for x in callers() if isinstance(x, Module)), None)
-    block = innermost(owner) if running.block is None and owner is not None else None
+    block = innermost(owner) if running.block is None and _is_stack(owner) else None
     if block and padding is not None and padding.ndim == 2 and not padding[:, 0].all():
         what = "left padding in a `forward` that was bound before the block"
         block.report(NotInvariantError(what, block.address(owner), "Call the module itself."))

@@ -115,25 +115,23 @@ def convolution(
         sides = [(span // 2, span - span // 2) for span in spans]
     else:
         sides = [(n, n) for n in _each_axis(0 if isinstance(padding, str) else padding, axes)]
-    x = functional.pad(x, [n for side in reversed(sides) for n in side])
-    depthwise, dtype = weight.shape[:2] == (groups, 1), x.dtype
-    windows = x.float() if depthwise else x  # becomes [B, C, *outputs, *kernel]
+    if any(map(any, sides)):
+        x = functional.pad(x, [n for side in reversed(sides) for n in side])
+    windows = x.movedim(1, -1).contiguous()  # becomes [B, *outputs, C, *kernel]
     for axis, (span, step, gap) in enumerate(zip(spans, steps, gaps, strict=True)):
-        windows = windows.unfold(2 + axis, span + 1, step)[..., ::gap]
-    if depthwise:
-        taps = weight.float().view(groups, *[1] * axes, *kernel)
-        total = 0.0 if bias is None else bias.float().view(groups, *[1] * axes)
-        for tap in product(*map(range, kernel)):
-            total = (windows[(..., *tap)] * taps[(..., *tap)]).add_(total)
-        return total.to(dtype, memory_format=torch.contiguous_format)  # type: ignore[union-attr]
-    biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = [
-        _dispatch.linear(part.movedim(1, axes + 1).flatten(axes + 1), filters.flatten(1), added)
-        for part, filters, added in zip(
-            windows.chunk(groups, 1), weight.chunk(groups), biases, strict=True
+        windows = windows.unfold(1 + axis, span + 1, step)[..., ::gap]
+    if weight.shape[:2] == (groups, 1):
+        taps = weight.flatten(1).T.to(torch.float32, memory_format=torch.contiguous_format)
+        out: Any = 0.0 if bias is None else bias
+        for place, tap in zip(product(*map(range, kernel)), taps, strict=True):
+            out = (windows[(..., *place)] * tap).add_(out)
+    else:
+        biases = [None] * groups if bias is None else bias.chunk(groups)
+        parts = zip(windows.chunk(groups, axes + 1), weight.chunk(groups), biases, strict=True)
+        out = torch.cat(
+            [_dispatch.linear(p.flatten(axes + 1), w.flatten(1), b) for p, w, b in parts], -1
         )
-    ]
-    return torch.cat(parts, -1).movedim(-1, 1).contiguous()
+    return out.to(x.dtype).movedim(-1, 1).contiguous()
 
 
 def transposed_convolution(

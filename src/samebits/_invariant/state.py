@@ -28,7 +28,7 @@ class Block:
     thread: int = field(default_factory=threading.get_ident)
     reported: set[tuple[str, str]] = field(default_factory=set)
 
-    def address(self, module: Module) -> str:
+    def address(self, module: Any) -> str:
         kind, name = type(module).__name__, self.names.get(module)
         return f"{name} ({kind})" if name else kind
 
