@@ -91,6 +91,7 @@ def accuracy_steps(
             Step(target, series, size, Trial(side, side), "realistic")
             for size, trial in trials
             for side in dict.fromkeys((trial.base, trial.other))
+            if side.neighbour_tokens != 0  # an idle request has no answer to judge
             if side.is_finite and target.op.has_reference(side) and _fits(target, series, side)
         ]
 
