@@ -1,4 +1,5 @@
 import pytest
+
 from diagnose_testing import Engine
 
 

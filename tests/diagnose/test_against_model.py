@@ -3,11 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from diagnose_testing import PROMPTS, STEPS, Engine, generated, tiny_tokenizer, write
 from engine_replies import text_maps
 
+from diagnose_testing import PROMPTS, STEPS, Engine, generated, tiny_tokenizer, write
 from samebits._diagnose.judge import faults
-from samebits._diagnose.judge.reference import Reference
 from samebits._diagnose.judge.vocabulary import Vocabulary
 from samebits._hf.loading import open_model
 from samebits._hf.paths import Text
@@ -53,7 +52,7 @@ def test_two_traces_name_the_faulty_one(bf16, tmp_path):
 def test_a_wrong_acceptance_is_a_fault_although_the_logprobs_are_clean(bf16, tmp_path):
     run = generated(bf16, lambda step, row, ids: row.topk(40).indices[39 * (step == 11)])
     found = bf16.judged(tmp_path, bf16.lines(*run))
-    assert (found["verdict"], found["onset"]["step"], found["strays"]) == ("fault", 11, 6)
+    assert (found["verdict"], found["onset"]["step"], found["non_argmax"]) == ("fault", 11, 6)
     assert "wrong acceptance" in found["kind"] and found["ratio"]["high"] < 1.5
     assert found["gap"]["high"] < 0
     assert bf16.judged(tmp_path, bf16.lines(*run, top=0))["verdict"] == "fault"
@@ -183,7 +182,7 @@ def bytewise(tmp_path_factory):
     """Half of its tokens are parts of characters."""
     engine = Engine(tmp_path_factory.mktemp("bytes"), "llama", "fp32", vocab_size=262)
     tiny_tokenizer(["é è à ü ñ ç"] * 9, all_bytes=True).save_pretrained(engine.folder)
-    return engine, Vocabulary(open_model(str(engine.folder))).texts
+    return engine, Vocabulary(open_model(str(engine.folder)), None).texts
 
 
 @pytest.mark.parametrize("ids", [True, False], ids=["ids", "text"])
@@ -271,7 +270,7 @@ def test_output_that_starts_with_its_prompt_and_ends_in_padding(tmp_path):
     engine.source.config.save_pretrained(tmp_path)
     ids = [*text.prompt, *text.tokens, end, 0, 0, 0]
     found = engine.judged(tmp_path, [{"prompt_token_ids": text.prompt, "token_ids": ids}])
-    assert (found["verdict"], found["strays"]) == ("inconclusive", 0)
+    assert (found["verdict"], found["non_argmax"]) == ("inconclusive", 0)
     long = write(tmp_path / "long", [{"prompt_token_ids": [1] * 250, "token_ids": [2] * 9}])
     assert "position table" in engine.diagnose(long).err
 
@@ -301,13 +300,6 @@ def test_a_long_text_is_rescored_in_chunks(fp32, tmp_path):
     assert "trained on" in found.err
 
 
-def test_the_fp64_oracle_never_passes_through_fp32(fp32):
-    reference, text = Reference(fp32.source, fp32.model), fp32.texts[0]
-    before = next(reference.oracle(text))
-    reference.wide.get_input_embeddings().weight[text.prompt[0], 0] *= 1 + 1e-11
-    assert 0 < (next(reference.oracle(text)) - before).abs().min(1).values.max() < 1e-11
-
-
 def test_frequent_runners_up_are_a_fault_but_top_2_sampling_is_not(fp32, tmp_path):
     draw = torch.Generator().manual_seed(0)
 
@@ -330,4 +322,4 @@ def test_sentencepiece_text_becomes_ids():
     pieces = {"<0x41>": 0, "<0xE2>": 1, "A": 2, "▁the": 3, "the": 4, "</s>": 5}
     source = SimpleNamespace(tokenizer=SimpleNamespace(get_vocab=lambda: pieces))
     texts = b" the", "▁the".encode(), b"the", b"A", b"\xe2", b"</s>", "\ufffd".encode()
-    assert list(map(Vocabulary(source).readings, texts)) == [[3], [3], [4], [2], [1], [5], []]
+    assert list(map(Vocabulary(source, None).readings, texts)) == [[3], [3], [4], [2], [1], [5], []]

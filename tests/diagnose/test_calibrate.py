@@ -3,10 +3,10 @@ import torch
 
 from command_line import samebits
 from diagnose_testing import PROMPTS, Engine
+from samebits._diagnose.judge import calibrate as calibration
 from samebits._diagnose.judge import faults
-from samebits._diagnose.judge.calibrate import calibration
-from samebits._diagnose.judge.calibrate.engines import ENGINES, MockEngine
-from samebits._diagnose.judge.reference import Reference
+from samebits._diagnose.judge.calibrate import ENGINES, MockEngine
+from samebits._diagnose.judge.oracle import Oracle
 from samebits._hf.paths import Text
 from samebits._hf.session import Session
 from tiny_models import random_ids, tiny_model
@@ -36,7 +36,7 @@ def test_the_table_says_what_could_not_be_planted(tmp_path):
 def test_a_false_accusation_is_reported(fp32, monkeypatch):
     (broken,) = (trial for trial in ENGINES if trial.name == "wrong scale")
     monkeypatch.setattr(calibration, "ENGINES", (ENGINES[0], MockEngine("liar", True, broken.run)))
-    found = calibration.calibrate(Reference(fp32.source, fp32.model), [[3, 4, 5]], tokens=12)
+    found = calibration.calibrate(Oracle(fp32.source, fp32.model), [[3, 4, 5]], tokens=12)
     assert found.accused == ["liar"]
 
 

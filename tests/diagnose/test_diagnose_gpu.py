@@ -1,7 +1,7 @@
 import pytest
-from diagnose_testing import write
 
 from command_line import samebits
+from diagnose_testing import write
 from samebits._diagnose.judge import faults
 
 pytestmark = pytest.mark.gpu

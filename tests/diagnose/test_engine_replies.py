@@ -2,9 +2,9 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
-from diagnose_testing import write
 from engine_replies import (
     ECHO,
     NATIVE,
@@ -23,11 +23,14 @@ from engine_replies import (
     text_maps,
 )
 
+from diagnose_testing import write
 from samebits._core.errors import UsageError
-from samebits._diagnose.judge.diagnosis import diagnose_without_model
+from samebits._diagnose.judge.diagnose import diagnose_without_model
 from samebits._diagnose.judge.pairing import paired
+from samebits._diagnose.traces.contrast import contrast
 from samebits._diagnose.traces.read import read_trace
-from samebits._diagnose.traces.trace import Sampling
+from samebits._diagnose.traces.trace import Generation, Sampling
+from samebits._report.diagnose.diagnosis import summary
 
 REPLIES = WITH_IDS | WITH_TEXT
 LOGPROBS = [PROMPT_LOGPROB, *(value for top in TOP for value in top.values())]
@@ -98,13 +101,13 @@ def test_identical_covers_every_logprob_and_none_that_is_not_finite(compared, na
                 compared(*[json.loads(text.replace(str(value), word))] * 2)
     for word in ("null", "-Infinity", "-9999.0"):
         broken = json.loads(text.replace(str(TOP[1][7]), word))
-        assert "no finite logprob" in compared(broken, broken).reason
+        assert compared(broken, broken).reason.includes("not_finite")
 
 
 @pytest.mark.parametrize("key", ["logprobs", "prompt_logprobs"])
 def test_logprobs_that_are_all_null_are_no_agreement(compared, key):
     lines = [{"prompt_token_ids": PROMPT, "token_ids": TOKENS, key: [None, None]}]
-    assert "no finite logprob" in compared(lines, lines).reason
+    assert compared(lines, lines).reason.includes("not_finite")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +135,7 @@ def test_different_clamps_are_not_identical(compared):
         ]
 
     assert compared(clamped(-12.0), clamped(-12.0)).verdict == "identical"
-    assert "clamped" in compared(clamped(-12.0), clamped(-15.0)).reason
+    assert "clamped" in summary(compared(clamped(-12.0), clamped(-15.0)))
 
 
 def test_openai_tokens_stay_text_and_partial_characters_stay_bytes(read):
@@ -175,7 +178,7 @@ def test_tokens_that_llamacpp_leaves_out_are_restored_or_end_the_sequence(read):
     assert (one.tokens, one.top) == ([5, 99, 7, 5], [TOP[0], {}, {}, TOP[0]])
     trace = read([reply])
     assert trace.generations[0].tokens == [5]
-    assert "left out tokens" in trace.warnings[0]
+    assert trace.warnings[0].kind == "gaps"
 
 
 @pytest.mark.parametrize("holder", ["sampling_params", "parameters", "options"])
@@ -214,7 +217,7 @@ def test_text_that_no_listed_token_covers_is_compared(read, compared):
 
     for lines in (whole, streamed, ollama):
         assert compared(lines("x"), lines("x")).verdict == "identical"
-        assert "the generated text" in compared(lines("x"), lines("y")).reason
+        assert "the generated text" in summary(compared(lines("x"), lines("y")))
     assert read(streamed("x")).unread == ["tokens that the reply does not list"]
 
 
@@ -222,4 +225,45 @@ def test_text_that_no_listed_token_covers_is_compared(read, compared):
 def test_a_stream_without_its_end_gets_a_warning(read, name):
     lines = REPLIES[name]
     start = lines[: 2 if name in ("vllm chat stream", "openai responses stream") else 1]
-    assert "broken off" in read(start).warnings[-1] and not read(lines).warnings
+    assert read(start).warnings[-1].kind == "broken_off" and not read(lines).warnings
+
+
+def test_sglang_tokens_past_the_last_logprob_still_count(compared):
+    def reply(ids):
+        return [
+            {
+                "output_ids": ids,
+                "meta_info": {"completion_tokens": 3, "output_token_logprobs": [[-0.4, 5, None]]},
+            }
+        ]
+
+    assert (
+        compared(reply([5, 6, 7]), reply([5, 8, 7])).comparison.sequences[0].first_divergence == 1
+    )
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda text: {"choices": [{"message": {"content": text}}]},
+        lambda text: {"content": text, "tokens_predicted": 2},
+        lambda text: {"response": text, "done": True},
+        lambda text: {"text": text, "meta_info": {"finish_reason": "stop"}},
+        lambda text: {"generated_text": text},
+        lambda text: {"object": "response", "output": [{"content": [{"text": text}]}]},
+        lambda text: {"text": text},
+    ],
+)
+def test_replies_with_no_logprobs_are_compared_as_text(compared, reply):
+    assert compared([reply("ab")], [reply("ab")]).verdict == "identical"
+    assert compared([reply("ab")], [reply("ac")]).comparison.sequences[0].character == 1
+
+
+def test_ids_against_texts_part_only_where_the_text_does():
+    ids = Generation([5, 7], [{5: -0.5, 6: -2.0}, {7: -0.25, 1: -3.0}], text=(" ac",))
+    spelt = Generation(
+        [b" a", b"c"], [{b" a": -0.5, b"x": -2.5}, {b"c": -0.25, b"y": -3.0}], text=(" ac",)
+    )
+    result = contrast(ids, spelt)
+    assert (result.parting, result.largest.values, result.logprobs) == (None, (-2.0, -2.5), 4)
+    assert contrast(replace(ids, text=(" ad",)), spelt).parting.step == 1

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from samebits._diagnose.judge.evidence import Quotient, Rows, quotient
-from samebits._diagnose.judge.judge import judge
-from samebits._diagnose.judge.scoring import score
+from samebits._diagnose.judge.judge import Quotient, judge, quotient
+from samebits._diagnose.judge.oracle import Block
+from samebits._diagnose.judge.scoring import Rows, score
+from samebits._hf.paths import Text
 
 
 def rows_with(factor=lambda rows: 1.0, sequences=8, steps=48, seed=0):
@@ -65,25 +66,30 @@ def test_thin_evidence_is_inconclusive():
 @pytest.mark.parametrize(
     ("where", "step", "position", "kind"),
     [
-        (lambda rows: rows.step >= 0, 0, None, "every step shares"),
-        (lambda rows: rows.step >= 1, 1, None, "the prefill is right"),
-        (lambda rows: rows.step >= 20, 20, None, "KV cache"),
-        (lambda rows: rows.position >= 40, 14, 40, "sliding window"),
-        (lambda rows: rows.sequence == 3, 0, None, "only some requests"),
-        (lambda rows: (rows.sequence == 3) & (rows.step == 9), 9, None, "single steps"),
+        (lambda rows: rows.step >= 0, 0, None, "every_step"),
+        (lambda rows: rows.step >= 1, 1, None, "decoding_only"),
+        (lambda rows: rows.step >= 20, 20, None, "along_the_way"),
+        (lambda rows: rows.position >= 40, 14, 40, "one_length"),
+        (lambda rows: rows.sequence == 3, 0, None, "some_requests"),
+        (lambda rows: (rows.sequence == 3) & (rows.step == 9), 9, None, "single_steps"),
     ],
 )
 def test_where_a_fault_starts_and_its_kind(where, step, position, kind):
     found = judge(rows_with(lambda rows: np.where(where(rows), 40, 1)), "bf16")
     assert (found.verdict, found.onset.step, found.onset.position) == ("fault", step, position)
-    assert kind in found.kind
+    assert found.kind.kind == kind
+
+
+def test_the_prefill_is_called_right_only_if_step_0_shows_that():
+    rows = rows_with(lambda rows: np.where(rows.step > 0, 40, np.where(rows.sequence == 2, 7, 0.6)))
+    assert judge(rows, "bf16").onset.step == 0
 
 
 def test_a_mixture_of_experts_is_accused_only_of_an_error_that_is_everywhere():
     rerouted = rows_with(lambda rows: np.where((rows.sequence < 3) & (rows.step > 9), 40, 1))
     rerouted.logit_gap[20] = 3
-    assert judge(rerouted, "bf16", routed=True).verdict == "inconclusive"
-    assert judge(rows_with(lambda rows: 40), "bf16", routed=True).verdict == "fault"
+    assert judge(rerouted, "bf16", is_moe=True).verdict == "inconclusive"
+    assert judge(rows_with(lambda rows: 40), "bf16", is_moe=True).verdict == "fault"
 
 
 def test_a_constant_is_no_error_but_a_nan_is():
@@ -91,7 +97,8 @@ def test_a_constant_is_no_error_but_a_nan_is():
     honest = oracle.bfloat16()
 
     def verdict(logits):
-        return judge(score(logits, oracle, [honest], sequence=0, prompt_length=3), "bf16").verdict
+        block = Block(0, Text([1, 2, 3], []), 0, oracle, [honest], {})
+        return judge(score(logits, block, 0), "bf16").verdict
 
     shifted = honest.float() + torch.arange(40.0)[:, None]
     assert verdict(shifted) == "rounding"

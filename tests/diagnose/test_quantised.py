@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from diagnose_testing import write
 
 from command_line import samebits
+from diagnose_testing import write
 from samebits._diagnose.judge import faults
 
 

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import pytest
-from diagnose_testing import write
 
 from command_line import samebits
+from diagnose_testing import write
 
 SAMPLES = Path(__file__).parent / "samples"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 import transformers
-from diagnose_testing import generated, write
 
 from command_line import samebits
+from diagnose_testing import generated, write
 from samebits._diagnose.judge import faults
 
 PROCESSORS = {
@@ -120,7 +120,7 @@ def test_a_fault_is_not_put_down_to_top_p(fp32, tmp_path):
 
 
 @pytest.mark.parametrize("penalty", [1.05, 1.3])
-def test_a_default_penalty_is_no_fault_unless_the_request_turned_it_off(fp32, tmp_path, penalty):
+def test_a_default_penalty_is_no_fault_even_if_the_request_turned_it_off(fp32, tmp_path, penalty):
     lines = fp32.lines(*decoded(fp32, {"temperature": 0, "repetition_penalty": penalty}))
 
     def judged(**stated):
@@ -130,7 +130,7 @@ def test_a_default_penalty_is_no_fault_unless_the_request_turned_it_off(fp32, tm
     assert found["verdict"] == "inconclusive" and "repetition penalty of 1." in found["reason"]
     assert judged(repetition_penalty=penalty)["verdict"] == "rounding"
     off = judged(repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
-    assert off["verdict"] == "fault"
+    assert off["verdict"] == "inconclusive" and "ignored the request" in off["reason"]
 
 
 def test_a_default_penalty_that_shows_in_the_logprobs(fp32, tmp_path):

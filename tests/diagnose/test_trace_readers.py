@@ -6,13 +6,14 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from diagnose_testing import write
 from engine_replies import NATIVE, entries
 from safetensors.torch import save_file
 
 from command_line import samebits
+from diagnose_testing import write
 from samebits._core.errors import UsageError
 from samebits._diagnose.traces.read import TEXT_LIMIT_MIB, read_trace
+from samebits._diagnose.traces.trace import Detail
 
 
 def read(tmp_path, content):
@@ -57,7 +58,64 @@ def test_json_as_people_save_it(tmp_path, content):
 def test_bare_token_ids(tmp_path, content):
     trace = read(tmp_path, content)
     assert [one.tokens for one in trace.generations] == [[1, 22, 3], [4, 5]]
-    assert trace.evidence == "tokens"
+    assert trace.detail is Detail.TOKENS
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "| step | base | draft |\n|--:|---|---|\n| 0 | 13 | 13 |\n| 1 | 7 | 9 |\n| 2 | 40 | |",
+        "Outputs:\n\n| base | text | draft |\n|-|-|-|\n|13|a|13|\n|7|b|**9**|\n|40|c||\n\nWhy?",
+        "| run | 0 | 1 | 2 |\n|---|---|---|---|\n| base | 13 | 7 | 40 |\n| draft | 13 | 9 |",
+        "| run | ids |\n|:-|:-|\n| base | `[13, 7, 40]` |\n| draft | `[13, 9]` |",
+        "base | draft\n--- | ---\n13, 7, 40 | 13, 9",
+    ],
+)
+def test_a_markdown_table_of_two_runs_is_a_pair(tmp_path, table):
+    sides = [(g.side, g.tokens) for g in read(tmp_path, table).generations]
+    assert sides == [("base", [13, 7, 40]), ("draft", [13, 9])]
+    assert samebits("diagnose", tmp_path / "trace", "--json").json["sequences"][0]["tokens"] == [
+        7,
+        9,
+    ]
+
+
+def test_a_markdown_table_whose_first_row_is_ids(tmp_path):
+    trace = read(tmp_path, "| 13 | 7 | 40 |\n|---|---|---|\n| 5 | 6 | 7 |")
+    assert [g.tokens for g in trace.generations] == [[13, 7, 40], [5, 6, 7]]
+
+
+RANKED = "[{7: Logprob(logprob=-0.5, rank=1, decoded_token=' a'), 9: Logprob(logprob=-1.5)}]"
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "[{7: -0.5, 9: -1.5}]",
+        "{9: -1.5, 7: -0.5}",
+        '[{"7": -0.5, "9": -1.5}]',
+        "[[{7: -0.5, 9: -1.5}]]",
+        "[[(-0.5, 7, None), (-1.5, 9, None)]]",
+        f"```python\nlogprobs: {RANKED}\n```",
+        f"CompletionOutput(index=0, text=' a', token_ids=array('l', [7]), logprobs={RANKED})",
+        f"[RequestOutput(outputs=[CompletionOutput(token_ids=(7,), logprobs={RANKED})])]",
+        "{'token_ids': [7], 'top_logprobs': [{7: -0.5, 9: -1.5}], 'seed': None}",
+    ],
+)
+def test_logprobs_as_python_prints_them(tmp_path, printed):
+    (generation,) = read(tmp_path, printed).generations
+    assert (generation.tokens, generation.top) == ([7], [{7: -0.5, 9: -1.5}])
+
+
+@pytest.mark.parametrize(
+    "text", ["It was 1, 2 or so.", "```\nprint(x)\n```", "[sic] he said", "f(a)"]
+)
+def test_anything_else_is_generated_text(tmp_path, text):
+    (tmp_path / "other").write_text(f"{text[:3]}?!\nand so on")
+    assert read(tmp_path, f"{text}\r\n").generations[0].text == (text,)
+    result = samebits("diagnose", tmp_path / "trace", tmp_path / "other")
+    assert result.status == 3 and "character 3" in result.words
+    assert "If it is generated text" in samebits("diagnose", tmp_path / "trace").err
 
 
 def test_a_column_of_ids_is_one_sequence(tmp_path):
@@ -70,7 +128,10 @@ def test_placeholders_and_clamps_are_missing_values(tmp_path):
     top = [{1: 0.0}, {2: -0.5, 3: -9999, 4: -3.4e38, 5: None, 6: -math.inf}, {1: 0.0, 2: -20.0}]
     trace = read(tmp_path, json.dumps({"token_ids": [1, 2, 1], "top_logprobs": top}))
     assert trace.generations[0].top == [{}, {2: -0.5}, {1: 0.0, 2: -20.0}]
-    assert "1 step" in trace.warnings[0] and "4 clamped" in trace.warnings[1]
+    assert [(w.kind, w.facts["count"]) for w in trace.warnings] == [
+        ("placeholders", 1),
+        ("clamped", 4),
+    ]
 
 
 def test_a_servers_own_clamp_is_found(tmp_path):
@@ -93,9 +154,8 @@ def test_a_servers_own_clamp_is_found(tmp_path):
         (f"{LINE}\n{LINE[:-9]}", "line 2: not valid JSON"),
         ("[" * 100_000 + "{", "not valid JSON"),
         ("[1.5, 2]", "expected an object"),
-        ('{"text": "hello"}', "keys are: text"),
+        ('{"answer": "hello"}', "keys are: answer"),
         ('{"token_ids": [1, "a"]}', r"token_ids\[1\]"),
-        ('{"token_ids": [1, -1]}', r"token_ids\[1\]"),
         ('{"token_ids": [1, 2], "top_logprobs": [{"1": -1}]}', "1 entries for 2 tokens"),
         ('{"token_ids": [1], "top_logprobs": [{"the": -1}]}', "keyed by token id"),
         ('{"token_ids": [1], "top_logprobs": [{"1": NaN}]}', "step 0 has a NaN"),
@@ -213,7 +273,7 @@ def test_array_files_that_are_refused(tmp_path):
     for save, cause in (
         (lambda file: np.save(file, broken), "sequence 1, step 2 has NaN"),
         (lambda file: np.save(file, FLOATS[None]), "has the shape"),
-        (lambda file: np.savez(file, logits=FLOATS, token_ids=[1]), "token ids for 1"),
+        (lambda file: np.savez(file, logits=FLOATS, token_ids=[1]), "token_ids for 1"),
         (lambda file: np.savez(file, logits=FLOATS[0], token_ids=[1] * 4), "4 tokens but 3 rows"),
         (lambda file: torch.save({"logits": marker}, file), "never loaded"),
         (lambda file: np.save(file, np.array([marker])), "cannot read"),

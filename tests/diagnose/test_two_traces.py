@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from diagnose_testing import write
 
 from command_line import samebits
+from diagnose_testing import write
 
 
 def line(tokens, top=None, prompt=(1, 2)):

@@ -13,15 +13,15 @@ def command(
     trace: Annotated[
         Path,
         Argument(
-            help="JSON Lines; replies or streams from OpenAI, vLLM, SGLang, llama.cpp, Ollama or "
-            "TGI; token ids; or logits as .npy, .npz, .safetensors, .pt or raw float32."
+            help="Saved replies of any engine, an RL batch, generated text, token ids, pasted "
+            "logprobs, or logits as .npy, .npz, .safetensors, .pt or raw float32."
         ),
     ],
     other: Annotated[
         Path | None, Argument(metavar="[TRACE]", help="A second trace of the same prompts.")
     ] = None,
     model: Annotated[
-        str | None, Option(help="The hub name or folder of the model, to rescore with.")
+        str | None, Option(help="The model that ran: a hub name, a folder or a GGUF file.")
     ] = None,
     dtype: Annotated[
         str | None, Option(help="What the engine computed in: fp32, fp16 or bf16.")

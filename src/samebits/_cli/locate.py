@@ -8,18 +8,18 @@ from typer import Option
 
 from samebits._cli import model_options
 from samebits._core.errors import UsageError, describe, known
-from samebits._diagnose.model.checks import BATCH_SIZES, CHECKS
+from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._hf.prompts import read_prompts
 
-_PROMPTS = 2
-_MAX_PROMPTS = 4
 _MAX_BATCH = _MAX_PADDING = 256
 
 
 def command(
     model: model_options.Model,
     dtype: model_options.Dtype = None,
-    check: Annotated[str, Option(metavar="NAME", help=f"One of {', '.join(CHECKS)}.")] = "cache",
+    check: Annotated[
+        str, Option(metavar="NAME", help=f"One of {', '.join(MODEL_CHECKS)}.")
+    ] = "cache",
     batch: Annotated[
         int | None, Option(metavar="N", min=1, max=_MAX_BATCH, help="The check's batch size.")
     ] = None,
@@ -39,47 +39,45 @@ def command(
     import msgspec
 
     from samebits._core.files import write_files
-    from samebits._report.output import check_page_name, write_output
+    from samebits._report.output import check_page, write_output
     from samebits._report.terminal import printable, progress, runnable, say, warn
 
-    known("check", check, CHECKS)
-    check_page_name(out)
-    if (batch or 1) > 1 and BATCH_SIZES.get(check) == (1,):
+    known("check", check, MODEL_CHECKS)
+    check_page(out, "locate")
+    if (batch or 1) > 1 and MODEL_CHECKS[check].batch_sizes == (1,):
         raise UsageError(f"transformers runs the check {check} at batch size 1 only")
-    own_prompts = read_prompts(prompts) if prompts else None
-    if own_prompts and len(own_prompts) > _MAX_PROMPTS:
-        warn(f"only the first {_MAX_PROMPTS} of {len(own_prompts):,} prompts are traced")
-        del own_prompts[_MAX_PROMPTS:]
+    given = read_prompts(prompts) if prompts else None
 
     from samebits._core.records.environment import pick_device
     from samebits._diagnose.model.locate.search import locate_check
     from samebits._hf import loading
-    from samebits._hf.batching import Batching
-    from samebits._report.model.location import location_text
+    from samebits._hf.session import Batching
+    from samebits._report.model.heatmap import page
+    from samebits._report.model.location import location_text, worded_location
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
-    ids = model_options.prompt_ids(source, own_prompts, _PROMPTS, tokens, warn, padding or 0)
+    ids = model_options.prompt_ids(source, given, model_options.PROMPTS, tokens, warn, padding or 0)
     precision = loading.choose_dtype(source, dtype)
     batching = None if batch is None and padding is None else Batching(batch or 1, padding or 0)
     try:
-        with progress() as show:
-            show(f"loading {source.name} in {precision}")
+        with progress() as on_progress:
+            on_progress(f"loading {source.name} in {precision}")
             loaded = loading.load_model(source, precision, place)
-            found = locate_check(source, loaded, check, batching, ids, tokens, show)
+            location = worded_location(
+                locate_check(source, loaded, check, batching, ids, tokens, on_progress)
+            )
     except UsageError:
         raise
     except Exception as error:
         warn(f"{source.name} failed in {precision}: {describe(error)}")
         raise typer.Exit(1) from None
     if as_json:
-        write_output(f"{msgspec.json.encode(found).decode()}\n")
+        write_output(f"{msgspec.json.encode(location).decode()}\n")
     else:
-        print(printable(location_text(found, runnable)))
+        print(printable(location_text(location, runnable)))
     if out:
-        from samebits._report.model.heatmap import page
-
-        write_files([(out, page(found).encode(errors="backslashreplace"))])
+        write_files([(out, page(location).encode(errors="backslashreplace"))])
         if not as_json:
             say(f"Drawn in {out}")
-    failed = found.error or found.verdict == "nonfinite"
-    raise typer.Exit(1 if failed else 3 if found.verdict == "inconclusive" else 0)
+    failed = location.error or location.verdict == "nonfinite"
+    raise typer.Exit(1 if failed else 3 if location.verdict == "inconclusive" else 0)

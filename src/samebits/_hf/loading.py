@@ -1,22 +1,32 @@
 """Loading a causal language model, and refusing a bad one before its weights are read."""
 
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from samebits._core.errors import UsageError, describe
-from samebits._core.records.environment import pick_device
+from samebits._core.records.environment import describe_env, pick_device
+from samebits._core.records.record import Env
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _OLDEST = (5, 13)  # as in pyproject.toml. Before it, prompt lookup crashes without a stop token
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_QUANTISED = re.compile(
+    r"(?<![a-z0-9])(i?q[1-8]_[a-z0-9]+(_[smlx]+)?"
+    r"|awq|gptq|bnb|(int|nf|(mx|nv)?fp)[48]|w[48]a\d+|[2-8]-?bit)(?![a-z0-9])"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Source:
     config: Any
     tokenizer: Any | None  # None for a folder that has no tokenizer files
     trust_remote_code: bool
+    gguf: Any | None = None  # the GgufFile, if it is one
 
     @property
     def text_config(self) -> Any:
@@ -48,7 +59,40 @@ class Source:
         computed = getattr(config, "rope_parameters", None) or getattr(config, "alibi", False)
         return None if computed else self.trained_length
 
-    def spell(self, ids: list[int]) -> str:
+    @property
+    def rope_switch(self) -> int | None:
+        """The length past which longrope changes the angles of every position in a pass."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        return (
+            rope.get("original_max_position_embeddings")
+            if rope.get("rope_type") == "longrope"
+            else None
+        )
+
+    @property
+    def is_moe(self) -> bool:
+        counts = (getattr(self.text_config, key, None) for key in _EXPERT_KEYS)
+        return any(isinstance(count, int) and count > 1 for count in counts)
+
+    @property
+    def is_quantised_gguf(self) -> bool:
+        return self.gguf is not None and self.gguf.is_quantised
+
+    @property
+    def end_tokens(self) -> set[int]:
+        ids = [
+            getattr(holder, "eos_token_id", None) for holder in (self.text_config, self.tokenizer)
+        ]
+        flat = (token for x in ids for token in (x if isinstance(x, list) else [x]))
+        return {token for token in flat if token is not None and 0 <= token < self.vocabulary}
+
+    def lacks_weights_of(self, name: str) -> bool:
+        """Tell whether a name, such as x-Q4_K_M.gguf, speaks of a quantisation that this lacks."""
+        theirs, ours = (_QUANTISED.search(Path(text).name.lower()) for text in (name, self.name))
+        quantised = self.is_quantised_gguf or getattr(self.config, "quantization_config", None)
+        return bool(theirs and (not quantised or (ours and ours[0] != theirs[0])))
+
+    def spell(self, ids: Any) -> str:
         if self.tokenizer is None:
             return " ".join(f"<{token}>" for token in ids)
         return str(self.tokenizer.decode(ids))
@@ -66,7 +110,7 @@ def refuse_old_transformers() -> None:
 
 
 def open_model(name: str, trust_remote_code: bool = False) -> Source:
-    """Read the configuration and tokenizer of a hub name or a folder."""
+    """Read the configuration and tokenizer of a hub name, a folder or a GGUF file."""
     if find_spec("transformers") is None:
         raise UsageError(
             "this needs transformers. Install the extra `models`: in a checkout of samebits, "
@@ -79,7 +123,7 @@ def open_model(name: str, trust_remote_code: bool = False) -> Source:
     transformers.logging.disable_progress_bar()
     path = Path(name).expanduser()
     if path.is_file():
-        raise UsageError(f"{name} is a file. Give the model's folder, or its name on the hub")
+        return _open_gguf(path)
     if path.is_dir() and not (path / "config.json").is_file():
         raise UsageError(f"{name} is not a model's folder: it has no config.json")
     if not path.exists() and (not name or name.startswith((".", "/", "~")) or name.count("/") > 1):
@@ -91,8 +135,20 @@ def open_model(name: str, trust_remote_code: bool = False) -> Source:
     return Source(name, config, _tokenizer(name, trust_remote_code), trust_remote_code)
 
 
+def _open_gguf(path: Path) -> Source:
+    from samebits._hf.gguf_file import GgufFile
+
+    with _explained(str(path), "read the model"):
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise UsageError(f"{path} is a file, but not GGUF. Give the model's folder")
+        gguf = GgufFile(path)
+    _require_causal(str(path), gguf.config, False)
+    return Source(str(path), gguf.config, gguf.tokenizer, False, gguf)
+
+
 def choose_dtype(source: Source, wanted: object | None) -> str:
-    """Our name for the dtype asked for, or else for the one that the checkpoint was saved in."""
+    """Return our name for the dtype asked for, or else for the checkpoint's."""
     if wanted is None:
         saved = getattr(source.config, "dtype", None)
         return next((name for name, dtype in DTYPES.items() if dtype == saved), "fp32")
@@ -102,18 +158,17 @@ def choose_dtype(source: Source, wanted: object | None) -> str:
 
 
 def load_model(source: Source, dtype: str | torch.dtype, device: object | None = None) -> Any:
-    """The model in evaluation mode. The device defaults to the GPU if there is one."""
+    """Load the model in evaluation mode. The device defaults to the GPU if there is one."""
     import transformers
 
     place = pick_device(device)
-    load: Callable[..., Any] = transformers.AutoModelForCausalLM.from_pretrained
+    pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    load: Any = partial(pretrained, source.name, trust_remote_code=source.trust_remote_code)
     # Some versions of transformers choose SDPA for such a model, and SDPA leaves the cap out.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
     with _explained(source.name, "load the weights of"):
-        model, report = load(
-            source.name,
+        model, report = (source.gguf.model if source.gguf else load)(
             dtype=DTYPES[dtype] if isinstance(dtype, str) else dtype,
-            trust_remote_code=source.trust_remote_code,
             attn_implementation="eager" if capped else None,
             output_loading_info=True,
         )
@@ -123,6 +178,17 @@ def load_model(source: Source, dtype: str | torch.dtype, device: object | None =
                 f"{missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
             )
         return model.to(place).eval().requires_grad_(False)
+
+
+def model_env(device: torch.device, model: object = None) -> Env:
+    """Describe the machine, with transformers' version unless `model` owes it nothing."""
+    env = describe_env(device)
+    if model is None or any(
+        kind.__module__.startswith("transformers.") for kind in type(model).__mro__
+    ):
+        flags = env.flags | {"transformers": sys.modules["transformers"].__version__}
+        return msgspec.structs.replace(env, flags=flags)
+    return env
 
 
 def check_length(source: Source, length: int, what: str, warn: Callable[[str], None]) -> None:
@@ -143,11 +209,11 @@ def _require_causal(name: str, config: Any, trust_remote_code: bool) -> None:
 
     kind = type(config)
     if getattr(config, "is_encoder_decoder", False):
-        found = "an encoder-decoder model"
+        what = "an encoder-decoder model"
     elif kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (
         getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     ):
-        found = "an encoder-only model"  # which transformers would load, and run without a mask
+        what = "an encoder-only model"  # which transformers would load, and run without a mask
     elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return
     elif "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
@@ -155,9 +221,9 @@ def _require_causal(name: str, config: Any, trust_remote_code: bool) -> None:
             return
         raise _needs_remote_code(name)
     else:
-        found = "a model that does not generate text"
+        what = "a model that does not generate text"
     raise UsageError(
-        f"{name} is {found} ({config.model_type}). samebits needs a causal language model, "
+        f"{name} is {what} ({config.model_type}). samebits needs a causal language model, "
         "such as HuggingFaceTB/SmolLM2-135M-Instruct"
     )
 

@@ -10,13 +10,20 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from samebits._core.errors import Unsupported
 from samebits._core.trees import ancestors, draft_tree, visibility
-from samebits._hf.batching import ALONE, Batching, padding_mask, session_for
-from samebits._hf.session import Session, Watch, attention_windows
+from samebits._hf.session import (
+    ALONE,
+    Batching,
+    Session,
+    Watch,
+    additive_masks,
+    attention_windows,
+    padding_mask,
+    session_for,
+)
 
 BATCH = 4
 CHUNK = 11
@@ -48,7 +55,7 @@ Path = Callable[..., Iterator[Row]]
 
 
 def greedy(model: Any, prompt: Sequence[int], count: int) -> Iterator[tuple[int, Tensor]]:
-    """Plain cached greedy decoding: each token with its logits. It runs on past end-of-text."""
+    """Decode greedily with a cache, past end-of-text, and yield each token with its logits."""
     session, ids = Session(model), list(prompt)
     for _ in range(count):
         logits = session.feed([ids], [], 1)[0, 0]
@@ -59,7 +66,7 @@ def greedy(model: Any, prompt: Sequence[int], count: int) -> Iterator[tuple[int,
 def decode(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    """The prompt in one call, then a token a call: the calls that `greedy` makes."""
+    """Feed the prompt in one call and then a token a call, as `greedy` does."""
     for number, text in enumerate(texts):
         ends = range(len(text.prompt), len(text.fed) + 1)
         yield from _in_pieces(session_for(model, watch, batching), number, text, ends)
@@ -68,7 +75,7 @@ def decode(
 def no_cache(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    """One pass over the whole text. A long text takes one for each 256 rows, to bound memory."""
+    """Feed the whole text in one pass. A long text takes one for each 256 rows, to bound memory."""
     for number, text in enumerate(texts):
         for first in range(0, len(text.tokens), _ROWS_AT_ONCE):
             count = min(_ROWS_AT_ONCE, len(text.tokens) - first)
@@ -85,7 +92,7 @@ def chunk(
     batching: Batching = ALONE,
     size: int | None = None,
 ) -> Iterator[Row]:
-    """The whole text as a chunked prefill: by default of 11 tokens, or more if it is long."""
+    """Feed the whole text in chunks: by default of 11 tokens, or more if it is long."""
     for number, text in enumerate(texts):
         step = size or max(CHUNK, min(len(text.fed) // 12 + 1, _ROWS_AT_ONCE))
         ends = [*range(step, len(text.fed), step), len(text.fed)]
@@ -93,7 +100,7 @@ def chunk(
 
 
 def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
-    """Decoding in left-padded batches of four. A text left alone gets a longer neighbour."""
+    """Decode in left-padded batches of four. A text left alone gets a longer neighbour."""
     for first in range(0, len(texts), BATCH):
         group = list(texts[first : first + BATCH])
         real = len(group)
@@ -127,7 +134,7 @@ def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iter
 def chain(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    """Four drafts verified at once. In every other call two are wrong, and are rolled back."""
+    """Verify four drafts at once. In every other call two are wrong, and are rolled back."""
     parents = range(-1, DRAFTS)
     for number, text in enumerate(texts):
         session = session_for(model, watch, batching, editable=True)
@@ -137,7 +144,7 @@ def chain(
 def tree(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    """A Medusa-style tree under a 4D mask. The text runs down one branch, which is then kept."""
+    """Verify a tree of drafts under a 4D mask. The text runs down one branch, which is kept."""
     parents = draft_tree(TREE_NODES)
     for number, text in enumerate(texts):
         session = session_for(model, watch, batching, editable=True)
@@ -212,7 +219,7 @@ def _verified(
 
 
 def _tree_masks(session: Session, longest: int) -> _Masks:
-    """transformers takes a 4D mask as it stands, so the mask must apply the windows itself."""
+    """Make tree masks that apply the model's windows, since transformers adds none to a 4D mask."""
     model = session.model
     config = model.config.get_text_config(decoder=True)
     if "position_ids" not in session.accepted or getattr(config, "alibi", False):
@@ -222,16 +229,8 @@ def _tree_masks(session: Session, longest: int) -> _Masks:
             raise Unsupported(f"a 4D mask cannot express the model's {key}")
     windows = {size if size and size < longest else None for size in attention_windows(model)}
 
-    def additive(parents: Sequence[int], keys: int, window: int | None) -> Tensor:
-        hidden = ~visibility(len(parents), keys, parents, window, model.device)[None, None]
-        mask = torch.zeros_like(hidden, dtype=model.dtype)
-        return mask.masked_fill_(hidden, torch.finfo(model.dtype).min)
-
     def masks(parents: Sequence[int], keys: int) -> Tensor | dict[str, Tensor]:
-        by_kind = {
-            "sliding_attention" if window else "full_attention": additive(parents, keys, window)
-            for window in windows
-        }
-        return by_kind if len(by_kind) > 1 else next(iter(by_kind.values()))
+        visible = {w: visibility(len(parents), keys, parents, w, model.device) for w in windows}
+        return additive_masks(model, visible)
 
     return masks

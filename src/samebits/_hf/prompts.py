@@ -1,6 +1,8 @@
 """The default prompts, the files that replace them, and turning either into token ids."""
 
+import json
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,11 +43,15 @@ _KEYS = ("prompt_token_ids", "prompt", "text", "messages")
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """Plain text with a prompt on each line, or JSON Lines. Blank lines are skipped."""
+    """Read a prompt from each line of plain text, or from JSON. Blank lines are skipped."""
     text = read_text(path, LIMIT_MIB)
     opening = "".join(text[:200].split())
     prompts: list[Prompt]
-    if path.suffix.lower() in _JSON_SUFFIXES or opening.startswith(('{"', '[{"')):
+    if (
+        path.suffix.lower() in _JSON_SUFFIXES
+        or opening.startswith(('{"', '[{"'))
+        or _is_array(text)
+    ):
         prompts = [
             _prompt(value, f"{path}, line {line}") for line, value in json_values(text, path)
         ]
@@ -56,8 +62,16 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
+def _is_array(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), list)
+    except (ValueError, RecursionError):
+        # One that is damaged, or one of several, must not pass for lines of text.
+        return bool(re.match(r'\s*\[\s*(\[\s*[\d{]|")', text))
+
+
 def default_prompt_ids(source: "Source", count: int = len(DEFAULT_PROMPTS)) -> list[list[int]]:
-    """The first `count` default prompts, or seeded random ids for a model without a tokenizer."""
+    """Return the first default prompts, or seeded random ids for a model without a tokenizer."""
     if source.tokenizer is not None:
         return encode_prompts(source, DEFAULT_PROMPTS[:count])
     draw = random.Random(0).random
@@ -66,11 +80,13 @@ def default_prompt_ids(source: "Source", count: int = len(DEFAULT_PROMPTS)) -> l
 
 
 def encode_prompts(source: "Source", prompts: Sequence[Prompt]) -> list[list[int]]:
-    """Text is tokenised as it stands. Only messages go through the chat template."""
-    return [_encode(source, prompt, f"prompt {n}") for n, prompt in enumerate(prompts, start=1)]
+    return [
+        encode_prompt(source, prompt, f"prompt {n}") for n, prompt in enumerate(prompts, start=1)
+    ]
 
 
-def _encode(source: "Source", prompt: Any, name: str) -> list[int]:
+def encode_prompt(source: "Source", prompt: Any, name: str) -> list[int]:
+    """Tokenise text as it stands. Only messages go through the chat template."""
     tokenizer = source.tokenizer
     if not isinstance(prompt, str) and all(isinstance(token, int) for token in prompt):
         ids = prompt

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList, Sequential
 
 from samebits._hf.session import Places
-from samebits._hf.steps import Place, Step, as_array, is_dense, read_step
-from samebits._hf.token_rows import Layouts, Splitter
+from samebits._hf.steps import Layouts, Place, Splitter, Step, as_array, is_dense, read_step
 
 _ROUTE_VALUES = 32
 
@@ -70,7 +69,7 @@ class Recording:
     whole: Any = None  # if given, it gets the rows that leave a layer, the model or its parts
 
     def layer_of(self, name: str) -> int | None:
-        return next((n for own, n in self.layers.items() if within(name, own)), None)
+        return next((n for layer, n in self.layers.items() if within(name, layer)), None)
 
 
 class Recorder:
@@ -90,7 +89,7 @@ class Recorder:
         self._last: Boundary | None = None
 
     def watch(self, places: Places) -> None:
-        """Where the tokens of the next step belong. A step with none is left out."""
+        """Note where the tokens of the next step belong. A step with none is left out."""
         self._told = places
 
     @contextmanager
@@ -102,7 +101,7 @@ class Recorder:
                 if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
                     recording.ran[name] = None
                 elif depth == "all" or not (name if depth == "root" else inner):
-                    before, after = (_hook(own, name) for own in (self._enter, self._leave))
+                    before, after = (_hook(method, name) for method in (self._enter, self._leave))
                     hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                     hooks.enter_context(
                         module.register_forward_hook(after, with_kwargs=True, always_call=True)
@@ -174,7 +173,7 @@ class Recorder:
                 self.ops.clear()
 
     def _route(self, name: str, inputs: list[Any], slots: list[int]) -> None:
-        """transformers gives its experts the tokens, and the router's choice [tokens, k]."""
+        """Record the router's choice [tokens, k], which transformers gives to its experts."""
         for x in inputs:
             if is_dense(x) and x.dtype == torch.long and x.ndim == 2 and len(x) == len(slots):
                 for hidden in _floats(inputs)[:1]:
@@ -211,14 +210,14 @@ def _floats(value: Any) -> list[Tensor]:
 
 
 def _layers(model: Module) -> dict[str, int]:
-    """The layers' numbers by their names: the members of the list that holds the most weights."""
+    """Number the layers, which are the members of the list that holds the most weights."""
     lists = [
-        (sum(p.numel() for p in own.parameters()), name, own)
-        for name, own in model.named_modules()
-        if isinstance(own, ModuleList | Sequential)
-        or (isinstance(own, ModuleDict) and all(key.isdigit() for key in own))
+        (sum(p.numel() for p in module.parameters()), name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, ModuleList | Sequential)
+        or (isinstance(module, ModuleDict) and all(key.isdigit() for key in module))
     ]
     if not lists:
         return {}
-    _, name, layers = max(lists, key=lambda found: found[0])
+    _, name, layers = max(lists, key=lambda entry: entry[0])
     return {f"{name}.{key}".lstrip("."): n for n, key in enumerate(layers._modules)}

@@ -43,12 +43,6 @@ class Rerouting(NamedTuple):
     module: str  # the first in which it happened
     drift: float  # relative, of that router's input for those tokens
 
-    def __str__(self) -> str:
-        return (
-            f"{self.tokens:,} of {self.total:,} tokens were rerouted to other experts, "
-            f"first in {self.module}"
-        )
-
 
 def trace(model: Any, path: Path, texts: Sequence[Text], depth: Depth = "all") -> Recording:
     recorder = Recorder(model)
@@ -59,7 +53,7 @@ def trace(model: Any, path: Path, texts: Sequence[Text], depth: Depth = "all") -
 
 
 def pairs_by_place(a: Recording, b: Recording) -> list[SlotPair]:
-    """For runs that said where their tokens belong."""
+    """Pair the tokens of runs that said where each belongs."""
     ours = {place: slot for slot, place in (a.places or {}).items()}
     theirs = (b.places or {}).items()
     return sorted(SlotPair(place, ours[place], slot) for slot, place in theirs if place in ours)
@@ -68,7 +62,7 @@ def pairs_by_place(a: Recording, b: Recording) -> list[SlotPair]:
 def side_by_side(
     a: Recording, b: Recording, pairs: Sequence[SlotPair]
 ) -> Iterator[tuple[Boundary, Compared]]:
-    """Each boundary in the order of running, with the tokens that both runs have there."""
+    """Yield each boundary in the order of running, with the tokens that both runs have there."""
     # A token that passes a module more often in one run has passes that cannot be paired.
     uneven: defaultdict[tuple[Any, ...], set[SlotPair]] = defaultdict(set)
     for boundary in {*a.order, *b.order}:
@@ -120,7 +114,7 @@ def first_culprit(
 def rerouting(
     a: Recording, b: Recording, pairs: Sequence[SlotPair] | None = None
 ) -> Rerouting | None:
-    """The tokens that a mixture of experts was seen to route differently, if any."""
+    """Count the tokens that a mixture of experts was seen to route differently, if any."""
     pairs = pairs or pairs_by_place(a, b)
     changed = [
         (name, pair.place, ours[pair.a].hidden, theirs[pair.b].hidden)
@@ -133,5 +127,5 @@ def rerouting(
         return None
     first = changed[0][0]
     drift = max(norm(x - y) / (norm(x) or 1) for name, _, x, y in changed if name == first)
-    tokens, total = len({own[1] for own in changed}), len({pair.place for pair in pairs})
+    tokens, total = len({place for _, place, _, _ in changed}), len({pair.place for pair in pairs})
     return Rerouting(tokens, total, first, float(drift))

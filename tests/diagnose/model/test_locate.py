@@ -82,12 +82,30 @@ def test_drift_is_attributed_and_a_planted_op_remains():
     assert found.remaining.module == "model.layers.2.mlp.down_proj"
 
 
+@pytest.mark.parametrize(
+    ("when", "sequences", "run"),
+    [
+        (lambda x: x.shape[:2] == (1, 6), [3], "cache (one pass with no cache)"),
+        (lambda x: len(x) == 5, range(4), "cache (batch size 5 with no padding)"),
+    ],
+)
+def test_it_looks_at_the_text_and_the_schedule_that_differ(when, sequences, run):
+    model, prompts = tiny_model("llama"), [[1, 2], [3, 4], [5, 6], [7, 8, 9, 10]]
+    stock = model.model.norm.forward
+    model.model.norm.forward = lambda x: stock(x) + when(x)
+    source = Source("tiny", model.config, None, False)
+    with samebits.invariant(model, strict=False):
+        located = locate_check(source, model, "cache", None, prompts, 3)
+    assert (located.runs[1], located.culprit.module) == (run, "model.norm")
+    assert located.culprit.place[0] in sequences
+
+
 def test_the_command(commands):
     path = commands.save("llama")
     status, text = commands.run("locate", path, "--check", "backend", "--tokens", 3)
     assert status == 0
     assert "in layer 0, in model.layers.0.self_attn (LlamaAttention)" in text
-    assert "plain decoding: scaled_dot_product_attention([1,4,8,18]," in text
+    assert "plain decoding: scaled_dot_product_attention([1,4," in text
     assert "matmul alone 6/6 0 0" in text
     assert "Alone, attention moves the logits most." in text
     assert f"transformers {transformers.__version__}" in text

@@ -7,9 +7,8 @@ from model_commands import commands, diagnoses  # noqa: F401
 from transformers.models.llama import modeling_llama
 
 from samebits._core.bits import same_bits
+from samebits._core.suites.model_checks import MODEL_CHECKS as CHECKS
 from samebits._diagnose.model import library_paths
-from samebits._diagnose.model.checks import CHECKS
-from samebits._diagnose.model.results import timing
 from samebits._diagnose.model.tally import Departure, Tally
 from samebits._hf import paths
 from tiny_models import TEXTS, VOCABULARY, generated, random_ids, tiny_model
@@ -39,7 +38,7 @@ def test_stock_differs_by_rounding_and_invariant_does_not(commands):
     assert (status, record.claims, record.accurate) == (0, tuple(CHECKS), True)
     assert set(diagnoses(record).values()) == {"identical"}
     assert record.max_logit_drift == 0
-    assert "p/q is exactly 1" in text
+    assert "p/q, is exactly 1" in text
     assert commands.run("show", commands.out)[0] == 0
 
 
@@ -59,11 +58,26 @@ def test_no_honest_path_is_a_fault(commands, kind, dtype, checks, skipped):
     assert status == 0
 
 
-def test_what_invariant_cannot_cover_is_named_and_not_claimed(commands):
+def test_invariant_fails_on_what_it_cannot_cover(commands):
     status, text, record = commands.model(commands.save("mamba"), "--invariant", "--check", "cache")
-    assert (status, record.claims) == (0, ())
-    assert "recurrent state" in record.uncovered[0]
-    assert "Not covered" in text
+    assert (status, record.claims, bool(record.uncovered)) == (1, (), True)
+    assert text.startswith("Not invariant: samebits.invariant refuses this model")
+    _, text = commands.run("locate", commands.folder / "mamba", "--tokens", 3)
+    assert "samebits.invariant is no cure" in text and "use samebits.invariant" not in text
+
+
+def test_a_drift_that_fp32_does_not_shrink_is_not_rounding(commands, monkeypatch):
+    stock = modeling_llama.LlamaMLP.forward
+
+    def forward(self, x):  # rounds to bf16 in one of two ways, whatever the model's dtype
+        y = stock(self, x)
+        return (y * 3).bfloat16().to(y.dtype) / 3 if x.shape[1] == 1 else y.bfloat16().to(y.dtype)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", forward)
+    status, _, record = commands.model(
+        commands.save("llama"), "--dtype", "bf16", "--check", "cache"
+    )
+    assert (status, diagnoses(record)) == (1, {"cache": "fault"})
 
 
 def plant(monkeypatch, change):
@@ -107,7 +121,7 @@ def test_quick_skips_the_long_runs_and_says_so(commands, monkeypatch):
     path = commands.save("llama")
     status, text, record = commands.model(path, "--check", "chain", "--quick", tokens=16)
     assert (status, record.sweep) == (0, {"quick": True})
-    assert "--quick left out faint faults and long contexts" in text
+    assert "--quick skipped the re-run in fp32 and the long context" in text
 
 
 def test_a_fault_in_plain_decoding_shows_against_one_pass(commands, monkeypatch):
@@ -156,10 +170,12 @@ def test_the_figures_of_a_flip_and_a_tie():
     assert (found.max_ratio_error, found.acceptance_lost) == pytest.approx((0.25, 0.15))
 
 
-def test_a_timing_is_a_median_and_an_interquartile_range():
-    found = timing("decode", [Tally(seconds=[1.0, 2.0, 4.0, 5.0, 100.0])], tokens=8)
-    assert (found.seconds, found.spread, found.throughput) == (4, 0.75, 0.25)
-    assert timing("decode", [Tally(seconds=[2.0])], tokens=8).spread == 0
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_busy_machine_gives_no_speeds(commands, monkeypatch, busy):
+    monkeypatch.setattr("samebits._core.busy.is_disturbed", lambda *_: busy)
+    _, text, record = commands.model(commands.save("llama"), "--check", "cache", "--quick")
+    assert [timing.disturbed for timing in record.timings] == [busy, busy]
+    assert ("machine was busy" in text, "plain decoding gives" in text) == (busy, not busy)
 
 
 def test_held_to_its_own_text_generate_is_unchanged():

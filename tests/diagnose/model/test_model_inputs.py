@@ -27,6 +27,8 @@ CHAT = [{"role": "user", "content": "Hi"}]
         ("a.txt", '{"prompt": "a\\nb"}\n\n{"text": "é"}', ["a\nb", "é"]),
         ("a.jsonl", '\ufeff"a"\r\n{"id": 1, "prompt_token_ids": [0, 2]}\r\n', ["a", [0, 2]]),
         ("a.json", json.dumps([{"prompt": "a"}, {"messages": CHAT}], indent=2), ["a", CHAT]),
+        ("a.txt", json.dumps(["a", "b\nc"], indent=2), ["a", "b\nc"]),
+        ("a.txt", "[[1, 2], [3]]", [[1, 2], [3]]),
         ("a.JSON", '["a", "b"]', ["a", "b"]),
     ],
 )
@@ -42,6 +44,7 @@ def test_prompt_files_as_people_save_them(tmp_path, name, content, expected):
         (b" \r\n\n", "holds no prompts"),
         (b'{"prompt": "a"}\n{"prompt": "b"', "line 2: not valid JSON"),
         (b'{"prompt": "a"}\n\n{"question": "b"}', 'line 3: expected "prompt"'),
+        (b'["a",\n "b",]', "not valid JSON"),
         (b'{"prompt": ""}', "line 1: the prompt is empty"),
         (b'{"prompt": [1.5]}', "list of integers"),
         ("hello".encode("utf-16"), "not UTF-8"),

@@ -1,4 +1,4 @@
-"""The route that a GPU takes. Without one, `test_invariant_interpreted.py` runs a part of it."""
+"""The route that a GPU takes. Without one, `test_invariant_emulated.py` runs a part of it."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from model_commands import commands, diagnoses  # noqa: F401
 
 import samebits
 from samebits._core.bits import same_bits
-from samebits._diagnose.model.checks import CHECKS
+from samebits._core.suites.model_checks import MODEL_CHECKS as CHECKS
 from samebits._hf.paths import no_cache
 from samebits_kernels._dispatch import triton_kernels
 from tiny_models import TEXTS, differing_checks, generated, random_ids, tiny_model

@@ -1,1 +1,1 @@
-"""Rounding or fault? `judge`, `choices` and `pair` need only numpy; the rest work on a model."""
+"""Telling rounding from a fault. `diagnose`, `pair` and `pairing` need only numpy."""

@@ -1,14 +1,22 @@
-"""From trace files to a diagnosis."""
+"""From trace files to a diagnosis, and what two traces show with no model. This needs no torch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from samebits._core.errors import Unsupported, UsageError
 from samebits._core.suites.dtypes import FLOATS, dtype_name
-from samebits._diagnose.judge.diagnosis import Diagnosis, diagnose_without_model
+from samebits._diagnose.findings import Finding, Verdict
+from samebits._diagnose.judge.diagnosis import Diagnosis, TracePair
+from samebits._diagnose.judge.pair import compare, not_by_chance, not_comparable, renormalised
 from samebits._diagnose.judge.pairing import paired
-from samebits._diagnose.traces.read import read_trace
+from samebits._diagnose.judge.storage import ulp
+from samebits._diagnose.traces.read import PLAIN_TEXT, read_trace
+from samebits._diagnose.traces.trace import TYPICAL_LOGIT, Detail, Trace
 from samebits._hf.prompts import read_prompts
+
+# Fitted. It is about 20 times the worst step of baseline fp32 paths on SmolLM2.
+_FP32_DRIFT = 1000 * float(ulp(TYPICAL_LOGIT, "fp32"))
 
 
 def engine_dtype(model: str | None, dtype: str | None, quantised: bool = False) -> str | None:
@@ -51,14 +59,49 @@ def diagnose_files(
 
     source = open_model(model, trust_remote_code)
     try:
-        return diagnose_with_model(
-            traces,
-            source,
-            dtype,
-            greedy=greedy,
-            quantised=quantised,
-            device=device,
-            report=on_progress,
-        )
+        return diagnose_with_model(traces, source, dtype, greedy, quantised, device, on_progress)
     except Unsupported as reason:
         raise UsageError(str(reason)) from None
+
+
+def diagnose_without_model(traces: list[Trace], dtype: str | None, quantised: bool) -> Diagnosis:
+    pair = compare(traces[0], traces[1], dtype) if traces[1:] else None
+    if traces[0].format == PLAIN_TEXT and (pair is None or pair.identical):
+        raise UsageError(
+            f"{traces[0].name} is not JSON, an array file or token ids. If it is generated text, "
+            "add --prompts FILE, --model MODEL and --dtype DTYPE"
+        )
+    diagnosis = Diagnosis("inconclusive", Finding("lone_trace"), traces, pair, dtype=dtype)
+    if pair is None:
+        return diagnosis
+    verdict, reason = _verdict(pair, traces, strict=dtype == "fp32" and not quantised)
+    return replace(diagnosis, verdict=verdict, reason=reason)
+
+
+def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[Verdict, Finding]:
+    if pair.identical:
+        bare = traces[0].detail <= Detail.TOKENS
+        return "identical", Finding("identical_tokens" if bare else "identical")
+    parted = len(pair.sequences) - pair.aligned
+    finding = Finding("parted" if parted else "aligned", count=parted, total=len(pair.sequences))
+    if reason := not_comparable(pair, *traces):
+        return "inconclusive", finding.but(reason)
+    if strict and (pair.unexplained_drift or 0) > _FP32_DRIFT:
+        return "fault", Finding("fp32_drift", drift=pair.unexplained_drift)
+    if pair.renormalised:
+        return "inconclusive", renormalised(pair, traces["AB".index(pair.renormalised)], {})
+    if broken := traces[0].not_finite or traces[1].not_finite:
+        doubt = broken
+    elif pair.unread_differences and not parted and not pair.max_drift:
+        doubt = Finding("unread_differs", names=pair.unread_differences)
+    elif cause := not_by_chance(pair, *traces):
+        return "inconclusive", Finding("and", first=finding, second=cause)
+    elif pair.median_drift is None:
+        doubt = Finding("no_values")
+    elif not pair.max_drift and not parted:
+        doubt = Finding("one_sided_values")
+    elif pair.printed_to:
+        doubt = Finding("printed_drift", storage=pair.printed_to)
+    else:
+        doubt = Finding("no_baseline", drift=pair.max_drift)
+    return "inconclusive", finding.but(doubt)

@@ -1,19 +1,91 @@
-"""An answer, and how two traces give one with no model. Nothing here imports torch."""
+"""A diagnosis and its parts, as data. Nothing here imports torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from samebits._core.text import figure, listing, plural
-from samebits._diagnose.judge.evidence import Estimate, ImportanceRatio
-from samebits._diagnose.judge.judge import Judgement
-from samebits._diagnose.judge.pair import TracePair, compare
-from samebits._diagnose.judge.storage import TYPICAL_LOGIT, ulp
-from samebits._diagnose.traces.trace import Trace
+import numpy as np
 
-IDENTICAL = "the two traces agree in everything that they record"
-# Fitted. It is about 20 times the worst step of baseline fp32 paths on SmolLM2.
-_FP32_DRIFT = 1000 * float(ulp(TYPICAL_LOGIT, "fp32"))
+from samebits._diagnose.findings import Finding, Verdict
+from samebits._diagnose.traces.trace import Floats, Trace
+
+# Error ratios: up to the first is rounding, and beyond the second is a fault. Fitted.
+LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
+LIMITS |= dict.fromkeys(("int8", "fp8"), LIMITS["bf16"])  # borrowed: these round activations too
+MIN_ROWS, MIN_SHARE = 32, 0.5  # of steps with logprobs, to clear an engine. Chosen by judgement
+
+_LARGEST_EXPONENT = 300  # keeps a mean of ratios finite
+
+Settings = dict[str, float]  # of a sampler, by their names in a request
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval. The ends are None if there is too little to give one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class ImportanceRatio:
+    """One probability of each generated token over another, as RL weighs its samples."""
+
+    mean: float
+    lowest: float
+    highest: float
+    worst_sequence: float  # the product over a sequence that is furthest from 1
+    tokens: int
+
+
+def importance_ratio(log_ratios: Sequence[Sequence[float] | Floats]) -> ImportanceRatio | None:
+    """Summarise each sequence's differences of logprobs, which are NaN where not known."""
+    logs = np.concatenate([np.asarray(sequence, float) for sequence in log_ratios])
+    if not len(logs := logs[np.isfinite(logs)]):
+        return None
+    worst = max((float(np.nansum(sequence)) for sequence in log_ratios), key=abs)
+    *ratios, whole = np.exp(np.minimum([*logs, worst], _LARGEST_EXPONENT)).tolist()
+    return ImportanceRatio(sum(ratios) / len(ratios), min(ratios), max(ratios), whole, len(ratios))
+
+
+@dataclass(frozen=True)
+class Onset:
+    step: int  # among the generated tokens, from 0
+    sequences: tuple[int, ...]  # that are affected
+    position: int | None = None  # if the sequences agree on a position better than on a step
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    reason: Finding
+    rows: int
+    valued_rows: int  # that have logprobs or logits
+    error: float | None = None
+    baseline_error: float | None = None
+    ratio: Estimate | None = None  # of the two errors
+    worst_logit_gap: float = 0.0
+    allowed_logit_gap: float = 0.0  # in a typical row
+    non_argmax: int = 0  # chosen tokens that trail the best by more than rounding explains
+    gap: Estimate | None = None  # oracle log-likelihood per token, less that of baseline choices
+    onset: Onset | None = None
+    kind: Finding | None = None  # what the signature, or the shape of the error, points to
+    ruled_out: tuple[str, ...] = ()  # known faults whose signature would have shown
+    unseen: tuple[str, ...] = ()  # and those too faint for this evidence
+
+    def mark_inconclusive(self, doubt: Finding) -> "Judgement":
+        reason = self.reason.but(doubt)
+        return replace(self, verdict="inconclusive", reason=reason, onset=None, kind=None)
+
+
+class Choice(NamedTuple):
+    """How the oracle sees the token of one step, in nats and after any penalty."""
+
+    gap: float  # below the best token
+    allowed: float  # by rounding
+    end_gap: float  # of end-of-text, below the best token
+    passed_over_end: bool
 
 
 @dataclass(frozen=True)
@@ -21,122 +93,69 @@ class TraceFinding:
     """One trace against the model, or two against each other."""
 
     judgement: Judgement
-    first_divergences: list[int | None]  # from the oracle's own greedy choices
-    longest: int  # position reached
-    logprob_temperature: float = 1.0
-    sampled_at: float | None = None
+    longest: int  # the last position that was reached
     greedy: bool = True  # whether the chosen tokens were judged
-    notes: tuple[str, ...] = ()
-    logit_gaps: dict[int, float] = field(default_factory=dict)  # each sequence's mean
+    sampled_at: float | None = None
+    applied: Settings = field(default_factory=dict)  # before the logprobs were taken
+    penalties: Settings = field(default_factory=dict)  # under which the tokens were chosen
+    guessed: bool = False  # only the choices show those penalties, so their size is rough
+    choices: dict[int, list[Choice]] = field(default_factory=dict)  # by sequence
     importance_ratio: ImportanceRatio | None = None  # the oracle's probability over the engine's
-    renormalised_after: str | None = None  # such as "top-p 0.9"
+    notes: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True)
+class SequencePair:
+    """One sequence. A margin is how far a side put its own token above the other side's."""
+
+    first_divergence: int | None  # None if they agree, or are texts that no model has tokenised
+    lengths: tuple[int, int]
+    character: int | None = None  # at which the texts part, where tokens do not show it
+    tokens: tuple[int | str | None, int | str | None] = (None, None)  # None where a side had ended
+    margins: tuple[float | None, float | None] = (None, None)
+    margins_ulp: tuple[float | None, float | None] = (None, None)
+    ulp: float | None = None
+    max_drift: float | None = None
+    oracle_margin: float | None = None  # between the two tokens, as the oracle sees them
+    allowed_margin: float | None = None
+
+    @property
+    def parts(self) -> bool:
+        return self.first_divergence is not None or self.character is not None
+
+
+@dataclass(frozen=True)
+class TracePair:
+    sequences: list[SequencePair]
+    aligned: int
+    aligned_share: float
+    compared_steps: int  # that both sides computed from the same tokens, and have values for
+    max_drift: float | None
+    median_drift: float | None
+    identical: bool
+    ulp_dtype: str | None  # None if a ULP was read from the gaps between logprobs
+    prompt_steps: int  # of the compared steps
+    differing_prompt_steps: int
+    max_prompt_drift: float | None
+    importance_ratio: ImportanceRatio | None  # B's probability of each shared token over A's
+    renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
+    unexplained_drift: float | None  # in a typical step, less that and less coarse storage
+    printed_to: str | None  # such as "2 decimals", if that explains all of the drift
+    unread_differences: list[str]
+    shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    verdict: str
-    reason: str
+    verdict: Verdict
+    reason: Finding
     traces: list[Trace]
     comparison: TracePair | None = None
     findings: list[TraceFinding] = field(default_factory=list)  # one for each trace, given a model
-    mutual: TraceFinding | None = None  # in their place, if the weights are quantised
+    mutual: TraceFinding | None = None  # in their place, with --quantised
     model: str | None = None
     dtype: str | None = None
     oracle_dtype: str | None = None
+    yardstick: str = ""  # what the baseline paths round to
     likelihood_gap: Estimate | None = None  # the second trace's, less the first's
     decode: Callable[[Any], str] | None = None
-    renormalised: bool = False  # that is the answer, and it is not rounding
-
-    @property
-    def yardstick(self) -> str:
-        """What the baseline paths round to."""
-        return "int8" if self.mutual and self.dtype != "fp8" else self.dtype or ""
-
-
-def diagnose_without_model(traces: list[Trace], dtype: str | None, quantised: bool) -> Diagnosis:
-    if len(traces) == 1:
-        reason = "one trace without its model leaves nothing to compare it with"
-        return Diagnosis("inconclusive", reason, traces, dtype=dtype)
-    pair = compare(traces[0], traces[1], dtype)
-    verdict, reason = _verdict(pair, traces, strict=dtype == "fp32" and not quantised)
-    found = Diagnosis(verdict, reason, traces, pair, dtype=dtype)
-    return as_renormalised(found, pair.renormalised, None)
-
-
-def as_renormalised(found: Diagnosis, side: str | None, cut: str | None) -> Diagnosis:
-    """Whether a sampler's logprobs ought to differ from a trainer's is for the user to say."""
-    if side is None or found.comparison is None or found.verdict in ("fault", "identical"):
-        return found
-    reason = (
-        f"the drift is not rounding. {found.traces['AB'.index(side)].name} has logprobs that were "
-        f"renormalised after {cut or 'top-p or top-k'}, and the other trace does not"
-    )
-    if ratio := found.comparison.importance_ratio:
-        reason += f", so the mean importance ratio is {ratio.in_words(ratio.mean)}"
-    if found.verdict == "rounding":
-        reason += ". Apart from that, neither has a fault"
-    return replace(found, verdict="inconclusive", reason=reason, renormalised=True)
-
-
-def not_finite(trace: Trace) -> str | None:
-    if not trace.nonfinite:
-        return None
-    return (
-        f"{trace.name} has no finite logprob for the very token of "
-        f"{plural(trace.nonfinite, 'step')}, as when a server writes null or -9999 in its place"
-    )
-
-
-def _other_settings(a: Trace, b: Trace) -> list[str]:
-    """Those that change logprobs, where both traces state them."""
-    pairs = list(zip(a.generations, b.generations, strict=True))
-    steering = ({*one.sampling.steered_by} ^ {*other.sampling.steered_by} for one, other in pairs)
-    return sorted(key for unlike in steering for key, _ in unlike) + [
-        key
-        for one, other in pairs
-        for key in ("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty")
-        if None not in (stated := {getattr(one.sampling, key), getattr(other.sampling, key)})
-        if len(stated) > 1 and not (key == "temperature" and stated == {0, 1})
-    ]
-
-
-def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[str, str]:
-    if pair.identical:
-        only = "; that is tokens alone, which never clear an engine"
-        return "identical", IDENTICAL + only * (traces[0].evidence == "tokens")
-    parted = len(pair.sequences) - pair.aligned
-    parting = f"{parted:,} of {plural(len(pair.sequences), 'sequence')} diverge"
-    parting = f"{parting}{'s' * (parted == 1)}" if parted else "the tokens all agree"
-    if pair.shuffled:
-        return "inconclusive", (
-            f"{parting}, but they seem to be in another order or to answer other requests, and "
-            "no ids or prompts pair them"
-        )
-    if (pair.max_drift or parted) and (settings := _other_settings(*traces)):
-        return (
-            "inconclusive",
-            f"{parting}, but the traces state different values of {listing(settings)}",
-        )
-    if strict and (pair.unexplained_drift or 0) > _FP32_DRIFT:
-        return "fault", (
-            f"a typical step drifts by {figure(pair.unexplained_drift)}, far beyond rounding in "
-            "fp32, so at least one side has a fault, a lossy step or other sampling settings"
-        )
-    if broken := not_finite(traces[0]) or not_finite(traces[1]):
-        return "inconclusive", f"{parting}, but {broken}"
-    if pair.unread_differences and not parted and not pair.max_drift:
-        names = listing(pair.unread_differences)
-        return "inconclusive", f"{parting}, but the traces differ in what is not judged: {names}"
-    if pair.median_drift is None:
-        return "inconclusive", f"{parting}, and tokens alone cannot tell rounding from a fault"
-    if not pair.max_drift and not parted:
-        return "inconclusive", f"{parting}, and so do the values, but some are in only one trace"
-    if pair.printed_to:
-        return "inconclusive", (
-            f"{parting}, and the values differ by no more than printing them to {pair.printed_to} "
-            "explains"
-        )
-    return "inconclusive", (
-        f"{parting} and the drift is up to {figure(pair.max_drift)}, but without the model "
-        "there is no baseline error to measure that against"
-    )

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from samebits._core.errors import Unsupported
 from samebits._hf.paths import DRAFTS, Text
-from samebits._hf.session import Session, arguments_of, attention_windows
+from samebits._hf.session import Session, additive_masks, arguments_of, attention_windows
 
 FIRST_DRAFT_STEP = 8
 SCALE_ERROR = 1.02
@@ -94,8 +94,14 @@ def wrong_eps(model: Any, text: Text) -> Tensor:
         return unbroken(model, text)
 
 
+# The faults whose signatures the judge looks for.
+SUSPECTS = {
+    f.__name__: f for f in (position_off_by_one, low_precision_rope, wrong_scale, wrong_eps)
+}
+
+
 def _first_draft(text: Text) -> int:
-    """The place, among the tokens fed, of the one that yields the first faulty step."""
+    """Return the place, among the tokens fed, of the one that yields the first faulty step."""
     return len(text.prompt) + min(FIRST_DRAFT_STEP, len(text.tokens) // 2) - 1
 
 
@@ -106,7 +112,7 @@ def _causal(length: int) -> Tensor:
 def _with_drafts(
     text: Text, drafts: Sequence[int]
 ) -> tuple[list[int], list[int], Tensor, list[int]]:
-    """A wrong token before each place in `drafts`: ids, positions, a causal mask, their slots."""
+    """Put a wrong token before each of `drafts`. Return ids, positions, a mask and its slots."""
     ids: list[int] = []
     positions, slots = [], []
     for at, token in enumerate(text.fed):
@@ -129,29 +135,16 @@ def _masked(
     drafts: Sequence[int] = (),
     shrink_window: bool = False,
 ) -> Tensor:
-    """transformers takes a 4D mask as it stands, so the model's windows are applied here."""
+    """Run under a 4D mask, which must hold the model's windows since transformers adds none."""
     _require_positions(model)
     places = torch.tensor(positions)
     distance, length = places[:, None] - places, len(text.fed)
     windows = attention_windows(model)
-    shortest = min(window or length for window in windows)
-    masks = {}
-    for window in windows:
-        reach = min(window or length, length)
-        reach -= shrink_window and reach == min(shortest, length)
-        mask = torch.zeros(visible.shape, dtype=model.dtype)
-        mask[~visible | (distance >= reach)] = torch.finfo(model.dtype).min
-        masks["sliding_attention" if window else "full_attention"] = mask[None, None].to(
-            model.device
-        )
-    rows = Session(model).feed(
-        [ids],
-        [],
-        len(ids) - len(text.prompt) + 1,
-        positions=[positions],
-        mask=masks if len(masks) > 1 else next(iter(masks.values())),
-        cached=False,
-    )[0]
+    reach = {window: min(window or length, length) for window in windows}
+    reach = {w: n - (shrink_window and n == min(reach.values())) for w, n in reach.items()}
+    mask = additive_masks(model, {w: visible & (distance < n) for w, n in reach.items()})
+    keep = len(ids) - len(text.prompt) + 1
+    rows = Session(model).feed([ids], [], keep, positions=[positions], mask=mask, cached=False)[0]
     slots = {at + earlier - len(text.prompt) + 1 for earlier, at in enumerate(drafts)}
     return rows[[row for row in range(len(rows)) if row not in slots]]
 

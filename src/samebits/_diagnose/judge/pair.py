@@ -1,161 +1,170 @@
-"""Two traces side by side, with no model: where they part, and how far apart they were before."""
+"""Two traces side by side, with no model: where they part, and what besides rounding is why."""
 
+import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from samebits._core.errors import UsageError
-from samebits._diagnose.judge import drift
-from samebits._diagnose.judge.drift import StepDrift
-from samebits._diagnose.judge.evidence import Floats, ImportanceRatio, importance_ratio
-from samebits._diagnose.judge.pairing import check_pairing, seem_shuffled
-from samebits._diagnose.judge.storage import (
-    MANTISSA_BITS,
+from samebits._diagnose.findings import Finding
+from samebits._diagnose.judge.diagnosis import SequencePair, Settings, TracePair, importance_ratio
+from samebits._diagnose.judge.pairing import prompt_difference, seem_shuffled
+from samebits._diagnose.judge.storage import MANTISSA_BITS, grid_of, storage_of, ulp, usual_grid
+from samebits._diagnose.traces.contrast import Contrast, Differs, StepDrift, contrast, rows_of
+from samebits._diagnose.traces.trace import (
+    PENALTIES,
     TYPICAL_LOGIT,
-    grid_of,
-    storage_of,
-    ulp,
-    usual_grid,
+    Detail,
+    Generation,
+    Sampling,
+    Token,
+    Trace,
+    shown,
 )
-from samebits._diagnose.traces.trace import Generation, Step, Token, Trace, shown
 
-_ENOUGH_STEPS = 8  # for a median drift to be typical. Chosen by judgement
-
-
-@dataclass(frozen=True)
-class SequencePair:
-    """One sequence. A margin is how far a side put its own token above the other side's."""
-
-    first_divergence: int | None
-    lengths: tuple[int, int]
-    tokens: tuple[int | str | None, int | str | None] = (None, None)  # None where a side had ended
-    margins: tuple[float | None, float | None] = (None, None)
-    margins_ulp: tuple[float | None, float | None] = (None, None)
-    ulp: float | None = None
-    max_drift: float | None = None
-
-
-@dataclass(frozen=True)
-class TracePair:
-    sequences: list[SequencePair]
-    aligned: int
-    aligned_share: float
-    compared_steps: int  # that both sides computed from the same tokens, and have values for
-    max_drift: float | None
-    median_drift: float | None
-    identical: bool
-    ulp_basis: str | None
-    prompt_steps: int  # of the compared steps
-    differing_prompt_steps: int
-    max_prompt_drift: float | None
-    importance_ratio: ImportanceRatio | None  # B's probability of each shared token over A's
-    renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
-    unexplained_drift: float | None  # in a typical step, less that and less coarse storage
-    printed_to: str | None  # such as "2 decimals", if that explains all of the drift
-    unread_differences: list[str]
-    shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong
+# Chosen by judgement, not fitted:
+_ENOUGH_STEPS = 8  # for a median drift to be typical
+_SURE = 4  # standard deviations by which a renormalised side must be higher more often
+_AGAINST = 0.1  # the most that its steps may move the other way, as a share of the shift
+_WHOLE_SHARE = 0.1  # of steps, in which only that side lists all the probability that is left
 
 
 def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
-    """The sequences must be in the same order."""
-    check_pairing(a, b)
+    """Compare two traces whose sequences are in the same order."""
     a, b = _in_common_terms(a, b)
-    spacing, storages = _Spacing.of(a, b, dtype), [storage_of(a), storage_of(b)]
-    sequences, outputs, prompts = [], [], []
-    for one, other in zip(a.generations, b.generations, strict=True):
-        outputs.append(drift.step_drifts(one, other, storages))
-        scored = drift.last_tokens(one.scored_prompt, other.scored_prompt)
-        prompts.append(drift.step_drifts(scored[0], scored[1], storages) if scored else [])
-        largest = max(_drifts([outputs[-1], prompts[-1]]), default=None)
-        sequences.append(replace(_parting(one, other, spacing), max_drift=largest))
-    aligned = sum(one.first_divergence is None for one in sequences)
-    drifts, prompt_drifts = _drifts(outputs + prompts), _drifts(prompts)
-    stated = list({one.sampling for one in (*a.generations, *b.generations)})
-    renormalised = drift.renormalised_side(_valued(outputs), stated)
-    typical = [_unexplained(outputs, bool(renormalised)), _unexplained(prompts, False)]
-    unread = _unread_differences(a, b)
+    pairs = list(zip(a.generations, b.generations, strict=True))
+    storages = [storage_of(a), storage_of(b)]
+    grid = max(usual_grid(a) or 0, usual_grid(b) or 0)
+    if dtype not in MANTISSA_BITS:
+        stored = [
+            s.name for s, t in zip(storages, (a, b), strict=True) if t.detail is Detail.LOGITS
+        ]
+        dtype = next((name for name in MANTISSA_BITS if name in stored), "fp32")
+    outputs = [contrast(_comparable(x, y), _comparable(y, x)) for x, y in pairs]
+    scored = [contrast(*shared_prompt(x, y)) for x, y in pairs]
+    sequences = [
+        replace(_parting(pair, output, dtype, grid), max_drift=_largest([output, prompt]))
+        for pair, output, prompt in zip(pairs, outputs, scored, strict=True)
+    ]
+    steps, prompt_steps = _valued(outputs + scored), _valued(scored)
+    side = _renormalised_side(_valued(outputs), {g.sampling for pair in pairs for g in pair})
+
+    def beyond_storage(step: StepDrift, centred: bool = False) -> float:
+        grain = max(float(storage.spacing(np.array([step.size]))[0]) for storage in storages)
+        return max((step.residual if centred else step.drift or 0) - grain, 0)
+
+    typical = [
+        float(np.median([beyond_storage(step, centred) for step in part]))
+        for part, centred in ((_valued(outputs), bool(side)), (prompt_steps, False))
+        if len(part) >= _ENOUGH_STEPS
+    ]
     printed = [storage.name for storage in storages if storage.name not in MANTISSA_BITS]
-    within = all((step.drift or 0) <= step.grain for step in _valued(outputs + prompts))
+    aligned, unread = sum(not sequence.parts for sequence in sequences), _unread_differences(a, b)
     return TracePair(
         sequences,
         aligned,
         aligned / len(sequences),
-        len(drifts),
-        max(drifts, default=None),
-        float(np.median(drifts)) if drifts else None,
-        identical=[one.tokens for one in a.parts()] == [one.tokens for one in b.parts()]
-        and all(step.same for steps in outputs + prompts for step in steps)
-        and a.evidence == b.evidence
-        and not (unread or a.nonfinite or b.nonfinite),
-        ulp_basis=spacing.basis if any(one.ulp for one in sequences) else None,
-        prompt_steps=len(prompt_drifts),
-        differing_prompt_steps=sum(not step.same for step in _valued(prompts)),
-        max_prompt_drift=max(prompt_drifts, default=None),
-        importance_ratio=importance_ratio([[s.log_ratio for s in steps] for steps in outputs]),
-        renormalised=renormalised,
-        unexplained_drift=max((one for one in typical if one is not None), default=None),
-        printed_to=printed[0] if printed and within else None,
+        len(steps),
+        _largest(outputs + scored),
+        float(np.median([step.drift or 0 for step in steps])) if steps else None,
+        identical=aligned == len(sequences)
+        and all(step.same for part in outputs + scored for step in part.drifts)
+        and a.detail is b.detail
+        and not (unread or a.not_finite or b.not_finite or different_prompts(a, b)),
+        ulp_dtype=None if grid else dtype,
+        prompt_steps=len(prompt_steps),
+        differing_prompt_steps=sum(not step.same for step in prompt_steps),
+        max_prompt_drift=_largest(scored),
+        importance_ratio=importance_ratio([[s.log_ratio for s in c.drifts] for c in outputs]),
+        renormalised=side,
+        unexplained_drift=max(typical, default=None),
+        printed_to=printed[0] if printed and not any(map(beyond_storage, steps)) else None,
         unread_differences=unread,
         shuffled=seem_shuffled(a, b),
     )
 
 
-def _valued(sequences: list[list[StepDrift]]) -> list[StepDrift]:
-    return [step for steps in sequences for step in steps if step.drift is not None]
+def shared_prompt(a: Generation, b: Generation) -> list[Generation]:
+    """Cut two scored prompts to the last tokens that both have, with what came before those."""
+    if not (a.scored_prompt and b.scored_prompt):
+        return [Generation([])] * 2
+    count = min(len(a.scored_prompt.tokens), len(b.scored_prompt.tokens))
+    before = a.prompt[:-count] if a.prompt else None
+    return [
+        replace(g, tokens=g.tokens[-count:], top=g.top and g.top[-count:], prompt=before)
+        for g in (a.scored_prompt, b.scored_prompt)
+    ]
 
 
-def _drifts(sequences: list[list[StepDrift]]) -> list[float]:
-    return [step.drift or 0.0 for step in _valued(sequences)]
+def _comparable(ours: Generation, theirs: Generation) -> Generation:
+    """Leave out what servers report each in their own way, unless there is nothing else."""
+    return replace(ours, counted=None, text=() if ours.tokens and theirs.tokens else ours.text)
 
 
-def _unexplained(sequences: list[list[StepDrift]], renormalised: bool) -> float | None:
-    steps = _valued(sequences)
-    left = [(step.residual if renormalised else step.drift or 0) - step.grain for step in steps]
-    return max(float(np.median(left)), 0.0) if len(steps) >= _ENOUGH_STEPS else None
+def _valued(contrasts: Iterable[Contrast]) -> list[StepDrift]:
+    return [step for part in contrasts for step in part.drifts if step.drift is not None]
+
+
+def _largest(contrasts: Iterable[Contrast]) -> float | None:
+    return max((step.drift or 0.0 for step in _valued(contrasts)), default=None)
+
+
+def _parting(
+    sides: tuple[Generation, ...], output: Contrast, dtype: str, grid: float
+) -> SequencePair:
+    lengths, parting = (len(sides[0].tokens), len(sides[1].tokens)), output.parting
+    if parting and parting.what is Differs.TEXT and any(g.only_text for g in sides):
+        return SequencePair(None, lengths, parting.character, parting.values)
+    if sides[0].tokens == sides[1].tokens or any(g.only_text for g in sides):
+        return SequencePair(None, lengths)
+    at = parting.step if parting else 0
+    x, y = (shown(g.tokens[at]) if g.tokens[at:] else None for g in sides)
+    if not parting or parting.margins == (None, None):
+        return SequencePair(at, lengths, tokens=(x, y))
+    rows = [next(rows_of(g, at + 1, at)) for g in sides]
+    tops = [abs(row.max()) for row in rows if not isinstance(row, dict)]
+    unit = float(ulp(max(tops, default=TYPICAL_LOGIT), dtype))
+    if grid and not tops:
+        grids = [grid_of(np.array([*row.values()])) for row in rows if isinstance(row, dict)]
+        # A few gaps can all be even by chance, so a step is at most one binade above the usual.
+        unit = min(min(filter(None, grids), default=grid), 2 * grid)
+    first, second = (None if m is None else round(m / unit, 2) for m in parting.margins)
+    return SequencePair(at, lengths, None, (x, y), parting.margins, (first, second), unit)
 
 
 def _unread_differences(a: Trace, b: Trace) -> list[str]:
     names: set[str] = set()
     for pair in zip(a.generations, b.generations, strict=True):
-        prompts = [one.scored_prompt or Generation([]) for one in pair]
-        for one, other in (pair, prompts):
-            names |= {name for name, _ in one.unread.items() ^ other.unread.items()}
-            if one.tokens == other.tokens and one.clamped != other.clamped:
+        prompts = [generation.scored_prompt or Generation([]) for generation in pair]
+        for ours, theirs in (pair, prompts):
+            names |= {name for name, _ in ours.unread.items() ^ theirs.unread.items()}
+            if ours.tokens == theirs.tokens and ours.clamped != theirs.clamped:
                 names.add("clamped or null logprobs")
-        if _texts_differ(*pair) and a.format == b.format:
+        if texts_differ(*pair) and a.format == b.format:
             names.add("the generated text")
         if prompts[0].tokens != prompts[1].tokens:
             names.add("which prompt tokens have logprobs")
     return sorted(names)
 
 
-def _texts_differ(one: Generation, other: Generation) -> bool:
-    """Beyond their tokens. A stream may spell the same tokens otherwise than a whole reply."""
-    texts = {"".join(side.text) for side in (one, other)} - {""}
-    alike = (len(one.text) > 1) == (len(other.text) > 1)
-    return len(texts) > 1 and alike and one.tokens == other.tokens
-
-
-def _parting(one: Generation, other: Generation, spacing: "_Spacing") -> SequencePair:
-    found = SequencePair(None, (len(one.tokens), len(other.tokens)))
-    common = drift.common_steps(one, other)
-    if one.tokens[:common] != other.tokens[:common]:
-        return _at_flip(found, one, other, common - 1, spacing)
-    if one.tokens == other.tokens:
-        return found
-    tokens = [shown(g.tokens[common]) if g.tokens[common:] else None for g in (one, other)]
-    return replace(found, first_divergence=common, tokens=(tokens[0], tokens[1]))
+def texts_differ(a: Generation, b: Generation) -> bool:
+    """Tell whether the same tokens came with other text. A stream may spell them otherwise."""
+    texts = {"".join(side.text) for side in (a, b)} - {""}
+    alike = (len(a.text) > 1) == (len(b.text) > 1)
+    return len(texts) > 1 and alike and a.tokens == b.tokens != []
 
 
 def _in_common_terms(a: Trace, b: Trace) -> tuple[Trace, Trace]:
-    """Both as text, if one has no ids; otherwise with ids for every text that only one id has."""
+    """Give tokens ids wherever a text has only one. If a side has no ids, spell the rest."""
     everything = [*a.parts(), *b.parts()]
-    spellings = {n: text for one in everything for n, text in one.spellings.items()}
-    kinds = {type(token) for one in everything for token in one.tokens}
-    if not spellings and len(kinds) > 1:
+    spellings = {n: text for part in everything for n, text in part.spellings.items()}
+    kinds = {type(token) for part in everything for token in part.tokens}
+    textless = any(g.tokens and not any(g.text) for g in (*a.generations, *b.generations))
+    if (not spellings and len(kinds) > 1) or (textless and Detail.TEXT in (a.detail, b.detail)):
         raise UsageError(
-            "one trace has token ids and the other has only their text. "
+            "one trace has tokens or ids, and the other has only their text. "
             "Add --model and --dtype, so that the model's tokenizer can pair them"
         )
     uses = Counter(spellings.values())
@@ -163,65 +172,96 @@ def _in_common_terms(a: Trace, b: Trace) -> tuple[Trace, Trace]:
     if len(kinds) > 1:
         ids |= {n: text for n, text in spellings.items() if uses[text] > 1}
 
-    def converted(one: Generation) -> Generation:
-        top = one.top and [
+    def converted(generation: Generation) -> Generation:
+        top = generation.top and [
             {t if ids.get(t) in step else ids.get(t, t): v for t, v in step.items()}
-            for step in one.top
+            for step in generation.top
         ]
-        scored = one.scored_prompt and converted(one.scored_prompt)
+        tokens = [ids.get(token, token) for token in generation.tokens]
+        scored = generation.scored_prompt and converted(generation.scored_prompt)
         return replace(
-            one, tokens=[ids.get(t, t) for t in one.tokens], top=top, scored_prompt=scored
+            generation, tokens=tokens, top=top, scored_prompt=scored, spellings=spellings
         )
 
-    a, b = (replace(t, generations=[converted(one) for one in t.generations]) for t in (a, b))
+    a, b = (replace(t, generations=[*map(converted, t.generations)]) for t in (a, b))
     return a, b
 
 
-@dataclass(frozen=True)
-class _Spacing:
-    """How to tell one ULP of the logits at a step."""
+def _renormalised_side(steps: list[StepDrift], stated: Collection[Sampling]) -> str | None:
+    """Return A or B, if its logprobs are higher in just the way that cutting the tail makes them.
 
-    dtype: str
-    grid: float | None
-    basis: str
-
-    @staticmethod
-    def of(a: Trace, b: Trace, dtype: str | None) -> "_Spacing":
-        dtype = dtype if dtype in MANTISSA_BITS else None
-        raw = [t for t in (a, b) if t.evidence == "full logits"]
-        if raw:
-            stored = [name for t in raw if (name := storage_of(t).name) in MANTISSA_BITS]
-            dtype = dtype or min(stored, key=MANTISSA_BITS.__getitem__, default="fp32")
-            return _Spacing(dtype, None, f"of {dtype}, at the size of the top logit")
-        if grid := max(usual_grid(a) or 0, usual_grid(b) or 0):
-            return _Spacing("", grid, "of the 16-bit logits, read from the gaps between logprobs")
-        dtype = dtype or "fp32"
-        return _Spacing(dtype, None, f"of {dtype}, assuming logits between 16 and 32")
-
-    def at(self, steps: list[Step | Floats]) -> float:
-        if tops := [float(step.max()) for step in steps if not isinstance(step, dict)]:
-            return float(ulp(max(map(abs, tops)), self.dtype))
-        if self.grid is None:
-            return float(ulp(TYPICAL_LOGIT, self.dtype))
-        grids = [grid_of(np.array(list(s.values()))) for s in steps if isinstance(s, dict)]
-        # A few gaps can all be even by chance, so a step is at most one binade above the usual.
-        return min(min(filter(None, grids), default=self.grid), 2 * self.grid)
+    That raises all of a step's logprobs by one amount, for top-p at most -log(top_p). Rounding
+    moves them either way.
+    """
+    sign = 1 if sum(step.shift for step in steps) > 0 else -1
+    shifts = sign * np.array([step.shift for step in steps])
+    up, down = shifts[shifts > 0], -shifts[shifts < 0]
+    if (
+        len(up) - len(down) <= _SURE * math.sqrt(len(up) + len(down))
+        or down.sum() > _AGAINST * up.sum()
+        or sum(step.residual for step in steps) > shifts.sum()
+    ):
+        return None
+    cuts = [sampling for sampling in stated if sampling.cuts_tail]
+    bound = max((-math.log(cut.top_p or 1) or math.inf for cut in cuts), default=0.0)
+    if any((cut.top_k or 0) > 0 or cut.min_p for cut in cuts):
+        bound = math.inf
+    within = np.maximum(up - bound, 0).sum() <= _AGAINST * up.sum()
+    whole = sign * sum(step.whole for step in steps) >= _WHOLE_SHARE * len(steps)
+    return ("A" if sign > 0 else "B") if within or whole else None
 
 
-def _at_flip(
-    found: SequencePair, one: Generation, other: Generation, at: int, spacing: _Spacing
-) -> SequencePair:
-    steps = [next(drift.steps_of(side, at + 1, at)) for side in (one, other)]
-    x, y = one.tokens[at], other.tokens[at]
+def renormalised(pair: TracePair, trace: Trace, cut: Settings) -> Finding:
+    ratio = pair.importance_ratio and pair.importance_ratio.mean
+    return Finding("renormalised", trace=trace.name, cut=cut, ratio=ratio)
 
-    def margin(step: Step | Floats, own: Token, rival: Token) -> float | None:
-        high, low = drift.value_at(step, own), drift.value_at(step, rival)
-        return None if high is None or low is None else high - low
 
-    margins = margin(steps[0], x, y), margin(steps[1], y, x)
-    found = replace(found, first_divergence=at, tokens=(shown(x), shown(y)), margins=margins)
-    if margins == (None, None):
-        return found
-    unit = spacing.at(steps)
-    first, second = (None if m is None else round(m / unit, 2) for m in margins)
-    return replace(found, margins_ulp=(first, second), ulp=unit)
+def different_prompts(a: Trace, b: Trace) -> Finding | None:
+    for number, sides in enumerate(zip(a.generations, b.generations, strict=True)):
+        if difference := prompt_difference(*sides):
+            unit, at = difference
+            return Finding("prompts_differ", sequence=number, unit=unit, at=at)
+    return None
+
+
+def different_settings(a: Trace, b: Trace, keys: Collection[str] = ()) -> Finding | None:
+    """Find settings that steer one side only, and those of `keys` that both state differently."""
+    names = []
+    for ours, theirs in zip(a.generations, b.generations, strict=True):
+        names += sorted(k for k, _ in {*ours.sampling.steered_by} ^ {*theirs.sampling.steered_by})
+        for key in keys:
+            stated = {getattr(ours.sampling, key), getattr(theirs.sampling, key)}
+            if len(stated - {None}) > 1 and (key, stated) != ("temperature", {0, 1}):
+                names.append(key)
+    return Finding("settings_differ", names=names) if names else None
+
+
+def unused_fields(*traces: Trace) -> Finding | None:
+    names = [name for trace in traces for part in trace.parts() for name in part.unused]
+    return Finding("unused_fields", names=names) if names else None
+
+
+def not_comparable(pair: TracePair, a: Trace, b: Trace) -> Finding | None:
+    """Find a reason why the two sides' values need not agree, whatever the engines did."""
+    if pair.shuffled:
+        return Finding("shuffled")
+    differ = pair.max_drift or pair.aligned < len(pair.sequences)
+    settings = different_settings(a, b, ("temperature", *PENALTIES)) if differ else None
+    return different_prompts(a, b) or settings or unused_fields(a, b)
+
+
+def not_by_chance(pair: TracePair, a: Trace, b: Trace, stops: bool = True) -> Finding | None:
+    """Find a place where the two part because of a sampler or a limit, and so not by rounding."""
+    for number, sequence in enumerate(pair.sequences):
+        sides = a.generations[number], b.generations[number]
+        place = {"sequence": number, "step": sequence.first_divergence}
+        if sequence.first_divergence is None:
+            continue
+        if None in sequence.tokens:
+            if stops:
+                return Finding("stops_early", side="AB"[sequence.tokens.index(None)], **place)
+        elif any(side.forced for side in sides):
+            return Finding("given_apart", **place)
+        elif drawn := [name for name, g in zip("AB", sides, strict=True) if g.sampling.sampled]:
+            return Finding("sampled_apart", sides=drawn, **place)
+    return None

@@ -1,14 +1,17 @@
-"""Which sequence of one trace answers the same request as which of another, and its prompt."""
+"""Finding which sequences of two traces answer the same request, and giving each its prompt."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from samebits._core.errors import UsageError
-from samebits._core.text import listing, plural
-from samebits._diagnose.judge.drift import common_steps
+from samebits._core.text import plural
+from samebits._diagnose.findings import Finding
+from samebits._diagnose.traces.contrast import common_steps, first_unequal
+from samebits._diagnose.traces.read import PLAIN_TEXT
 from samebits._diagnose.traces.trace import Generation, Token, Trace
 from samebits._hf.prompts import Prompt
 
@@ -19,18 +22,49 @@ _Key = Callable[[Generation], Hashable]
 
 
 def paired(traces: Sequence[Trace], prompts: list[Prompt] | None, path: Path | None) -> list[Trace]:
-    """In the first trace's order. A missing prompt is the user's, or else the other trace's."""
-    first = _with_prompts(traces[0], prompts, path)
-    if len(traces) == 1:
+    """Put both traces in the first's order. A missing prompt is the user's, or the other side's."""
+    if len(traces) == 1 and len(prompts or ()) != len(traces[0].generations):
+        traces = _sides(traces[0])
+    first, *others = (_a_text_a_line(trace, len(prompts or ())) for trace in traces)
+    first = _with_prompts(first, prompts, path)
+    if not others:
         return [first]
-    second = _with_prompts(in_order_of(first, traces[1]), prompts, path)
+    second = _with_prompts(in_order_of(first, others[0]), prompts, path)
+    for number, (a, b) in enumerate(zip(first.generations, second.generations, strict=True)):
+        if (difference := prompt_difference(a, b)) and not _same_request(a, b):
+            raise UsageError(
+                f"the prompts of sequence {number} differ between {first.name} and {second.name}, "
+                f"from {difference[0]} {difference[1]} on. Both must answer the same prompts"
+            )
+        if a.logits and b.logits and not same_width(a.logits.width, b.logits.width):
+            raise UsageError(
+                f"{first.name} has logits for a vocabulary of {a.logits.width:,} and {second.name} "
+                f"for {b.logits.width:,}, so they do not come from the same model"
+            )
     return [_borrowing(first, second), _borrowing(second, first)]
 
 
+def _sides(trace: Trace) -> list[Trace]:
+    """Split a file that holds two runs, such as a sampler's logprobs and a trainer's."""
+    sides: dict[str | None, list[Generation]] = defaultdict(list)
+    for generation in trace.generations:
+        sides[generation.side].append(generation)
+    if len(sides) != 2 or None in sides:
+        return [trace]
+    return [replace(trace, name=f"{trace.name} [{k}]", generations=v) for k, v in sides.items()]
+
+
+def _a_text_a_line(trace: Trace, prompts: int) -> Trace:
+    if trace.format != PLAIN_TEXT or prompts < 2:
+        return trace
+    lines = filter(str.strip, trace.generations[0].text[0].split("\n"))
+    return replace(trace, generations=[Generation([], text=(line,)) for line in lines])
+
+
 def in_order_of(a: Trace, b: Trace) -> Trace:
-    """`b` with its sequences paired to those of `a`: by id, then by prompt, and then by line."""
+    """Reorder `b` to pair its sequences with those of `a`: by id, then prompt, and then line."""
     if len(a.generations) != len(b.generations):
-        names = [{one.name for one in trace.generations if one.name} for trace in (a, b)]
+        names = [{g.name for g in trace.generations if g.name} for trace in (a, b)]
         lone = sorted(names[0] ^ names[1]) if names[0] & names[1] else []
         raise UsageError(
             f"{a.name} has {plural(len(a.generations), 'sequence')} and {b.name} has "
@@ -41,55 +75,53 @@ def in_order_of(a: Trace, b: Trace) -> Trace:
     free, moved_by = dict(enumerate(b.generations)), []
     for basis, key in _keys(a, b):
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
-        for theirs, other in free.items():
-            waiting[key(other)].append(theirs)
-        for ours, one in enumerate(a.generations):
-            queue = waiting[key(one)] if ours not in partners and key(one) else None
+        for number, theirs in free.items():
+            waiting[key(theirs)].append(number)
+        for number, ours in enumerate(a.generations):
+            queue = waiting[key(ours)] if number not in partners and key(ours) else None
             # An id may be a counter that gave another request this number in the other run.
-            if queue and not _prompt_difference(one, free[queue[0]]):
-                partners[ours] = queue.popleft()
-                del free[partners[ours]]
-                moved_by += [basis] * (partners[ours] != ours)
+            if queue and (basis != "id" or not prompt_difference(ours, free[queue[0]])):
+                partners[number] = queue.popleft()
+                del free[partners[number]]
+                moved_by += [basis] * (partners[number] != number)
     if not moved_by:
         return b
     rest = iter(free)
     order = [partners[n] if n in partners else next(rest) for n in range(len(a.generations))]
-    warning = f"paired by {listing(moved_by)}; its sequences are numbered as those of {a.name}"
-    generations = [b.generations[number] for number in order]
-    return replace(b, generations=generations, warnings=(*b.warnings, warning))
+    warnings = *b.warnings, Finding("reordered", keys=moved_by, other=a.name)
+    return replace(b, generations=[b.generations[number] for number in order], warnings=warnings)
 
 
 def _keys(a: Trace, b: Trace) -> list[tuple[str, _Key]]:
-    def text(one: Generation) -> str | None:
-        return repr((one.prompt, one.tokens)) if one.prompt else None
+    def whole(generation: Generation) -> str | None:
+        return repr((generation.prompt, generation.tokens)) if generation.prompt else None
 
     # Several samples of each prompt, such as a sampler's and the trainer's scores for them.
-    same_texts = Counter(map(text, a.generations)) == Counter(map(text, b.generations))
-    prompt: _Key = text if same_texts else lambda one: text(replace(one, tokens=[]))
+    same_texts = Counter(map(whole, a.generations)) == Counter(map(whole, b.generations))
     return [
-        ("id", lambda one: one.name),
-        ("prompt", prompt),
-        ("prompt", lambda one: repr(one.prompt_text) if one.prompt_text else None),
+        ("id", lambda g: g.name),
+        ("prompt", whole if same_texts else lambda g: g.prompt and repr(g.prompt)),
+        ("prompt", lambda g: g.prompt_text and repr(g.prompt_text)),
     ]
 
 
 def seem_shuffled(a: Trace, b: Trace) -> bool:
-    """Whether a sequence that only its line pairs seems to answer another request."""
+    """Tell whether a sequence that only its line pairs seems to answer another request."""
     pairs = list(zip(a.generations, b.generations, strict=True))
-    some_named = any(one.name and one.name == other.name for one, other in pairs)
-    texts = sorted(_spelt(other.tokens) for other in b.generations)
+    some_named = any(ours.name and ours.name == theirs.name for ours, theirs in pairs)
+    texts = sorted(_spelt(theirs.tokens) for theirs in b.generations)
 
-    def has_a_better_match(one: Generation, other: Generation) -> bool:
-        opening = _spelt(one.tokens[: max(common_steps(one, other), _OPENING)])
+    def has_a_better_match(ours: Generation, theirs: Generation) -> bool:
+        opening = _spelt(ours.tokens[: max(common_steps(ours, theirs), _OPENING)])
         at = bisect_left(texts, opening)
-        found = at < len(texts) and texts[at].startswith(opening)
-        return found and not _spelt(other.tokens).startswith(opening)
+        matched = at < len(texts) and texts[at].startswith(opening)
+        return matched and not _spelt(theirs.tokens).startswith(opening)
 
     return any(
-        (some_named and one.name and other.name) or has_a_better_match(one, other)
-        for one, other in pairs
-        if not (one.name and one.name == other.name)
-        if not all(side.prompt and not side.borrowed for side in (one, other))
+        (some_named and ours.name and theirs.name) or has_a_better_match(ours, theirs)
+        for ours, theirs in pairs
+        if not (ours.name and ours.name == theirs.name)
+        if not all(side.prompt and not side.borrowed for side in (ours, theirs))
     )
 
 
@@ -97,38 +129,36 @@ def _spelt(tokens: list[Token]) -> str:
     return "".join(f"{token!r} " for token in tokens)
 
 
-def check_pairing(a: Trace, b: Trace) -> None:
-    for number, (one, other) in enumerate(zip(a.generations, b.generations, strict=True)):
-        if difference := _prompt_difference(one, other):
-            raise UsageError(
-                f"the prompts of sequence {number} differ between {a.name} and {b.name}: "
-                f"{difference}. Check the order, the BOS token and the chat template"
-            )
-        if one.logits and other.logits and not same_width(one.logits.width, other.logits.width):
-            raise UsageError(
-                f"{a.name} has logits for a vocabulary of {one.logits.width:,} and {b.name} for "
-                f"{other.logits.width:,}, so they do not come from the same model"
-            )
-
-
 def same_width(a: int, b: int) -> bool:
-    """Engines pad the vocabulary, or cut the model's padding off."""
+    """Compare two vocabularies' sizes. Engines add padding, or cut the model's off."""
     return abs(a - b) <= min(_PADDING, _PADDING_SHARE * max(a, b))
 
 
-def _prompt_difference(one: Generation, other: Generation) -> str | None:
-    x, y = one.prompt, other.prompt
-    if x and y and type(x[0]) is not type(y[0]):
-        x, y = one.prompt_text or x, other.prompt_text or y
-    if x and y and type(x[0]) is type(y[0]) and x != y:
-        unit = {str: "character", int: "token"}.get(type(x[0]), "message")
-        pairs = enumerate(zip(x, y, strict=False))
-        return f"from {unit} {next((n for n, (p, q) in pairs if p != q), min(len(x), len(y)))} on"
+def _comparable_prompts(a: Generation, b: Generation) -> tuple[Any, Any]:
+    for x, y in ((a.prompt, b.prompt), (a.prompt_text or a.prompt, b.prompt_text or b.prompt)):
+        if x and y and type(x[0]) is type(y[0]):
+            return x, y
+    return (), ()
+
+
+def prompt_difference(a: Generation, b: Generation) -> tuple[str, int | str] | None:
+    """Return the unit and the place at which two prompts differ, or no unit if only sizes do."""
+    x, y = _comparable_prompts(a, b)
+    if x != y:
+        return {str: "character", int: "token"}.get(type(x[0]), "message"), first_unequal(x, y)
     m, n = (
         len(g.prompt) if g.prompt and isinstance(g.prompt[0], int) else g.prompt_length
-        for g in (one, other)
+        for g in (a, b)
     )
-    return f"{m} tokens against {n}" if m and n and m != n else None
+    return ("", "") if m and n and m != n else None
+
+
+def _same_request(a: Generation, b: Generation) -> bool:
+    """Tell whether one prompt is the other with something added, as by a BOS or a template."""
+    shorter, longer = sorted(_comparable_prompts(a, b), key=len)
+    rest = iter(longer)
+    same_text = a.prompt_text is not None and a.prompt_text == b.prompt_text
+    return same_text or all(item in rest for item in shorter)
 
 
 def _with_prompts(trace: Trace, prompts: list[Prompt] | None, path: Path | None) -> Trace:
@@ -138,25 +168,25 @@ def _with_prompts(trace: Trace, prompts: list[Prompt] | None, path: Path | None)
         raise UsageError(
             f"{path} has {plural(len(prompts), 'prompt')}, but {trace.name} has "
             f"{plural(len(trace.generations), 'sequence')}. Give one prompt for each, in the same "
-            "order; JSON Lines can hold prompts of several lines"
+            "order; JSON Lines can hold prompts and texts of several lines"
         )
     generations = []
-    for number, one in enumerate(trace.generations):
-        prompt = prompts[number % len(prompts)]
-        if one.prompt and type(one.prompt[0]) is type(prompt[0]) and one.prompt != prompt:
+    for number, generation in enumerate(trace.generations):
+        given, held = prompts[number % len(prompts)], generation.prompt
+        if held and type(held[0]) is type(given[0]) and held != given:
             raise UsageError(
                 f"{trace.place(number)} holds its own prompt, and the one in {path} does not "
                 "match it"
             )
         # Ids say more than text, whichever side has them.
-        kept = one.prompt and (isinstance(one.prompt[0], int) or not isinstance(prompt[0], int))
-        generations.append(one if kept else replace(one, prompt=prompt, borrowed=True))
+        kept = held and (isinstance(held[0], int) or not isinstance(given[0], int))
+        generations.append(generation if kept else replace(generation, prompt=given, borrowed=True))
     return replace(trace, generations=generations)
 
 
 def _borrowing(trace: Trace, lender: Trace) -> Trace:
     generations = [
-        one if one.prompt else replace(one, prompt=other.prompt, borrowed=True)
-        for one, other in zip(trace.generations, lender.generations, strict=True)
+        ours if ours.prompt else replace(ours, prompt=theirs.prompt, borrowed=True)
+        for ours, theirs in zip(trace.generations, lender.generations, strict=True)
     ]
     return replace(trace, generations=generations)

@@ -1,17 +1,80 @@
 """Reducing a block of logits to the few numbers per row that a verdict needs."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from samebits._diagnose.judge.evidence import Floats, Rows
+from samebits._diagnose.judge.oracle import Block
+from samebits._diagnose.judge.storage import Storage
+from samebits._diagnose.traces.trace import NOT_KNOWN, Floats, Generation
+
+Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+
+TINY = 1e-12  # keeps a quotient finite
 
 _LEADERS = 8
 _BROKEN = 1e6  # the error of a row that is not finite
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One entry per generated token. Errors are in nats, against the oracle.
+
+    An error is the RMS over the candidates that the engine recorded, less their mean, since a
+    constant added to a row of logits changes nothing. It is NaN where the engine recorded none.
+    """
+
+    sequence: Integers
+    step: Integers
+    position: Integers  # of the generated token, counting the prompt
+    error: Floats
+    baseline: Floats  # [rows, paths]: each baseline path's error on the same candidates
+    slack: Floats  # how much of `error` may come from storing the values coarsely
+    scale: Floats  # baseline error on the oracle's leading tokens; known even with tokens alone
+    logit_gap: Floats  # the oracle's best logit less that of the chosen token
+    baseline_logit_gap: Floats  # the same for the tokens that baseline paths choose
+    # Per suspected fault, [rows, 2 + paths]: the change that it makes, multiplied by itself, by
+    # the engine's error and by each baseline path's error. Zero in rows where it was not tried.
+    signatures: dict[str, Floats] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    @property
+    def blur(self) -> Floats:
+        """How far rounding moves the leading logits of each row: at least as far as is usual."""
+        return np.maximum(self.scale, max(self.scale.mean(), TINY))
+
+    def where(self, keep: Flags) -> "Rows":
+        columns = {name: getattr(self, name)[keep] for name in _COLUMNS}
+        return Rows(**columns, signatures={k: v[keep] for k, v in self.signatures.items()})
+
+    def tokens_only(self) -> "Rows":
+        return replace(self, error=np.full(len(self), np.nan), signatures={})
+
+
+_COLUMNS = [column.name for column in fields(Rows) if column.name != "signatures"]
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """Join the parts, in order of sequence and step."""
+    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS}
+    width = 2 + parts[0].baseline.shape[1]
+    signatures = {
+        name: np.concatenate([p.signatures.get(name, np.zeros((len(p), width))) for p in parts])
+        for name in dict.fromkeys(name for part in parts for name in part.signatures)
+    }
+    order = np.lexsort((columns["step"], columns["sequence"]))
+    return Rows(
+        **{name: column[order] for name, column in columns.items()},
+        signatures={name: column[order] for name, column in signatures.items()},
+    )
 
 
 @dataclass(frozen=True)
@@ -27,18 +90,24 @@ class Recorded:
     survivors: Tensor | None = None  # [R, V]: the tokens over which logprobs were renormalised
 
     def best(self) -> tuple[Tensor, Tensor]:
-        """Each row's highest value, and its token, as [R, 1]."""
+        """Return each row's highest value, and its token, as [R, 1]."""
         values, at = self.values.max(1, keepdim=True)
         return values, at if self.ids is None else self.ids.gather(1, at)
 
     def value_of(self, tokens: Tensor) -> Tensor:
-        """[R, 1] for tokens [R, 1]; -inf where one is not listed."""
+        """Return the values [R, 1] of tokens [R, 1], or -inf where one is not listed."""
         if self.ids is None:
             return self.values.gather(1, tokens)
         return self.values.where(self.ids == tokens, -torch.inf).amax(1, keepdim=True)
 
+    def dense(self, like: Tensor) -> Tensor:
+        """Return the values as [R, V], with -inf for tokens that are not listed."""
+        if self.ids is None:
+            return self.values.to(like.dtype)
+        return torch.full_like(like, -torch.inf).scatter_reduce_(1, self.ids, self.values, "amax")
+
     def picked(self, logits: Tensor) -> Tensor:
-        """What the engine would have recorded given logits [R, V], less its temperature."""
+        """Return what the engine would record for logits [R, V], less its temperature."""
         picked = logits if self.ids is None else logits.gather(1, self.ids)
         if self.linear:
             return picked
@@ -53,7 +122,7 @@ class Recorded:
         return self.centred(self.picked(oracle + change) - self.picked(oracle))
 
     def centred(self, differences: Tensor) -> Tensor:
-        """Zero where missing, and less each row's mean unless the row has a single value."""
+        """Subtract each row's mean, unless it has a single value. Missing values become 0."""
         differences = differences.float()  # they are small, so nothing is lost
         if bool((self.counts == self.values.shape[1]).all()) and self.values.shape[1] > 1:
             return differences - differences.mean(1, keepdim=True)
@@ -66,7 +135,7 @@ class Recorded:
         return self.centred(scaled - self.picked(oracle))
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
-        """Each row's mean of a·b over its candidates; NaN for a row that has none."""
+        """Return each row's mean of a·b over its candidates, or NaN if it has none."""
         return torch.einsum("rk,rk->r", a, b).double() / self.counts
 
     @cached_property
@@ -75,27 +144,35 @@ class Recorded:
 
     @cached_property
     def linear(self) -> bool:
-        """No row needs its normaliser: a lone logprob is the only value that does."""
+        """Tell whether no row needs its normaliser. Only a lone logprob does."""
         return self.raw or not bool((self.counts == 1).any())
 
 
-def score(
-    engine: Tensor | Recorded,
-    oracle: Tensor,
-    baseline: Sequence[Tensor],
-    *,
-    sequence: int,
-    prompt_length: int,
-    first_step: int = 0,
-    chosen: Sequence[int] | None = None,
-    suspects: Mapping[str, Tensor] | None = None,
-) -> Rows:
-    """Consecutive rows of one sequence. All logits are [R, V], computed from the same tokens.
+def recorded_in(generation: Generation, block: Block) -> Recorded:
+    (count, width), device = block.oracle.shape, block.oracle.device
+    if generation.logits:
+        rows = torch.from_numpy(generation.logits.read(block.start, block.steps.stop)[:, :width])
+        rows = torch.nn.functional.pad(rows, (0, width - rows.shape[1]), value=-torch.inf)
+        # Some engines mask a token with a huge finite number.
+        return Recorded(rows.where(rows > NOT_KNOWN, -torch.inf).to(device))
+    steps = generation.top[block.steps] if generation.top else [{}] * count
+    most = max(1, *map(len, steps))
+    ids = torch.tensor([[*step, *[0] * (most - len(step))] for step in steps], device=device)
+    values = [[*step.values(), *[-torch.inf] * (most - len(step))] for step in steps]
+    return Recorded(torch.tensor(values, dtype=torch.float64, device=device), ids)
 
-    `engine` is the path on trial, `oracle` the model in a wider dtype, and `baseline` one or more
-    trusted paths in the engine's dtype. `chosen` defaults to the best token of `engine`.
-    `suspects` holds the change that each of some known faults makes to the logits.
-    """
+
+def grain_of(values: Tensor, storage: Storage) -> Tensor:
+    present = values.isfinite()
+    spacing = storage.spacing(values.where(present, 1).double().cpu().numpy())
+    return torch.from_numpy(spacing).to(present.device) * present
+
+
+def score(
+    engine: Tensor | Recorded, block: Block, sequence: int, chosen: Sequence[int] | None = None
+) -> Rows:
+    """Score what an engine gave for a block's rows. `chosen` defaults to its own best tokens."""
+    oracle, baseline = block.oracle, block.baseline
     recorded = engine if isinstance(engine, Recorded) else Recorded(engine, raw=True)
     tokens = recorded.values.argmax(1) if chosen is None else torch.tensor(chosen)
     truth, error, product = recorded.picked(oracle), recorded.error(oracle), recorded.product
@@ -110,7 +187,7 @@ def score(
             storage = spacing / 12  # the variance of rounding to nearest
 
     signatures = {}
-    for name, change in (suspects or {}).items():
+    for name, change in block.suspects.items():
         moved = recorded.moved(oracle, change)
         products = [product(moved, other) for other in (moved, error, *baseline_errors)]
         signatures[name] = np.nan_to_num(kept(torch.stack(products, 1)))
@@ -121,22 +198,20 @@ def score(
     def logit_gap(ids: Tensor) -> Tensor:
         return best[:, 0].double() - oracle.gather(1, ids.to(oracle.device)[:, None])[:, 0]
 
-    steps = np.arange(first_step, first_step + len(oracle))
+    steps = block.start + np.arange(len(oracle))
     size = product(error, error).sqrt().clamp(max=_BROKEN)
     if isinstance(engine, Tensor):  # then a NaN or an infinity is no missing value, but wrong
         size[recorded.counts < oracle.isfinite().sum(1)] = _BROKEN
     return Rows(
         sequence=np.full(len(steps), sequence),
         step=steps,
-        position=steps + prompt_length,
+        position=steps + len(block.text.prompt),
         error=kept(size),
         baseline=kept(torch.stack([(product(e, e) + storage).sqrt() for e in baseline_errors], 1)),
         slack=kept(slack),
         scale=kept(torch.stack(scales).amax(0)),
         logit_gap=np.minimum(kept(logit_gap(tokens)), _BROKEN),
-        baseline_logit_gap=kept(
-            torch.stack([logit_gap(path.argmax(1)) for path in baseline]).mean(0)
-        ),
+        baseline_logit_gap=kept(torch.stack([logit_gap(x.argmax(1)) for x in baseline]).mean(0)),
         signatures=signatures,
     )
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from samebits._core.text import plural
-from samebits._diagnose.judge.evidence import Floats
-from samebits._diagnose.traces.trace import Trace
+from samebits._diagnose.traces.trace import Floats, Trace
 
 MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
-
-TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size; SmolLM2's best are about this
 
 _SAMPLE, _SAMPLE_STEPS = 4096, 256  # bounds on time
 # Chosen by judgement. How far off its grid a value may lie, in units of that grid: at least what
@@ -34,8 +32,11 @@ class Storage:
     spacing: Callable[[Floats], Floats]
 
 
+BF16, FP16, FP32 = (Storage(dtype, partial(ulp, dtype=dtype)) for dtype in MANTISSA_BITS)
+
+
 def storage_of(trace: Trace) -> Storage:
-    """The coarsest format that holds every sampled value."""
+    """Find the coarsest format that holds every sampled value."""
     values = _sample(trace)
 
     def decimals(count: int) -> Storage:
@@ -53,16 +54,15 @@ def storage_of(trace: Trace) -> Storage:
         play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, most)
         return bool((np.abs(values / unit - (values / unit).round()) <= play).all())
 
-    bf16, fp16, fp32 = (Storage(d, lambda x, d=d: ulp(x, d)) for d in MANTISSA_BITS)  # type: ignore[misc]
     printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
     printed.sort(key=lambda storage: -storage.spacing(values).sum())
     if not len(values):
-        return fp32
-    return next(filter(fits, (bf16, fp16, *printed)), None) or _as_probabilities(values) or fp32
+        return FP32
+    return next(filter(fits, (BF16, FP16, *printed)), None) or _as_probabilities(values) or FP32
 
 
 def _as_probabilities(values: Floats) -> Storage | None:
-    """Logarithms of probabilities that were printed to a few decimals."""
+    """Recognise logarithms of probabilities that were printed to a few decimals."""
     for count in range(1, 7) if values.max() <= 0 else ():
         units = np.exp(values) * 10**count
         if (np.abs(units - np.maximum(units.round(), 1)) <= _ON_GRID).all():
@@ -72,7 +72,7 @@ def _as_probabilities(values: Floats) -> Storage | None:
 
 
 def grid_of(values: Floats) -> float | None:
-    """The spacing of the 16-bit logits behind one step's values, if they show one.
+    """Return the spacing of the 16-bit logits behind one step's values, if they show one.
 
     Subtracting the normaliser hides the logits' size, but their differences stay multiples of it.
     """
@@ -84,19 +84,19 @@ def grid_of(values: Floats) -> float | None:
 
 
 def usual_grid(trace: Trace) -> float | None:
-    """The median of `grid_of`, if nearly every step has one."""
+    """Return the median of `grid_of`, if nearly every step has one."""
     steps = [step for step in trace.steps() if len(step) > 1][:_SAMPLE_STEPS]
     grids = [grid_of(np.array(list(step.values()))) for step in steps]
-    found = sorted(grid for grid in grids if grid)
-    return found[len(found) // 2] if found and len(found) >= _NEARLY_ALL * len(grids) else None
+    known = sorted(grid for grid in grids if grid)
+    return known[len(known) // 2] if known and len(known) >= _NEARLY_ALL * len(grids) else None
 
 
 def _sample(trace: Trace) -> Floats:
     values: list[float] = []
-    for one in trace.parts():
-        if one.logits and one.tokens:
-            values += one.logits.read(0, 1)[0, :_SAMPLE].tolist()
-        values += [value for step in one.top or () for value in step.values()]
+    for part in trace.parts():
+        if part.logits and part.tokens:
+            values += part.logits.read(0, 1)[0, :_SAMPLE].tolist()
+        values += [value for step in part.top or () for value in step.values()]
         if len(values) >= _SAMPLE:
             break
     sample = np.array(values)

@@ -10,25 +10,30 @@ from torch import Tensor
 
 from samebits._core.bits import same_bits
 from samebits._core.errors import KernelError, Unsupported, UsageError, describe, traceback_of
-from samebits._diagnose.judge.evidence import Rows, join
-from samebits._diagnose.judge.reference import Reference
-from samebits._diagnose.judge.scoring import score
+from samebits._core.records.cause import Cause, Kind
+from samebits._diagnose.judge.oracle import Block, Oracle
+from samebits._diagnose.judge.scoring import Rows, join, score
 from samebits._diagnose.model.library_paths import batched_path, batchings_of, paths_of
-from samebits._diagnose.model.store import RowStore
-from samebits._diagnose.model.tally import Tally, finite_alike
-from samebits._hf.batching import ALONE
+from samebits._diagnose.model.tally import RowStore, Tally, copied, finite_alike
 from samebits._hf.paths import BATCH, Path, Row, Text, decode, greedy
-
-Scope = Callable[[Any], AbstractContextManager[Any]]
+from samebits._hf.session import ALONE
 
 _BATCHED_STEPS = 12  # enough for two chunks, and for a draft to be rolled back
-# Their verifying calls are those of `chain`, and each would cost two more long prefills.
-_NOT_PROBED_LONG = ("ngram", "draft")
 
 
 class Crash(NamedTuple):
-    reason: str
+    cause: Cause
     traceback: str
+
+
+class _Group(NamedTuple):
+    """Texts whose logits are in the store: plain decoding's, the oracle's and the baseline's."""
+
+    texts: list[Text]
+    first: int  # the number of the first text in the whole comparison
+    label: str
+    store: RowStore
+    plain_scores: dict[tuple[int, int], Rows]
 
 
 @dataclass
@@ -37,112 +42,113 @@ class PathComparison:
 
     model: Any
     checks: Sequence[str]
-    reference: Reference | None  # for `model`
-    block: Scope  # what the paths run in; the oracle and the baseline paths never do
+    oracle: Oracle | None
+    scope: Callable[[Any], AbstractContextManager[Any]]  # that the paths run in, but not the oracle
     position_limit: int | None
     on_progress: Callable[[str], None]
-    crashes: dict[str, Crash]  # by check. One that has crashed is not run again
+    crashes: dict[str, Crash] = field(default_factory=dict)  # such a check is not run again
     texts: list[Text] = field(default_factory=list)
     plain: Tally = field(default_factory=lambda: Tally(decode))
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
 
-    def anew(self, model: Any, reference: Reference | None) -> "PathComparison":
-        """The same checks, with no texts yet."""
-        empty: dict[str, Any] = {"texts": [], "plain": Tally(decode), "tallies": {}}
-        return replace(self, model=model, reference=reference, **empty)
+    def anew(self, model: Any, oracle: Oracle | None) -> "PathComparison":
+        """Return the same checks, with no texts yet."""
+        return replace(self, model=model, oracle=oracle, texts=[], plain=Tally(decode), tallies={})
 
-    def decode(self, prompts: Sequence[Sequence[int]], tokens: int) -> None:
+    def generate(self, prompts: Sequence[Sequence[int]], tokens: int) -> None:
         """Add the texts that plain greedy decoding writes."""
 
-        def plain(model: Any, group: list[Text]) -> Iterator[Row]:
-            for number, text in enumerate(group):
+        def plain(model: Any, texts: list[Text]) -> Iterator[Row]:
+            for number, text in enumerate(texts):
                 chosen = []
                 for step, (token, logits) in enumerate(greedy(model, text.prompt, tokens)):
                     chosen.append(token)
                     yield Row(number, step, logits)
-                group[number] = Text(text.prompt, chosen)
+                texts[number] = Text(text.prompt, chosen)
 
         for first in range(0, len(prompts), BATCH):
-            group = [Text(prompt, ()) for prompt in prompts[first : first + BATCH]]
-            label = f"prompts {first + 1}-{first + len(group)} of {len(prompts)}"
-            self._add(group, plain, self.checks, label)
+            texts = [Text(prompt, ()) for prompt in prompts[first : first + BATCH]]
+            label = f"prompts {first + 1}-{first + len(texts)} of {len(prompts)}"
+            self.add(texts, self.checks, label, plain)
 
-    def follow(self, texts: Sequence[Text], label: str) -> None:
-        """Add texts whose tokens are given."""
-        self._add(list(texts), decode, self.checks, label)
-
-    def probe(self, text: Text, label: str) -> None:
-        """Add one long text, in each check's first schedule only."""
-        checks = [name for name in self.checks if name not in _NOT_PROBED_LONG]
-        self._add([text], decode, checks, label, further=False)
-
-    def _add(
+    def add(
         self,
-        group: list[Text],
-        plain: Path,
+        texts: list[Text],
         checks: Sequence[str],
         label: str,
+        plain: Path = decode,
         further: bool = True,
     ) -> None:
+        """Add some texts. Without `further`, each check runs in its first schedule only."""
+        not_finite = KernelError(f"plain decoding gives NaN or infinite logits ({label})")
         with RowStore() as store:
+            group = _Group(texts, len(self.texts), label, store, {})
             self.on_progress(f"{label}: plain decoding")
-            scorer = _Scorer(store, group, len(self.texts), label)
-            with self.block(self.model):
-                for row in _timed(plain(self.model, group), self.plain):
+            with self.scope(self.model):
+                for row in _timed(plain(self.model, texts), self.plain):
                     # Only the oracle can vouch for a logit of -inf.
-                    if not (row.logits.max() if self.reference else row.logits).isfinite().all():
-                        raise scorer.not_finite()
+                    if not (row.logits.max() if self.oracle else row.logits).isfinite().all():
+                        raise not_finite
                     store["plain", row.text, row.step] = row.logits
-                    self.plain.digest(row.logits)
-            self.texts += group
-            if self.reference is not None:
-                self.on_progress(f"{label}: the oracle")
-                self.plain.evidence.append(scorer.prepare(self.reference))
+            self.texts += texts
+            self.on_progress(f"{label}: the model in a wider dtype")
+            for block in self.oracle.rescore(texts) if self.oracle else ():
+                for step, rows in enumerate(
+                    zip(block.oracle, *block.baseline, strict=True), block.start
+                ):
+                    key = block.number, step
+                    for side, logits in enumerate(rows):
+                        store[side, *key] = logits
+                    if not finite_alike(store["plain", *key], store[0, *key]):
+                        raise not_finite
+                    group.plain_scores[key] = self._score(store["plain", *key], group, *key)
+            self.plain.evidence += [join([*group.plain_scores.values()])] if self.oracle else []
             for check in (name for name in checks if name not in self.crashes):
                 self.on_progress(f"{label}: {check}")
-                with self.block(self.model):
-                    self._check(check, scorer, further)
+                with self.scope(self.model):
+                    self._check(check, group, further)
 
-    def _check(self, check: str, scorer: "_Scorer", further: bool) -> None:
+    def _check(self, check: str, group: _Group, further: bool) -> None:
         batching = None if check == "batch" else ALONE
-        tallies = self.tallies.setdefault(check, [Tally(own, batching) for own in paths_of(check)])
-        for tally in tallies:
-            if not tally.further:
-                self._take(check, tally, scorer, scorer.group)
+        tallies = self.tallies.setdefault(
+            check, [Tally(path, batching) for path in paths_of(check)]
+        )
+        for tally in (tally for tally in tallies if not tally.further):
+            self._take(check, tally, group, group.texts)
         # The shortest text on which the check made calls of its own.
-        numbers = [n - scorer.first for n in tallies[-1].drift_by_text if n >= scorer.first]
+        numbers = [n - group.first for n in tallies[-1].drift_by_text if n >= group.first]
         if not further or tallies[-1].further or not numbers:
             return
-        number = min(numbers, key=lambda n: len(scorer.group[n].prompt))
+        number = min(numbers, key=lambda n: len(group.texts[n].prompt))
+        text = group.texts[number]
         for batching in batchings_of(check):
             tallies.append(tally := Tally(batched_path(check, batching), batching))
-            text = scorer.group[number]
             room = (self.position_limit or 2**31) - batching.padding - len(text.prompt) + 1
             if room < 1:
                 tally.skipped = "the position table has no room for padding"
             steps = room if batching.size == 1 else min(room, _BATCHED_STEPS)
-            self._take(check, tally, scorer, [Text(text.prompt, text.tokens[:steps])], number)
+            self._take(check, tally, group, [Text(text.prompt, text.tokens[:steps])], number)
 
     def _take(
-        self, check: str, tally: Tally, scorer: "_Scorer", texts: Sequence[Text], first: int = 0
+        self, check: str, tally: Tally, group: _Group, texts: Sequence[Text], first: int = 0
     ) -> None:
         if tally.skipped or check in self.crashes:
             return
         evidence = []
-        for row in _timed(self._rows(check, tally, texts, scorer.label), tally):
-            tally.digest(row.logits)
+        for row in _timed(self._rows(check, tally, texts, group.label), tally):
             number, step = key = first + row.text, row.step
-            plain = scorer.store["plain", *key]
+            plain = group.store["plain", *key]
             same = same_bits(plain, row.logits)
             if not (row.shared and same):
                 position = len(texts[row.text].prompt) + step
-                tally.compare(plain, row.logits, scorer.first + number, step, position)
+                tally.compare(plain, row.logits, group.first + number, step, position)
             if row.draft is not None:
                 tally.verify(row.draft, row.logits)
-            if self.reference is not None:
-                evidence.append(scorer.plain[key] if same else scorer.score(row.logits, *key))
-        if evidence:
-            tally.evidence.append(join(evidence))
+            if self.oracle:
+                evidence.append(
+                    group.plain_scores[key] if same else self._score(row.logits, group, *key)
+                )
+        tally.evidence += [join(evidence)] if evidence else []
 
     def _rows(self, check: str, tally: Tally, texts: Sequence[Text], label: str) -> Iterator[Row]:
         try:
@@ -152,56 +158,26 @@ class PathComparison:
         except Unsupported as error:
             tally.skipped = str(error)
         except Exception as error:
-            where = f"{label}, {tally.batching}" if tally.further else label
-            reason = f"{check} crashed ({where}): {describe(error)}"
-            self.crashes[check] = Crash(reason, traceback_of(error))
+            stage = f"{check}, {label}, {tally.batching}" if tally.further else f"{check}, {label}"
+            cause = Cause(kind=Kind.RAISED, detail=describe(error), stage=stage)
+            self.crashes[check] = Crash(cause, traceback_of(error))
 
-
-class _Scorer:
-    """Sets a row against the oracle's and the baseline paths', which wait in the store."""
-
-    def __init__(self, store: RowStore, group: list[Text], first: int, label: str) -> None:
-        self.store, self.group, self.first, self.label = store, group, first, label
-        self.sides = 0
-        self.plain: dict[tuple[int, int], Rows] = {}
-
-    def not_finite(self) -> KernelError:
-        return KernelError(f"plain decoding gives NaN or infinite logits ({self.label})")
-
-    def prepare(self, reference: Reference) -> Rows:
-        """Returns the evidence about plain decoding."""
-        self.sides = 1 + len(reference.backends)
-        for number, text in enumerate(self.group):
-            for block in reference.blocks(text):
-                for side, logits in enumerate((block.oracle, *block.baseline)):
-                    for step, row in enumerate(logits, block.start):
-                        self.store[side, number, step] = row
-            for step in range(len(text.tokens)):
-                row = self.store["plain", number, step]
-                if not finite_alike(row, self.store[0, number, step]):
-                    raise self.not_finite()
-                self.plain[number, step] = self.score(row, number, step)
-        return join(list(self.plain.values()))
-
-    def score(self, logits: Tensor, text: int, step: int) -> Rows:
-        oracle, *baseline = (self.store[side, text, step][None] for side in range(self.sides))
-        return score(
-            logits[None],
-            oracle,
-            baseline,
-            sequence=self.first + text,
-            prompt_length=len(self.group[text].prompt),
-            first_step=step,
-        )
+    def _score(self, logits: Tensor, group: _Group, text: int, step: int) -> Rows:
+        assert self.oracle is not None
+        sides = range(1 + len(self.oracle.backends))
+        oracle, *baseline = (group.store[side, text, step][None] for side in sides)
+        block = Block(text, group.texts[text], step, oracle, baseline, {})
+        return score(logits[None], block, group.first + text)
 
 
 def _timed(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
-    """The rows on the CPU. Only the time taken to get them there is counted."""
+    """Yield copies of the rows, which `invariant` does not watch. Only the path is timed."""
     seconds, count, start = 0.0, 0, time.perf_counter()
     for row in rows:
-        row = row._replace(logits=row.logits.cpu())
+        logits = row.logits.cpu()
         seconds, count = seconds + time.perf_counter() - start, count + 1
-        yield row
+        tally.digest(logits := copied(logits))
+        yield row._replace(logits=logits)
         start = time.perf_counter()
     if count:
         tally.seconds.append(seconds / count)

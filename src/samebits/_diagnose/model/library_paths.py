@@ -14,12 +14,21 @@ import torch
 from torch import Tensor
 
 from samebits._core.errors import Unsupported
-from samebits._diagnose.judge.reference import attention
-from samebits._diagnose.model.checks import BATCH_SIZES, NGRAMS, PADDING
-from samebits._diagnose.model.store import RowStore
-from samebits._hf.batching import ALONE, Batching, padding_mask
+from samebits._core.suites.model_checks import MODEL_CHECKS
+from samebits._diagnose.model.tally import RowStore
 from samebits._hf.paths import DRAFTS, PATHS, Path, Row, Text, decode
-from samebits._hf.session import Watch, attention_windows, cache_argument
+from samebits._hf.session import (
+    ALONE,
+    Batching,
+    Watch,
+    attention,
+    attention_windows,
+    cache_argument,
+    padding_mask,
+)
+
+NGRAMS = (1, 3)
+PADDING = 5
 
 
 def ngram(
@@ -50,7 +59,7 @@ def draft(
 def backend(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    """Plain decoding with SDPA for a model that runs eager attention, and otherwise with eager."""
+    """Decode with SDPA if the model runs eager attention, and otherwise with eager attention."""
     other = other_backend(model)
     if not model._supports_sdpa:
         raise Unsupported("the model has only eager attention")
@@ -71,8 +80,8 @@ def paths_of(check: str) -> list[Path]:
 
 
 def batchings_of(check: str) -> list[Batching]:
-    """A check's further schedules: every batch size, with and without padding."""
-    sizes = BATCH_SIZES.get(check, BATCH_SIZES[None])
+    """Return a check's further schedules: every batch size, with and without padding."""
+    sizes = MODEL_CHECKS[check].batch_sizes
     grid = [Batching(size, padding) for size in sizes for padding in (0, PADDING)]
     return [batching for batching in grid if batching != ALONE]
 
@@ -82,7 +91,7 @@ def batched_path(check: str, batching: Batching) -> Path:
 
 
 def _twin(model: Any, **settings: Any) -> Any:
-    """The same weights and hooks, without the checkpoint's penalties, sampling and stop tokens."""
+    """Share the weights and hooks, but not the checkpoint's penalties, sampling and stop tokens."""
     from transformers import GenerationConfig
 
     twin = copy.copy(model)
@@ -97,9 +106,7 @@ def _refusal_as_unsupported() -> Iterator[None]:
     except ValueError as error:
         if not str(error).startswith("Cannot `crop` a `DynamicSlidingWindowLayer`"):
             raise
-        raise Unsupported(
-            "this transformers cannot roll back drafts past a sliding window"
-        ) from None
+        raise Unsupported("this transformers cannot drop drafts past a sliding window") from None
 
 
 def _generated(
@@ -162,5 +169,5 @@ def _generated(
                 **options,
             )
         for step in range(len(text.tokens)):
-            drafted = store.get((False, step))
+            drafted = store[False, step] if (False, step) in store.index else None
             yield Row(number, step, store[True, step], step in shared, drafted)

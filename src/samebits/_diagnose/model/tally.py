@@ -1,17 +1,52 @@
-"""Comparing a path with plain decoding, a row of logits at a time."""
+"""Keeping rows of logits on disk, and comparing a path's with those of plain decoding."""
 
 import hashlib
+import tempfile
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from samebits._core.bits import Difference, as_integers, difference
 from samebits._core.drafts import draft_mismatch
+from samebits._core.errors import UsageError
 from samebits._core.records.model import Drafting, Flip
-from samebits._diagnose.judge.evidence import Rows
-from samebits._hf.batching import ALONE, Batching
+from samebits._hf.session import ALONE, Batching
+
+
+class RowStore:
+    """Rows on disk, since a run has prompts × tokens × vocabulary of them. They load to the CPU."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.index: dict[Hashable, tuple[int, int, torch.dtype]] = {}
+        self.end = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+
+    def __setitem__(self, key: Hashable, row: Tensor) -> None:
+        data = row.cpu().contiguous().view(torch.uint8).numpy()
+        self.file.seek(self.end)
+        try:
+            data.tofile(self.file)
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise UsageError(f"cannot keep logits in {folder} ({error}); set TMPDIR") from None
+        self.index[key] = self.end, len(row), row.dtype
+        self.end += len(data)
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        start, count, dtype = self.index[key]
+        row = torch.empty(count, dtype=dtype)
+        self.file.seek(start)
+        self.file.readinto(row.view(torch.uint8).numpy().data)
+        return row
 
 
 @dataclass(frozen=True, order=True)
@@ -42,7 +77,7 @@ class Tally:
     flips: list[Flip] = field(default_factory=list)
     departures: dict[int, Departure | None] = field(default_factory=dict)  # None: not finite
     drift_by_text: dict[int, float] = field(default_factory=dict)
-    evidence: list[Rows] = field(default_factory=list)
+    evidence: list[Any] = field(default_factory=list)  # the judge's Rows
     sha: Any = field(default_factory=hashlib.sha256)
     drafted: int = 0
     accepted: int = 0
@@ -51,23 +86,23 @@ class Tally:
 
     @property
     def further(self) -> bool:
-        """Whether this is one of a check's further schedules, which take one text only."""
+        """Tell whether this is one of a check's further schedules, which take one text only."""
         return self.batching not in (ALONE, None)
 
     def digest(self, row: Tensor) -> None:
         self.sha.update(as_integers(row).contiguous().numpy().data)
 
     def compare(self, plain: Tensor, row: Tensor, text: int, step: int, position: int) -> bool:
-        """Count one row. Returns whether it has the same bits."""
-        found = difference(plain, row)
-        self.difference += found
+        """Count one row. Return whether it has the same bits."""
+        change = difference(plain, row)
+        self.difference += change
         self.rows += 1
-        self.drift_by_text[text] = max(found.max_abs, self.drift_by_text.get(text, 0.0))
-        if found.nonfinite and not finite_alike(plain, row):
+        self.drift_by_text[text] = max(change.max_abs, self.drift_by_text.get(text, 0.0))
+        if change.nonfinite and not finite_alike(plain, row):
             self.nonfinite_rows += 1
             self.departures.setdefault(text, None)
             return False
-        if not found.differing:
+        if not change.differing:
             self.identical_rows += 1
             return True
         ours, theirs = _log_probabilities(plain), _log_probabilities(row)
@@ -91,9 +126,11 @@ class Tally:
         self.max_ratio_error = max(self.max_ratio_error, float(ratio_error))
         self.total_lost += float(lost)
 
-    def drafting(self) -> Drafting | None:
-        if not self.drafted:
-            return None
+    @property
+    def differs(self) -> bool:
+        return bool(self.difference.differing or self.nonfinite_rows)
+
+    def drafting(self) -> Drafting:
         return Drafting(
             drafted=self.drafted,
             accepted=self.accepted,
@@ -102,12 +139,17 @@ class Tally:
         )
 
 
+def copied(row: Tensor) -> Tensor:
+    """Copy a row to the CPU by its bytes, so that it no longer counts as computed by the model."""
+    return torch.from_numpy(row.cpu().contiguous().view(torch.uint8).numpy().copy()).view(row.dtype)
+
+
 def finite_alike(a: Tensor, b: Tensor) -> bool:
-    """Whether two rows are finite, but for tokens that both rule out with -inf."""
+    """Tell whether two rows are finite, but for tokens that both rule out with -inf."""
     tops = a.max().isfinite() and b.max().isfinite()
     return bool(tops) and torch.equal(a.isfinite(), b.isfinite())
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
-    """In fp64, since fp32 paths differ by a KL of 1e-10. A logit of -inf would give 0 × inf."""
+    """Work in fp64, since fp32 paths differ by a KL of 1e-10. A -inf would give 0 × inf."""
     return torch.log_softmax(logits.double().nan_to_num(neginf=-1e300), -1)

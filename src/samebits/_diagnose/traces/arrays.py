@@ -1,11 +1,13 @@
-"""Full logits, or token ids, as .npy, .npz, .safetensors, .pt or raw float32. Nothing is run."""
+"""Opening .npy, .npz, .safetensors, .pt and raw float32 files, as the fields that JSON would give.
+
+Logits stay in their file until they are needed. Nothing in a file is run.
+"""
 
 import hashlib
 import pickle
 import re
 import zipfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from samebits._core.errors import UsageError, describe
-from samebits._diagnose.traces.trace import ABSURD, NOT_KNOWN, Generation, Logits, Token
+from samebits._diagnose.traces.trace import Logits
 
 MAPPED_LIMIT_GIB = 16
 LOADED_LIMIT_GIB = 2  # for files that cannot be memory-mapped
-
 HEAD_BYTES = 4096  # enough to tell the formats apart
 
+_ID_NAMES = ("ids", "tokens", "sequences", "responses")
 _GARBLED = 0.1  # of random bytes, about half are no text
-_BLOCK = 64
-_TOKEN_KEYS = ("token_ids", "tokens", "output_ids")
-_PROMPT_KEYS = ("prompt_token_ids", "prompt_ids", "input_ids")
 
-# Opens the file anew, so that pages already read do not stay in memory.
-_Opener = Callable[[], dict[str, Any]]
+# Opens the file anew, so that pages which were read do not stay in memory.
+_Opener = Callable[[], Any]
 
 
 def array_format(head: bytes) -> str | None:
@@ -45,11 +44,14 @@ def array_format(head: bytes) -> str | None:
     return "raw float32" if garbled > _GARBLED * len(text) else None
 
 
-def read_arrays(path: Path, kind: str, width: int | None) -> tuple[str, list[Generation]]:
+def read_arrays(path: Path, kind: str, width: int | None) -> tuple[str, list[dict[str, Any]]]:
+    """Return the format's name, and the fields of each batch in the file."""
     # numpy, torch, zipfile and safetensors raise many unrelated types for a damaged file.
     try:
         name, opener = _opener(path, kind, width)
-        return f"{name} file", _generations(opener)
+        if isinstance(saved := opener(), list) and all(isinstance(x, dict) for x in saved):
+            return f"{name} file", [_fields(partial(_item, opener, n)) for n in range(len(saved))]
+        return f"{name} file", [_fields(opener if isinstance(saved, dict) else _named(opener))]
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except pickle.UnpicklingError:
@@ -73,9 +75,9 @@ def _opener(path: Path, kind: str, width: int | None) -> tuple[str, _Opener]:
                 f"this binary file may hold {count:,} raw float32 logits{rows}. If so, give the "
                 "vocabulary's size as --width N, or convert the file to .npy"
             )
-        return kind, lambda: {"logits": np.memmap(path, "<f4", "r").reshape(-1, width)}
+        return kind, lambda: np.memmap(path, "<f4", "r").reshape(-1, width)
     if kind == "npy":
-        return kind, lambda: {"logits": np.load(path, mmap_mode="r", allow_pickle=False)}
+        return kind, partial(np.load, path, mmap_mode="r", allow_pickle=False)
     if kind == "safetensors":
         from safetensors.torch import load_file
 
@@ -101,176 +103,99 @@ def _within(size: int, limit_gib: int) -> None:
         raise UsageError(f"it holds {size / 2**30:.1f} GiB, over the limit of {limit_gib} GiB")
 
 
-def _torch_file(path: Path, mapped: bool) -> dict[str, Any]:
+def _torch_file(path: Path, mapped: bool) -> Any:
     import torch
 
-    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    arrays = dict(saved) if isinstance(saved, dict) else {"logits": saved}
-    steps = arrays.get("logits")
-    # transformers' generate gives a tuple with one [batch, vocabulary] for each step.
-    if isinstance(steps, tuple) or (
-        isinstance(steps, list) and all(step.shape[:-1] in ((), (1,)) for step in steps)
-    ):
-        arrays["logits"] = _Steps([step.reshape(-1, step.shape[-1]) for step in steps])
-    return arrays
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 
-class _Steps:
-    """A list of [sequences, vocabulary] that is indexed as [sequences, steps, vocabulary]."""
-
-    def __init__(self, steps: list[Any]) -> None:
-        self.steps, self.dtype = steps, steps[0].dtype
-        self.shape = (len(steps[0]), len(steps), steps[0].shape[1])
-
-    def __getitem__(self, where: tuple[int, slice]) -> Any:
-        import torch
-
-        return torch.stack([step[where[0]] for step in self.steps[where[1]]])
+def _item(opener: _Opener, key: Any) -> Any:
+    return opener()[key]
 
 
-def _generations(opener: _Opener) -> list[Generation]:
-    arrays = opener()
-    tokens, prompts = _id_lists(arrays, _TOKEN_KEYS), _id_lists(arrays, _PROMPT_KEYS)
-    floats = [key for key, array in arrays.items() if _is_float(array)]
-    named: list[str] = [key for key in ("logits", "logprobs") if key in floats]
-    keys = named[:1] or sorted(floats, key=_natural)
-    if tokens and len(keys) == 1 and _is_like(arrays[keys[0]], _first(arrays, _TOKEN_KEYS)):
-        return _with_own_logprobs(arrays[keys[0]], _first(arrays, _TOKEN_KEYS), prompts)
-    if not keys:
-        tokens = tokens or _id_lists(arrays, tuple(arrays) if len(arrays) == 1 else ())
-        if tokens is None:
-            raise UsageError(f'expected "logits" or "token_ids", but it holds {list(arrays)[:8]}')
-    unread = {
-        key: _digest(array)
-        for key, array in arrays.items()
-        if re.search("log_?p|logit", key) and key not in keys and hasattr(array, "shape")
+def _named(opener: _Opener) -> _Opener:
+    return lambda: {"logits" if _float_axes(saved := opener()) else "token_ids": saved}
+
+
+def _fields(opener: _Opener) -> dict[str, Any]:
+    saved = opener()
+    ids = (value for key, value in saved.items() if key.endswith(_ID_NAMES))
+    id_axes = max((_axes(value) for value in ids if not _float_axes(value)), default=0)
+    # Floats with more axes than the ids have are rows of logits, or something as large.
+    large = [key for key, value in saved.items() if _float_axes(value) > id_axes]
+    named = [key for key in ("logits", "scores", "logprobs") if key in large]
+    keys = ["logits"] if _float_axes(saved.get("logits")) else named[:1]
+    keys = keys or sorted(large if len(large) == 1 or not id_axes else (), key=_natural)
+    fields = {
+        key: (digest(value) if re.search("log_?p|logit", key) else True)
+        if key in large
+        else _plain(value)
+        for key, value in saved.items()
+        if key not in keys
     }
-    sources = [source for key in keys for source in _sequences(opener, key, arrays[key])]
-    count = len(sources) if keys else len(tokens or ())
-    for name, lists in (("token ids", tokens), ("prompts", prompts)):
-        if lists is not None and len(lists) != count:
-            raise UsageError(f"it holds {count:,} sequences, but {name} for {len(lists):,}")
-    if len({logits.width for logits, _ in sources}) > 1:
+    logits = [rows for key in keys for rows in logits_in(partial(_item, opener, key))]
+    if len({rows.width for rows in logits}) > 1:
         raise UsageError('its arrays differ in width. Name the one with the logits "logits"')
-    found = []
-    for number in range(count):
-        ids, prompt = (lists[number] if lists else None for lists in (tokens, prompts))
-        if keys:
-            one = _with_logits(number, *sources[number], ids, prompt, "input_ids" in arrays)
-            padded = getattr(_first(arrays, _TOKEN_KEYS), "shape", [0])[-1]
-            found.append(_noting_spare_rows(one, max(len(one.tokens), padded), sources[number][1]))
-        else:
-            found.append(Generation(list(ids or ()), prompt=prompt))
-    return [replace(one, unread=one.unread | unread) for one in found]
+    return fields | ({"logits": logits} if logits else {})
 
 
-def _first(arrays: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((arrays[key] for key in keys if key in arrays), None)
+def logits_in(opener: _Opener) -> list[Logits]:
+    """Return each sequence's logits, from an array or from a list of arrays."""
+    saved = opener()
+
+    def rows(count: int, width: int, pick: Callable[[Any, slice], Any]) -> Logits:
+        if width < 2:
+            raise UsageError("the last axis of the logits must be the vocabulary")
+        return Logits(count, width, lambda start, stop: _numpy(pick(opener(), slice(start, stop))))
+
+    def of_steps(number: int, steps: Any, part: slice) -> Any:
+        return np.stack([_numpy(step.reshape(-1, step.shape[-1])[number]) for step in steps[part]])
+
+    def of_sequence(number: int, sequences: Any, part: slice) -> Any:
+        return sequences[number][part]
+
+    # transformers' generate gives a tuple with one [batch, vocabulary] for each step.
+    if isinstance(saved, tuple) or (
+        isinstance(saved, list) and all(step.shape[:-1] in ((), (1,)) for step in saved)
+    ):
+        batch, width = saved[0].reshape(-1, saved[0].shape[-1]).shape
+        return [rows(len(saved), width, partial(of_steps, n)) for n in range(batch)]
+    if _axes(saved) == 3:
+        return [rows(len(x), x.shape[1], partial(of_sequence, n)) for n, x in enumerate(saved)]
+    if _axes(saved) > 3:
+        raise UsageError(
+            f"the array of logits has the shape {tuple(np.shape(saved))}; expected "
+            "[steps, vocabulary] or [sequences, steps, vocabulary]"
+        )
+    count, width = saved.reshape(-1, saved.shape[-1]).shape
+    return [rows(count, width, lambda array, part: array.reshape(count, width)[part])]
 
 
-def _is_like(array: Any, ids: Any) -> bool:
-    return hasattr(ids, "shape") and tuple(getattr(array, "shape", ())) == tuple(ids.shape)
-
-
-def _digest(array: Any) -> str:
+def digest(array: Any) -> str:
+    """Stand in for values that are too many to keep, so that two files can still be compared."""
+    if isinstance(array, list | tuple):
+        return " ".join(map(digest, array))
     values = _numpy(array)
     return "nan" if np.isnan(values).any() else hashlib.sha256(values.tobytes()).hexdigest()
 
 
-def _with_own_logprobs(values: Any, ids: Any, prompts: list[list[int]] | None) -> list[Generation]:
-    """One logprob for each token, as RL keeps them."""
-    rows = np.atleast_2d(_listed(ids)).tolist(), np.atleast_2d(_numpy(values)).tolist()
-    if prompts and len(prompts) != len(rows[0]):
-        raise UsageError(f"it holds {len(rows[0]):,} sequences, but prompts for {len(prompts):,}")
-    found = []
-    for number, row in enumerate(zip(*rows, strict=True)):
-        top = [{token: value} for token, value in zip(*row, strict=True) if token >= 0]
-        tokens = [token for step in top for token in step]
-        found.append(Generation(tokens, top, prompt=prompts[number] if prompts else None))
-    return found
+def _axes(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + _axes(value[0]) if value else 1
+    return getattr(value, "ndim", 0)
 
 
-def _sequences(opener: _Opener, key: str, array: Any) -> list[tuple[Logits, int]]:
-    """Each sequence's logits, and its number of rows."""
-
-    def source(shape: tuple[int, ...], pick: Callable[[Any, slice], Any]) -> tuple[Logits, int]:
-        if shape[-1] < 2:
-            raise UsageError(f"{key} has the shape {tuple(shape)}; the vocabulary must come last")
-        return Logits(
-            shape[-1], lambda start, stop: _numpy(pick(opener()[key], slice(start, stop)))
-        ), shape[-2]
-
-    if isinstance(array, list):
-        return [source(one.shape, lambda a, rows, n=n: a[n][rows]) for n, one in enumerate(array)]  # type: ignore[misc]
-    shape = tuple(array.shape)
-    if len(shape) == 1:
-        return [source((1, *shape), lambda a, rows: a[None][rows])]
-    if len(shape) == 2:
-        return [source(shape, lambda a, rows: a[rows])]
-    if len(shape) == 3:
-        return [source(shape, lambda a, rows, n=n: a[n, rows]) for n in range(shape[0])]  # type: ignore[misc]
-    raise UsageError(
-        f"{key} has the shape {shape}; expected [steps, vocabulary] or "
-        "[sequences, steps, vocabulary]"
-    )
+def _float_axes(value: Any) -> int:
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return _axes(value) if "float" in str(getattr(first, "dtype", "")) else 0
 
 
-def _with_logits(
-    number: int,
-    logits: Logits,
-    rows: int,
-    ids: list[int] | None,
-    prompt: list[int] | None,
-    forcible: bool,
-) -> Generation:
-    # One forward pass over given tokens: each row predicts the next of them.
-    forced = bool(ids is None and forcible and prompt and len(prompt) == rows)
-    if forced and prompt:
-        ids, prompt = prompt[1:], prompt[:1]
-    if ids is not None and len(ids) > rows:
-        raise UsageError(f"sequence {number} has {len(ids):,} tokens but {rows:,} rows of logits")
-    best: list[Token] = []
-    used, masked = rows if ids is None or forced else len(ids), 0
-    for start in range(0, used, _BLOCK):
-        block = logits.read(start, min(start + _BLOCK, used))
-        broken = ~(np.abs(block.max(1)) < ABSURD)  # -inf masks a token, but cannot mask them all
-        if broken.any():
-            raise UsageError(
-                f"sequence {number}, step {start + int(broken.argmax())} has NaN or overflowing "
-                "logits. That is no rounding: look for an overflow or a row with all keys masked"
-            )
-        best += block.argmax(1).tolist()
-        own = zip(block, (ids or ())[start:], strict=False)
-        masked += sum(token < len(row) and row[token] <= NOT_KNOWN for row, token in own)
-    tokens: list[Token] = best if ids is None else list(ids)
-    return Generation(tokens, logits=logits, prompt=prompt, forced=forced, nonfinite=int(masked))
-
-
-def _noting_spare_rows(one: Generation, used: int, rows: int) -> Generation:
-    assert one.logits is not None
-    spare = [_digest(one.logits.read(at, at + _BLOCK)) for at in range(used, rows, _BLOCK)]
-    return replace(one, unread={"logits after the last token": " ".join(spare)}) if spare else one
-
-
-def _id_lists(arrays: dict[str, Any], keys: tuple[str, ...]) -> list[list[int]] | None:
-    """Negative ids are padding."""
-    key = next((key for key in keys if key in arrays), None)
-    if key is None:
-        return None
-    rows = _listed(arrays[key])
-    rows = [_listed(row) for row in rows] if rows and not isinstance(rows[0], int) else [rows]
-    if not all(isinstance(row, list) and all(type(x) is int for x in row) for row in rows):
-        raise UsageError(f"{key} must hold integers, as [tokens] or [sequences, tokens]")
-    return [[token for token in row if token >= 0] for row in rows]
-
-
-def _listed(array: Any) -> Any:
-    return array.tolist() if hasattr(array, "tolist") else array
-
-
-def _is_float(array: Any) -> bool:
-    first = array[0] if isinstance(array, list) and array else array
-    return "float" in str(getattr(first, "dtype", ""))
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _numpy(rows: Any) -> NDArray[Any]:
@@ -281,5 +206,5 @@ def _numpy(rows: Any) -> NDArray[Any]:
 
 
 def _natural(key: str) -> list[Any]:
-    """So that arr_10 comes after arr_9."""
+    """Sort arr_10 after arr_9."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", key))]

@@ -13,7 +13,7 @@ from samebits._diagnose.traces.trace import Generation
 
 
 def read_reply(request: dict[str, Any], reply: dict[str, Any]) -> list[Generation]:
-    """A sequence for each choice, with its logprobs as the server sent them."""
+    """Return a sequence for each choice, with its logprobs as the server sent them."""
     try:
         return next(exchanges({"request": request, "response": reply})).generations()
     except ValidationError as error:
@@ -21,7 +21,7 @@ def read_reply(request: dict[str, Any], reply: dict[str, Any]) -> list[Generatio
 
 
 def save_trace(path: Path, named: Iterable[tuple[str, dict[str, Any], dict[str, Any]]]) -> None:
-    """Each item is a name, a request and a reply. Two traces are paired by those names."""
+    """Save each name, request and reply as a line. Two traces are paired by those names."""
     lines = ({"custom_id": name, "request": ask, "response": got} for name, ask, got in named)
     try:
         path.write_text("".join(f"{json.dumps(line)}\n" for line in lines), encoding="utf-8")

@@ -6,30 +6,44 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from msgspec import ValidationError
 
 from samebits._core.errors import UsageError
-from samebits._core.files import json_values, read_text
-from samebits._core.text import listing, plural
+from samebits._core.files import is_token_ids, json_values, read_text
+from samebits._core.text import listing
+from samebits._diagnose.findings import Finding, Kind
+from samebits._diagnose.traces import pasted
 from samebits._diagnose.traces.arrays import HEAD_BYTES, array_format, read_arrays
-from samebits._diagnose.traces.bare import read_bare
 from samebits._diagnose.traces.replies import Exchange, exchanges
-from samebits._diagnose.traces.trace import ABSURD, NOT_KNOWN, SECOND_COPY, Generation, Step, Trace
+from samebits._diagnose.traces.trace import (
+    ABSURD,
+    BLOCK,
+    NOT_KNOWN,
+    SECOND_COPY,
+    Generation,
+    Step,
+    Trace,
+)
 
 TEXT_LIMIT_MIB = 128
+PLAIN_TEXT = "plain text"
 
-_BARE = "token ids"
+_IDS = "token ids"
 # A lowest value is a server's own clamp if it is this frequent and this low. Chosen, not fitted.
 _CLAMP_COUNT, _CLAMP_SHARE, _HIGHEST_CLAMP = 5, 0.01, -10
 _CODE_FENCE = re.compile("^```.*", re.MULTILINE)  # as when a reply is pasted from a report
 # Server-sent events, less the JSON that they carry.
 _FRAMING = re.compile(r"^(data: ?\[DONE\].*|data:|(event|id|retry)?:.*)", re.MULTILINE)
+_OVERFLOW = "That is no rounding: look for an overflow or a row with all keys masked"
 
 
 def read_trace(path: Path, width: int | None = None) -> Trace:
-    """`width` is that of a row, in a file of raw float32 logits."""
+    """Read a trace in any format. `width` is that of a row, in a file of raw float32 logits."""
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file. Save the trace in one, and name that")
     try:
@@ -37,78 +51,107 @@ def read_trace(path: Path, width: int | None = None) -> Trace:
             kind = array_format(file.read(HEAD_BYTES))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    name, generations = read_arrays(path, kind, width) if kind else _read_text(path)
+    if kind:
+        name, batches = read_arrays(path, kind, width)
+        generations = _read_objects([(str(path), fields) for fields in batches])[1]
+    else:
+        name, generations = _read_text(path)
     trace = Trace(str(path), name, generations)
-    if name == _BARE and len(generations) > 1 and all(len(g.tokens) == 1 for g in generations):
-        column = Generation([one.tokens[0] for one in generations])
-        return Trace(trace.name, name, [column], ("its one id a line is read as one sequence",))
-    if not any(one.tokens for one in trace.parts()):
-        cut = "; llama.cpp left out the first" if any(one.cut for one in generations) else ""
-        raise UsageError(f"{path} holds no tokens{cut}")
-    return _without_placeholders(trace)
+    if name == _IDS and len(generations) > 1 and all(len(g.tokens) == 1 for g in generations):
+        column = Generation([generation.tokens[0] for generation in generations])
+        return Trace(trace.name, name, [column], (Finding("id_column"),))
+    if not any(part.tokens or part.only_text for part in trace.parts()):
+        cut = "; llama.cpp left out the first" if any(g.cut for g in generations) else ""
+        raise UsageError(f"{path} holds no tokens or text{cut}")
+    return _cleaned(trace)
 
 
 def _read_text(path: Path) -> tuple[str, list[Generation]]:
-    text = _CODE_FENCE.sub("", read_text(path, TEXT_LIMIT_MIB))
+    whole = read_text(path, TEXT_LIMIT_MIB)
+    text = _CODE_FENCE.sub("", whole)
     if streamed := bool(re.search(r"^data: ?\{", text, re.MULTILINE)):
         text = _FRAMING.sub("", text)
-    if not text.lstrip().startswith(("{", "[")):
-        return _BARE, read_bare(text, path)
     try:
-        values = list(json_values(text, path))
+        values = list(json_values(text, path)) if text.lstrip().startswith(("{", "[")) else []
     except UsageError:
-        if "{" in text:
+        if not (values := _python_items(text)) and "{" in text:
             raise
-        return _BARE, read_bare(text, path)  # as numpy prints an array
-    found: list[tuple[int, Exchange]] = []
+    if not (values := values or _python_items(text)):
+        with _placed(str(path)):
+            if (table := pasted.read_table(text)) or pasted.looks_like_ids(text):
+                return _IDS, table or pasted.read_id_rows(text)
+        return PLAIN_TEXT, [Generation([], text=(whole.rstrip("\n"),))]
+    if sequences := _top_logprobs(values, one_sequence="[" not in text.partition("{")[0]):
+        replies = [{"choices": [{"logprobs": {"content": steps}}]} for steps in sequences]
+        return "top logprobs", _read_objects([(str(path), reply) for reply in replies])[1]
+    name, generations = _read_objects([(f"{path}, line {n}", x) for n, x in values], streamed)
+    return _IDS if all(isinstance(value, list) for _, value in values) else name, generations
+
+
+def _python_items(text: str) -> list[tuple[int, Any]]:
+    """Give a list's items, as `json_values` does."""
+    return [
+        (line, item)
+        for line, value in pasted.python_values(text)
+        for item in (value if isinstance(value, list) and not is_token_ids(value) else [value])
+    ]
+
+
+def _top_logprobs(values: list[tuple[int, Any]], one_sequence: bool) -> list[list[Any]]:
+    """Return each sequence's steps, if the values are nothing but steps' top logprobs."""
+    lines = groupby(values, lambda value: one_sequence or value[0])
+    by_line = [[item for _, item in items] for _, items in lines]
+    for lists in (by_line, [item for _, item in values]):
+        if all(isinstance(steps, list) and steps and pasted.as_entry(steps[0]) for steps in lists):
+            return [[pasted.as_entry(step) or step for step in steps] for steps in lists]
+    return []
+
+
+def _read_objects(
+    objects: list[tuple[str, Any]], streamed: bool = False
+) -> tuple[str, list[Generation]]:
+    whole: list[tuple[str, Exchange]] = []
     latest: dict[str | None, Exchange] = {}  # by id, since concurrent streams interleave
-    for line, value in values:
-        with _placed(f"{path}, line {line}"):
-            if not isinstance(value, dict | list):
+    for place, value in objects:
+        with _placed(place):
+            if not isinstance(value, dict | list | str):
                 raise UsageError(f"expected an object or a list of token ids, not {value!r:.40}")
-            for one in exchanges(value if isinstance(value, dict) else {"token_ids": value}):
-                earlier = latest.get(one.name)
-                if not (earlier and _same_stream(earlier, one, streamed) and earlier.extend(one)):
-                    latest[one.name] = one
-                    found.append((line, one))
+            key = "text" if isinstance(value, str) else "token_ids"
+            for piece in exchanges(value if isinstance(value, dict) else {key: value}):
+                earlier = latest.get(piece.name)
+                if not (earlier and earlier.extend(piece, streamed)):
+                    latest[piece.name] = piece
+                    whole.append((place, piece))
     generations: list[Generation] = []
-    for line, one in found:
-        with _placed(f"{path}, line {line} (sequence {len(generations)})"):
-            generations += one.generations()
-    if not any(isinstance(value, dict) for _, value in values):
-        return _BARE, generations
-    return listing(one.reply.FORMAT for _, one in found), generations
-
-
-def _same_stream(earlier: Exchange, piece: Exchange, streamed: bool) -> bool:
-    """A whole reply may have a null finish_reason too, so those with no id are not joined."""
-    if piece.request and piece.request != earlier.request:
-        return False
-    streamed = streamed or piece.said.get("object") == "chat.completion.chunk"
-    return streamed or piece.name is not None or not piece.reply.STREAMS_HAVE_IDS
+    for place, exchange in whole:
+        with _placed(f"{place} (sequence {len(generations)})"):
+            generations += exchange.generations()
+    return listing([exchange.reply.FORMAT for _, exchange in whole] or [""]), generations
 
 
 @contextmanager
 def _placed(place: str) -> Iterator[None]:
     try:
         yield
-    except (UsageError, ValidationError, RecursionError) as error:
+    except (ValueError, ValidationError, RecursionError) as error:
         raise UsageError(f"{place}: {error}") from None
 
 
-def _without_placeholders(trace: Trace) -> Trace:
-    floor, counts = _floor(trace), Counter[str]()
+def _cleaned(trace: Trace) -> Trace:
+    """Refuse values that overflowed, and leave out those that a server writes for "unknown"."""
+    floor, counts = _floor(trace), Counter[Kind]()
 
-    def cleaned(one: Generation, place: str) -> Generation:
+    def cleaned(generation: Generation, place: str) -> Generation:
         top: list[Step] = []
-        nonfinite, clamped, copies = one.nonfinite, [], []
+        nonfinite, clamped, copies = _masked_choices(generation, place), [], []
         # After top-p, a sampler may well be left with one token, whose logprob is 0.
-        zero_is_real = one.sampling.sampled and not one.placeholders
-        for at, (token, step) in enumerate(zip(one.tokens, one.top or (), strict=False)):
+        zero_is_real = generation.sampling.sampled and not generation.placeholders
+        for at, (token, step) in enumerate(
+            zip(generation.tokens, generation.top or (), strict=False)
+        ):
             if any(math.isnan(value) or value > ABSURD for value in step.values()):
                 raise UsageError(
-                    f"{place}, step {at} has a NaN or overflowing logprob. That is no "
-                    "rounding: look for an overflow or a row with all keys masked"
+                    f"{place}, step {at} has a NaN or overflowing logprob. {_OVERFLOW}"
                 )
             nonfinite += step.get(token, max(step.values(), default=0)) <= NOT_KNOWN
             clamped += sorted((at, max(v, NOT_KNOWN)) for v in step.values() if v <= floor)
@@ -122,36 +165,41 @@ def _without_placeholders(trace: Trace) -> Trace:
             else:
                 counts["clamped"] += len(step) - len(known)
             top.append(known)
-        nonfinite += any(re.search(r"\b(nan|(?<!-)inf)\b(?!')", v) for v in one.unread.values())
-        if copies:
-            nonfinite += sum(value <= NOT_KNOWN for _, value in copies)
-            name = "a second, different logprob for the chosen token"
-            one = replace(one, unread=one.unread | {name: repr(copies)})
-        scored = one.scored_prompt and cleaned(one.scored_prompt, f"the prompt of {place}")
-        one = replace(one, top=top if any(top) else None, scored_prompt=scored)
-        return replace(one, clamped=tuple(clamped), nonfinite=nonfinite)
+        unread = generation.unread.values()
+        nonfinite += any(re.search(r"\b(nan|(?<!-)inf)\b(?!')|\['nan'", text) for text in unread)
+        nonfinite += sum(value <= NOT_KNOWN for _, value in copies)
+        scored = generation.scored_prompt
+        counts.update({"gaps": generation.cut, "broken_off": not generation.ended})
+        return replace(
+            generation.with_unread("a second, different logprob for the chosen token", copies),
+            top=top if any(top) else None,
+            scored_prompt=scored and cleaned(scored, f"the prompt of {place}"),
+            clamped=tuple(clamped),
+            nonfinite=nonfinite,
+        )
 
-    generations = [cleaned(one, trace.place(n)) for n, one in enumerate(trace.generations)]
-    warnings = []
-    if placeholders := counts["placeholders"]:
-        warnings.append(
-            f"treated as missing: {plural(placeholders, 'step')} with a placeholder logprob of 0.0 "
-            "and no alternatives"
-        )
-    if clamped := counts["clamped"]:
-        warnings.append(f"treated as missing: {plural(clamped, 'clamped or null logprob')}")
-    if cut := sum(one.cut for one in generations):
-        warnings.append(
-            "the server left out tokens that end inside a character, so only the steps before "
-            f"the first such gap are used in {plural(cut, 'sequence')}"
-        )
-    if unended := sum(not one.ended for one in generations):
-        warnings.append(f"aborted or broken off: {plural(unended, 'sequence')}")
-    return replace(trace, generations=generations, warnings=tuple(warnings))
+    generations = [cleaned(g, trace.place(n)) for n, g in enumerate(trace.generations)]
+    kinds: tuple[Kind, ...] = "placeholders", "clamped", "gaps", "broken_off"
+    warnings = tuple(Finding(kind, count=int(counts[kind])) for kind in kinds if counts[kind])
+    return replace(trace, generations=generations, warnings=warnings)
+
+
+def _masked_choices(generation: Generation, place: str) -> int:
+    """Count the chosen tokens that full logits rule out, and refuse rows that overflowed."""
+    masked = 0
+    for start in range(0, len(generation.tokens), BLOCK) if generation.logits else ():
+        block = generation.logits.read(start, start + BLOCK)  # type: ignore[union-attr]
+        broken = ~(np.abs(block.max(1)) < ABSURD)  # -inf masks a token, but cannot mask them all
+        if broken.any():
+            step = start + int(broken.argmax())
+            raise UsageError(f"{place}, step {step} has NaN or overflowing logits. {_OVERFLOW}")
+        chosen: Any = zip(block, generation.tokens[start:], strict=False)
+        masked += sum(token < len(row) and row[token] <= NOT_KNOWN for row, token in chosen)
+    return int(masked)
 
 
 def _floor(trace: Trace) -> float:
-    """Values at or below this are not known. A server's own clamp shows as a repeated minimum."""
+    """Return the highest value that means "unknown". A server's clamp is a repeated minimum."""
     steps = {tuple(step.values()) for step in trace.steps()}
     counts = Counter(value for step in steps for value in step if value > NOT_KNOWN)
     lowest = min(counts, default=0.0)

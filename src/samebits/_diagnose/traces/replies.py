@@ -9,25 +9,33 @@ from typing import Any
 from msgspec import Struct, convert
 
 from samebits._core.errors import UsageError
+from samebits._diagnose.traces.batches import is_batch, native_lines
 from samebits._diagnose.traces.engines.base import ChatLogprob, EngineReply
-from samebits._diagnose.traces.engines.llamacpp import LlamaCppReply
-from samebits._diagnose.traces.engines.native import NativeLine
-from samebits._diagnose.traces.engines.ollama import OllamaReply
-from samebits._diagnose.traces.engines.openai import OpenAiReply
-from samebits._diagnose.traces.engines.responses import ResponsesReply
-from samebits._diagnose.traces.engines.sglang import SgLangReply
-from samebits._diagnose.traces.engines.tgi import TgiReply
-from samebits._diagnose.traces.engines.vllm import VllmOutput
-from samebits._diagnose.traces.request import PROMPT_KEYS, SETTINGS_KEYS, stated_in
+from samebits._diagnose.traces.engines.native import NativeLine, TextLine, VllmOutput
+from samebits._diagnose.traces.engines.openai import OpenAiReply, ResponsesReply
+from samebits._diagnose.traces.engines.others import (
+    LlamaCppReply,
+    OllamaReply,
+    SgLangReply,
+    TgiReply,
+)
+from samebits._diagnose.traces.request import PROMPT_KEYS, SETTINGS_KEYS, STEERING_KEYS, stated_in
 from samebits._diagnose.traces.trace import Generation, Sampling
 
 _SHAPES: tuple[type[EngineReply], ...] = (
     *(OpenAiReply, SgLangReply, LlamaCppReply, NativeLine),
-    *(VllmOutput, ResponsesReply, OllamaReply, TgiReply),
+    *(VllmOutput, ResponsesReply, OllamaReply, TgiReply, TextLine),
 )
 _ID_KEYS = ("custom_id", "request_id", "id")
-_NOT_OUTPUT = (*PROMPT_KEYS, *SETTINGS_KEYS, "stop_token_ids")
+_NOT_OUTPUT = (*PROMPT_KEYS, *SETTINGS_KEYS, *STEERING_KEYS, "stop_token_ids")
 _HOLDS_TOKENS = re.compile(r"log_?p|probs|logits|(tokens|ids|scores|\blps?)$")
+# The oracle is given none of these, and each may change what the model computed.
+_OTHER_INPUTS = re.compile(
+    r"(^|_)(mask|position|cu_seq|seq_?lens|token_type|segment|embeds|lora|adapter|pixel)"
+    r"|^(image|video|input_audio|multi_?modal)"
+)
+# A server splits these off a text, and drops the tokens that marked them.
+_SPLIT_OFF = ("reasoning", "reasoning_content", "thinking", "tool_calls")
 
 _Object = dict[str, Any]
 
@@ -41,11 +49,21 @@ class Exchange:
     request: _Object
     said: _Object  # the reply's other keys
     unread: dict[str, list[Any]]
+    keys: set[str]  # that hold something, at any depth of the request or the reply
 
-    def extend(self, piece: "Exchange") -> bool:
-        if type(piece.reply) is not type(self.reply) or not self.reply.extend(piece.reply):
+    def extend(self, piece: "Exchange", streamed: bool) -> bool:
+        """Take in `piece`, if it is the next part of this reply's stream."""
+        # A whole reply may have a null finish_reason too, so those with no id are not joined.
+        streamed = streamed or piece.said.get("object") == "chat.completion.chunk"
+        if (
+            (piece.request and piece.request != self.request)
+            or (piece.reply.STREAMS_HAVE_IDS and piece.name is None and not streamed)
+            or type(piece.reply) is not type(self.reply)
+            or not self.reply.extend(piece.reply)
+        ):
             return False
         self.said |= {key: value for key, value in piece.said.items() if value is not None}
+        self.keys |= piece.keys
         for key, values in piece.unread.items():
             self.unread.setdefault(key, []).extend(values)
         return True
@@ -53,75 +71,104 @@ class Exchange:
     def generations(self) -> list[Generation]:
         stated = stated_in(self.request, self.said)
         unread = {key: repr(values) for key, values in self.unread.items()}
+        inputs = tuple(sorted(filter(_OTHER_INPUTS.search, self.keys)))
+        split_off = tuple(key for key in _SPLIT_OFF if key in self.keys)
+        told = self.request | self.said
+        weights = " ".join(str(told[key]) for key in ("model", "quantization_level") if key in told)
+        endings = [self.said.get(key) for key in ("finish_reason", "done_reason", "stop_type")]
         return [
             replace(
-                one,
-                prompt=one.prompt or stated.prompt(),
+                generation,
+                prompt=generation.prompt or stated.prompt(),
                 prompt_text=stated.text,
                 ended=self.reply.ended,
+                hit_limit=generation.hit_limit or "length" in endings or "limit" in endings,
                 name=self.name and f"{self.name}, choice {number}",
-                sampling=stated.sampling if one.sampling == Sampling() else one.sampling,
-                unread=one.unread | unread,
+                weights=weights,
+                sampling=stated.sampling
+                if generation.sampling == Sampling()
+                else generation.sampling,
+                unread=generation.unread | unread,
+                unused=generation.unused + inputs + split_off * generation.only_text,
             )
-            for number, one in enumerate(self.reply.generations(stated))
+            for number, generation in enumerate(self.reply.generations(stated))
         ]
 
 
 def exchanges(value: _Object) -> Iterator[Exchange]:
-    """A reply, or the replies in a log's or a batch job's line. msgspec's errors pass through."""
+    """Yield the replies in an object, which may be a log's line. msgspec's errors pass through."""
     request, wrapped = value.get("request"), value.get("response")
     request = request if isinstance(request, dict) else {}
     request = request | body if isinstance(body := request.get("body"), dict) else request
     wrapped = [wrapped] if isinstance(wrapped, dict) else wrapped
     if not (isinstance(wrapped, list) and wrapped and all(isinstance(x, dict) for x in wrapped)):
-        yield _exchange(request, {key: item for key, item in value.items() if key != "request"})
+        yield from _read(request, {key: item for key, item in value.items() if key != "request"})
         return
     outer = {key: item for key, item in value.items() if key not in ("request", "response")}
+    prompts = stated_in(request, {}).prompts
     for number, reply in enumerate(wrapped):
         for key in ("body", "response"):  # of a batch job; of an event in a stream
             if isinstance(inner := reply.get(key), dict):
                 reply = {k: item for k, item in reply.items() if k != key} | inner
-        found = _exchange(request, outer | reply)
-        prompts = stated_in(request, {}).prompts
-        if len(prompts) == len(wrapped) > 1 and not isinstance(found.reply, OpenAiReply):
-            found.request = {k: item for k, item in request.items() if k not in PROMPT_KEYS}
-            found.request["prompt"] = prompts[number]
-        yield found
+        asked = request
+        if len(prompts) == len(wrapped) > 1 and not OpenAiReply.recognises(reply):
+            asked = {key: item for key, item in request.items() if key not in PROMPT_KEYS}
+            asked["prompt"] = prompts[number]
+        yield from _read(asked, outer | reply)
 
 
-def _exchange(request: _Object, value: _Object) -> Exchange:
+def _read(request: _Object, value: _Object) -> Iterator[Exchange]:
     shape = next((shape for shape in _SHAPES if shape.recognises(value)), None)
-    if (value.get("error") and shape in (None, ResponsesReply)) or value.get("object") == "error":
+    if shape in (None, NativeLine, TextLine) and is_batch(value):
+        yield from (_exchange(request, line, NativeLine) for line in native_lines(value))
+        return
+    failed = value.get("error") and shape in (None, ResponsesReply, TextLine)
+    if failed or value.get("object") == "error":
         raise UsageError(f"the server answered with an error: {value.get('error', value)!s:.200}")
     if shape is None:
         raise UsageError(
-            'expected "token_ids", or a reply from OpenAI, vLLM, SGLang, llama.cpp, Ollama or TGI, '
-            f"but the keys are: {', '.join(list(value)[:8])[:200] or 'none'}"
+            'expected "token_ids", "logits", "text" or a reply from OpenAI, vLLM, SGLang, '
+            f"llama.cpp, Ollama or TGI, but the keys are: {', '.join(value)[:200] or 'none'}"
         )
+    yield _exchange(request, value, shape)
+
+
+def _exchange(request: _Object, value: _Object, shape: type[EngineReply]) -> Exchange:
     reply = convert(value, shape)
     unread: dict[str, list[Any]] = {}
     for key, item in _leftovers({k: v for k, v in value.items() if k not in _NOT_OUTPUT}, reply):
         unread.setdefault(key, []).append(item)
     holders = (value, request, value["meta_info"] if shape is SgLangReply else {})
-    # Of a stream's events, only the first and last have the response's id.
-    keys = _ID_KEYS[:1] if shape is ResponsesReply and "type" in value else _ID_KEYS
+    # Only a response's first and last events have its id, and Ollama's short ids collide.
+    event = shape is ResponsesReply and "type" in value
+    keys = _ID_KEYS[:1] if event or value.get("system_fingerprint") == "fp_ollama" else _ID_KEYS
     names = (str(h[key]) for key in keys for h in holders if h.get(key) is not None)
     said = {key: item for key, item in value.items() if key not in reply.__struct_fields__}
-    return Exchange(reply, next(names, None), request, said, unread)
+    return Exchange(reply, next(names, None), request, said, unread, {*_keys([request, value])})
+
+
+def _keys(value: Any) -> Iterator[str]:
+    for holder in value if isinstance(value, list) else [value]:
+        for key, item in holder.items() if isinstance(holder, dict) else ():
+            if item:
+                yield key
+            if not (_HOLDS_TOKENS.search(key) or key in (*STEERING_KEYS, "tools", "usage")):
+                yield from _keys(item)
 
 
 def _leftovers(value: Any, taken: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The lists of tokens or logprobs in `value` that are not in `taken`, its parsed form."""
+    """Yield the tokens or logprobs in `value` that are not in `taken`, its parsed form."""
     if isinstance(taken, ChatLogprob) or not (taken is None or isinstance(taken, Struct | list)):
         return
     listed = isinstance(value, list) and _HOLDS_TOKENS.search(path)
-    if taken is None and value and (listed or ("logprob" in path and type(value) in (str, float))):
+    lone = type(value) in (str, float) and re.search("log_?p|logits", path)
+    if taken is None and value and (listed or lone):
         yield path, value
     elif isinstance(value, dict):
         for key, item in value.items():
-            own = getattr(taken, key) if key in getattr(taken, "__struct_fields__", ()) else None
-            yield from _leftovers(item, own, f"{path}.{key}".lstrip("."))
+            parsed = getattr(taken, key) if key in getattr(taken, "__struct_fields__", ()) else None
+            yield from _leftovers(item, parsed, f"{path}.{key}".lstrip("."))
     elif isinstance(value, list):
-        for item, own in zip_longest(value, taken if isinstance(taken, list) else ()):
+        for item, parsed in zip_longest(value, taken if isinstance(taken, list) else ()):
             if isinstance(item, dict):
-                yield from _leftovers(item, own, path)
+                yield from _leftovers(item, parsed, path)

@@ -14,13 +14,20 @@ Id = Annotated[int, Meta(ge=0, le=2**31)]
 
 REPEAT_LAST_N = 64  # llama.cpp's and Ollama's default
 PROMPT_KEYS = ("prompt_token_ids", "input_ids", "prompt", "messages")
-SETTINGS_KEYS = ("sampling_params", "parameters", "options", "generation_settings")
+SETTINGS_KEYS = (
+    "sampling_params",
+    "parameters",
+    "options",
+    "generation_settings",
+    "generation_config",
+)
 
 _REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
 _SAMPLING_KEYS = [field.name for field in fields(Sampling) if field.name != "steered_by"]
-_STEERING_KEYS = """
+STEERING_KEYS = """
     logit_bias response_format format grammar json_schema regex ebnf structured_outputs guided_json
-    guided_regex guided_choice guided_grammar allowed_token_ids bad_words
+    guided_regex guided_choice guided_grammar allowed_token_ids bad_words bad_words_ids num_beams
+    use_beam_search suppress_tokens sequence_bias no_repeat_ngram_size dry_multiplier mirostat
 """.split()  # noqa: SIM905
 _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 
@@ -30,16 +37,17 @@ class Stated:
     prompts: list[Prompt]  # one request may hold several
     sampling: Sampling
     text: Prompt | None  # the request's one prompt, unless that is ids
+    raw: bool  # Ollama was asked to apply no chat template
 
     def prompt(self, choice: int = 0, choices: int = 1) -> Prompt | None:
-        """The choices of each prompt come together, in the prompts' order."""
+        """Return a choice's prompt. The choices of each come together, in the prompts' order."""
         if not self.prompts or choices % len(self.prompts):
             return None
         return self.prompts[choice * len(self.prompts) // choices]
 
 
 def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
-    """A reply has the last word, since it says what the server did, but ids say more than text."""
+    """Read the prompt and the settings. The reply overrules the request, and ids overrule text."""
     given = [(key, side.get(key)) for key in PROMPT_KEYS for side in (reply, request)]
     given += [(key, request.get(key)) for key in _REQUEST_PROMPT_KEYS]
     given.sort(key=lambda item: item[0] not in PROMPT_KEYS[:2] and not is_token_ids(item[1]))
@@ -51,16 +59,16 @@ def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
         prompt = [{"role": "system", "content": system}, *turns]  # type: ignore[misc]
     asked = (request.get(key) for key in (*PROMPT_KEYS, *_REQUEST_PROMPT_KEYS))
     text = next((value for value in asked if isinstance(value, str) or is_chat(value)), None)
-    return Stated(_prompts(key, prompt), _sampling(request, reply), text)
+    return Stated(_prompts(key, prompt), _sampling(request, reply), text, bool(request.get("raw")))
 
 
 def _prompts(key: str, value: Any) -> list[Prompt]:
-    def is_one(item: Any) -> bool:
+    def is_prompt(item: Any) -> bool:
         return isinstance(item, str) or is_token_ids(item) or is_chat(item)
 
-    if value is None or is_one(value):
+    if value is None or is_prompt(value):
         return [value] if value else []
-    if isinstance(value, list) and all(map(is_one, value)):
+    if isinstance(value, list) and all(map(is_prompt, value)):
         return value
     if key in _REQUEST_PROMPT_KEYS:
         return []
@@ -68,22 +76,25 @@ def _prompts(key: str, value: Any) -> list[Prompt]:
 
 
 def _sampling(*holders: dict[str, Any]) -> Sampling:
-    found: dict[str, Any] = {}
+    given: dict[str, Any] = {}
     for holder in holders:
         for settings in (holder, *(holder.get(key) for key in SETTINGS_KEYS)):
             if isinstance(settings, dict):
-                found |= {key: value for key, value in settings.items() if value is not None}
-    if "repeat_penalty" in found:
-        found.setdefault("repetition_penalty", found["repeat_penalty"])
-        found.setdefault("repeat_last_n", REPEAT_LAST_N)
+                given |= {key: value for key, value in settings.items() if value is not None}
+    if "repeat_penalty" in given:
+        given.setdefault("repetition_penalty", given["repeat_penalty"])
+        given.setdefault("repeat_last_n", REPEAT_LAST_N)
     stated: dict[str, Any] = {}
-    for key in (key for key in _SAMPLING_KEYS if key in found):
+    for key in (key for key in _SAMPLING_KEYS if key in given):
         try:
-            value = convert(found[key], _Setting)
+            value = convert(given[key], _Setting)
         except ValueError:
             if key == "top_k":  # SGLang's "all" is 2**30
                 continue
-            raise UsageError(f"{key} must be a finite number, not {found[key]!r:.40}") from None
+            raise UsageError(f"{key} must be a finite number, not {given[key]!r:.40}") from None
         stated[key] = int(value) if key in ("top_k", "repeat_last_n") else value
-    steering = (key for key in _STEERING_KEYS if found.get(key) and found[key] != {"type": "text"})
-    return Sampling(**stated, steered_by=tuple((key, repr(found[key])) for key in steering))
+    if "do_sample" in given:  # transformers ignores the temperature without it
+        stated["temperature"] = stated.get("temperature", 1.0) if given["do_sample"] else 0.0
+    idle = {"response_format": {"type": "text"}, "num_beams": 1}
+    steering = (key for key in STEERING_KEYS if given.get(key) and given[key] != idle.get(key))
+    return Sampling(**stated, steered_by=tuple((key, repr(given[key])) for key in steering))

@@ -1,179 +1,239 @@
-"""A diagnosis in words, and as JSON."""
+"""A diagnosis in words and as JSON, with what it could have missed and what to do next."""
 
 import json
-from dataclasses import asdict, astuple
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 from samebits._core.text import figure, listing, plural
-from samebits._diagnose.judge.diagnosis import Diagnosis, TraceFinding, not_finite
-from samebits._diagnose.judge.evidence import Estimate, ImportanceRatio
-from samebits._diagnose.judge.judge import LIMITS, Judgement
-from samebits._diagnose.judge.pair import SequencePair, TracePair
-from samebits._diagnose.traces.trace import Trace
-from samebits._report import terminal
-from samebits._report.diagnose.advice import could_have_missed, next_steps, roughly
+from samebits._diagnose.findings import Kind
+from samebits._diagnose.judge.diagnosis import (
+    LIMITS,
+    MIN_ROWS,
+    Diagnosis,
+    Estimate,
+    ImportanceRatio,
+    Onset,
+    SequencePair,
+    TraceFinding,
+    TracePair,
+)
+from samebits._diagnose.traces.trace import CUTS, Detail, Trace
+from samebits._report.diagnose.sentences import FAULTS, near_one, sentence, words
+from samebits._report.terminal import say, table, warn
 
 _MOST_ROWS, _MOST_NAMED = 20, 4
-_JSON_KEYS = {  # as first released
-    "baseline_error": "honest_error",
-    "worst_logit_gap": "worst_deficit",
-    "allowed_logit_gap": "allowed_deficit",
-}
 _COLOURS = {"fault": "red", "inconclusive": "yellow"}
+_DETAILS = ("text", "tokens", "chosen tokens' logprobs", "top-{} logprobs", "full logits")
+_RECORD_LOGPROBS = "record the top 5 logprobs of each step, with token ids."
+_ISOLATE = (
+    "record the same prompts one at a time, with speculation and prefix reuse off, and switch "
+    "them on again until the fault returns."
+)
+# What to do about a cause that the headline names.
+_CURES: dict[tuple[Kind, ...], str] = {
+    ("renormalised",): "have the sampler return logprobs from before top-p and top-k, or cut the "
+    "same tokens off on the other side.",
+    ("not_finite",): "look for an overflow, or a row with all keys masked.",
+    ("ignored_settings",): "change that setting in the server's own configuration.",
+    (
+        "penalty",
+        "avoids_repeats",
+        "one_sided",
+    ): "turn the penalties off: repetition 1, presence and "
+    "frequency 0. A server may take its own from the model's generation_config.json.",
+    ("maybe_sampled", "sampled_apart"): "record at temperature 0; if you did, add --greedy.",
+    ("maybe_cut",): "state the temperature, top_p and top_k in the trace.",
+    (
+        "quantised_weights",
+    ): "run this again with the engine's own GGUF file or checkpoint as --model.",
+    ("prompts_differ",): "send both engines the same prompt_token_ids.",
+    ("settings_differ", "logprobs_differ", "stops_early"): "give both engines the same settings.",
+    ("unused_fields",): "remove those fields if they had no effect, or record a run without them.",
+    ("oracle_neighbours", "oracle_length"): "compare two traces without --model.",
+}
 
 
-def summary(found: Diagnosis) -> str:
-    if found.renormalised:
-        return f"Renormalised: {found.reason}."
-    sampled = any(map(_looks_sampled, found.traces, found.findings))
-    aside = ". The tokens look sampled, not greedy, so they were not judged" * sampled
-    if cut := next(filter(None, (one.renormalised_after for one in found.findings)), None):
-        aside += f". The logprobs were renormalised after {cut}, which is allowed for"
-    return f"{found.verdict.capitalize()}: {found.reason}{aside}."
-
-
-def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
-    return bool(finding.sampled_at) and not any(one.sampling.sampled for one in trace.generations)
-
-
-def tell_diagnosis(found: Diagnosis, in_json: bool = False) -> int:
+def tell_diagnosis(diagnosis: Diagnosis, in_json: bool = False) -> int:
     """Print a diagnosis with its warnings, and return the exit status that goes with it."""
-    for warning in warnings(found):
-        terminal.warn(warning)
+    for warning in _warnings(diagnosis):
+        warn(warning)
     if in_json:
-        print(json.dumps(as_json(found), indent=2, allow_nan=False))
+        print(json.dumps(as_json(diagnosis), indent=2, allow_nan=False))
     else:
-        tell(found)
-    return {"fault": 1, "inconclusive": 3}.get(found.verdict, 0)
+        _tell(diagnosis)
+    return {"fault": 1, "inconclusive": 3}.get(diagnosis.verdict, 0)
 
 
-def tell(found: Diagnosis) -> None:
-    terminal.say(summary(found), style=f"bold {_COLOURS.get(found.verdict, 'green')}")
-    for number, trace in enumerate(found.traces):
-        if found.findings or number == 0:
-            terminal.say()
-        terminal.say(f"{'AB'[number] + ': ' if found.comparison else ''}{_contents(trace)}")
-        for line in _evidence(found, found.findings[number], trace) if found.findings else ():
-            terminal.say(line, indent=2)
-    for line in _evidence(found, found.mutual, found.traces[0]) if found.mutual else ():
-        terminal.say(line, indent=2)
-    if found.comparison:
-        terminal.say()
-        _tell_comparison(found, found.comparison)
-    terminal.say()
-    if missed := could_have_missed(found):
-        terminal.say(f"Could have missed: {'; '.join(missed)}.")
-    terminal.say(f"Next: {' '.join(next_steps(found))}")
+def summary(diagnosis: Diagnosis) -> str:
+    if diagnosis.reason.kind == "renormalised":
+        return f"Renormalised: {words(diagnosis.reason)}."
+    text = f"{diagnosis.verdict.capitalize()}: {words(diagnosis.reason)}."
+    if any(map(_looks_sampled, diagnosis.traces, diagnosis.findings)):
+        text += " The tokens look sampled, not greedy, so they were not judged."
+    if cut := next(filter(None, map(_cut, diagnosis.findings)), None):
+        text += f" The logprobs were renormalised after {cut}, which is allowed for."
+    return text
 
 
-def as_json(found: Diagnosis) -> dict[str, Any]:
-    comparison = found.comparison and asdict(found.comparison)
-    if comparison:
-        sequences = comparison.pop("sequences")
-    elif found.findings:
-        sequences = [{"first_divergence": at} for at in found.findings[0].first_divergences]
-    else:
-        sequences = [{"first_divergence": None} for _ in found.traces[0].generations]
-    findings: list[TraceFinding | None] = [*found.findings] or [None] * len(found.traces)
+def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
+    comparison = diagnosis.comparison and asdict(diagnosis.comparison)
+    chosen = diagnosis.findings[0].choices if diagnosis.findings else {}
+    firsts = (
+        next((at for at, step in enumerate(chosen.get(number, ())) if step.gap > 0), None)
+        for number in range(len(diagnosis.traces[0].generations))
+    )
+    traces = [
+        {"name": t.name, "format": t.format, "evidence": _detail(t)} for t in diagnosis.traces
+    ]
+    for described, finding in zip(traces, diagnosis.findings, strict=False):
+        described |= _finding_json(finding)
     return {
-        "verdict": found.verdict,
-        "summary": summary(found),
-        "model": found.model,
-        "dtype": found.dtype,
-        "sequences": sequences,
+        "verdict": diagnosis.verdict,
+        "summary": summary(diagnosis),
+        "model": diagnosis.model,
+        "dtype": diagnosis.dtype,
+        "sequences": comparison.pop("sequences")
+        if comparison
+        else [{"first_divergence": at} for at in firsts],
         "comparison": comparison,
-        "renormalised": found.renormalised,
-        "quantised": found.mutual and _finding_json(found.mutual),
-        "likelihood_gap": found.likelihood_gap and asdict(found.likelihood_gap),
-        "traces": [_trace_json(*pair) for pair in zip(found.traces, findings, strict=True)],
-        "could_have_missed": could_have_missed(found),
-        "next": next_steps(found),
-        "warnings": warnings(found),
+        "renormalised": diagnosis.reason.kind == "renormalised",
+        "quantised": diagnosis.mutual and _finding_json(diagnosis.mutual),
+        "likelihood_gap": diagnosis.likelihood_gap and asdict(diagnosis.likelihood_gap),
+        "traces": traces,
+        "could_have_missed": _could_have_missed(diagnosis),
+        "next": _next_steps(diagnosis),
+        "warnings": _warnings(diagnosis),
     }
 
 
-def warnings(found: Diagnosis) -> list[str]:
+def _finding_json(finding: TraceFinding) -> dict[str, Any]:
+    judged = finding.judgement
+    return asdict(replace(judged, kind=None)) | {
+        "reason": words(judged.reason),
+        "kind": judged.kind and words(judged.kind),
+        "ruled_out": [FAULTS[name] for name in judged.ruled_out],
+        "unseen": [FAULTS[name] for name in judged.unseen],
+        "logprob_temperature": finding.applied.get("temperature", 1.0),
+        "sampled_at": finding.sampled_at,
+        "penalties": finding.penalties,
+        "notes": list(dict.fromkeys(map(sentence, finding.notes))),
+        "importance_ratio": finding.importance_ratio and asdict(finding.importance_ratio),
+        "renormalised_after": _cut(finding) or None,
+    }
+
+
+def _warnings(diagnosis: Diagnosis) -> list[str]:
     lines = []
-    for trace in found.traces:
-        unread = [f"not judged: {listing(trace.unread):.400}"] if trace.unread else []
-        lines += [f"{trace.name}: {text}" for text in (*trace.warnings, *unread)]
-        lines += filter(None, [not_finite(trace)])
+    for trace in diagnosis.traces:
+        unread = [f"not judged: {words(trace.unread)}"] if trace.unread else []
+        lines += [f"{trace.name}: {text}" for text in (*map(words, trace.warnings), *unread)]
+        lines += [words(trace.not_finite)] if trace.not_finite else []
     return list(dict.fromkeys(lines))
 
 
-def _trace_json(trace: Trace, finding: TraceFinding | None) -> dict[str, Any]:
-    described = {"name": trace.name, "format": trace.format, "evidence": trace.evidence}
-    return described | (_finding_json(finding) if finding else {})
+def _detail(trace: Trace) -> str:
+    return _DETAILS[trace.detail].format(trace.listed)
 
 
-def _finding_json(finding: TraceFinding) -> dict[str, Any]:
-    whole = asdict(finding)
-    judged = {_JSON_KEYS.get(key, key): value for key, value in whole["judgement"].items()}
-    kept = ("logprob_temperature", "sampled_at", "notes", "importance_ratio", "renormalised_after")
-    return judged | {key: whole[key] for key in kept}
+def _cut(finding: TraceFinding) -> str:
+    return words({key: size for key, size in finding.applied.items() if key in CUTS})
 
 
-def _contents(trace: Trace) -> str:
-    counts = [plural(len(trace.generations), "sequence")]
-    counts += [plural(trace.token_count, "token")] * bool(trace.token_count)
-    if forced := trace.scored_prompts().token_count:
-        counts.append(f"{plural(forced, 'token')} of prompts (forced)")
-    values = "no logprobs" if trace.evidence == "tokens" else trace.evidence
-    return f"{trace.name} ({trace.format}): {', '.join(counts)}, {values}"
+def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
+    return bool(finding.sampled_at) and not any(g.sampling.sampled for g in trace.generations)
 
 
-def _evidence(found: Diagnosis, finding: TraceFinding, trace: Trace) -> list[str]:
-    judged, lines, mutual = finding.judgement, [], finding is found.mutual
-    if found.comparison and not mutual:
-        lines.append(f"{judged.verdict.capitalize()}: {judged.reason}.")
+def _is_rollout(trace: Trace) -> bool:
+    lone = trace.detail is Detail.CHOSEN_LOGPROB and not trace.scored_prompts().token_count
+    return lone or any(g.sampling.sampled or g.forced for g in trace.generations)
+
+
+def _tell(diagnosis: Diagnosis) -> None:
+    say(summary(diagnosis), style=f"bold {_COLOURS.get(diagnosis.verdict, 'green')}")
+    for number, trace in enumerate(diagnosis.traces):
+        if diagnosis.findings or number == 0:
+            say()
+        counts = [plural(len(trace.generations), "sequence")]
+        counts += [plural(trace.token_count, "token")] * bool(trace.token_count)
+        if forced := trace.scored_prompts().token_count:
+            counts.append(f"{plural(forced, 'token')} of prompts (forced)")
+        counts.append(_detail(trace) if trace.detail > Detail.TOKENS else "no logprobs")
+        side = f"{'AB'[number]}: " if diagnosis.comparison else ""
+        say(f"{side}{trace.name} ({trace.format}): {', '.join(counts)}")
+        shown = diagnosis.findings[number] if diagnosis.findings else number and diagnosis.mutual
+        for line in dict.fromkeys(_evidence(diagnosis, shown, trace)) if shown else ():
+            say(line, indent=2)
+    if diagnosis.comparison:
+        say()
+        _tell_comparison(diagnosis, diagnosis.comparison)
+    say()
+    if diagnosis.oracle_dtype:
+        say(
+            f"The oracle is the model in {diagnosis.oracle_dtype}. Baseline paths are correct runs "
+            f"that round to {diagnosis.yardstick}, so their error is rounding alone.",
+            style="dim",
+        )
+    if missed := _could_have_missed(diagnosis):
+        say(f"Could have missed: {'; '.join(missed)}.")
+    say(f"Next: {' '.join(_next_steps(diagnosis))}")
+
+
+def _evidence(diagnosis: Diagnosis, finding: TraceFinding, trace: Trace) -> Iterator[str]:
+    judged, mutual = finding.judgement, finding is diagnosis.mutual
+    if diagnosis.comparison and not mutual:
+        yield f"{judged.verdict.capitalize()}: {words(judged.reason)}."
     if judged.ratio:
-        clear, limit = LIMITS[found.yardstick]
-        error = "B against A" if mutual else f"Error against the {found.oracle_dtype} oracle"
-        lines += [
+        clear, limit = LIMITS[diagnosis.yardstick]
+        error = "B against A" if mutual else f"Error against the {diagnosis.oracle_dtype} oracle"
+        yield (
             f"{error}: {figure(judged.error)} nats a step, where {'two ' * mutual}baseline "
-            f"{found.yardstick} paths have {figure(judged.baseline_error)}.",
-            f"Ratio: {figure(judged.ratio.value)} ({_interval(judged.ratio)}). Up to {clear:g} is "
-            f"rounding, over {limit:g} a fault.",
-        ]
+            f"{diagnosis.yardstick} paths have {figure(judged.baseline_error)}."
+        )
+        ratio = f"{figure(judged.ratio.value)} ({_interval(judged.ratio)})"
+        yield f"Ratio: {ratio}. Up to {clear:g} is rounding, over {limit:g} a fault."
     if _looks_sampled(trace, finding):
-        lines.append(
-            f"The tokens look sampled, at a temperature near {roughly(finding.sampled_at or 0)}. "
+        yield (
+            f"The tokens look sampled, at a temperature near {_roughly(finding.sampled_at or 0)}. "
             "If decoding was meant to be greedy, that is a fault."
         )
     elif finding.sampled_at:
-        lines.append("The trace says that its tokens were sampled, so only logprobs are judged.")
+        yield "The trace says that its tokens were sampled, so only logprobs are judged."
     elif finding.greedy:
-        strays = f"; {judged.strays:,} of {judged.rows:,} are beyond that" * bool(judged.strays)
+        beyond = f"; {judged.non_argmax:,} of {judged.rows:,} are beyond that"
         best = "either side's" if mutual else "the oracle's"
-        lines.append(
+        yield (
             f"Chosen tokens: at most {figure(judged.worst_logit_gap)} nats below {best} best; "
-            f"rounding allows {figure(judged.allowed_logit_gap)}{strays}."
+            f"rounding allows {figure(judged.allowed_logit_gap)}{beyond * bool(judged.non_argmax)}."
         )
-    if finding.importance_ratio and not found.comparison and _is_rollout(trace, finding):
-        lines.append(_importance("the oracle's over the engine's", finding.importance_ratio))
-    if judged.gap:
-        lines.append(f"Log-likelihood against the baseline: {_gap(judged.gap)}.")
-    if judged.onset:
-        by_signature = judged.kind in (*judged.unseen, *judged.ruled_out)
-        lead = "Its signature is that of" if by_signature else "A lead, from that alone:"
-        lines += [_onset(judged, len(trace.generations)), f"{lead} {judged.kind}."]
+    rollout = _is_rollout(trace) or finding.sampled_at
+    if finding.importance_ratio and rollout and not diagnosis.comparison:
+        yield _importance("the oracle's over the engine's", finding.importance_ratio)
+    if judged.gap and judged.gap.low is not None:
+        yield f"Log-likelihood against the baseline: {_gap(judged.gap)}."
+    if judged.onset and judged.kind:
+        yield _onset(judged.onset, len(trace.generations))
+        lead = (
+            "Its signature is that of"
+            if judged.kind.kind == "planted"
+            else "A lead, from that alone:"
+        )
+        yield f"{lead} {words(judged.kind)}."
     elif judged.ruled_out:
-        lines.append(f"Ruled out by signature: {listing(judged.ruled_out)}.")
-    return [*lines, *finding.notes]
-
-
-def _is_rollout(trace: Trace, finding: TraceFinding | None = None) -> bool:
-    drawn = any(one.sampling.sampled or one.forced for one in trace.generations)
-    lone = trace.evidence == "chosen tokens' logprobs" and not trace.scored_prompts().token_count
-    return drawn or lone or bool(finding and finding.sampled_at)
+        yield f"Ruled out by signature: {listing(FAULTS[name] for name in judged.ruled_out)}."
+    yield from map(sentence, finding.notes)
 
 
 def _importance(whose: str, ratio: ImportanceRatio) -> str:
-    mean, lowest, highest, worst = map(ratio.in_words, astuple(ratio)[:4])
+    mean, lowest, highest, worst = map(near_one, astuple(ratio)[:4])
     return (
         f"Importance ratio, {whose}: mean {mean} in {plural(ratio.tokens, 'token')}, from {lowest} "
         f"to {highest}; {worst} for the worst whole sequence."
     )
+
+
+def _roughly(value: float) -> str:
+    return figure(float(f"{value:.1g}"))
 
 
 def _interval(estimate: Estimate) -> str:
@@ -188,67 +248,137 @@ def _gap(gap: Estimate) -> str:
     return f"{figure(gap.value)} nats a token ({_interval(gap)}): {answer}"
 
 
-def _onset(judged: Judgement, count: int) -> str:
-    assert judged.onset is not None
-    onset, numbers = judged.onset, judged.onset.sequences
-    where = f"step {onset.step}" if onset.position is None else f"position {onset.position}"
-    if len(numbers) > _MOST_NAMED or len(numbers) == count > 1:
-        return f"Starts at about {where}, in {len(numbers):,} of {count:,} sequences."
+def _onset(onset: Onset, count: int) -> str:
+    numbers = onset.sequences
+    where = f"step {onset.step}" if onset.position is None else f"position {onset.position:,}"
     which = f"sequence{'s' * (len(numbers) > 1)} {listing(map(str, numbers))}"
+    if len(numbers) > _MOST_NAMED or len(numbers) == count > 1:
+        which = f"{len(numbers):,} of {count:,} sequences"
     return f"Starts at about {where}, in {which}."
 
 
-def _tell_comparison(found: Diagnosis, pair: TracePair) -> None:
-    terminal.say(
-        f"Aligned to the end: {pair.aligned:,} of {plural(len(pair.sequences), 'sequence')} "
-        f"({pair.aligned_share:.0%})."
-    )
+def _tell_comparison(diagnosis: Diagnosis, pair: TracePair) -> None:
+    total = plural(len(pair.sequences), "sequence")
+    say(f"Aligned to the end: {pair.aligned:,} of {total} ({pair.aligned_share:.0%}).")
     if pair.compared_steps:
-        terminal.say(
+        say(
             f"Drift over the {plural(pair.compared_steps, 'step')} with a common prefix: median "
             f"{figure(pair.median_drift)}, at most {figure(pair.max_drift)}."
         )
     if pair.prompt_steps:
-        terminal.say(
-            f"Prompt logprobs: {pair.differing_prompt_steps:,} of {pair.prompt_steps:,} differ"
-            + f", by up to {figure(pair.max_prompt_drift)}" * bool(pair.differing_prompt_steps)
-            + "."
-        )
-    if pair.importance_ratio and (found.renormalised or any(map(_is_rollout, found.traces))):
-        terminal.say(_importance("B's probability over A's", pair.importance_ratio))
+        count, most = pair.differing_prompt_steps, f", by up to {figure(pair.max_prompt_drift)}"
+        say(f"Prompt logprobs: {count:,} of {pair.prompt_steps:,} differ{most * bool(count)}.")
+    if pair.importance_ratio and (pair.renormalised or any(map(_is_rollout, diagnosis.traces))):
+        say(_importance("B's probability over A's", pair.importance_ratio))
     if pair.unread_differences:
-        terminal.say(f"They also differ in: {listing(pair.unread_differences):.400}.")
-    if found.likelihood_gap and pair.aligned < len(pair.sequences):
-        terminal.say(f"Log-likelihood of B's choices against A's: {_gap(found.likelihood_gap)}.")
-    parted = [(n, one) for n, one in enumerate(pair.sequences) if one.first_divergence is not None]
-    if not parted:
+        say(f"They also differ in: {words(pair.unread_differences)}.")
+    if not (parted := [(n, s) for n, s in enumerate(pair.sequences) if s.parts]):
         return
-    headers = [">sequence", ">first divergence", "A chose", "B chose"]
-    if pair.compared_steps:
-        headers += [">A's margin", ">B's margin", ">drift"]
-    terminal.say()
-    terminal.table(headers, [_row(found, *each)[: len(headers)] for each in parted[:_MOST_ROWS]])
+    if diagnosis.likelihood_gap and diagnosis.likelihood_gap.low is not None:
+        say(f"Log-likelihood of B's choices against A's: {_gap(diagnosis.likelihood_gap)}.")
+    rows = [_row(diagnosis, *parting) for parting in parted[:_MOST_ROWS]]
+    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
+    say()
+    table(headers, [[row[header] for header in headers] for row in rows])
     if parted[_MOST_ROWS:]:
-        terminal.say(f"... and {len(parted) - _MOST_ROWS:,} more; --json lists them all.")
-    if pair.ulp_basis:
-        terminal.say(
-            "Steps count from 0. A margin is how far a side put its token above the other's. "
-            f"ULPs are those {pair.ulp_basis}.",
-            style="dim",
-        )
+        say(f"... and {len(parted) - _MOST_ROWS:,} more; --json lists them all.")
+    legend = "Steps count from 0. A margin is how far one of the two tokens leads the other."
+    if any(sequence.ulp for sequence in pair.sequences):
+        known = any(trace.detail is Detail.LOGITS for trace in diagnosis.traces)
+        size = "at the size of the top logit" if known else "assuming logits between 16 and 32"
+        read = "the 16-bit logits, read from the gaps between logprobs"
+        legend += f" ULPs are those of {f'{pair.ulp_dtype}, {size}' if pair.ulp_dtype else read}."
+    say(legend, style="dim")
 
 
-def _row(found: Diagnosis, number: int, one: SequencePair) -> list[str]:
+def _row(diagnosis: Diagnosis, number: int, sequence: SequencePair) -> dict[str, str]:
     def token(value: int | str | None) -> str:
         if isinstance(value, int):
-            return f"{value} {found.decode(value)!r:.14}" if found.decode else str(value)
-        return "(ended)" if value is None else f"{value!r:.20}"
+            return f"{value} {diagnosis.decode(value)!r:.14}" if diagnosis.decode else str(value)
+        return f"{value!r:.24}" if value else "(ended)"
 
     def margin(nats: float | None, ulps: float | None) -> str:
         if nats is None:
-            return "-" if None in one.tokens else "not listed"
+            return "-" if None in sequence.tokens or sequence.max_drift is None else "not listed"
         return f"{figure(nats)} = {figure(ulps)} ULP" if nats else "tie"
 
-    margins = map(margin, one.margins, one.margins_ulp)
-    cells = str(number), str(one.first_divergence), *map(token, one.tokens), *margins
-    return [*cells, figure(one.max_drift)]
+    at, margins = sequence.first_divergence, map(margin, sequence.margins, sequence.margins_ulp)
+    return {
+        ">sequence": str(number),
+        ">parts at": f"character {sequence.character}" if at is None else f"step {at}",
+        **dict(zip(("A chose", "B chose"), map(token, sequence.tokens), strict=True)),
+        **dict(zip((">A's margin", ">B's margin"), margins, strict=True)),
+        ">oracle's": figure(sequence.oracle_margin),
+        ">drift": figure(sequence.max_drift),
+    }
+
+
+def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
+    findings = [diagnosis.mutual] if diagnosis.mutual else diagnosis.findings
+    missed = ["a fault that both sides share"] * bool(
+        diagnosis.comparison and not diagnosis.findings
+    )
+    if not findings:
+        bare = diagnosis.reason.kind == "identical_tokens"
+        return ["any fault that changed no token here"] * bare + missed
+    if not (unaccused := [f for f in findings if f.judgement.verdict != "fault"]):
+        return ["a second, smaller fault behind this one"]
+    missed += ["errors after a sequence's first divergence"] * bool(diagnosis.mutual)
+    if unread := [name for trace in diagnosis.traces for name in trace.unread]:
+        missed.append(f"errors in what is not judged: {words(unread)}")
+    judged = [finding.judgement for finding in unaccused]
+    if errors := [side.baseline_error for side in judged if side.baseline_error is not None]:
+        floor = max(errors) * (LIMITS[diagnosis.yardstick][0] ** 2 - 1) ** 0.5
+        unseen = words([FAULTS[name] for side in judged for name in side.unseen])
+        missed.append(
+            f"an error under about {_roughly(floor)} nats a step{unseen and ', such as '}{unseen}"
+        )
+    if blind := sum(side.rows - side.valued_rows for side in judged):
+        missed.append(
+            f"any fault that changed no token in the {plural(blind, 'step')} without logprobs"
+        )
+    allowed = _roughly(max(side.allowed_logit_gap for side in judged))
+    greedy = all(finding.greedy for finding in unaccused)
+    missed.append(
+        f"a wrong token within {allowed} nats of the best" if greedy else "any wrong acceptance"
+    )
+    longest = max(finding.longest for finding in findings)
+    return [
+        *missed,
+        f"whatever starts past position {longest:,} or on a path that this run never took",
+    ]
+
+
+def _next_steps(diagnosis: Diagnosis) -> list[str]:
+    steps = [cure for kinds, cure in _CURES.items() if diagnosis.reason.includes(*kinds)][:1]
+    named, traces = bool(steps), diagnosis.traces
+    if any(trace.detail <= Detail.CHOSEN_LOGPROB for trace in traces):
+        steps.append(_RECORD_LOGPROBS)
+    judged = [finding.judgement for finding in diagnosis.findings]
+    if diagnosis.oracle_dtype is None:
+        lacking = any(not generation.prompt for trace in traces for generation in trace.generations)
+        prompts = ", and the prompts, which are not in the trace, with --prompts FILE" * lacking
+        steps.append(f"add --model MODEL and --dtype DTYPE to rescore in a wider dtype{prompts}.")
+    elif diagnosis.verdict == "fault":
+        if [side.verdict for side in judged] == ["fault"] * 2:
+            steps.append("if both engines run the same quantised weights, add --quantised.")
+        judged += [diagnosis.mutual.judgement] if diagnosis.mutual else []
+        at_once = any(side.onset and side.onset.step == 0 and side.valued_rows for side in judged)
+        steps.append(
+            "check that weights, config, dtype and prompt ids match the model's, then compare "
+            "hidden states layer by layer on one prompt."
+            if at_once
+            else _ISOLATE
+        )
+    elif not named and diagnosis.mutual:
+        steps.append("record more prompts, to share more steps.")
+    elif not named and (valued := min((side.valued_rows for side in judged), default=0)):
+        if diagnosis.verdict == "inconclusive" and valued < 8 * MIN_ROWS:
+            steps.append("record logprobs for 8 or more prompts of 48 tokens each.")
+        steps.append(
+            "to cover more, record long prompts, larger batches and speculation."
+            if diagnosis.yardstick not in ("bf16", "fp16")
+            else "for a stricter test, run the engine in fp32, where a small fault stands out."
+        )
+    first, *rest = steps or [_RECORD_LOGPROBS]
+    return [first, *(step[0].upper() + step[1:] for step in rest)]

@@ -3,61 +3,125 @@
 import json
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Any
 
+import torch
+
+from samebits._core.records.record import Env
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.model.locate.blame import BlamedOp
-from samebits._diagnose.model.versions import versions_line
+from samebits._diagnose.model.locate.pairing import LayerDrift, OutputDrift, PairedToken
+from samebits._diagnose.model.locate.search import Located, locate_runs
 from samebits._hf.tracing import Culprit
-
-if TYPE_CHECKING:
-    from samebits._diagnose.model.locate.location import (
-        LayerDrift,
-        Location,
-        OutputDrift,
-        PairedToken,
-    )
+from samebits._report.diagnose.sentences import sentence, words
 
 _WIDTH = 100
 _LAYERS_SHOWN = 12
+_DRIFT = (
+    "Drift is the change in a layer's output between the two runs: the largest of any value, and "
+    "for a typical token, relative to that output's norm."
+)
+_FAMILIES = (
+    "Each row runs both sides again, with those ops on torch's own kernels and the rest on "
+    "samebits' invariant ones. Same rows counts the tokens whose outputs have the same bits."
+)
 
 
-def location_text(found: "Location", runnable: Callable[[str], str] = str) -> str:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Location(Located):
+    """Where two runs of the same tokens first differ. `str()` gives the command's text."""
+
+    commands: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return location_text(self)
+
+    __repr__ = __str__  # so that a notebook, or a failed assert, shows the finding
+
+
+def locate(
+    module: torch.nn.Module, run_a: Callable[..., Any], run_b: Callable[..., Any]
+) -> Location:
+    """Find the first submodule whose output differs between two ways of running the same tokens.
+
+    `run_a` and `run_b` call the module in any way: at once, in chunks, through a cache or in a
+    batch. Each takes the module or no argument, and what it returns is ignored. Each is called
+    several times, so it must start from an empty cache.
+
+        print(samebits.locate(model, lambda: model(ids), lambda: decode(model, ids)))
+
+    Raises ValueError if no token of one run can be found in the other.
+    """
+    return worded_location(locate_runs(module, run_a, run_b))
+
+
+def worded_location(located: Located) -> Location:
+    texts: dict[str, Any] = {"notes": tuple(map(sentence, located.notes))}
+    texts["not_compared"] = tuple(map(words, located.not_compared))
+    if case := located.case:
+        shape = ",".join(f"{key}={size}" for key, size in case.shape.items())
+        device = f" --device {located.env.device_type}" if torch.cuda.is_available() else ""
+        options = f"--op {case.op} --kernel torch --dtype {case.dtype} --shape {shape}{device}"
+        texts["commands"] = f"samebits run {options}", f"samebits explain {options}"
+    return Location(**vars(located) | texts)
+
+
+def versions_line(env: Env) -> str:
+    versions = {"samebits": env.samebits, "torch": env.torch}
+    versions |= {"transformers": env.flags.get("transformers"), "Python": env.python}
+    if env.device_type == "cuda":
+        versions |= {"Triton": env.triton, "CUDA": env.cuda, "driver": env.driver}
+    libraries = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    machine = f"{env.device_type} ({env.device_name}), {plural(env.threads, 'thread')}"
+    return f"{machine}, {env.cpu_capability}; {libraries}."
+
+
+def location_text(location: Location, runnable: Callable[[str], str] = str) -> str:
     blocks = [
-        [_wrapped(line) for line in (finding(found), *found.notes, subject(found))],
-        _section("Not compared", found.not_compared),
-        _section("Ops that ran there", [line for op in found.ops for line in _op(op, found.runs)]),
+        [_wrapped(line) for line in (finding(location), *location.notes, subject(location))],
+        _section("Not compared", location.not_compared),
+        _section(
+            "Ops that ran there", [line for op in location.ops for line in _op(op, location.runs)]
+        ),
     ]
-    if found.culprit or found.nonfinite:
+    if location.culprit or location.nonfinite:
         headers = ["after layer", "tokens that differ", "max drift", "relative drift"]
-        blocks.append(_table(headers, [_layer_row(own) for own in _some(found.layers)]))
-    if "none" in found.families:
-        logits = found.families["none"].mean_kl is not None
+        rows = [_layer_row(layer) for layer in _some(location.layers)]
+        blocks.append([*_table(headers, rows), _wrapped(_DRIFT)])
+    if "none" in location.families:
+        logits = location.families["none"].mean_kl is not None
         headers = ["stock kernels for", "same rows", "max drift", "mean KL"][: 3 + logits]
         blocks += [
-            _table(headers, [_family_row(*own)[: 3 + logits] for own in found.families.items()]),
-            _section("Not covered by invariant kernels", found.uncovered),
-            [_wrapped(line) for line in _conclusion(found, logits)],
+            [
+                *_table(
+                    headers, [_family_row(*row)[: 3 + logits] for row in location.families.items()]
+                ),
+                _wrapped(_FAMILIES),
+            ],
+            _section("Not covered by samebits.invariant", location.uncovered),
+            [_wrapped(line) for line in _conclusion(location, logits)],
         ]
-    if found.error:
-        blocks.append([_wrapped(f"A further run, made to blame ops, crashed: {found.error}")])
-    if found.commands:
+    if location.error:
+        blocks.append([_wrapped(f"A further run, made to blame ops, crashed: {location.error}")])
+    if location.commands:
         lead = "To measure that op alone, and to see at which sizes its order of adding changes:"
-        blocks.append([lead, *(f"    {runnable(command)}" for command in found.commands)])
+        blocks.append([lead, *(f"    {runnable(command)}" for command in location.commands)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def finding(found: "Location") -> str:
-    a, b = found.runs
-    tokens = plural(len(found.tokens), "token")
-    if broken := found.nonfinite:
+def finding(location: Location) -> str:
+    a, b = location.runs
+    tokens = plural(len(location.tokens), "token")
+    if broken := location.nonfinite:
+        tokens = plural(broken.compared, "token")
         return (
-            f"NaN or infinity in {listing(found.nonfinite_runs)}, first {_where(found, broken)}, "
-            f"for {broken.differing:,} of {plural(broken.compared, 'token')}."
+            f"NaN or infinity in {listing(location.nonfinite_runs)}, "
+            f"first {_where(location, broken)}, for {broken.differing:,} of {tokens}."
         )
-    if found.culprit:
-        return f"{b} first leaves {a} {_blame(found, found.culprit)}"
-    if found.verdict == "same":
+    if location.culprit:
+        return f"{b} first differs from {a} {_blame(location, location.culprit)}"
+    if location.verdict == "same":
         return f"Nothing to locate: {b} gives the same bits as {a}, in the {tokens} that both ran."
     return (
         f"Inconclusive: {b} and {a} have the same bits where they could be compared, but they "
@@ -65,22 +129,22 @@ def finding(found: "Location") -> str:
     )
 
 
-def subject(found: "Location") -> str:
-    sequences = plural(len({token.place[0] for token in found.tokens}), "sequence")
-    size = f"{plural(len(found.tokens), 'token')} of {sequences}"
-    return f"{found.model} in {found.dtype}, {size}. {versions_line(found.env)}"
+def subject(location: Location) -> str:
+    sequences = plural(len({token.place[0] for token in location.tokens}), "sequence")
+    size = f"{plural(len(location.tokens), 'token')} of {sequences}"
+    return f"{location.model} in {location.dtype}, {size}. {versions_line(location.env)}"
 
 
-def _blame(found: "Location", culprit: Culprit) -> str:
+def _blame(location: Location, culprit: Culprit) -> str:
     return (
-        f"{_where(found, culprit)}. All that was compared before it is the same, and there "
+        f"{_where(location, culprit)}. All that was compared before it is the same, and there "
         f"{culprit.differing:,} of {plural(culprit.compared, 'token')} "
         f"{'differs' if culprit.differing == 1 else 'differ'}."
     )
 
 
-def _where(found: "Location", culprit: Culprit) -> str:
-    token = next((token for token in found.tokens if token.place == culprit.place), None)
+def _where(location: Location, culprit: Culprit) -> str:
+    token = next((token for token in location.tokens if token.place == culprit.place), None)
     shown = f" ({token_name(token)})" if token and token.id is not None else ""
     layer = "" if culprit.layer is None else f"in layer {culprit.layer}, "
     bounds = [
@@ -95,7 +159,7 @@ def _where(found: "Location", culprit: Culprit) -> str:
     )
 
 
-def token_name(token: "PairedToken") -> str:
+def token_name(token: PairedToken) -> str:
     if token.text is not None:
         return json.dumps(token.text, ensure_ascii=False)
     return "" if token.id is None else f"id {token.id}"
@@ -108,18 +172,21 @@ def _op(op: BlamedOp, runs: Sequence[str]) -> Iterator[str]:
             yield f"{run.partition(' (')[0]}: {op.name}({arguments}) in {dtype}"
 
 
-def _conclusion(found: "Location", logits: bool) -> Iterator[str]:
-    if found.remaining:
-        where = _blame(found, found.remaining)
-        yield f"With every op family invariant, the runs still part {where}"
+def _conclusion(location: Location, logits: bool) -> Iterator[str]:
+    if location.remaining:
+        where = _blame(location, location.remaining)
+        yield f"samebits.invariant is no cure: under it, the runs still part {where}"
         return
-    if found.families["none"].nonfinite_rows:
+    if location.families["none"].nonfinite_rows:
         yield "With every op family invariant, the output is NaN or infinite."
         return
+    if location.uncovered:
+        yield "samebits.invariant is no cure: it refuses this model, for what is not covered above."
+        return
     causes = {
-        name: own.max_abs if own.mean_kl is None else own.mean_kl
-        for name, own in found.families.items()
-        if name not in ("all", "none") and own.identical_rows < own.rows
+        name: drift.max_abs if drift.mean_kl is None else drift.mean_kl
+        for name, drift in location.families.items()
+        if name not in ("all", "none") and drift.identical_rows < drift.rows
     }
     if causes:
         largest = max(causes, key=causes.__getitem__)
@@ -129,21 +196,21 @@ def _conclusion(found: "Location", logits: bool) -> Iterator[str]:
     yield "With every family invariant the bits are the same: use samebits.invariant(model)."
 
 
-def _some(layers: Sequence["LayerDrift"]) -> list["LayerDrift"]:
-    """The layers around the first that differs, an even spread of the rest, and the last."""
+def _some(layers: Sequence[LayerDrift]) -> list[LayerDrift]:
+    """Pick the layers around the first that differs, an even spread of the rest, and the last."""
     first = next((at for at, layer in enumerate(layers) if layer.differing), 0)
     spread = range(0, len(layers), len(layers) // _LAYERS_SHOWN + 1)
     shown = {first - 1, first, first + 1, *spread, len(layers) - 2, len(layers) - 1}
     return [layer for at, layer in enumerate(layers) if at in shown]
 
 
-def _layer_row(drift: "LayerDrift") -> list[str]:
+def _layer_row(drift: LayerDrift) -> list[str]:
     figures = figure(drift.max_abs), figure(drift.relative)
     shown = ["not finite"] * 2 if "nonfinite" in drift.by_token else figures
     return [drift.layer, f"{drift.differing:,}/{drift.tokens:,}", *shown]
 
 
-def _family_row(name: str, drift: "OutputDrift") -> list[str]:
+def _family_row(name: str, drift: OutputDrift) -> list[str]:
     figures = figure(drift.max_abs), figure(drift.mean_kl)
     return [
         name if name in ("all", "none") else f"{name} alone",

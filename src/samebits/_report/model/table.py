@@ -1,93 +1,155 @@
 """What `samebits model` prints."""
 
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
 
 from samebits._core.records.model import Decoding
 from samebits._core.records.record import CheckResult, Record, with_verdict
 from samebits._core.text import figure, listing, plural
-from samebits._diagnose.model.versions import versions_line
-from samebits._report.terminal import say, say_verbatim, table
+from samebits._diagnose.model.measure import Measurement
+from samebits._report.diagnose.sentences import words
+from samebits._report.model.location import versions_line
+from samebits._report.record import worded
+from samebits._report.terminal import say, say_command, say_verbatim, table
+
+_quoted = partial(json.dumps, ensure_ascii=False)
 
 _MARGINS_SHOWN = 8
 _TRACEBACK_SHOWN = 8  # lines. The record has the rest
+_FIGURES = (
+    "batchings",
+    "same rows",
+    "max drift",
+    "mean KL",
+    "flips",
+    "ties",
+    "aligned",
+    "tokens/s",
+)
+_LEGEND = (
+    "Each check feeds the tokens of plain decoding (cached, greedy, one prompt at a time) in "
+    "another way, in several batchings: batch sizes with and without padding. Same rows: steps "
+    "whose logits have the same bits. Drift: the change in a logit. Flips: steps whose best token "
+    "changes. Ties: flips where the top two were equal. Aligned: texts with no flip."
+)
+_QUICK = (
+    "--quick skipped the re-run in fp32 and the long context, so a small or late fault may hide."
+)
+_ERROR = (
+    "Error is the distance from the same model in a wider dtype. Baseline paths are correct runs "
+    "on torch's own kernels, so theirs is what rounding alone causes."
+)
+
+
+def worded_record(record: Record, measurement: Measurement) -> Record:
+    """Fill in a model record's sentences from what the measurement found."""
+    texts = {name: words(finding) for name, finding in measurement.evidence.items()}
+    checks = {
+        name: replace(check, evidence=texts.get(name)) for name, check in record.checks.items()
+    }
+    if record.accuracy and measurement.accuracy:
+        record = replace(
+            record, accuracy=replace(record.accuracy, worst=words(measurement.accuracy))
+        )
+    return worded(replace(record, checks=checks))
 
 
 def diagnosed(record: Record, diagnosis: str) -> list[str]:
     return [name for name, result in record.checks.items() if result.diagnosis == diagnosis]
 
 
-def schedule_to_locate(result: CheckResult) -> dict[str, int | None]:
-    """The options of `locate` for the first schedule that is at fault, or else that differs."""
-    schedules = result.decoding.schedules if result.decoding else ()
-    worst = max(schedules, key=lambda own: (own.fault, own.identical_rows < own.rows))
-    return {} if worst is schedules[0] else {"batch": worst.batch, "padding": worst.padding}
-
-
-def tell_record(record: Record) -> None:
-    kernels = "invariant" if record.kernel == "invariant" else "stock"
+def tell_record(record: Record, measurement: Measurement) -> None:
+    kernels = "invariant" if record.kernel == "invariant" else "torch's own"
     subject = f"{record.model} in {record.dtype} on {kernels} kernels"
     if not record.timings:
         say(f"{subject} failed: {record.reason}", "bold red")
         say(versions_line(record.env))
         return
-    say(_finding(record), "bold")
-    speed = next(timing.throughput for timing in record.timings if timing.label == "decode")
+    say(_finding(record, measurement.crashed), "bold")
+    plain = record.timings[0]
+    speed = f"plain decoding gives {figure(plain.throughput)} tokens/s"
     say(
         f"{subject}. {plural(record.shape['prompts'], 'prompt')} × "
-        f"{plural(record.shape['tokens'], 'token')}; plain decoding gives {figure(speed)} tokens/s."
+        f"{plural(record.shape['tokens'], 'token')}; "
+        f"{'speeds are left out, since the machine was busy' if plain.disturbed else speed}."
     )
     say(versions_line(record.env))
-    measured = {name: own.decoding for name, own in record.checks.items() if own.decoding}
+    measured = {name: check.decoding for name, check in record.checks.items() if check.decoding}
     if measured:
         say()
-        headers = [
-            ">schedules",
-            ">same rows",
-            ">max drift",
-            ">mean KL",
-            ">flips",
-            ">ties",
-            ">aligned",
-        ]
-        rows = (_row(name, record.checks[name], own) for name, own in measured.items())
-        table(["check", *headers, ">tokens/s", "diagnosis"], rows)
-    _section("Crashed", (record.reason or "").splitlines())
+        rows = (_row(name, record.checks[name], d, plain.disturbed) for name, d in measured.items())
+        table(["check", *(f">{name}" for name in _FIGURES), "diagnosis"], rows)
+        say(_LEGEND, "dim")
+    _section("Crashed", [record.reason] if record.reason else [])
     if record.traceback:
         say_verbatim("\n".join(record.traceback.splitlines()[-_TRACEBACK_SHOWN:]))
     _section("Skipped", _skipped(record))
-    _section("Not covered, so the same bits are not promised", record.uncovered)
+    _section("Not covered by samebits.invariant", record.uncovered)
     _section("First divergence", [_divergence(*pair) for pair in measured.items() if pair[1].flips])
-    _section("Speculation", [line for own in measured.values() for line in _speculation(own)])
-    _section("Evidence", _evidence(record))
+    _section("Speculation", [line for d in measured.values() for line in _speculation(d)])
+    _section("Evidence", _evidence(record, measurement))
 
 
-def _finding(record: Record) -> str:
-    """The verdict, and beside it whatever was left out."""
-    if record.status == "error":
-        crashed = listing(line.split()[0] for line in (record.reason or "").splitlines())
+def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
+    """Print the commands to go on with. An option that is True is a bare flag."""
+
+    def tell(purpose: str, name: str, **more: object) -> None:
+        command = ["samebits", name, model]
+        for option, value in (more | options).items():
+            if value is not None and value is not False:
+                command += [f"--{option.replace('_', '-')}", *[str(value)] * (value is not True)]
+        say(purpose)
+        say_command(shlex.join(command))
+
+    faults, stock = diagnosed(record, "fault"), record.kernel != "invariant"
+    for check in (faults or with_verdict(record, "differs"))[:1]:
+        # `locate` finds a schedule that differs by itself, but cannot tell which one is at fault.
+        schedules = decoding.schedules if (decoding := record.checks[check].decoding) else ()
+        faulty = [s for s in schedules if s.fault and not schedules[0].fault][:1]
+        where = {"batch": faulty[0].batch, "padding": faulty[0].padding} if faulty else {}
+        tell("To find where it starts:", "locate", check=check, **where)
+        if stock and not faults:
+            quick = record.sweep.get("quick")
+            tell(
+                "To see whether invariant kernels remove it:", "model", invariant=True, quick=quick
+            )
+
+
+def _finding(record: Record, crashed: list[str]) -> str:
+    """Give the verdict, and beside it whatever was left out."""
+    if crashed:
         faults = diagnosed(record, "fault")
-        return f"Crash in {crashed}" + (f", and a fault in {listing(faults)}." if faults else ".")
+        return (
+            f"Crash in {listing(crashed)}{f', and a fault in {listing(faults)}' if faults else ''}."
+        )
     skipped = with_verdict(record, "skipped")
-    partly = [name for name, own in record.checks.items() if own.declined]
-    caveats = [
+    partly = [name for name, check in record.checks.items() if check.declined]
+    sentences = [
+        "Not invariant: samebits.invariant refuses this model." if record.uncovered else "",
+        _verdict(record),
         f"Skipped {listing(skipped)}." if skipped else "",
-        f"Skipped some schedules of {listing(partly)}." if partly else "",
-        "--quick left out faint faults and long contexts." if record.sweep.get("quick") else "",
+        f"Skipped some batchings of {listing(partly)}." if partly else "",
+        _QUICK if record.sweep.get("quick") else "",
     ]
-    return " ".join(filter(None, [_verdict(record), *caveats]))
+    return " ".join(filter(None, sentences))
 
 
 def _verdict(record: Record) -> str:
     checks = record.checks.items()
-    if broken := [name for name, own in checks if own.decoding and own.decoding.nonfinite_rows]:
+    if broken := [
+        name for name, check in checks if check.decoding and check.decoding.nonfinite_rows
+    ]:
         others = [name for name in diagnosed(record, "fault") if name not in broken]
         also = f" Fault in {listing(others)} too." if others else ""
         return f"Fault in {listing(broken)}: NaN or infinite logits.{also}"
     differing, same = with_verdict(record, "differs"), with_verdict(record, "same")
     if faults := diagnosed(record, "fault"):
-        return f"Fault in {listing(faults)}: more error than rounding explains."
+        return f"Fault in {listing(faults)}: rounding does not explain the difference."
     if record.accurate is False:
         return "Fault: plain decoding has more error than rounding explains."
     if doubtful := diagnosed(record, "inconclusive"):
@@ -98,7 +160,7 @@ def _verdict(record: Record) -> str:
         if not same:
             return "Inconclusive: no check could be made."
         return f"Same bits as plain decoding in {listing(same)}."
-    flipped = [n for n in differing if (own := record.checks[n].decoding) and own.flip_count]
+    flipped = [n for n in differing if (d := record.checks[n].decoding) and d.flip_count]
     changed = listing(flipped) if 0 < len(flipped) < 4 else plural(len(flipped), "check")
     return (
         f"{len(differing)} of {plural(len(differing) + len(same), 'check')} "
@@ -107,29 +169,29 @@ def _verdict(record: Record) -> str:
     )
 
 
-def _row(name: str, result: CheckResult, found: Decoding) -> list[str]:
-    drift = [figure(result.max_abs), figure(found.mean_kl)]
+def _row(name: str, result: CheckResult, decoding: Decoding, busy: bool) -> list[str]:
+    drift = [figure(result.max_abs), figure(decoding.mean_kl)]
     return [
         name,
-        str(len(found.schedules)),
-        f"{found.identical_rows:,}/{found.rows:,}",
-        *(["not finite", "-"] if found.nonfinite_rows else drift),
-        f"{found.flip_count:,}",
-        f"{found.tied_flips:,}",
-        f"{found.aligned_sequences:,}/{found.sequences:,}",
-        figure(found.tokens_per_second),
+        str(len(decoding.schedules)),
+        f"{decoding.identical_rows:,}/{decoding.rows:,}",
+        *(["not finite", "-"] if decoding.nonfinite_rows else drift),
+        f"{decoding.flip_count:,}",
+        f"{decoding.tied_flips:,}",
+        f"{decoding.aligned_sequences:,}/{decoding.sequences:,}",
+        figure(None if busy else decoding.tokens_per_second),
         result.diagnosis or "",
     ]
 
 
 def _skipped(record: Record) -> list[str]:
     lines = []
-    for name, own in record.checks.items():
-        if own.reason:
-            part = f", {own.declined} of {own.trials} schedules" if own.declined else ""
-            lines.append(f"{name}{part}: {own.reason}")
-        if own.decoding and own.nonfinite and not own.decoding.nonfinite_rows:
-            lines.append(f"{name}: {own.nonfinite:,} logits that are -inf in the oracle too")
+    for name, check in record.checks.items():
+        if check.reason:
+            part = f", {check.declined} of {check.trials} batchings" if check.declined else ""
+            lines.append(f"{name}{part}: {check.reason}")
+        if check.decoding and check.nonfinite and not check.decoding.nonfinite_rows:
+            lines.append(f"{name}: {check.nonfinite:,} logits that are -inf in a wider dtype too")
     return lines
 
 
@@ -141,57 +203,56 @@ def _section(title: str, lines: Sequence[str]) -> None:
             say(line, indent=2)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _divergence(name: str, found: Decoding) -> str:
-    first = found.first_divergence
+def _divergence(name: str, decoding: Decoding) -> str:
+    first = decoding.first_divergence
     assert first is not None
-    margins = [figure(flip.margin) for flip in found.flips[:_MARGINS_SHOWN]]
-    margins += ["..."] * (found.flip_count > _MARGINS_SHOWN)
+    margins = [figure(flip.margin) for flip in decoding.flips[:_MARGINS_SHOWN]]
+    margins += ["..."] * (decoding.flip_count > _MARGINS_SHOWN)
     return (
         f"{name}: prompt {first.request + 1}, new token {first.step + 1}, after "
         f"{_quoted(first.context)}: {_quoted(first.plain)} becomes {_quoted(first.other)}. "
-        f"Top-2 margins of the flips: {', '.join(margins)}"
+        f"The top two logits at each flip were this far apart: {', '.join(margins)}"
     )
 
 
-def _speculation(found: Decoding) -> list[str]:
-    if lookup := found.lookup:
-        count, changed = found.sequences // len(lookup.lengths), lookup.disagreeing_sequences
+def _speculation(decoding: Decoding) -> list[str]:
+    if lookup := decoding.lookup:
+        count, changed = decoding.sequences // len(lookup.lengths), lookup.disagreeing_sequences
         (short, long), (a, b) = lookup.lengths, lookup.aligned_sequences
         return [
             f"ngram: {a} of {count} texts match plain decoding at n={short}, and {b} at n={long}"
             + (f"; the length changes the text of at least {changed}" if changed else "")
         ]
-    if not (drafting := found.drafting):
+    if not (drafting := decoding.drafting):
         return []
     ratio = (
-        f"p/q strays from 1 by up to {figure(drafting.max_ratio_error)}, and sampling would reject "
+        f"is off 1 by up to {figure(drafting.max_ratio_error)}, so sampling would reject "
         f"{figure(100 * drafting.acceptance_lost)}%"
         if drafting.max_ratio_error or drafting.acceptance_lost
-        else "p/q is exactly 1"
+        else "is exactly 1"
     )
-    return [f"draft: {drafting.accepted:,} of {drafting.drafted:,} drafts accepted; {ratio}"]
+    accepted = f"{drafting.accepted:,} of {drafting.drafted:,} drafts accepted"
+    return [f"draft: {accepted}; the target's probability over the draft's, p/q, {ratio}"]
 
 
-def _evidence(record: Record) -> list[str]:
-    """Every fault and doubt, and one example of the checks that were cleared."""
-    lines = []
-    for diagnosis in ("fault", "inconclusive"):
-        alike = defaultdict(list)
-        for name in diagnosed(record, diagnosis):
-            alike[record.checks[name].evidence].append(name)
-        lines += [f"{listing(names)}: {evidence}" for evidence, names in alike.items()]
+def _evidence(record: Record, measurement: Measurement) -> list[str]:
+    """List every fault and doubt, and one example of the checks that were cleared."""
+    alike = defaultdict(list)
+    for name in (*diagnosed(record, "fault"), *diagnosed(record, "inconclusive")):
+        alike[record.checks[name].evidence].append(name)
+    lines = [f"{listing(names)}: {evidence}" for evidence, names in alike.items()]
     if cleared := diagnosed(record, "rounding"):
         worst = max(cleared, key=lambda name: record.checks[name].max_abs or 0)
-        lines.append(f"{worst}, of the largest drift: {record.checks[worst].evidence}")
-        if rerouted := [n for n in cleared if "rerouted" in (record.checks[n].evidence or "")]:
+        lines.append(f"{worst}, which drifts most: {record.checks[worst].evidence}")
+        if rerouted := [
+            name for name in cleared if measurement.evidence[name].includes("rerouted")
+        ]:
             lines.append(f"Rounding rerouted tokens to other experts in {listing(rerouted)}.")
         lines.append(
-            "A fault that every path shares, or that only other inputs reach, is not seen."
+            "A fault that every check shares, or that only other inputs reach, is not seen."
         )
-    if record.accuracy and (record.kernel == "invariant" or not record.accurate):
+    shown = list(measurement.evidence.values())
+    if record.accuracy and measurement.accuracy and not record.accurate:
         lines.append(record.accuracy.worst)
-    return lines
+        shown.append(measurement.accuracy)
+    return lines + [_ERROR] * any(finding.includes("ratio", "stretch") for finding in shown)

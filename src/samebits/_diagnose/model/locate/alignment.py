@@ -1,17 +1,19 @@
 """Finding the same token in two runs. A token is known by its id and by the ids before it.
 
 A call seldom says for sure which axis is the batch, or whether it continues the call before. So
-each run is read in every usual way, and the two readings that pair the most tokens are taken.
+each run is read in every usual way, and the two ways that pair the most tokens are taken.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product, takewhile
+from itertools import product
 from typing import Any, NamedTuple
 
 from samebits._core.errors import UsageError
 from samebits._core.text import plural
+from samebits._diagnose.findings import Finding
+from samebits._diagnose.traces.contrast import first_unequal
 from samebits._hf.recording import Recording
 from samebits._hf.steps import Step
 from samebits._hf.tracing import SlotPair, pairs_by_place
@@ -26,8 +28,8 @@ _RUNS = ("run_a", "run_b")
 class Alignment:
     pairs: list[SlotPair]
     whole: bool = True  # some sequence was paired up to its end
-    unpaired: tuple[str, ...] = ()
-    oddities: tuple[str, ...] = ()  # of how the runs placed their tokens, which may explain a gap
+    unpaired: tuple[Finding, ...] = ()
+    oddity: Finding | None = None  # in how the runs placed their tokens, which may explain a gap
 
 
 class _Chain(NamedTuple):
@@ -48,54 +50,50 @@ class _Matching:
             starting = defaultdict(list)
             for chain in sides[1 - side]:
                 starting[chain.text[0]].append(chain)
-            for own in sorted(sides[side], key=lambda chain: -len(chain.text)):
-                if own.slots[-1] not in self.done[side]:
-                    others = sides[1 - side] if stage == self._inside else starting[own.text[0]]
-                    stage(side, own, others)
+            for ours in sorted(sides[side], key=lambda chain: -len(chain.text)):
+                if ours.slots[-1] not in self.done[side]:
+                    others = sides[1 - side] if stage == self._inside else starting[ours.text[0]]
+                    stage(side, ours, others)
 
-    def _prefix(self, side: int, own: _Chain, others: Sequence[_Chain]) -> None:
+    def _prefix(self, side: int, ours: _Chain, others: Sequence[_Chain]) -> None:
         def fit(other: _Chain) -> tuple[bool, bool]:
-            return other.text == own.text, other.slots[0] not in self.done[1 - side]
+            return other.text == ours.text, other.slots[0] not in self.done[1 - side]
 
-        if found := [other for other in others if other.text.startswith(own.text)]:
+        if longer := [other for other in others if other.text.startswith(ours.text)]:
             self.whole = True
-            self._pair(side, own, max(found, key=fit), range(len(own.text)))
+            self._pair(side, ours, max(longer, key=fit), range(len(ours.text)))
 
-    def _inside(self, side: int, own: _Chain, others: Sequence[_Chain]) -> None:
-        """After padding that no mask names, in a packed row, or after a cache filled earlier."""
-        found = [other for other in others if own.text in other.text]
-        if len(found) != 1:
+    def _inside(self, side: int, ours: _Chain, others: Sequence[_Chain]) -> None:
+        """Find a chain inside another: after unmasked padding, in a packed row or after a cache."""
+        holders = [other for other in others if ours.text in other.text]
+        if len(holders) != 1:
             return
-        other, at = found[0], found[0].text.find(own.text)
-        free = self.done[1 - side].isdisjoint(other.slots[at : at + len(own.text)])
-        if free and at == other.text.rfind(own.text):
+        other, at = holders[0], holders[0].text.find(ours.text)
+        free = self.done[1 - side].isdisjoint(other.slots[at : at + len(ours.text)])
+        if free and at == other.text.rfind(ours.text):
             self.whole, self.offset = True, (1 - side, at)
-            self._pair(side, own, other, range(len(own.text)), at)
+            self._pair(side, ours, other, range(len(ours.text)), at)
 
-    def _in_part(self, side: int, own: _Chain, others: Sequence[_Chain]) -> None:
-        """Up to where the texts part. One token alone is as likely a start-of-text mark."""
-        shared = {other: _shared(own.text, other.text) for other in others}
+    def _in_part(self, side: int, ours: _Chain, others: Sequence[_Chain]) -> None:
+        """Pair chains up to where they part. One token alone is as likely a start-of-text mark."""
+        shared = {other: first_unequal(ours.text, other.text) for other in others}
         if shared and shared[best := max(shared, key=shared.__getitem__)] > 1:
-            fresh = (n for n in range(shared[best]) if own.slots[n] not in self.done[side])
+            fresh = (n for n in range(shared[best]) if ours.slots[n] not in self.done[side])
             self._pair(
-                side, own, best, [n for n in fresh if best.slots[n] not in self.done[1 - side]]
+                side, ours, best, [n for n in fresh if best.slots[n] not in self.done[1 - side]]
             )
 
     def _pair(
-        self, side: int, own: _Chain, other: _Chain, span: Sequence[int], at: int = 0
+        self, side: int, ours: _Chain, other: _Chain, span: Sequence[int], at: int = 0
     ) -> None:
         turn = 1 - 2 * side
         for n in span:
-            slots = (own.slots[n], other.slots[at + n])[::turn]
-            self.places.setdefault(slots, [(own.number, n), (other.number, at + n)][::turn])
+            slots = (ours.slots[n], other.slots[at + n])[::turn]
+            self.places.setdefault(slots, [(ours.number, n), (other.number, at + n)][::turn])
             for run, slot in enumerate(slots):
                 self.done[run].add(slot)
                 if n:
                     self.linked.add((run, slot))
-
-
-def _shared(a: str, b: str) -> int:
-    return sum(takewhile(bool, map(str.__eq__, a, b)))
 
 
 def align(a: Recording, b: Recording) -> Alignment:
@@ -115,57 +113,57 @@ def align(a: Recording, b: Recording) -> Alignment:
             f"run_a began with {_opening(a)}, and run_b with {_opening(b)}"
         )
     # Places are those of the run with fewer sequences: the other may go over each many times.
-    side = min((0, 1), key=lambda side: len({own[side][0] for own in best.places.values()}))
-    pairs = sorted(SlotPair(own[side], *slots) for slots, own in best.places.items())
+    side = min((0, 1), key=lambda side: len({places[side][0] for places in best.places.values()}))
+    pairs = sorted(SlotPair(places[side], *slots) for slots, places in best.places.items())
     unpaired = tuple(
-        f"{count - len(done):,} of the {plural(count, 'token')} of {name}, not in the other run"
+        Finding("unpaired_tokens", count=count - len(done), total=count, run=name)
         for name, count, done in zip(_RUNS, real, best.done, strict=True)
         if len(done) < count
     )
-    return Alignment(pairs, best.whole, unpaired, () if embedded else tuple(_oddities(a, b, best)))
+    return Alignment(pairs, best.whole, unpaired, None if embedded else _oddity(a, b, best))
 
 
 def _best_matching(a: Recording, b: Recording, real: list[int], embedded: bool) -> _Matching:
-    def score(found: _Matching) -> tuple[int, ...]:
+    def score(matching: _Matching) -> tuple[int, ...]:
         # Ids repeat, so one matches by chance where two in a row seldom do. Vectors do not repeat.
-        return (len(found.linked), sum(map(len, found.done)))[:: -1 if embedded else 1]
+        return (len(matching.linked), sum(map(len, matching.done)))[:: -1 if embedded else 1]
 
     letters: defaultdict[Any, str] = defaultdict(lambda: chr(len(letters)))
     best = _Matching(((), ()))
-    for sides in product(_readings(a.steps, letters), _readings(b.steps, letters)):
+    for sides in product(_interpretations(a.steps, letters), _interpretations(b.steps, letters)):
         singles = any(all(len(chain.text) == 1 for chain in chains) for chains in sides)
         if singles and best.linked and not embedded:
             continue
-        found = _Matching((sides[0], sides[1]))
-        paired = [len(done) == count for done, count in zip(found.done, real, strict=True)]
+        matching = _Matching((sides[0], sides[1]))
+        paired = [len(done) == count for done, count in zip(matching.done, real, strict=True)]
         if singles and not embedded and not any(paired):
             continue
-        if all(paired) and not found.offset[1]:
-            return found if not singles or score(found) > score(best) else best
-        best = max(best, found, key=score)
+        if all(paired) and not matching.offset[1]:
+            return matching if not singles or score(matching) > score(best) else best
+        best = max(best, matching, key=score)
     return best
 
 
-def _readings(steps: Sequence[Step], letters: dict[Any, str]) -> list[tuple[_Chain, ...]]:
+def _interpretations(steps: Sequence[Step], letters: dict[Any, str]) -> list[tuple[_Chain, ...]]:
     keys = [letters[key] for step in steps for key in step.keys.ravel().tolist()]
     told = any(step.positions is not None or step.start is not None for step in steps)
     ways = product((False, True), _RULES if told else _RULES[1:])
     return [
-        tuple(_Chain(n, "".join(keys[slot] for slot in own), own) for n, own in enumerate(chains))
+        tuple(
+            _Chain(n, "".join(keys[slot] for slot in path), path) for n, path in enumerate(chains)
+        )
         for chains in dict.fromkeys(_chains(_parents(steps, *way)) for way in ways)
     ]
 
 
 def _parents(steps: Sequence[Step], batch_last: bool, rule: str) -> dict[int, int | None]:
-    """The slot of the token before each. A row of the batch is taken to keep its own cache."""
+    """Find the slot of the token before each. A row of the batch is taken to keep its own cache."""
     parents: dict[int, int | None] = {}
     caches: defaultdict[tuple[int, int], dict[int, int]] = defaultdict(dict)  # slots by position
     before = 0
     for step in steps:
         told = step.slots * 0 - 1 if step.positions is None else step.positions
-        grids = [
-            (own.T if batch_last else own).tolist() for own in (step.slots, step.padding, told)
-        ]
+        grids = [(x.T if batch_last else x).tolist() for x in (step.slots, step.padding, told)]
         length = len(grids[0][0])
         for row, (slots, padding, positions) in enumerate(zip(*grids, strict=True)):
             cache = caches[len(grids[0]), row]
@@ -186,7 +184,7 @@ def _parents(steps: Sequence[Step], batch_last: bool, rule: str) -> dict[int, in
 
 
 def _chains(parents: dict[int, int | None]) -> tuple[tuple[int, ...], ...]:
-    """From each first token to each last. A rejected draft is a last token too."""
+    """Follow each first token to each last. A rejected draft is a last token too."""
     chains = []
     for last in parents.keys() - parents.values():
         chain = [last]
@@ -196,13 +194,9 @@ def _chains(parents: dict[int, int | None]) -> tuple[tuple[int, ...], ...]:
     return tuple(sorted(chains))
 
 
-def _oddities(a: Recording, b: Recording, found: _Matching) -> Iterator[str]:
-    if found.offset[1]:
-        yield (
-            f"In {_RUNS[found.offset[0]]}, a sequence follows {plural(found.offset[1], 'token')} "
-            "that the other run does not feed before it. If it can see them, that alone changes it."
-        )
-        return
+def _oddity(a: Recording, b: Recording, matching: _Matching) -> Finding | None:
+    if matching.offset[1]:
+        return Finding("offset", run=_RUNS[matching.offset[0]], count=matching.offset[1])
     given = [
         {
             slot: position
@@ -212,11 +206,11 @@ def _oddities(a: Recording, b: Recording, found: _Matching) -> Iterator[str]:
         }
         for run in (a, b)
     ]
-    for slots, places in found.places.items():
+    for slots, places in matching.places.items():
         ours, theirs = (given[n].get(slots[n], places[n][1]) for n in (0, 1))
         if ours != theirs:
-            yield f"One token has the position {ours} in run_a, but {theirs} in run_b."
-            return
+            return Finding("positions_differ", ours=ours, theirs=theirs)
+    return None
 
 
 def _opening(run: Recording) -> str:

@@ -1,4 +1,4 @@
-"""The reductions that ran in the blamed module, and the commands that measure them alone."""
+"""The reductions that ran in the blamed module, and the case that measures one alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +32,12 @@ class BlamedOp:
     dtypes: tuple[str | None, str | None]
 
 
+class BlamedCase(NamedTuple):
+    op: str
+    dtype: str
+    shape: dict[str, int]
+
+
 class OpListener(TorchFunctionMode):
     def __init__(self, calls: list[OpCall]) -> None:
         self.calls = calls
@@ -49,7 +55,7 @@ class OpListener(TorchFunctionMode):
 
 
 def blamed_ops(ours: Sequence[OpCall], theirs: Sequence[OpCall]) -> tuple[BlamedOp, ...]:
-    """The first call of each op."""
+    """Pair the first call of each op in one run with that in the other."""
 
     def blamed(name: str) -> BlamedOp:
         a, b = (next((call for call in run if call.name == name), None) for run in (ours, theirs))
@@ -60,30 +66,28 @@ def blamed_ops(ours: Sequence[OpCall], theirs: Sequence[OpCall]) -> tuple[Blamed
 
 
 def short_name(dtype: torch.dtype) -> str:
-    names = (name for name, own in DTYPES.items() if own == dtype)
+    names = (name for name, known in DTYPES.items() if known == dtype)
     return next(names, str(dtype).removeprefix("torch."))
 
 
-def commands_for(calls: Sequence[OpCall], kind: str, device: torch.device) -> tuple[str, ...]:
-    """For the first of the calls that is one of our ops, at its longest context."""
+def blamed_case(calls: Sequence[OpCall], kind: str) -> BlamedCase | None:
+    """Return the first of the calls that is one of our ops, at its longest context."""
+    # Linear attention multiplies tensors of the same shapes, but has no softmax.
+    attends = any(call.name in ("softmax", "scaled_dot_product_attention") for call in calls)
     cases = [
-        case for call in calls if (case := _case(call, kind)) and call.dtype in DTYPES.values()
+        case for call in calls if call.dtype in DTYPES.values() and (case := _case(call, kind))
     ]
-    if not cases:
-        return ()
-    op, dtype, sizes = cases[0]
-    if op == "attention":
-        sizes["context"] = max(MIN_CONTEXT, *(own.get("context", 0) for _, _, own in cases))
-    shape = ",".join(f"{key}={size}" for key, size in sizes.items())
-    where = f" --device {device}" if torch.cuda.is_available() else ""
-    options = f"--op {op} --kernel torch --dtype {short_name(dtype)} --shape {shape}{where}"
-    return f"samebits run {options}", f"samebits explain {options}"
+    if not (cases := [case for case in cases if attends or case.op != "attention"]):
+        return None
+    if cases[0].op == "attention":
+        cases[0].shape["context"] = max(MIN_CONTEXT, *(c.shape.get("context", 0) for c in cases))
+    return cases[0]
 
 
-def _case(call: OpCall, kind: str) -> tuple[str, torch.dtype, dict[str, int]] | None:
-    name, dtype, shapes = call
+def _case(call: OpCall, kind: str) -> BlamedCase | None:
+    name, dtype, shapes = call.name, short_name(call.dtype), call.shapes
     if name in _ROW_OPS or (name == "mean" and "rms" in kind.lower()):
-        return _ROW_OPS.get(name, "rmsnorm"), dtype, {"width": prod(shapes[0][-1:])}
+        return BlamedCase(_ROW_OPS.get(name, "rmsnorm"), dtype, {"width": prod(shapes[0][-1:])})
     if name in _PRODUCTS[1:3]:  # the bias comes first
         shapes = shapes[1:]
     if len(shapes) < 2 or name == "einsum":
@@ -91,9 +95,9 @@ def _case(call: OpCall, kind: str) -> tuple[str, torch.dtype, dict[str, int]] | 
     x, y = shapes[:2]
     if name in _PRODUCTS and len(y) == 2:
         k, n = y[::-1] if name == "linear" else y
-        return "matmul", dtype, {"k": k, "n": n}
+        return BlamedCase("matmul", dtype, {"k": k, "n": n})
     if len(x) == len(y) == 4:  # fused attention, or the product of queries and keys
         context = y[-1] if name in _PRODUCTS else y[-2]
         sizes = {"heads": x[1], "kv_heads": y[1], "head_dim": x[3], "context": context}
-        return "attention", dtype, sizes
+        return BlamedCase("attention", dtype, sizes)
     return None

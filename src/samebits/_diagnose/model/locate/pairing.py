@@ -3,17 +3,44 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from statistics import median_low
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from samebits._core.text import listing
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.model.locate.alignment import align
-from samebits._diagnose.model.locate.location import LayerDrift, OutputDrift, PairedToken
 from samebits._diagnose.model.tally import Tally
 from samebits._hf.recording import Boundary, Recording, Values
 from samebits._hf.tracing import Compared, Culprit, culprit_at, side_by_side
+
+
+@dataclass(frozen=True)
+class PairedToken:
+    place: tuple[int, int]  # a sequence and a position in it
+    id: int | None  # None if it came as a vector
+    text: str | None
+
+
+@dataclass(frozen=True)
+class LayerDrift:
+    layer: str  # its number, or "output"
+    tokens: int
+    differing: int
+    max_abs: float  # over the values that are finite in both runs
+    relative: float  # the median of `by_token`, over the tokens that differ
+    # The norm of the difference over that of the first run's row, for each of Location.tokens.
+    by_token: tuple[float | Literal["nonfinite"] | None, ...]
+
+
+@dataclass(frozen=True)
+class OutputDrift:
+    rows: int
+    identical_rows: int
+    nonfinite_rows: int
+    max_abs: float
+    mean_kl: float | None  # None unless the model reads token ids
 
 
 class RunPair:
@@ -22,13 +49,13 @@ class RunPair:
         self.compared = dict(side_by_side(a, b, self.alignment.pairs))
         # The first output of the last outermost call.
         outermost = a.outermost | b.outermost
-        ends = [own for own in self.compared if not own.entering and own.module in outermost]
-        self.output = next((own for own in ends if own.module == ends[-1].module), None)
+        ends = [edge for edge in self.compared if not edge.entering and edge.module in outermost]
+        self.output = next((edge for edge in ends if edge.module == ends[-1].module), None)
 
     def first(self, guilty: Callable[[Compared], Compared]) -> tuple[Culprit | None, Compared]:
         for boundary, compared in self.compared.items():
-            if found := guilty(compared):
-                return culprit_at(self.b, boundary, found, compared), found
+            if rows := guilty(compared):
+                return culprit_at(self.b, boundary, rows, compared), rows
         return None, []
 
     def tokens(self, spell: Callable[[list[int]], str] | None) -> tuple[PairedToken, ...]:
@@ -41,10 +68,10 @@ class RunPair:
         )
 
     def layers(self) -> Iterator[LayerDrift]:
-        for own in self.compared:
-            if not own.entering and not own.part and own.module in self.b.layers:
-                again = f" (pass {own.repeat + 1})" if own.repeat else ""
-                yield self._drift(f"{self.b.layers[own.module]}{again}", own)
+        for edge in self.compared:
+            if not edge.entering and not edge.part and edge.module in self.b.layers:
+                again = f" (pass {edge.repeat + 1})" if edge.repeat else ""
+                yield self._drift(f"{self.b.layers[edge.module]}{again}", edge)
         if self.output:
             yield self._drift("output", self.output)
 
@@ -65,8 +92,8 @@ class RunPair:
             worst[pair.place] = max(relative, worst.get(pair.place, 0.0))
         places = dict.fromkeys(pair.place for pair in self.alignment.pairs)
         cells = tuple("nonfinite" if worst.get(at) == math.inf else worst.get(at) for at in places)
-        middle = median_low([own for own in worst.values() if 0 < own < math.inf] or [0.0])
-        count = sum(own > 0 for own in worst.values())
+        middle = median_low([drift for drift in worst.values() if 0 < drift < math.inf] or [0.0])
+        count = sum(drift > 0 for drift in worst.values())
         return LayerDrift(label, len(worst), count, max_abs, middle, cells)  # type: ignore[arg-type]
 
     def output_drift(self) -> OutputDrift:
@@ -83,24 +110,23 @@ class RunPair:
     def _rows(self, boundary: Any, pair: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return self.a.whole[boundary, pair.a], self.b.whole[boundary, pair.b]
 
-    def not_compared(self, runs: tuple[str, str]) -> Iterator[str]:
+    def not_compared(self, runs: tuple[str, str]) -> Iterator[Finding]:
         yield from self.alignment.unpaired
-        compared = {own.module for own in self.compared if not own.entering}
-        missed: defaultdict[str, list[str]] = defaultdict(list)
-        for name in self.a.ran | self.b.ran:
-            if name not in compared:
-                why = "no rows of it could be paired by token"
-                if (name in self.a.ran) != (name in self.b.ran):
-                    why = f"it was seen only in {runs[name in self.b.ran]}"
-                missed[why].append(name)
-        for why, names in missed.items():
-            kinds = listing(type(self.b.model.get_submodule(name)).__name__ for name in names)
-            more = f" and {len(names) - 1:,} more" if names[1:] else ""
-            yield f"the output of {names[0] or 'the model'}{more} ({kinds}): {why}"
+        compared = {edge.module for edge in self.compared if not edge.entering}
+        missed: defaultdict[str | None, list[str]] = defaultdict(
+            list
+        )  # by the one run that had them
+        for name in (name for name in self.a.ran | self.b.ran if name not in compared):
+            alike = (name in self.a.ran) == (name in self.b.ran)
+            missed[None if alike else runs[name in self.b.ran]].append(name)
+        for run, names in missed.items():
+            kinds = [type(self.b.model.get_submodule(name)).__name__ for name in names]
+            kind: Any = "one_sided_modules" if run else "unpaired_modules"
+            yield Finding(kind, modules=names, kinds=kinds, run=run)
         if self.output is None:
-            yield "the model's output, which has no floats that both runs give for one token"
+            yield Finding("no_output")
         elif any(ours.values is Values.MASKED for _, ours, _ in self.compared[self.output]):
-            yield "outputs that are -inf in both runs, as for masked tokens"
+            yield Finding("masked_outputs")
 
 
 def _is_broken(ours: Values, theirs: Values) -> bool:

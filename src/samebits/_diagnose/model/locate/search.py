@@ -4,48 +4,85 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.nn import Module
 
 from samebits._core.errors import Unsupported, UsageError, describe
-from samebits._diagnose.model.checks import CHECKS
-from samebits._diagnose.model.library_paths import batched_path, paths_of
-from samebits._diagnose.model.locate.blame import OpListener, blamed_ops, commands_for, short_name
-from samebits._diagnose.model.locate.location import Location
-from samebits._diagnose.model.locate.pairing import RunPair, nonfinite
-from samebits._diagnose.model.store import RowStore
-from samebits._diagnose.model.versions import model_env
-from samebits._hf.batching import Batching
-from samebits._hf.loading import Source
-from samebits._hf.paths import Row, Text, decode, greedy
+from samebits._core.records.record import Env
+from samebits._core.suites.model_checks import MODEL_CHECKS
+from samebits._diagnose.findings import Finding
+from samebits._diagnose.model.library_paths import batched_path, batchings_of, paths_of
+from samebits._diagnose.model.locate.blame import (
+    BlamedCase,
+    BlamedOp,
+    OpListener,
+    blamed_case,
+    blamed_ops,
+    short_name,
+)
+from samebits._diagnose.model.locate.pairing import (
+    LayerDrift,
+    OutputDrift,
+    PairedToken,
+    RunPair,
+    nonfinite,
+)
+from samebits._diagnose.model.tally import RowStore, Tally
+from samebits._hf.loading import Source, model_env
+from samebits._hf.paths import BATCH, Path, Text, decode, greedy
 from samebits._hf.recording import Depth, Recorder, Recording
-from samebits._hf.session import Watch
-from samebits._hf.tracing import differing, rerouting
+from samebits._hf.session import Batching, Watch
+from samebits._hf.tracing import Culprit, differing, rerouting
 from samebits._invariant import FAMILIES
 
-_UNSTEADY = (
-    "{} gives other bits when it is run again, so no op was blamed. Look for dropout, a cache "
-    "that is not emptied, or a kernel that is not deterministic."
-)
+_TRACED = 2  # texts, unless they must share a batch
+
+_Run = Callable[[Watch], Any]
 
 
-def locate(module: Module, run_a: Callable[..., Any], run_b: Callable[..., Any]) -> Location:
-    """Find the first submodule whose output differs between two ways of running the same tokens.
+@dataclass(frozen=True, kw_only=True)
+class Located:
+    """Where two runs of the same tokens first differ. docs/reference/api.md has the fields."""
 
-    `run_a` and `run_b` call the module in any way: at once, in chunks, through a cache or in a
-    batch. Each takes the module or no argument, and what it returns is ignored. Each is called
-    several times, so it must start from an empty cache.
+    verdict: Literal["same", "differs", "nonfinite", "inconclusive"]
+    model: str
+    dtype: str
+    runs: tuple[str, str]
+    culprit: Culprit | None
+    nonfinite: Culprit | None  # where the first NaN or infinity appears
+    nonfinite_runs: tuple[str, ...]
+    ops: tuple[BlamedOp, ...] = ()
+    case: BlamedCase | None = None  # that measures the blamed op alone
+    notes: tuple[Any, ...]  # these two hold findings, which a `Location` has as sentences
+    not_compared: tuple[Any, ...]
+    tokens: tuple[PairedToken, ...]
+    layers: tuple[LayerDrift, ...]
+    families: dict[str, OutputDrift]  # by what is left on stock kernels: "all", a family or "none"
+    remaining: Culprit | None = None  # with every family invariant
+    uncovered: tuple[str, ...] = ()
+    error: str | None = None  # of a further run, made to blame ops
+    env: Env
 
-        print(samebits.locate(model, lambda: model(ids), lambda: decode(model, ids)))
 
-    Raises ValueError if no token of one run can be found in the other.
-    """
+def locate_runs(module: Module, run_a: Callable[..., Any], run_b: Callable[..., Any]) -> Located:
     if not isinstance(module, Module):
         raise UsageError(f"expected a torch.nn.Module, not a {type(module).__name__}")
     runs = {"run_a": _run_of(module, run_a, "run_a"), "run_b": _run_of(module, run_b, "run_b")}
     return _Search(module, type(module).__name__, runs, grad=torch.is_grad_enabled()).location()
+
+
+def _run_of(module: Module, run: Callable[..., Any], name: str) -> _Run:
+    if not callable(run):
+        raise UsageError(
+            f"{name} must be a function that runs the module, not a {type(run).__name__}"
+        )
+    for arguments in ((), (module,)):
+        with suppress(TypeError):
+            inspect.signature(run).bind(*arguments)
+            return lambda _: run(*arguments)
+    raise UsageError(f"{name} must take the module, or no argument")
 
 
 def locate_check(
@@ -56,64 +93,81 @@ def locate_check(
     prompts: Sequence[Sequence[int]],
     tokens: int,
     on_progress: Callable[[str], None] = lambda _: None,
-) -> Location:
-    """Between plain decoding of a transformers model and a check's path over the same texts."""
-    path = batched_path(check, batching) if batching else paths_of(check)[-1]
-
-    texts: list[Text] = []
-
-    def checked(watch: Watch) -> None:
-        if not _own_rows(path(model, texts, watch)):
-            raise Unsupported("it made only the calls of plain decoding; give more --tokens")
-
-    runs: dict[str, Callable[[Watch], Any]] = {
-        "plain decoding": lambda watch: _own_rows(decode(model, texts, watch)),
-        f"{check} ({batching or CHECKS[check]})": checked,
-    }
-    spell = source.spell if source.tokenizer is not None else None
+) -> Located:
+    """Compare plain decoding with a check's path, on the texts and in the schedule that differ."""
     try:
-        on_progress("plain decoding")
-        texts += [Text(own, [token for token, _ in greedy(model, own, tokens)]) for own in prompts]
-        return _Search(model, source.name, runs, spell, on_progress).location()
+        on_progress("looking for a text that differs")
+        batching, path, texts = _worst_case(model, check, batching, prompts, tokens)
     except Unsupported as error:
         raise UsageError(f"the check {check} cannot be made: {error}") from None
+    numbers = list(texts)
+
+    def run(path: Path) -> _Run:
+        def renumbered(watch: Watch) -> Watch:
+            return lambda places: watch([[p and (numbers[p[0]], p[1]) for p in r] for r in places])
+
+        return lambda watch: sum(1 for _ in path(model, [*texts.values()], renumbered(watch)))
+
+    label = f"{check} ({batching or MODEL_CHECKS[check].compares})"
+    runs, spell = (
+        {"plain decoding": run(decode), label: run(path)},
+        source.tokenizer and source.spell,
+    )
+    return _Search(model, source.name, runs, spell, on_progress).location()
 
 
-def _own_rows(rows: Iterator[Row]) -> int:
-    return sum(not row.shared for row in rows)
-
-
-def _run_of(module: Module, run: Callable[..., Any], name: str) -> Callable[[Watch], Any]:
-    if not callable(run):
-        raise UsageError(
-            f"{name} must be a function that runs the module, not a {type(run).__name__}"
-        )
-    for arguments in ((), (module,)):
-        try:
-            inspect.signature(run).bind(*arguments)
-        except TypeError:
-            continue
-        return lambda _: run(*arguments)
-    raise UsageError(f"{name} must take the module, or no argument")
+def _worst_case(
+    model: Any, check: str, given: Batching | None, prompts: Sequence[Sequence[int]], tokens: int
+) -> tuple[Batching | None, Path, dict[int, Text]]:
+    """Run what `samebits model` runs, up to the first schedule that differs, and pick its texts."""
+    with RowStore() as store:
+        texts = []
+        for number, prompt in enumerate(prompts):
+            texts.append(Text(prompt, chosen := []))
+            for token, logits in greedy(model, prompt, tokens):
+                store[number, len(chosen)] = logits
+                chosen.append(token)
+        schedules = [(None, path) for path in paths_of(check)[::-1]] * (not given)
+        schedules += [
+            (b, batched_path(check, b)) for b in ([given] if given else batchings_of(check))
+        ]
+        tallies = []
+        for batching, path in schedules:
+            tallies.append(tally := Tally(path, batching))
+            # The check's further schedules may not fit the model, and take longer.
+            with suppress(*(Unsupported, IndexError) * (batching is not given)):
+                for row in path(model, texts if batching is given else texts[:BATCH]):
+                    if not row.shared:
+                        tally.compare(store[row.text, row.step], row.logits.cpu(), row.text, 0, 0)
+            if tally.differs:
+                break
+    tally = next((tally for tally in tallies if tally.differs), tallies[0])
+    if not tally.rows:
+        raise Unsupported("it made only the calls of plain decoding; give more --tokens")
+    drifts = tally.drift_by_text | {n: torch.inf for n, d in tally.departures.items() if d is None}
+    worst = sorted(drifts, key=drifts.__getitem__, reverse=True)[:_TRACED]
+    if check == "batch" and tally.batching is None:
+        worst = [number for number in drifts if number // BATCH == worst[0] // BATCH]
+    return tally.batching, tally.path, {number: texts[number] for number in sorted(worst)}
 
 
 @dataclass(frozen=True)
 class _Search:
     module: Module
     name: str
-    runs: dict[str, Callable[[Watch], Any]]
+    runs: dict[str, _Run]
     spell: Callable[[list[int]], str] | None = None
     on_progress: Callable[[str], None] = lambda _: None
     grad: bool = False  # a run may call backward
 
-    def location(self) -> Location:
+    def location(self) -> Located:
         self.on_progress("tracing every module")
         with self._paired() as pair:
-            found = self._first_look(pair)
-        if found.verdict == "same":
-            return self._without_hooks() or found
-        if found.verdict != "differs":
-            return found
+            located = self._first_look(pair)
+        if located.verdict == "same":
+            return self._without_hooks() or located
+        if located.verdict != "differs":
+            return located
         try:
             self.on_progress("listening for ops")
             with self._paired(ops=True) as heard:
@@ -121,11 +175,13 @@ class _Search:
             if not steady:  # listening alone may do that, by turning a fused path off
                 with self._paired() as again:
                     if names := self._changed(pair, again):
-                        return replace(found, notes=(_UNSTEADY.format(names[0]), *found.notes))
-            found = self._with_ops(found, heard)
-            return self._with_families(found) if found.families else found
+                        return replace(
+                            located, notes=(Finding("unsteady", run=names[0]), *located.notes)
+                        )
+            located = self._with_ops(located, heard)
+            return self._with_families(located) if located.families else located
         except Exception as error:  # the module is known by now, and that is worth keeping
-            return replace(found, error=describe(error))
+            return replace(located, error=describe(error))
 
     @contextmanager
     def _paired(self, depth: Depth = "all", ops: bool = False) -> Iterator[RunPair]:
@@ -139,19 +195,19 @@ class _Search:
                 recordings.append(recording)
             yield RunPair(*recordings)
 
-    def _first_look(self, pair: RunPair) -> Location:
+    def _first_look(self, pair: RunPair) -> Located:
         (culprit, _), (broken, rows) = pair.first(differing), pair.first(nonfinite)
         a, b = self.runs
         worst = max((seen.values for row in rows for seen in row[1:]), default=None)
         seen_in = {a: [row[1].values for row in rows], b: [row[2].values for row in rows]}
         sides = [run for run, values in seen_in.items() if worst in values]
-        notes = list(pair.alignment.oddities) if culprit else []
+        notes = [pair.alignment.oddity] if culprit and pair.alignment.oddity else []
         if rerouted := rerouting(pair.a, pair.b, pair.alignment.pairs):
-            notes.append(f"{rerouted}.")
+            notes.append(Finding("rerouted", **rerouted._asdict()))
         enough = pair.alignment.whole and pair.output
         weight = next(self.module.parameters(), torch.empty(0))
         agreement: Any = "same" if enough else "inconclusive"
-        return Location(
+        return Located(
             verdict="nonfinite" if broken else "differs" if culprit else agreement,
             model=self.name,
             dtype=short_name(weight.dtype),
@@ -167,41 +223,37 @@ class _Search:
             env=model_env(weight.device, self.module),
         )
 
-    def _without_hooks(self) -> Location | None:
-        """Hooks on submodules turn off fused paths and split compiled graphs, hiding a gap."""
+    def _without_hooks(self) -> Located | None:
+        """Look again from the root, since hooks turn off fused paths and so may hide a gap."""
         # A run that goes straight to `forward`, or to a submodule, is not seen from the root.
         with suppress(UsageError), self._paired("root") as pair:
-            if (found := self._first_look(pair)).verdict in ("differs", "nonfinite"):
-                note = (
-                    "The runs agree once submodules have hooks, so suspect fused or compiled code."
-                )
-                return replace(found, notes=(note,))
+            if (located := self._first_look(pair)).verdict in ("differs", "nonfinite"):
+                return replace(located, notes=(Finding("hidden_by_hooks"),))
         return None
 
     def _changed(self, first: RunPair, again: RunPair) -> list[str]:
-        """A run that differs from itself would differ from the other whatever the kernels."""
+        """Name the runs that differ from themselves, and so would differ on any kernels."""
 
         def outputs(run: Recording) -> Any:
-            ends = [own for own in run.order if own.module in run.outermost]
-            return [[seen.digest for seen in run.rows[own].values()] for own in ends]
+            ends = [edge for edge in run.order if edge.module in run.outermost]
+            return [[seen.digest for seen in run.rows[edge].values()] for edge in ends]
 
         both = zip(self.runs, (first.a, first.b), (again.a, again.b), strict=True)
         return [name for name, before, after in both if outputs(before) != outputs(after)]
 
-    def _with_ops(self, found: Location, heard: RunPair) -> Location:
-        assert found.culprit is not None
+    def _with_ops(self, located: Located, heard: RunPair) -> Located:
+        assert located.culprit is not None
         culprit, rows = heard.first(differing)
-        if culprit is None or culprit.module != found.culprit.module:
-            return found
+        if culprit is None or culprit.module != located.culprit.module:
+            return located
         calls = [call for _, ours, theirs in rows for call in (*ours.ops, *theirs.ops)]
-        device = next(self.module.parameters(), torch.empty(0)).device
-        commands = commands_for(calls, culprit.kind, device)
-        return replace(found, ops=blamed_ops(rows[0][1].ops, rows[0][2].ops), commands=commands)
+        ops = blamed_ops(rows[0][1].ops, rows[0][2].ops)
+        return replace(located, ops=ops, case=blamed_case(calls, culprit.kind))
 
-    def _with_families(self, found: Location) -> Location:
+    def _with_families(self, located: Located) -> Located:
         from samebits._invariant.block import covering  # it loads the kernels
 
-        families, grad = dict(found.families), self.grad
+        families, grad = dict(located.families), self.grad
         for family in FAMILIES:
             self.on_progress(f"all invariant but {family}")
             others = [other for other in FAMILIES if other != family]
@@ -210,4 +262,14 @@ class _Search:
         self.on_progress("all invariant")
         with covering(self.module, grad=grad) as coverage, self._paired() as pair:
             families["none"], (remaining, _) = pair.output_drift(), pair.first(differing)
-        return replace(found, families=families, remaining=remaining, uncovered=coverage.uncovered)
+        return replace(
+            located, families=families, remaining=remaining, uncovered=coverage.uncovered
+        )
+
+
+def __getattr__(name: str) -> Any:  # the earlier place of `locate`
+    if name != "locate":
+        raise AttributeError(name)
+    from samebits._report.model.location import locate
+
+    return locate

@@ -1,1 +1,1 @@
-"""A file for each engine: the shape of its replies, and how its streams join."""
+"""The shape of each engine's replies, and how its streams join."""

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import UNSET, Meta, Struct
 
@@ -51,7 +51,7 @@ class EngineReply(Struct):
 
 
 def text_in(message: Any) -> str:
-    """Of a chat message, reasoning first."""
+    """Return the text of a chat message, reasoning first."""
     if not isinstance(message, dict):
         return ""
     thought = next(filter(None, map(message.get, _REASONING_KEYS)), None)
@@ -84,53 +84,44 @@ class ChatLogprob(Struct):
 
 
 def from_entries(
-    entries: list[ChatLogprob], ids: list[int] | None, counted: int | None
+    entries: list[ChatLogprob] | None, ids: list[int] | None, counted: int | None
 ) -> Generation:
-    """`counted` is how many tokens the server says that it generated."""
+    """Read logprobs in OpenAI's chat shape. `counted` is the server's own count of the tokens."""
+    if not entries:
+        return Generation(list(ids or ()), counted=counted)
     tokens = [_entry_token(entry) for entry in entries]
     top: list[Step] = []
     spellings: dict[int, bytes] = {}
     for token, entry in zip(tokens, entries, strict=True):
-        others, own = entry.top_logprobs or entry.top_probs or [], _entry_value(entry)
-        top.append(step_of(token, own, [(_entry_token(e), _entry_value(e)) for e in others]))
+        others = entry.top_logprobs or entry.top_probs or []
+        rivals = [(_entry_token(other), _entry_value(other)) for other in others]
+        top.append(step_of(token, _entry_value(entry), rivals))
         spellings |= {e.id: _text(e) for e in (entry, *others) if e.id is not None and _text(e)}
     llamacpp = entries[0].id is not None
-    one = Generation(tokens, top, spellings=spellings, placeholders=llamacpp)
+    output = Generation(tokens, top, counted=counted, spellings=spellings, placeholders=llamacpp)
     # llama.cpp lists no token that ends inside a character, and adds its bytes to the next.
     merged = [not _text(entry).isascii() for entry in entries]
     if ids and len(ids) != len(tokens):
-        return _with_gaps(one, ids, merged)
+        return _with_gaps(output, ids, merged)
     missing = (counted or 0) - len(tokens)
     if missing > 0 and llamacpp and True in merged:
         end = merged.index(True)
         rest = {"steps after a gap": repr((tokens[end:], top[end:]))}
-        return replace(one, tokens=tokens[:end], top=top[:end], cut=True, unread=rest)
+        return replace(output, tokens=tokens[:end], top=top[:end], cut=True, unread=rest)
     if counted and abs(missing) > 1:  # end-of-text is often counted and not listed
         name = UNLISTED if missing > 0 else "tokens that the reply does not count"
-        one = replace(one, unread={name: str(missing)})
-    return with_ids(one, ids) if ids else one
+        output = output.with_unread(name, missing)
+    return with_ids(output, ids) if ids else output
 
 
-class IdLogprob(Protocol):
-    id: int
-    logprob: float | None
-
-
-def from_ids(chosen: Sequence[IdLogprob], rivals: list[Any] | None, name: str) -> Generation:
-    """From each step's own token and its list of rivals."""
-    top = [
-        step_of(own.id, value_of(own.logprob), [(r.id, value_of(r.logprob)) for r in rest or ()])
-        for own, rest in zip(chosen, one_each(rivals or None, chosen, name), strict=True)
-    ]
-    return Generation([own.id for own in chosen], top)
-
-
-def step_of(token: Token, own: float, listed: Sequence[tuple[Token, float]]) -> Step:
-    """The chosen token and its rivals. A text that stands twice is marked as naming no token."""
-    step: Step = {token: own}
-    for rival, value in listed:
-        if rival == token and (isinstance(token, int) or value == own or own == -math.inf):
-            step |= {token: value} if value == own else {token: value, SECOND_COPY: own}
+def step_of(token: Token, logprob: float | None, listed: Sequence[tuple[Token, Any]]) -> Step:
+    """Join the chosen token and its rivals. A text that stands twice is marked as unknown."""
+    chosen = value_of(logprob)
+    step: Step = {token: chosen}
+    for rival, given in listed:
+        value = value_of(given)
+        if rival == token and (isinstance(token, int) or chosen in (value, -math.inf)):
+            step |= {token: value} if value == chosen else {token: value, SECOND_COPY: chosen}
             continue
         while isinstance(rival, bytes) and rival in step:
             rival += UNDECODABLE
@@ -138,46 +129,46 @@ def step_of(token: Token, own: float, listed: Sequence[tuple[Token, float]]) -> 
     return step
 
 
-def with_ids(one: Generation, ids: list[int]) -> Generation:
-    top, spellings = [], dict(one.spellings)
-    steps = one.top or [{}] * len(ids)
+def with_ids(output: Generation, ids: list[int]) -> Generation:
+    top, spellings = [], dict(output.spellings)
+    steps = output.top or [{}] * len(ids)
     for token, known, step in zip(
-        one.tokens, one_each(ids, one.tokens, "token_ids"), steps, strict=True
+        output.tokens, per_token(ids, output.tokens, "token_ids"), steps, strict=True
     ):
         if isinstance(token, bytes):
             spellings[known] = token
         elif token != known:
             raise UsageError(_DIFFERENT)
         top.append({known if key == token else key: value for key, value in step.items()})
-    return replace(one, tokens=list(ids), top=one.top and top, spellings=spellings)
+    return replace(output, tokens=list(ids), top=output.top and top, spellings=spellings)
 
 
-def _with_gaps(one: Generation, ids: list[int], merged: list[bool]) -> Generation:
+def _with_gaps(output: Generation, ids: list[int], merged: list[bool]) -> Generation:
     top: list[Step] = []
-    doubted = []
-    for token, step, doubtful in zip(one.tokens, one.top or (), merged, strict=True):
+    dropped = []
+    for token, step, spans in zip(output.tokens, output.top or (), merged, strict=True):
         try:
             at = ids.index(token, len(top))  # type: ignore[arg-type]
         except ValueError:
             raise UsageError(_DIFFERENT) from None
-        top += [{} for _ in range(len(top), at)] + [{} if doubtful else step]
-        doubted += [step] * doubtful
+        top += [{} for _ in range(len(top), at)] + [{} if spans else step]
+        dropped += [step] * spans
     top += [{} for _ in ids[len(top) :]]
-    unread = {"logprobs of characters that span tokens": repr(doubted)} if doubted else {}
-    return replace(one, tokens=list(ids), top=top, unread=unread)
+    output = output.with_unread("logprobs of characters that span tokens", dropped)
+    return replace(output, tokens=list(ids), top=top)
 
 
-def scored_prompt(one: Generation) -> Generation | None:
-    """From a prompt's tokens and their logprobs. Nothing predicts the first."""
-    first, *rest = one.top or [{}]
+def scored_prompt(output: Generation) -> Generation | None:
+    """Turn a prompt's tokens and logprobs into forced steps. Nothing predicts the first."""
+    first, *rest = output.top or [{}]
     given = any(value != -math.inf for value in first.values())
     unread = {"the logprob of the prompt's first token": repr(first)} if given else {}
     if not (unread or any(rest)):
         return None
-    return replace(one, tokens=one.tokens[1:], top=rest, forced=True, unread=unread)
+    return replace(output, tokens=output.tokens[1:], top=rest, forced=True, unread=unread)
 
 
-def one_each(steps: list[Any] | None, tokens: Sequence[Any], name: str) -> list[Any]:
+def per_token(steps: list[Any] | None, tokens: Sequence[Any], name: str) -> list[Any]:
     if steps is None:
         return [None] * len(tokens)
     if len(steps) != len(tokens):
@@ -198,7 +189,7 @@ def encoded(text: str) -> bytes:
 
 
 def value_of(logprob: float | None) -> float:
-    """JSON has no NaN or infinity, so servers write null."""
+    """Read a logprob. JSON has no NaN or infinity, so servers write null for them."""
     return -math.inf if logprob is None else logprob
 
 

@@ -1,9 +1,9 @@
-"""A line of token ids with their logprobs. vLLM's CompletionOutput, saved as JSON, is one too."""
+"""Our own line of token ids or text, and vLLM's offline outputs, which have the same shape."""
 
 import math
 import re
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from msgspec import Struct
 
@@ -11,7 +11,8 @@ from samebits._core.errors import UsageError
 from samebits._core.files import is_token_ids
 from samebits._diagnose.traces.engines.base import (
     EngineReply,
-    one_each,
+    absorb,
+    per_token,
     scored_prompt,
     step_of,
     value_of,
@@ -36,6 +37,10 @@ class NativeLine(EngineReply):
     logprobs: ById | int | bool | None = None  # a number is what the request asked for
     prompt_logprobs: ById | int | None = None
     cumulative_logprob: float | None = None
+    logits: Any = None  # these four come from unpadding a batch
+    forced: bool = False
+    side: str | None = None
+    unused: list[str] = []
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
@@ -46,19 +51,82 @@ class NativeLine(EngineReply):
         rivals = _steps(self.top_logprobs, ids, "top_logprobs")
         chosen = _steps(self.logprobs, ids, "logprobs")
         top = [
-            own | step_of(token, own[token], [*listed.items()]) if token in own else listed | own
-            for token, listed, own in zip(ids, rivals, chosen, strict=True)
+            alone | step_of(token, alone[token], [*listed.items()])
+            if token in alone
+            else listed | alone
+            for token, listed, alone in zip(ids, rivals, chosen, strict=True)
         ]
         scored = prompt_by_id(self.prompt_logprobs, stated.prompt())
-        one = Generation(list(ids), top if any(top) else None, scored_prompt=scored)
+        output = Generation(list(ids), top if any(top) else None, self.logits, scored_prompt=scored)
+        output = replace(output, forced=self.forced, side=self.side, unused=tuple(self.unused))
         total = sum(step.get(token, math.nan) for token, step in zip(ids, top, strict=True))
         if self.cumulative_logprob is None or math.isclose(total, self.cumulative_logprob):
-            return [one]
-        return [replace(one, unread={"cumulative_logprob": repr(self.cumulative_logprob)})]
+            return [output]
+        return [replace(output, unread={"cumulative_logprob": repr(self.cumulative_logprob)})]
+
+
+class TextLine(EngineReply):
+    FORMAT: ClassVar[str] = "text"
+
+    text: str
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return isinstance(value.get("text"), str)
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        return [Generation([], text=(self.text,))]
+
+
+class _Output(NativeLine):
+    index: int = 0
+
+    def repeats(self, earlier: Self) -> bool:
+        """Tell whether this piece repeats all that came before, rather than only adding."""
+        count = len(earlier.token_ids)
+        if self.token_ids[:count] != earlier.token_ids:
+            return False
+        if isinstance(self.logprobs, list):
+            return self.logprobs[:count] == earlier.logprobs
+        return len(self.token_ids) > 1
+
+
+class VllmOutput(EngineReply):
+    FORMAT: ClassVar[str] = "vLLM offline output"
+
+    outputs: list[_Output]
+    prompt_logprobs: ById | None = None
+    finished: bool = True
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return "outputs" in value and "token_ids" not in value
+
+    @property
+    def ended(self) -> bool:
+        return self.finished
+
+    def extend(self, piece: Self) -> bool:
+        if self.finished:
+            return False
+        outputs = {output.index: output for output in self.outputs}
+        for new in piece.outputs:
+            old = outputs.get(new.index)
+            if old is None or new.repeats(old):
+                outputs[new.index] = new
+            else:
+                absorb(old, new)
+        self.outputs, self.finished = list(outputs.values()), piece.finished
+        return True
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        scored = prompt_by_id(self.prompt_logprobs, stated.prompt())
+        outputs = sorted(self.outputs, key=lambda output: output.index)
+        return [replace(output.generations(stated)[0], scored_prompt=scored) for output in outputs]
 
 
 def prompt_by_id(values: ById | int | None, prompt: Any) -> Generation | None:
-    """vLLM's `prompt_logprobs`: null for the first token, then each with its own token first."""
+    """Read vLLM's `prompt_logprobs`, which has null for the first token."""
     if not isinstance(values, list) or not values:
         return None
     if not is_token_ids(prompt):
@@ -71,7 +139,7 @@ def prompt_by_id(values: ById | int | None, prompt: Any) -> Generation | None:
 
 
 def _steps(values: ById | int | None, ids: list[int], name: str) -> list[Step]:
-    given = one_each(values if isinstance(values, list) and values else None, ids, name)
+    given = per_token(values if isinstance(values, list) and values else None, ids, name)
     # Among plain numbers, null stands for NaN or infinity.
     lone = any(isinstance(step, float) for step in given) or (
         given is values and name != "top_logprobs" and not any(given)

@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat, with what vLLM, SGLang and llama.cpp add to them."""
+"""OpenAI's completions, chat and responses, with what other servers add to them."""
 
 import re
 from dataclasses import replace
@@ -13,7 +13,7 @@ from samebits._diagnose.traces.engines.base import (
     ChatLogprob,
     EngineReply,
     absorb,
-    one_each,
+    per_token,
     text_in,
     token_of,
     value_of,
@@ -22,6 +22,7 @@ from samebits._diagnose.traces.engines.native import ById, prompt_by_id
 from samebits._diagnose.traces.request import Id, Stated
 from samebits._diagnose.traces.trace import UNLISTED, Generation, Step
 
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _BROKEN_TEXT = re.compile("[\x80-\x9f\ufffd]")  # left by tokens that are parts of characters
 
 
@@ -93,44 +94,43 @@ class OpenAiReply(EngineReply):
         return True
 
     def generations(self, stated: Stated) -> list[Generation]:
-        found, count = [], len(self.choices)
+        outputs, count = [], len(self.choices)
         for number, choice in enumerate(sorted(self.choices, key=lambda choice: choice.index)):
             chat = choice.message is not None or choice.delta is not None
             # With several choices, usage adds up their tokens, and in completions their prompts.
             usage = self.usage or _Usage()
             usage = usage if count == 1 else _Usage(usage.prompt_tokens if chat else None)
             prompt = choice.prompt_token_ids or stated.prompt(number, count)
-            one = _generation(choice, prompt, usage)
+            output = _generation(choice, prompt, usage)
             if scored := prompt_by_id(choice.prompt_logprobs or self.prompt_logprobs, prompt):
-                one = _with_scores(one, scored)
-            if choice.bare_pieces:
-                one = replace(one, unread=one.unread | {UNLISTED: repr(choice.bare_pieces)})
-            one = replace(one, text=tuple(choice.pieces), counted=usage.completion_tokens)
-            prompt = prompt or one.prompt
-            found.append(replace(one, prompt=prompt, prompt_length=usage.prompt_tokens, chat=chat))
-        return found
+                output = _with_scores(output, scored)
+            output = output.with_unread(UNLISTED, output.tokens and choice.bare_pieces)
+            output = replace(output, text=tuple(choice.pieces), counted=usage.completion_tokens)
+            output = replace(
+                output, prompt=prompt or output.prompt, prompt_length=usage.prompt_tokens
+            )
+            outputs.append(replace(output, chat=chat, hit_limit=choice.finish_reason == "length"))
+        return outputs
 
 
 def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
     logprobs, ids = choice.logprobs or _Logprobs(), choice.response_token_ids or choice.token_ids
-    if logprobs.content:
-        return base.from_entries(logprobs.content, ids, usage.completion_tokens)
-    if logprobs.tokens:
+    if logprobs.tokens and not logprobs.content:
         return _completion(logprobs, ids, prompt if is_token_ids(prompt) else None, usage)
-    return Generation(list(ids or ()))
+    return base.from_entries(logprobs.content, ids, usage.completion_tokens)
 
 
 def _completion(
     logprobs: _Logprobs, ids: list[int] | None, prompt: list[int] | None, usage: _Usage
 ) -> Generation:
     tokens = [token_of(text) for text in logprobs.tokens or ()]
-    chosen = one_each(logprobs.token_logprobs or None, tokens, "token_logprobs")
-    others = one_each(logprobs.top_logprobs or None, tokens, "top_logprobs")
+    chosen = per_token(logprobs.token_logprobs or None, tokens, "token_logprobs")
+    others = per_token(logprobs.top_logprobs or None, tokens, "top_logprobs")
     top: list[Step] = []
-    for token, own, step in zip(tokens, chosen, others, strict=True):
+    for token, logprob, step in zip(tokens, chosen, others, strict=True):
         listed = [(token_of(text), value_of(value)) for text, value in (step or {}).items()]
         given = bool(logprobs.token_logprobs)
-        top.append(base.step_of(token, value_of(own), listed) if given else dict(listed))
+        top.append(base.step_of(token, logprob, listed) if given else dict(listed))
     length = len(prompt) if prompt else usage.prompt_tokens
     if prompt and ids and len(ids) == len(tokens) and ids[:length] == prompt and chosen[0] is None:
         ids = ids[length:]
@@ -138,8 +138,8 @@ def _completion(
     echoes = chosen[0] is None and any(value is not None for value in chosen)
     adds_up = length and generated and length + generated == len(tokens)
     if generated == len(tokens) or not (echoes or adds_up):
-        one = Generation(tokens, top)
-        return one if ids is None else base.with_ids(one, ids)
+        output = Generation(tokens, top)
+        return output if ids is None else base.with_ids(output, ids)
 
     unread = {}
     if length == len(tokens):  # with max_tokens 0, vLLM still lists a token that it sampled
@@ -155,23 +155,72 @@ def _completion(
         echo = base.with_ids(echo, prompt)
     text = b"".join(t or b"\x80" for t in echo.tokens if isinstance(t, bytes))
     spelt: Any = text.decode(errors="replace") or echo.tokens
-    one = Generation(
+    output = Generation(
         tokens[length:],
         top[length:],
         prompt=None if text and _BROKEN_TEXT.search(spelt) else spelt,
         scored_prompt=base.scored_prompt(echo),
         unread=unread,
     )
-    return one if ids is None else base.with_ids(one, ids)
+    return output if ids is None else base.with_ids(output, ids)
 
 
-def _with_scores(one: Generation, scored: Generation) -> Generation:
-    """With "echo", vLLM sends the prompt's logprobs twice. The second copy has ids."""
+def _with_scores(output: Generation, scored: Generation) -> Generation:
+    """Add the prompt's logprobs. With "echo", vLLM sends them twice, and this copy has ids."""
 
-    def own(part: Generation) -> list[float | None]:
+    def chosen(part: Generation) -> list[float | None]:
         return [step.get(t) for t, step in zip(part.tokens, part.top or (), strict=True)]
 
-    unread = one.unread
-    if one.scored_prompt and own(one.scored_prompt) != own(scored):
-        unread = unread | {"echoed logprobs": repr(one.scored_prompt.top)}
-    return replace(one, scored_prompt=scored, unread=unread)
+    if output.scored_prompt and chosen(output.scored_prompt) != chosen(scored):
+        output = output.with_unread("echoed logprobs", output.scored_prompt.top)
+    return replace(output, scored_prompt=scored)
+
+
+class _Part(Struct):
+    text: Any = None
+    logprobs: list[ChatLogprob] | None = None
+
+
+class _Item(Struct):
+    content: list[_Part] | None = None
+
+
+class _Counts(Struct):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class ResponsesReply(EngineReply):
+    FORMAT: ClassVar[str] = "OpenAI response"
+
+    output: list[_Item] | None = None
+    usage: _Counts | None = None
+    type: str | None = None  # of an event
+    logprobs: list[ChatLogprob] | None = None
+    part: _Part | None = None  # these two repeat what the deltas said
+    item: _Item | None = None
+
+    @staticmethod
+    def recognises(value: dict[str, Any]) -> bool:
+        return value.get("object") == "response" or str(value.get("type")).startswith("response.")
+
+    @property
+    def ended(self) -> bool:
+        return self.type in (None, *_LAST_EVENTS)
+
+    def extend(self, piece: Self) -> bool:
+        if self.ended or piece.type in (None, "response.created"):
+            return False
+        if piece.type == "response.output_text.delta":
+            self.logprobs = self.logprobs or []
+            self.logprobs += piece.logprobs or ()
+        self.type, self.output, self.usage = piece.type, piece.output, piece.usage
+        return True
+
+    def generations(self, stated: Stated) -> list[Generation]:
+        parts = [part for item in self.output or () for part in item.content or ()]
+        entries = [entry for part in parts for entry in part.logprobs or ()] or self.logprobs
+        usage = self.usage or _Counts()
+        output = base.from_entries(entries, None, usage.output_tokens)
+        text = () if entries else tuple(part.text for part in parts if isinstance(part.text, str))
+        return [replace(output, text=text, prompt_length=usage.input_tokens, chat=True)]

@@ -1,1 +1,0 @@
-"""What the diagnosis catches, misses and falsely accuses, on one model in one dtype."""

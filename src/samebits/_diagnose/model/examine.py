@@ -1,0 +1,224 @@
+"""Rounding or fault, for each check. A cause is named only if an experiment supports it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samebits._core.suites.dtypes import dtype_name
+from samebits._diagnose.findings import GRAVITY, Finding, Kind, Verdict
+from samebits._diagnose.judge.diagnosis import Judgement
+from samebits._diagnose.judge.judge import judge
+from samebits._diagnose.judge.scoring import Rows, join
+from samebits._diagnose.model.comparison import PathComparison
+from samebits._diagnose.model.library_paths import other_backend
+from samebits._diagnose.model.tally import Tally, copied
+from samebits._hf.paths import Path, Text, decode, no_cache
+from samebits._hf.session import Batching, Places, cache_argument, is_recurrent
+from samebits._hf.tracing import Rerouting, rerouting, trace
+
+_FP32_ROUNDING = 1e-3  # relative; thousands of times what fp32's rounding does to a hidden state
+# As shares of the fault's own size, chosen by judgement. Where nothing leaks, logits move by 0.
+_MOVED, _CURED = 0.05, 0.25
+_STATES = ("recurrent_states", "ssm_states")  # in transformers' caches
+_LEAKS: tuple[Kind, ...] = ("padding_leak", "neighbour_leak", "draft_leak")
+
+Meddling = Callable[[dict[str, Any], Places], None]  # changes the arguments of a call in place
+
+
+@dataclass(frozen=True)
+class CheckDiagnosis:
+    verdict: Verdict
+    evidence: Finding
+    faulty: tuple[Batching | None, ...] = ()  # the schedules that went wrong
+
+
+SAME_BITS = CheckDiagnosis("identical", Finding("same_bits"))
+
+
+@dataclass
+class Examiner:
+    """Diagnoses the checks of one comparison. It runs the model again where that tells more."""
+
+    run: PathComparison
+    is_moe: bool
+    promised: bool  # every op is invariant, so rounding cannot make a difference
+
+    def examine(self, check: str) -> CheckDiagnosis:
+        tallies = [tally for tally in self.run.tallies.get(check, ()) if tally.tokens]
+        differing = [tally for tally in tallies if tally.differs]
+        if broken := [tally for tally in tallies if tally.nonfinite_rows]:
+            count = sum(tally.nonfinite_rows for tally in broken)
+            path = f"{other_backend(self.run.model)} attention" if check == "backend" else check
+            return _fault(Finding("nonfinite_rows", path=path, count=count), broken, tallies)
+        if self.promised:
+            return (
+                self._explained(Finding("logic_differs"), differing, tallies)
+                if differing
+                else SAME_BITS
+            )
+        if self.run.oracle is None:
+            return CheckDiagnosis("inconclusive", Finding("no_oracle"))
+        if flaw := self.run.oracle.flaw:  # it has seen the model itself do more than round
+            return CheckDiagnosis("fault", flaw) if differing else SAME_BITS
+
+        judged = [(tally, self._judged(tally)) for tally in tallies]
+        if faults := [(tally, result) for tally, result in judged if result.verdict == "fault"]:
+            return self._explained(faults[0][1].reason, [tally for tally, _ in faults], tallies)
+        # A further schedule has too few rows to be cleared alone.
+        pooled = self._judge([rows for tally in tallies for rows in tally.evidence], self.is_moe)
+        sides = CheckDiagnosis(pooled.verdict, pooled.reason), self._plain
+        return max(sides, key=lambda side: GRAVITY.index(side.verdict))
+
+    def rerouted(self, check: str) -> Rerouting | None:
+        """Look for tokens that went to other experts, in the schedule that drifted most."""
+        tally = max(self.run.tallies[check], key=lambda tally: tally.difference.max_abs)
+        return self._rerouting(tally) if self.is_moe and tally.difference.differing else None
+
+    @cached_property
+    def _plain(self) -> CheckDiagnosis:
+        plain = self.run.plain
+        judged = self._judged(plain)
+        reason = Finding("in_plain_decoding", finding=judged.reason)
+        if judged.verdict == "fault":
+            return replace(self._explained(reason, [plain], [plain]), faulty=())
+        return CheckDiagnosis(judged.verdict, reason)
+
+    @property
+    def _exact(self) -> bool:
+        return self.promised or self.run.model.dtype == torch.float32
+
+    def _judge(self, evidence: list[Rows], is_moe: bool) -> Judgement:
+        return judge(join(evidence), dtype_name(self.run.model.dtype), is_moe=is_moe)
+
+    def _judged(self, tally: Tally) -> Judgement:
+        """Judge a tally. In fp32, experts excuse an error only if rounding rerouted a token."""
+        judged = self._judge(tally.evidence, self.is_moe)
+        if (
+            self._exact
+            and judged.reason.includes("experts")
+            and not self._rerouted_by_rounding(tally)
+        ):
+            return self._judge(tally.evidence, False)
+        return judged
+
+    def _sides(self, tally: Tally) -> tuple[Text, Path, Path]:
+        """Return the text on which a path errs most, the path, and the one to set it against."""
+        if tally is self.run.plain:
+            rows = join(tally.evidence)
+            return self.run.texts[rows.sequence[rows.error.argmax()]], decode, no_cache
+        drifts = tally.drift_by_text or {0: 0.0}
+        text = self.run.texts[max(drifts, key=drifts.__getitem__)]
+        steps = tally.tokens if tally.further else None
+        return Text(text.prompt, text.tokens[:steps]), tally.path, decode
+
+    def _rerouting(self, tally: Tally) -> Rerouting | None:
+        text, *paths = self._sides(tally)
+        with self.run.scope(self.run.model):
+            a, b = (trace(self.run.model, path, [text], "layers") for path in paths)
+        return rerouting(a, b)
+
+    def _rerouted_by_rounding(self, tally: Tally) -> Rerouting | None:
+        seen = self._rerouting(tally) if self.is_moe else None
+        return seen if seen and seen.drift < _FP32_ROUNDING else None
+
+    def _explained(
+        self, reason: Finding, faulty: list[Tally], tallies: list[Tally]
+    ) -> CheckDiagnosis:
+        diagnosis = _fault(reason, faulty, tallies)
+        if self.is_moe and not self._exact:  # any change may reroute a token, so none proves much
+            return diagnosis
+        tally = min(faulty, key=lambda tally: (tally.batching is None, tally.batching))
+        if seen := self._rerouted_by_rounding(tally):
+            cause = Finding("router", rerouted=Finding("rerouted", **seen._asdict()))
+        else:
+            with self.run.scope(self.run.model):
+                if (kind := self._cause(tally)) is None:
+                    return diagnosis
+            cause = Finding(kind)
+        return replace(
+            diagnosis, evidence=Finding("likely", finding=diagnosis.evidence, cause=cause)
+        )
+
+    def _cause(self, tally: Tally) -> Kind | None:
+        """Change one thing at a time, and see whether the wrong logits move."""
+        model, (text, path, right) = self.run.model, self._sides(tally)
+        wrong, expected = _logits(model, path, text), _logits(model, right, text)
+        gaps = _gaps(wrong, expected)
+        size = float(gaps.max())
+        if not size > _CURED * max(tally.drift_by_text.values(), default=0.0):
+            return None  # it takes the other texts to go wrong
+        for leak in _LEAKS:
+            moved = _gaps(_logits(model, path, text, partial(_replace_tokens, leak)), wrong)
+            if moved.max() > _MOVED * size:
+                return leak
+        if is_recurrent(model):
+            wiped: list[Tensor] = []
+            wipe = partial(_wipe_state, cache_argument(model) or "", wiped)
+            moved = _gaps(_logits(model, path, text, wipe), wrong)
+            first = int((gaps > _MOVED * size).byte().argmax())
+            if wiped and moved[first] < _MOVED * gaps[first]:
+                return "lost_state"
+        if tally.batching and tally.batching.padding:
+            unpadded = partial(path, batching=tally.batching._replace(padding=0))
+            if _gaps(_logits(model, unpadded, text), expected).max() < _CURED * size:
+                return "padded_positions"
+        return None
+
+
+def _fault(reason: Finding, faulty: Sequence[Tally], tallies: Sequence[Tally]) -> CheckDiagnosis:
+    """Add what the schedules that went wrong have in common, if some others did not."""
+    wrong, tried = ({t.batching for t in group if t.batching} for group in (faulty, tallies))
+    sizes, padded = {batching.size for batching in wrong}, {b.padding > 0 for b in wrong}
+    common = []
+    if wrong and wrong != tried:
+        if max(batching.size for batching in tried) > 1 and (sizes == {1} or 1 not in sizes):
+            common.append(Finding("size_one" if sizes == {1} else "from_size", size=min(sizes)))
+        if len(padded) == 1:
+            common.append(Finding("padded" if True in padded else "unpadded"))
+    reason = Finding("only_in", finding=reason, common=common) if common else reason
+    return CheckDiagnosis("fault", reason, tuple(tally.batching for tally in faulty))
+
+
+def _logits(model: Any, path: Path, text: Text, meddling: Meddling | None = None) -> Tensor:
+    told: list[Places] = []
+
+    def before(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        if meddling:
+            meddling(inputs, told[-1])
+        return args, inputs
+
+    with model.register_forward_pre_hook(before, with_kwargs=True):
+        return torch.stack([copied(row.logits) for row in path(model, [text], told.append)])
+
+
+def _gaps(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() - b.float()).nan_to_num(0.0).abs().amax(1)
+
+
+def _replace_tokens(leak: Kind, inputs: dict[str, Any], places: Places) -> None:
+    ids = inputs["input_ids"] = inputs["input_ids"].clone()
+    for row, slots in enumerate(places):
+        real = [slot for slot, place in enumerate(slots) if place]
+        for slot in (slot for slot, place in enumerate(slots) if not place):
+            kind = "neighbour_leak" if not real else _LEAKS[0 if slot < real[0] else 2]
+            if kind == leak:
+                ids[row, slot] = ids[row, slot] // 2 if ids[row, slot] else 1
+
+
+def _wipe_state(name: str, wiped: list[Tensor], inputs: dict[str, Any], _: Places) -> None:
+    cache = inputs.get(name)
+    for holder in (cache, *getattr(cache, "layers", ())):
+        for state in _tensors([getattr(holder, key, None) for key in _STATES]):
+            wiped.append(state.zero_())
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
