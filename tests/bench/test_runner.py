@@ -14,6 +14,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import command_line
+import specimens  # noqa: F401 - its import sets a variable, which --resume would see
 from in_process import InProcess
 from samebits._bench.harness import global_state
 from samebits._core.flags import with_flags
