@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Kernel:
     emulable: bool = False  # it runs on the CPU while a GPU is emulated
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
+    distribution: str | None = None  # the package that it comes from, as pip names it
     spec: str | None = None  # how another process can find it
     # For the op `function`. Until it has one, `function` is the builder that gives it one.
     example: Example | None = None
@@ -50,6 +52,15 @@ class Kernel:
             return f"takes only {', '.join(self.dtypes)}"
         reasons = (part.unavailable(device, dtype) for part in self.parts.values())
         return self.missing() or next(filter(None, reasons), None)
+
+    def version(self) -> str | None:
+        """Return the installed releases that it comes from, as in "vllm 0.36.0"."""
+        releases = {part.version() for part in self.parts.values()}
+        if self.distribution and (
+            package := next(iter(metadata.distributions(name=self.distribution)), None)
+        ):
+            releases.add(f"{self.distribution} {package.version}")
+        return ", ".join(sorted(filter(None, releases))) or None
 
     def fresh(self) -> "Kernel | None":
         """Return a copy that has its own history from now on, if this is a user's function."""
