@@ -22,10 +22,6 @@ def check_page(out: Path | None, command: str) -> None:
         check_replaceable(out, f"a page of `{command}`", mark)
 
 
-def check_page_name(out: Path | None) -> None:
-    check_page(out, "locate")
-
-
 def rendered(template: str, **values: object) -> str:
     import jinja2
 
