@@ -32,7 +32,7 @@ class Request:
         paths = []
         for node, parent in enumerate(self.tree()):
             paths.append([*(paths[parent] if parent >= 0 else prefix), len(prefix) + node])
-        return [path[-window:] if window else path for path in paths]
+        return [path[-int(window) :] if window else path for path in paths]
 
     def seen_entries(self, window):
         """The cache entries that any query sees."""
@@ -93,6 +93,7 @@ def pack(pool, requests, *, page_size=16, window=None, filler=float("nan"), seed
 def reference(pool, requests, dtype, *, scale=None, window=None, softcap=None):
     """Plain torch attention, computed in `dtype`."""
     group = pool.q.shape[1] // pool.k.shape[1]
+    scale = pool.q.shape[2] ** -0.5 if scale is None else scale
     outputs = []
     for request in requests:
         mask = torch.zeros(request.queries, len(request.tokens), dtype=torch.bool)
@@ -100,7 +101,7 @@ def reference(pool, requests, dtype, *, scale=None, window=None, softcap=None):
             mask[row, seen] = True
         q = pool.q[request.tokens[len(request.tokens) - request.queries :]].to(dtype)
         k, v = (x[request.tokens].to(dtype).repeat_interleave(group, 1) for x in (pool.k, pool.v))
-        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[2] ** -0.5)
+        scores = torch.einsum("qhd,khd->hqk", q, k) * scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         weights = scores.masked_fill(~mask.to(DEVICE), -torch.inf).softmax(-1)

@@ -19,12 +19,17 @@ from triton_testing import (
     assert_accurate,
     assert_same_bits,
     differing,
-    every_dtype,
+    gpu_only,
     other_layouts,
     this_gpu,
 )
 
-pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING, pytest.mark.filterwarnings("error:a load outside")]
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+# Each dtype is compiled anew, so emulation leaves most of fp16, which shares bf16's code, to a GPU.
+every_dtype = pytest.mark.parametrize(
+    "dtype", [FP32, pytest.param(FP16, marks=gpu_only), BF16], ids=["fp32", "fp16", "bf16"]
+)
 both_ways = pytest.mark.parametrize("split_kv", [False, True], ids=["folded", "split_kv"])
 
 
@@ -55,13 +60,15 @@ def run(pool, requests, *, split_kv=None, window=None, softcap=None, config=None
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_dim", "options"),
     [
-        (torch.float32, 3, 1, 32, {}),
-        (torch.float32, 2, 2, 16, {"softcap": 50.0, "scale": 0.7}),
-        (torch.float32, 2, 2, 16, {"softcap": 1.5, "window": 40}),
-        (torch.float16, 14, 2, 80, {"window": 1000}),
-        (torch.bfloat16, 8, 2, 128, {"scale": 0.05, "window": 70}),
-        (torch.bfloat16, 2, 1, 256, {"softcap": 2.0}),
-        (torch.float16, 18, 1, 10, {}),
+        (BF16, 3, 1, 32, {"scale": -0.3}),
+        (BF16, 3, 1, 32, {"scale": 0.0, "window": 40.0}),
+        (FP32, 2, 2, 16, {"softcap": 50.0, "scale": 0.7}),
+        (FP32, 2, 2, 16, {"softcap": 1.5, "window": 40}),
+        (FP32, 2, 2, 16, {"softcap": torch.finfo(FP32).max}),
+        (FP16, 14, 2, 80, {"window": 1000}),
+        pytest.param(BF16, 8, 2, 128, {"scale": 0.05, "window": 70}, marks=gpu_only),
+        (BF16, 2, 1, 256, {"softcap": 2.0}),
+        (FP16, 18, 1, 10, {}),
     ],
     ids=str,
 )
@@ -95,16 +102,33 @@ def test_decode_chunks_and_chains_match_one_prefill(dtype, window):
         assert_same_bits(chunks, torch.cat([prefill[50:75], prefill[254:259]]))
 
 
+def test_huge_scores_pick_their_largest():
+    """An exponent that kept the scale's rounding error would overflow here."""
+    pool = make_pool(70, 3, 1, 32, BF16, cancelling=False)
+    pool, requests = Pool(pool.q * 2**20, pool.k * 2**20, pool.v), [span(70, 9)]
+    assert_same_bits(run(pool, requests), reference(pool, requests, torch.float64).to(BF16))
+
+
+def test_fetching_keys_by_descriptor_changes_nothing():
+    if this_gpu().capability < 90:
+        pytest.skip("descriptors need sm_90")
+    pool, requests = small_pool(400, BF16), [span(400, 30), span(9, 9), span(256, 1)]
+    config = replace(default_attention_config(32, BF16, this_gpu(), rows=128), tma=True)
+    for window, page_size in ((None, 64), (200, 128), (20, 64), (None, 48)):
+        options = {"split_kv": False, "window": window}
+        fetched = run(pool, requests, config=config, page_size=page_size, **options)
+        assert_same_bits(fetched, run(pool, requests, **options))
+
+
 def test_a_tall_tile_changes_nothing():
     pool, requests = small_pool(300, torch.bfloat16), [span(300, 50), span(9, 1)]
-    tall = default_attention_config(32, torch.bfloat16, this_gpu(), tall=True)
+    tall = default_attention_config(32, torch.bfloat16, this_gpu(), rows=128)
     assert_same_bits(run(pool, requests, split_kv=False, config=tall), run(pool, requests))
 
 
-@every_dtype
-def test_these_inputs_expose_a_prefill_without_splits(dtype):
-    pool = small_pool(262, dtype)
-    unsplit = replace(default_attention_config(32, dtype, this_gpu()), split=1024)
+def test_these_inputs_expose_a_prefill_without_splits():
+    pool = small_pool(262, BF16)
+    unsplit = replace(default_attention_config(32, BF16, this_gpu()), split=1024)
     flawed = run(pool, [span(262, 6)], split_kv=False, config=unsplit)
     assert differing(flawed, run(pool, span(262, 6).as_decodes())).any()
 
@@ -112,13 +136,15 @@ def test_these_inputs_expose_a_prefill_without_splits(dtype):
 @pytest.mark.parametrize(
     ("dtype", "prefix", "nodes", "window"),
     [
-        (torch.float32, 0, 12, None),
-        (torch.float32, 253, 12, 5),
-        (torch.float16, 60, 64, None),
-        (torch.float16, 256, 12, 70),
-        (torch.float16, 510, 12, None),
-        (torch.bfloat16, 255, 12, None),
-        (torch.bfloat16, 64, 12, 2),
+        (BF16, 0, 12, None),
+        (BF16, 253, 12, 5),
+        (BF16, 60, 64, None),
+        (BF16, 256, 12, 70),
+        (BF16, 510, 12, None),
+        (BF16, 255, 12, None),
+        (BF16, 64, 12, 2),
+        pytest.param(FP16, 255, 12, None, marks=gpu_only),
+        pytest.param(FP32, 253, 12, 5, marks=gpu_only),
     ],
     ids=str,
 )
@@ -132,7 +158,7 @@ def test_a_tree_matches_decoding_each_path(dtype, prefix, nodes, window):
 
 @pytest.mark.parametrize(
     ("dtype", "prefix", "nodes"),
-    [(torch.float32, 253, 12), (torch.bfloat16, 255, 12)],
+    [pytest.param(FP32, 253, 12, marks=gpu_only), (BF16, 255, 12)],
     ids=str,
 )
 def test_these_inputs_expose_a_tree_that_is_only_masked(dtype, prefix, nodes):
@@ -154,7 +180,7 @@ def test_these_inputs_expose_a_tree_that_is_only_masked(dtype, prefix, nodes):
 
 @both_ways
 def test_neighbours_and_position_change_nothing(split_kv):
-    pool = small_pool(300, torch.float16)
+    pool = small_pool(300, BF16)
     tree, chain, decode = span(70, 7, random_tree(7)), span(260, 23), span(300, 1)
     alone = {id(request): run(pool, [request]) for request in (tree, chain, decode)}
     for requests in ([decode, tree, chain], [chain, decode, tree]):
@@ -162,15 +188,35 @@ def test_neighbours_and_position_change_nothing(split_kv):
         assert_same_bits(run(pool, requests, split_kv=split_kv), expected)
 
 
+@both_ways
+@pytest.mark.parametrize("window", [None, 100])
+def test_what_an_engine_adds_to_a_batch_changes_nothing(split_kv, window):
+    """It shares pages, holds requests with no query, and has NaN and infinite neighbours."""
+    pool, options = small_pool(300, BF16), {"window": window}
+    first, second = span(300, 2), Request([*range(256), *range(280, 290)], 3)
+    expected = run(pool, [first, second], split_kv=split_kv, **options)
+    idle, spoilt = Request([], 0), span(20, 4)
+    q, k, v, batch = pack(pool, [idle, first, spoilt, span(40, 0), spoilt, second, idle])
+    table = batch.block_table
+    table[5, :16] = table[1, :16]
+    for value, request, queries in ((torch.nan, 2, slice(2, 6)), (torch.inf, 4, slice(6, 10))):
+        q[queries] = k[table[request, :2]] = v[table[request, :2]] = value
+    loose = replace(batch, block_table=table.repeat(1, 3), max_kv_len=2**20)
+    config = _attention.default_config(_attention.sizes_of(q, k, loose))
+    out = _attention.attend(q, k, v, loose, config, split_kv, **options)
+    assert_same_bits(torch.cat([out[:2], out[10:]]), expected)
+    assert not out[2:10].isfinite().any()
+
+
 def test_requests_are_found_past_the_first_block_of_the_search():
-    pool = small_pool(8, torch.float16)
+    pool = small_pool(8, BF16)
     requests = [span(3, 0)] * 127 + [span(5, 2), span(8, 3, [-1, -1, 0]), span(2, 1)]
     assert_same_bits(run(pool, requests, split_kv=False), run(pool, requests[127:]))
 
 
 @both_ways
 def test_pages_and_stale_slots_change_nothing(split_kv):
-    pool = small_pool(262, torch.float16)
+    pool = small_pool(262, BF16)
     requests = [span(262, 2), span(70, 4, [-1, 0, 0, 1])]
     expected = run(pool, requests, window=100, filler=0.0)
     for page_size in (1, 7, 48, 512):
@@ -179,7 +225,7 @@ def test_pages_and_stale_slots_change_nothing(split_kv):
 
 
 def test_loose_upper_bounds_change_nothing():
-    pool = small_pool(262, torch.float16)
+    pool = small_pool(262, BF16)
     q, k, v, batch = pack(pool, [span(262, 2), span(70, 4, [-1, 0, 0, 1])])
     wide_table = batch.block_table.repeat(1, 3)
     loose = replace(batch, block_table=wide_table, max_query_len=2**40, max_kv_len=2**40)
@@ -187,14 +233,14 @@ def test_loose_upper_bounds_change_nothing():
 
 
 def test_a_soft_cap_is_the_same_in_every_phase():
-    pool = small_pool(260, torch.float16)
+    pool = small_pool(260, BF16)
     chain = span(260, 6)
     decoded = run(pool, chain.as_decodes(), split_kv=True, softcap=0.5)
     assert_same_bits(run(pool, [chain], split_kv=False, softcap=0.5), decoded)
 
 
 def test_layout_changes_nothing_and_inputs_are_kept():
-    q, k, v, batch = pack(small_pool(70, torch.float16), [span(70, 3), span(9, 1)])
+    q, k, v, batch = pack(small_pool(70, BF16), [span(70, 3), span(9, 1)])
     originals = [x.clone() for x in (q, k, v)]
     expected = attention(q, k, v, batch)
     for q_view, k_view, v_view in zip(*map(other_layouts, (q, k, v)), strict=True):
@@ -208,20 +254,20 @@ def test_layout_changes_nothing_and_inputs_are_kept():
 
 
 def test_a_cycle_among_the_parents_is_cut():
-    pool = small_pool(20, torch.float16)
+    pool = small_pool(20, BF16)
     cyclic, cut = (pack(pool, [span(20, 3, [-1, -1, 1])]) for _ in range(2))
     cyclic[3].parents[1] = 2
     assert_same_bits(attention(*cyclic), attention(*cut))
 
 
 def test_no_queries_give_no_rows():
-    assert run(small_pool(4, torch.float16), [span(4, 0)]).shape == (0, 3, 32)
+    assert run(small_pool(4, BF16), [span(4, 0)]).shape == (0, 3, 32)
 
 
 def test_what_the_kernel_cannot_serve_is_refused():
     with pytest.raises(ValueError, match="head_dim"):
         run(make_pool(2, 1, 1, 512, torch.float16, cancelling=False), [span(2, 1)])
-    q, k, v, batch = pack(small_pool(4, torch.float16), [span(4, 1)])
+    q, k, v, batch = pack(small_pool(4, BF16), [span(4, 1)])
     with pytest.raises(ValueError, match="maxima"):
         attention(q, k, v, replace(batch, max_kv_len=0))
     many = 2**14 + 1

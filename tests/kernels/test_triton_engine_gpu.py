@@ -20,7 +20,7 @@ from triton_testing import (
     this_gpu,
 )
 
-pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING, pytest.mark.filterwarnings("error:a load outside")]
 BF16 = torch.bfloat16
 HAS_FP8 = EMULATED or this_gpu().capability >= 89
 
@@ -36,6 +36,9 @@ def every_kernel(x, weight, q, k, v, batch):
         kernels.rmsnorm(x[:2], weight[0], 1e-5),
         kernels.attention(q, k, v, batch, window=280),
     ]
+    tokens, gates = x[:2, :16].view(1, 2, 1, 16), -x[:2, :1].float().abs()[None]
+    state = x[:16, :16].float()[None, None]
+    results += kernels.linear_attention(tokens, tokens, tokens, gates, None, state)
     if HAS_FP8:
         quantized, scale = kernels.quantize_fp8(weight)
         results.append(kernels.matmul_fp8(x[:1], quantized.T, scale))
@@ -64,7 +67,7 @@ def test_torch_compile_keeps_each_kernel_whole(operands):
     operands[1].requires_grad_()  # as a module's weight does
     compiled = torch.compile(every_kernel, backend=backend, fullgraph=True)
     assert_all_same_bits(compiled(*operands), every_kernel(*operands))
-    ops = ["matmul", "matmul_split_k", "softmax", "rmsnorm", "paged_attention"]
+    ops = ["matmul", "matmul_split_k", "normalise_rows", "paged_attention", "linear_attention"]
     ops += ["quantize_fp8", "matmul_fp8"] * HAS_FP8
     assert {f"samebits_kernels.{op}.default" for op in ops} <= called
 

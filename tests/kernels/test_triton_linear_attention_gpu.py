@@ -5,9 +5,16 @@ import torch
 from test_linear_attention import assert_cuts_change_nothing, exact, operands, sliced
 
 from samebits_kernels.triton import linear_attention
-from triton_testing import DEVICE, NEEDS_COMPILING, RUNS_KERNELS, assert_same_bits, differing
+from triton_testing import (
+    DEVICE,
+    NEEDS_COMPILING,
+    RUNS_KERNELS,
+    assert_same_bits,
+    differing,
+    gpu_only,
+)
 
-pytestmark = RUNS_KERNELS
+pytestmark = [RUNS_KERNELS, pytest.mark.filterwarnings("error:a load outside")]
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -32,7 +39,7 @@ def assert_close_to_fp64(arguments):
         (),
         (FP16, (2, 5, 2, 16, 5), False),
         pytest.param((BF16, (2, 5, 2, 128, 128)), marks=NEEDS_COMPILING),
-        pytest.param((BF16, (2, 5, 1, 136, 16), False), marks=NEEDS_COMPILING),
+        pytest.param((BF16, (2, 5, 1, 136, 16), False), marks=gpu_only),
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ from samebits_kernels.triton._fp8 import quantize_fp8_per_tensor
 from samebits_kernels.triton._tuning.probes import cancelling_fp8_product, cancelling_product
 from triton_testing import (
     DEVICE,
+    EMULATED,
     RUNS_KERNELS,
     assert_accurate,
     assert_same_bits,
@@ -22,7 +23,7 @@ from triton_testing import (
     this_gpu,
 )
 
-pytestmark = RUNS_KERNELS
+pytestmark = [RUNS_KERNELS, pytest.mark.filterwarnings("error:a load outside")]
 FP8 = torch.float8_e4m3fn
 
 
@@ -80,6 +81,17 @@ def test_fetching_by_descriptor_changes_nothing(k):
         assert_same_bits(multiply(a, b, tma=True, split_k=split_k), expected)
     for view in (*other_layouts(a)[1:3], a[:1].expand(70, -1)):
         assert_same_bits(multiply(view, b, tma=True)[0], expected[0])
+
+
+def test_persistent_programs_that_store_by_descriptor_change_nothing(monkeypatch):
+    if this_gpu().capability < 90:
+        pytest.skip("descriptors need sm_90")
+    small_gpu = this_gpu()._replace(processors=4)  # so that programs take one or two of six tiles
+    monkeypatch.setattr(_matmul, "device_of", lambda _: small_gpu)
+    for n in (136, 130):  # the second's rows are not aligned, so it takes the usual way
+        a, b = cancelling_product(130, n, 1024, torch.bfloat16, DEVICE)
+        persistent = multiply(a, b, split_k=False, block_m=64, warps=4, tma=True, persistent=True)
+        assert_same_bits(persistent, matmul(a, b))
 
 
 def test_layout_changes_nothing_and_inputs_are_kept():
@@ -145,18 +157,18 @@ def test_one_scale_for_a_whole_tensor_matches_torch_exactly():
     require_fp8()
     x = gaussian(5, 77, dtype=torch.bfloat16)
     values, scale = quantize_in_torch(x.view(1, -1))
-    for found, expected in zip(
+    for result, expected in zip(
         quantize_fp8_per_tensor(x), (values.view(5, 77), scale[0]), strict=True
     ):
-        assert_same_bits(found, expected)
+        assert_same_bits(result, expected)
 
 
 def test_fp8_sums_leave_the_narrow_accumulator():
     """Left in 14 bits, a long sum of positive terms falls short by over 1%."""
     require_fp8()
     a, weight = (gaussian(64, 4096, dtype=torch.float32, seed=s).abs().to(FP8) for s in (0, 1))
-    found = multiply(a, weight.T, out_dtype=torch.float32, split=4096)
-    assert (found / (a.double() @ weight.double().T) - 1).abs().max() < 2e-3
+    result = multiply(a, weight.T, out_dtype=torch.float32, split=4096)
+    assert (result / (a.double() @ weight.double().T) - 1).abs().max() < 2e-3
 
 
 @every_dtype
@@ -175,6 +187,6 @@ def test_the_split_k_control_changes_with_the_batch():
 
 
 def test_the_atomic_control_changes_between_runs():
-    a, b = cancelling_product(256, 1024, 4096, torch.bfloat16, DEVICE)
+    a, b = cancelling_product(64, 64 if EMULATED else 4096, 4096, torch.bfloat16, DEVICE)
     first = controls.matmul_atomic(a, b)
     assert any(differing(controls.matmul_atomic(a, b), first).any() for _ in range(20))

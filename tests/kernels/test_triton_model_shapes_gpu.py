@@ -22,17 +22,18 @@ from triton_testing import (
     RUNS_KERNELS,
     assert_accurate,
     assert_same_bits,
+    gpu_only,
     require_fp8,
 )
 
-pytestmark = [RUNS_KERNELS, NEEDS_COMPILING]
+pytestmark = [RUNS_KERNELS, NEEDS_COMPILING, pytest.mark.filterwarnings("error:a load outside")]
 BF16 = torch.bfloat16
 BATCHES = (1, 2, 16, 17, 33, 64, 65, 128, 129, 256, 257, 513, 1025, 4096)
 WEIGHTS = [(4096, 4096), (6144, 4096), (14336, 4096), (28672, 4096), (4096, 14336)]
 HEADS, CONTEXT, VOCABULARY, RERUNS = (32, 8, 128), 2070, 128256, 8
 if EMULATED:
     BATCHES, WEIGHTS = (1, 65), [(130, 1024), (24576, 16)]
-    HEADS, CONTEXT, VOCABULARY, RERUNS = (4, 1, 16), 278, 16400, 0
+    HEADS, CONTEXT, VOCABULARY, RERUNS = (3, 1, 32), 278, 16400, 0
 
 
 def assert_rows_stand_alone(kernel, x):
@@ -47,8 +48,8 @@ def assert_rows_stand_alone(kernel, x):
     ("dtype", "n", "k"),
     [
         *((BF16, *weight) for weight in WEIGHTS),
-        (torch.float16, *WEIGHTS[0]),
-        (torch.float32, *WEIGHTS[0]),
+        pytest.param(torch.float16, *WEIGHTS[0], marks=gpu_only),
+        pytest.param(torch.float32, *WEIGHTS[0], marks=gpu_only),
     ],
     ids=str,
 )
@@ -67,7 +68,7 @@ def test_fp8_matmul(n, k):
     assert_rows_stand_alone(lambda a: kernels.matmul_fp8(a, weight.T, scale), a)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=gpu_only), BF16], ids=str)
 def test_row_kernels(dtype):
     logits = 3 * gaussian((min(BATCHES[-1], 1100), VOCABULARY), dtype, DEVICE, seed=1)
     hidden = gaussian((BATCHES[-1], 4096), dtype, DEVICE, seed=2)
@@ -84,7 +85,7 @@ def attend(pool, requests, **options):
     return result
 
 
-@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("softcap", [None, pytest.param(30.0, marks=gpu_only)])
 def test_attention_in_every_phase(softcap):
     pool = make_pool(CONTEXT, *HEADS, BF16, cancelling=True)
     prefill = attend(pool, [span(CONTEXT, CONTEXT)], softcap=softcap)

@@ -8,16 +8,18 @@ from samebits_kernels.triton import _rows, log_softmax, rmsnorm, softmax
 from samebits_kernels.triton._rows import CHUNK
 from triton_testing import (
     DEVICE,
+    NEEDS_COMPILING,
     RUNS_KERNELS,
     assert_accurate,
     assert_same_bits,
     differing,
     every_dtype,
     gaussian,
+    gpu_only,
     other_layouts,
 )
 
-pytestmark = RUNS_KERNELS
+pytestmark = [RUNS_KERNELS, pytest.mark.filterwarnings("error:a load outside")]
 both_softmaxes = pytest.mark.parametrize(
     ("kernel", "plain"),
     [(softmax, torch.softmax), (log_softmax, torch.log_softmax)],
@@ -106,6 +108,17 @@ def test_batch_position_and_layout_change_nothing(kernel, width):
     for view in other_layouts(x):
         assert_same_bits(kernel(view), expected)
     assert_same_bits(x, original)
+
+
+@pytest.mark.parametrize(
+    "kernel", [pytest.param(softmax, marks=gpu_only), rmsnorm_of_rows], ids=["softmax", "rmsnorm"]
+)
+@NEEDS_COMPILING
+def test_more_rows_than_a_grids_second_axis_holds(kernel):
+    x = gaussian(2**16 + 3, 7, dtype=torch.bfloat16)
+    x[-3], x[1] = torch.nan, torch.inf
+    rows = [0, 2, 2**15, -4, -2, -1]
+    assert_same_bits(kernel(x)[rows], kernel(x[rows]))
 
 
 def test_the_weights_layout_changes_nothing():

@@ -20,8 +20,7 @@ from samebits_kernels import triton as kernels
 from samebits_kernels.triton import _table
 from samebits_kernels.triton._configs import MatmulConfig, default_matmul_config
 from samebits_kernels.triton._device import Device
-from samebits_kernels.triton._tuning.run import tune_into
-from samebits_kernels.triton._tuning.search import TuningError, tune
+from samebits_kernels.triton._tuning.search import TuningError, tune, tune_into
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "tune"
 DEFAULT = MatmulConfig(512, False, 128, 128, 64, 8, 3)
@@ -69,7 +68,7 @@ def timer(run):
 
 
 def chosen(problem):
-    return [choice.config for choice in tune(problem, timer, lambda *_: None).choices]
+    return [choice.config for choice in tune(problem, timer).choices]
 
 
 def test_tiles_with_the_same_bits_share_the_sizes():
@@ -106,7 +105,7 @@ def test_a_group_must_serve_every_size():
 )
 def test_a_flawed_configuration_is_rejected_however_fast(flaw, why):
     flawed = replace(Behaviour((2,), {1: 1, 512: 1}), **flaw)
-    outcome = tune(MadeUp({SHORT: flawed}), timer, lambda *_: None)
+    outcome = tune(MadeUp({SHORT: flawed}), timer)
     assert [choice.config for choice in outcome.choices] == [DEFAULT, DEFAULT]
     assert outcome.rejected == {why: 1}
 
@@ -115,9 +114,7 @@ def test_a_flawed_configuration_is_rejected_however_fast(flaw, why):
 def test_out_of_time_the_defaults_stay_and_the_rest_is_counted(threads):
     slow = Behaviour((1,), {1: 99})
     problem = MadeUp({OTHER: slow, TALL: slow, SHORT: Behaviour((1,), {1: 2})})
-    cut, whole = (
-        tune(problem, timer, lambda *_: None, deadline=end, threads=threads) for end in (0, 1e99)
-    )
+    cut, whole = (tune(problem, timer, deadline=end, threads=threads) for end in (0, 1e99))
     assert [choice.config for choice in cut.choices] == [DEFAULT, DEFAULT]
     assert cut.rejected == {"not tried for lack of time": 4 - threads}
     assert (whole.choices[0].config, whole.rejected) == (SHORT, {})
@@ -192,17 +189,11 @@ def test_no_batch_size_changes_a_defaults_order_or_instruction(n, k, dtype):
     orders = set()
     for device in (Device("a", 80, 108), Device("h", 90, 132), Device("b", 100, 148)):
         configs = {default_matmul_config(m, n, k, dtype, device) for m in (*range(1, 600), 2**20)}
-        assert len({(c.block_m // c.warps, c.block_n, c.block_k) for c in configs}) == 1
-        assert device.is_hopper or len({c.block_m for c in configs}) == 1
+        assert len({(c.block_n, c.block_k) for c in configs}) == 1
+        assert device.has_short_mma or len({c.block_m // c.warps for c in configs}) == 1
+        assert device.capability != 100 or len({c.block_m for c in configs}) == 1
         orders |= {config.order for config in configs}
     assert len(orders) == 1
-
-
-def test_a_table_with_the_earlier_names_is_read(table_path):
-    _table.write(table_path, {"matmul x": [_table.Choice(1, SHORT, 1.0)]})
-    earlier = table_path.read_text().replace("split_k", "spread").replace("split", "segment")
-    table_path.write_text(earlier)
-    assert _table.tuned_config("Made-up GPU", "matmul x", 1) == SHORT
 
 
 def test_hopper_takes_shorter_tiles_where_they_fill_its_waves():

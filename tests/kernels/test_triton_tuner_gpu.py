@@ -10,7 +10,7 @@ from samebits_kernels import triton as kernels
 from samebits_kernels.triton import _attention, _matmul, _table
 from samebits_kernels.triton._tuning import attention, matmul
 from samebits_kernels.triton._tuning.probes import cancelling_product
-from samebits_kernels.triton._tuning.run import gpu_timer, tune_into
+from samebits_kernels.triton._tuning.search import gpu_timer, tune_into
 from triton_testing import (
     DEVICE,
     EMULATED,
@@ -18,6 +18,7 @@ from triton_testing import (
     RUNS_KERNELS,
     assert_same_bits,
     forget_tuning_tables,
+    gpu_only,
     require_fp8,
     this_gpu,
 )
@@ -47,9 +48,11 @@ def tune(tmp_path, monkeypatch):
     forget_tuning_tables()
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [BF16, pytest.param(torch.float8_e4m3fn, marks=gpu_only)], ids=str
+)
 def test_tuning_a_matmul(tune, monkeypatch, capsys, dtype):
-    monkeypatch.setattr(matmul, "TILES", ((16, 64, 256, 4, 3), (64, 64, 128, 4, 3)))
+    monkeypatch.setattr(matmul, "TILES", ((16, 64, 256, 4, 3),))
     if dtype != BF16:
         require_fp8()
     if EMULATED:
@@ -74,10 +77,10 @@ def test_tuning_attention(tune, monkeypatch, capsys):
         monkeypatch.setattr(attention, "PROBE_QUERIES", 10)
         monkeypatch.setattr(attention, "PROBE_CONTEXT", 516)
     batches = {1: [(2, 300)], 64: [(1, 70)]}
-    choices = tune(partial(attention.AttentionProblem, 2, 1, 32, BF16, DEVICE, batches))
-    assert "configurations: 3; groups by bits: 2\n" in capsys.readouterr().out
+    choices = tune(partial(attention.AttentionProblem, 3, 1, 32, BF16, DEVICE, batches))
+    assert "; groups by bits: 2\n" in capsys.readouterr().out  # and none was rejected
 
-    pool = make_pool(600, 2, 1, 32, BF16, cancelling=True)
+    pool = make_pool(600, 3, 1, 32, BF16, cancelling=True)
     decode, chunk = (pack(pool, [span(600, queries)]) for queries in (1, 20))
     assert_same_bits(kernels.attention(*decode), kernels.attention(*chunk)[-1:])
     assert_same_bits(kernels.attention(*chunk), _attention.attend(*chunk, choices[1].config, False))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits_kernels._batch import PagedBatch
 from samebits_kernels.triton import _table
@@ -13,6 +14,7 @@ from samebits_kernels.triton._attention_kernels import TREE_LANES, attention_ker
 from samebits_kernels.triton._configs import AttentionConfig, default_attention_config
 from samebits_kernels.triton._device import Device, cdiv, device_of, launch, next_power_of_2
 from samebits_kernels.triton._layout import fresh_copy, is_vectorisable
+from samebits_kernels.triton._ops import custom_op
 from samebits_kernels.triton._ragged import tree_paths
 
 MAX_HEAD_DIM = 256
@@ -29,7 +31,7 @@ _FEW_ROWS = 16
 
 
 class Sizes(NamedTuple):
-    """All that the host decides by. A model's layers share it, so the decisions are cached."""
+    """Holds what a launch is planned from. A model's layers share it, so plans are cached."""
 
     tokens: int
     heads: int
@@ -51,15 +53,26 @@ def sizes_of(q: Tensor, k: Tensor, batch: PagedBatch) -> Sizes:
     return Sizes(tokens, heads, head_dim, kv_heads, requests, *rest)
 
 
-def attention(
+@custom_op(lambda q, *_: q.new_empty(q.shape))
+def paged_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    batch: PagedBatch,
+    tables: list[Tensor],  # an op's schema has no place for a PagedBatch
+    parents: Tensor | None,
+    bounds: list[int],
     scale: float | None,
-    window: int | None,
     softcap: float | None,
 ) -> Tensor:
+    (table, query_start, kv_len), (max_query_len, max_kv_len, window) = tables, bounds
+    batch = PagedBatch(
+        block_table=table,
+        query_start=query_start,
+        kv_len=kv_len,
+        max_query_len=max_query_len,
+        max_kv_len=max_kv_len,
+        parents=parents,
+    )
     sizes = sizes_of(q, k, batch)
     if not (plan := choose(sizes, softcap is not None)):
         return q.new_empty(q.shape)
@@ -68,7 +81,7 @@ def attention(
 
 @lru_cache(maxsize=1024)
 def choose(sizes: Sizes, capped: bool) -> tuple[AttentionConfig, bool] | None:
-    """The configuration and whether to use split-KV, or None if there are no queries."""
+    """Return the configuration and whether to use split-KV, or None if there are no queries."""
     if not 0 < sizes.head_dim <= MAX_HEAD_DIM:
         raise ValueError(f"head_dim must be between 1 and {MAX_HEAD_DIM}, not {sizes.head_dim}")
     if max(sizes.tokens * sizes.heads, sizes.longest_context) > _MAX_POSITIONS:
@@ -90,19 +103,19 @@ def choose(sizes: Sizes, capped: bool) -> tuple[AttentionConfig, bool] | None:
 
 
 def default_config(sizes: Sizes, *, capped: bool = False) -> AttentionConfig:
+    group = sizes.heads // sizes.kv_heads
     # In a tree, the whole tile takes a turn for each of its nodes, so height has a price.
     tall = (
         not sizes.is_tree
-        and cdiv(sizes.tokens, sizes.requests) * (sizes.heads // sizes.kv_heads) >= _TALL_TILE
+        and cdiv(sizes.tokens, sizes.requests) * group >= _TALL_TILE
         and sizes.tokens * sizes.heads >= _TALL_TILE * sizes.device.processors
     )
-    return default_attention_config(
-        sizes.head_dim, sizes.dtype, sizes.device, tall=tall, capped=capped
-    )
+    rows = _TALL_TILE if tall else min(sizes.longest_query * group, _TALL_TILE // 2)
+    return default_attention_config(sizes.head_dim, sizes.dtype, sizes.device, rows, capped)
 
 
 def should_split_kv(sizes: Sizes, config: AttentionConfig) -> bool:
-    """Whether a decode or verify step has too few tiles to fill the GPU without split-KV."""
+    """Say whether a decode or verify step has too few tiles to fill the GPU without split-KV."""
     rows = cdiv(sizes.tokens * sizes.heads, sizes.requests * sizes.kv_heads)
     tiles = sizes.requests * sizes.kv_heads * cdiv(rows, config.block_m)
     # Partial results cost traffic in proportion to the rows. With few rows they are nearly free,
@@ -131,9 +144,12 @@ def attend(
     softcap: float | None = None,
     sizes: Sizes | None = None,
 ) -> Tensor:
-    """With `split_kv`, each split gets its own program and a second kernel merges them."""
+    """Launch attention. With `split_kv`, each split has a program, and a second kernel merges."""
     sizes = sizes or sizes_of(q, k, batch)
     tokens, heads, head_dim, kv_heads, requests, longest_query, longest_context = sizes[:7]
+    scale = head_dim**-0.5 if scale is None else scale
+    if scale < 0:  # the kernel takes the maximum of the scores before it scales them
+        q, scale = -q, -scale
     # Strides are passed in vectors, so the kernel knows their alignment without specialising.
     vector = math.gcd(head_dim, 16 // sizes.dtype.itemsize)
     if not is_vectorisable(q, vector):
@@ -165,13 +181,18 @@ def attend(
         stats = target.new_empty(tokens, heads, splits, 2)
     group, block_d = heads // kv_heads, max(next_power_of_2(head_dim), 16)
     block_v = min(block_d, _MAX_BLOCK_V)
+    descriptors = [None, None]
+    whole_blocks = page_size % config.block_n == 0 and block_v == block_d and head_dim % 8 == 0
+    if config.tma and whole_blocks and min(k.stride()) and not split_kv and paths is None:
+        block = [1, 1, config.block_n, block_d]
+        descriptors = [TensorDescriptor.from_tensor(x.transpose(1, 2), block) for x in (k, v)]
     tiles = (tokens * group // config.block_m + requests) * kv_heads  # as `first_tile` counts them
     launch(
         attention_kernel,
         (tiles, programs_per_tile, block_d // block_v),
-        *(q, k, v, target, stats, table, *batch_arguments),
+        *(q, k, v, *descriptors, target, stats, table, *batch_arguments),
         *(kv_heads, page_size, *division_constants(page_size), table.stride(0), *strides),
-        *_score_scales(head_dim**-0.5 if scale is None else scale, softcap),
+        *_score_scales(scale, softcap),
         SPLIT_KV=split_kv,
         TREE=paths is not None,
         CAP=softcap is not None,
@@ -200,13 +221,14 @@ def attend(
 
 
 def _score_scales(scale: float, softcap: float | None) -> tuple[float, float]:
-    """The factors before and after the tanh, which together also convert to base 2."""
-    log2_e = math.log2(math.e)
-    return (scale * log2_e, 1.0) if softcap is None else (scale / softcap, softcap * log2_e)
+    """Return the factors before and after the tanh. The second also converts to base 2."""
+    # The limits keep that one positive and finite in fp32, and change no score below 2^80.
+    outer = max(scale, 2.0**-120) if softcap is None else min(softcap, 2.0**100)
+    return scale / outer, outer * math.log2(math.e)
 
 
 def division_constants(divisor: int) -> tuple[int, int]:
-    """A 32-bit multiplier and a shift with which n // divisor is n * multiplier >> 31 + shift.
+    """Find a 32-bit multiplier and a shift so that n // divisor is n * multiplier >> 31 + shift.
 
     That holds for every n below 2^31, and spares the kernel a slow division for each key.
     """

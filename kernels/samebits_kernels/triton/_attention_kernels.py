@@ -15,7 +15,7 @@ from samebits_kernels.triton._online_softmax import (
     merge,
     normalise,
 )
-from samebits_kernels.triton._ragged import first_tile, request_of_tile, request_of_token
+from samebits_kernels.triton._ragged import BY_TOKEN, find_request, first_tile
 
 # Nodes take turns at the blocks that hold their paths. With SPLIT_KV, so many programs share them.
 TREE_LANES = tl.constexpr(8)
@@ -23,29 +23,19 @@ _MERGE_BATCH = tl.constexpr(8)
 
 # Nothing about a batch may select another compilation, since that could lay a sum out differently.
 _BATCH_ARGUMENTS = ["start_ptr", "kv_len_ptr", "requests", "window", "paths_stride", "splits"]
-_LAYOUT_ARGUMENTS = ["table_ptr", "table_stride", "q_token_stride", "q_head_stride"]
-_CACHE_ARGUMENTS = [
-    "kv_heads",
-    "page_size",
-    "page_magic",
-    "page_shift",
-    "page_stride",
-    "slot_stride",
-    "kv_head_stride",
-]
+_TABLE_ARGUMENTS = ["table_ptr", "table_stride", "page_size", "page_magic", "page_shift"]
+_STRIDES = ["q_token_stride", "q_head_stride", "page_stride", "slot_stride", "kv_head_stride"]
 
 
 @triton.jit
-def _locate(
-    block: tl.tensor, turn: tl.tensor, paging: tl.tuple, tree: tl.tuple, BLOCK_N: tl.constexpr
-) -> tl.tuple:
-    """The page and slot of each position in a block, on the path of the node whose turn it is."""
+def _locate(positions: tl.tensor, turn: tl.tensor, paging: tl.tuple, tree: tl.tuple) -> tl.tuple:
+    """Return the page and slot of a block's positions, on the path of the node whose turn it is."""
     begin, end, table_ptr, page_size, page_magic, page_shift = paging
     # Clamping costs fewer registers than masking. The repeated keys get no weight.
-    entries = tl.minimum(tl.maximum(block * BLOCK_N + tl.arange(0, BLOCK_N), begin), end - 1)
+    entries = tl.minimum(tl.maximum(positions, begin), end - 1)
     if tree is not None:
         prefix, end_common, path_ptr, paths_stride = tree
-        on_path = (entries >= prefix) & (block >= end_common)
+        on_path = (entries >= prefix) & (positions >= end_common)
         path = tl.load(path_ptr + (turn * paths_stride - prefix + entries), on_path)
         entries = tl.where(on_path, prefix + path, entries)
     page_numbers = (tl.umulhi(2 * entries.to(tl.uint32), page_magic) >> page_shift).to(tl.int32)
@@ -54,24 +44,17 @@ def _locate(
 
 @triton.jit
 def _wide_product(index: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """Unsigned, this is one instruction. A signed 64-bit product takes five."""
+    """Multiply into 64 bits. Unsigned, that is one instruction, and signed it is five."""
     return index.to(tl.uint32).to(tl.int64) * stride.to(tl.uint32).to(tl.int64)
 
 
-@triton.jit
-def _hide_unseen(
-    scores: tl.tensor, row_positions: tl.tensor, key_positions: tl.tensor, window: tl.tensor
-) -> tl.tensor:
-    # A key ahead of its query wraps round to a huge age, so one comparison checks both ends.
-    ages = (row_positions[:, None] - key_positions[None, :]).to(tl.uint32)
-    return tl.where(ages < window.to(tl.uint32), scores, float("-inf"))
-
-
-@triton.jit(do_not_specialize=_BATCH_ARGUMENTS + _LAYOUT_ARGUMENTS + _CACHE_ARGUMENTS)
+@triton.jit(do_not_specialize=[*_BATCH_ARGUMENTS, *_TABLE_ARGUMENTS, *_STRIDES, "kv_heads"])
 def attention_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
+    k_blocks: tl.tensor,  # a TMA descriptor of [pages, Hkv, page_size, D], or None
+    v_blocks: tl.tensor,
     out_ptr: tl.tensor,  # [T, H, D], or with SPLIT_KV [T, H, splits, D] in fp32
     stats_ptr: tl.tensor,  # with SPLIT_KV [T, H, splits, 2]
     table_ptr: tl.tensor,
@@ -92,8 +75,8 @@ def attention_kernel(
     page_stride: tl.int32,
     slot_stride: tl.int32,
     kv_head_stride: tl.int64,
-    inner_scale: tl.float32,
-    outer_scale: tl.float32,
+    cap_scale: tl.float32,
+    scale: tl.float32,
     SPLIT_KV: tl.constexpr,
     TREE: tl.constexpr,
     CAP: tl.constexpr,
@@ -106,7 +89,7 @@ def attention_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """Attends for one tile: BLOCK_M (token, head) rows of one request that share a key head.
+    """Attend for one tile: BLOCK_M (token, head) rows of one request that share a key head.
 
     Order: positions are cut into splits of SPLIT and blocks of BLOCK_N, counted from 0. Each split
     is an online softmax over its blocks, from an empty state; the splits are merged left to right.
@@ -116,11 +99,12 @@ def attention_kernel(
     # Last tile first: later queries see more keys, and the longest programs should start early.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads
     kv_head = tl.program_id(0) % kv_heads
-    request = request_of_tile(start_ptr, requests, tile, GROUP, BLOCK_M)
+    TILING: tl.constexpr = (GROUP, BLOCK_M, 1)
+    request = tl.minimum(find_request(start_ptr, requests, tile, TILING), requests - 1)
     start = tl.load(start_ptr + request)
     query_len = tl.load(start_ptr + request + 1) - start
     prefix = tl.load(kv_len_ptr + request) - query_len
-    first_row = (tile - first_tile(request, start, GROUP, BLOCK_M)) * BLOCK_M
+    first_row = (tile - first_tile(request, start, TILING)) * BLOCK_M
     first_node = first_row // GROUP
     end_node = tl.minimum(tl.cdiv(first_row + BLOCK_M, GROUP), query_len)
 
@@ -172,7 +156,7 @@ def attention_kernel(
         turns = end_node - first_node
         steps += (end_block - end_common) * (turns - 1)
         path_ptr = paths_ptr + (start + first_node).to(tl.int64) * paths_stride + 1
-        tree = (prefix, end_common, path_ptr, paths_stride)
+        tree = (prefix, end_common * BLOCK_N, path_ptr, paths_stride)
 
     dims = tl.arange(0, BLOCK_D)
     v_dims = tl.arange(0, BLOCK_V)
@@ -185,41 +169,53 @@ def attention_kernel(
     v_ptr += kv_head.to(tl.int64) * kv_head_stride * VECTOR
     table_ptr += request.to(tl.int64) * table_stride
 
-    m_i, l_i, acc = empty_state(BLOCK_M, BLOCK_V)
-    m_total, l_total, acc_total = empty_state(BLOCK_M, BLOCK_V)
+    runs = (steps,)  # type: tuple
+    if k_blocks is not None:
+        # TMA would also fetch unseen slots, so it serves a middle run of blocks that all rows see.
+        first_inner = tl.minimum(tl.cdiv(tl.maximum(highest - window + 1, 0), BLOCK_N), end_block)
+        end_inner = tl.maximum(lowest // BLOCK_N, first_inner)
+        runs = (first_inner - block, end_inner - first_inner, end_block - end_inner)
+    state, total = empty_state(BLOCK_M, BLOCK_V), empty_state(BLOCK_M, BLOCK_V)
     paging = (begin, end, table_ptr, page_size, page_magic.to(tl.uint32), page_shift.to(tl.uint32))
     turn = 0
-    pages, slots = _locate(block, turn, paging, tree, BLOCK_N)
-    # One flat loop, so that loads stay in flight across the splits' edges.
-    for _ in range(steps):
-        # Merging at the end of a step would read a product that, on Hopper, is still in flight:
-        # Triton does not wait for it there.
-        if not SPLIT_KV:  # noqa: SIM102 (this test is made at compile time, the next at run time)
-            if (block % (SPLIT // BLOCK_N) == 0) & (turn == 0):
-                m_total, l_total, acc_total = merge(m_total, l_total, acc_total, m_i, l_i, acc)
-                m_i, l_i, acc = empty_state(BLOCK_M, BLOCK_V)
+    for run in tl.static_range(len(runs)):
+        places = 0 if run == 1 else tl.arange(0, BLOCK_N)
+        pages, slots = _locate(block * BLOCK_N + places, turn, paging, tree)
+        # One flat loop, so that loads stay in flight across the splits' edges.
+        for _ in range(runs[run]):
+            # Merging at the end of a step would read a product that, on Hopper, is still in flight:
+            # Triton does not wait for it there.
+            if not SPLIT_KV:  # noqa: SIM102 (this test is made at compile time, the next at run time)
+                if (block % (SPLIT // BLOCK_N) == 0) & (turn == 0):
+                    total, state = merge(total, state), empty_state(BLOCK_M, BLOCK_V)
+            if run == 1:
+                k = k_blocks.load([pages, kv_head, slots, 0]).reshape(BLOCK_N, BLOCK_D)
+                v = v_blocks.load([pages, kv_head, slots, 0]).reshape(BLOCK_N, BLOCK_D)
+                scores = block_scores(q, k, cap_scale, CAP)
+            else:
+                vectors = _wide_product(pages, page_stride) + _wide_product(slots, slot_stride)
+                offsets = vectors[:, None] * VECTOR
+                k = tl.load(k_ptr + offsets + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
+                v = tl.load(v_ptr + offsets + v_dims[None, :], v_dims[None, :] < HEAD_DIM, 0.0)
+                scores = block_scores(q, k, cap_scale, CAP)
+                is_edge = ((block + 1) * BLOCK_N > lowest) | (block * BLOCK_N <= highest - window)
+                if TREE:
+                    is_edge |= block >= end_common
+                if is_edge:
+                    viewpoints = row_positions
+                    if TREE:
+                        waits = (block >= end_common) & (nodes != first_node + turn)
+                        viewpoints = tl.where(waits, -1, row_positions)
+                    # A key ahead of its query wraps round to a huge age, so one test does for both.
+                    ages = (viewpoints[:, None] - (block * BLOCK_N + places)[None, :]).to(tl.uint32)
+                    scores = tl.where(ages < window.to(tl.uint32), scores, float("-inf"))
+            state = absorb(state, scores, scale, v)
 
-        offsets = (_wide_product(pages, page_stride) + _wide_product(slots, slot_stride)) * VECTOR
-        k = tl.load(k_ptr + offsets[:, None] + dims[None, :], dims[None, :] < HEAD_DIM, 0.0)
-        v = tl.load(v_ptr + offsets[:, None] + v_dims[None, :], v_dims[None, :] < HEAD_DIM, 0.0)
-        scores = block_scores(q, k, inner_scale, outer_scale, CAP)
-        is_edge = ((block + 1) * BLOCK_N > lowest) | (block * BLOCK_N <= highest - window)
-        if TREE:
-            is_edge |= block >= end_common
-        if is_edge:
-            viewpoints = row_positions
             if TREE:
-                waits = (block >= end_common) & (nodes != first_node + turn)
-                viewpoints = tl.where(waits, -1, row_positions)
-            positions = block * BLOCK_N + tl.arange(0, BLOCK_N)
-            scores = _hide_unseen(scores, viewpoints, positions, window)
-        m_i, l_i, acc = absorb(m_i, l_i, acc, scores, v)
-
-        if TREE:
-            turn = tl.where((block < end_common) | (turn + 1 == turns), 0, turn + 1)
-        block += tl.cast(turn == 0, tl.int32)
-        # Pages are looked up a step ahead, so that the loads above need not wait for them.
-        pages, slots = _locate(block, turn, paging, tree, BLOCK_N)
+                turn = tl.where((block < end_common) | (turn + 1 == turns), 0, turn + 1)
+            block += tl.cast(turn == 0, tl.int32)
+            # Pages are looked up a step ahead, so that the loads above need not wait for them.
+            pages, slots = _locate(block * BLOCK_N + places, turn, paging, tree)
 
     # Worked out afresh, from another origin, so that no register holds them through the loop.
     packed = start * GROUP + first_row + tl.arange(0, BLOCK_M)
@@ -227,13 +223,11 @@ def attention_kernel(
     out_rows = ((packed // GROUP * kv_heads + kv_head) * GROUP + packed % GROUP).to(tl.int64)
     if SPLIT_KV:
         out_rows = out_rows * splits + split
-        tl.store(stats_ptr + 2 * out_rows, m_i, live & (tl.program_id(2) == 0))
-        tl.store(stats_ptr + 2 * out_rows + 1, l_i, live & (tl.program_id(2) == 0))
-    else:
-        m_i, l_i, acc = merge(m_total, l_total, acc_total, m_i, l_i, acc)
-        acc = normalise(l_i, acc)
+        tl.store(stats_ptr + 2 * out_rows, state[0], live & (tl.program_id(2) == 0))
+        tl.store(stats_ptr + 2 * out_rows + 1, state[1], live & (tl.program_id(2) == 0))
+    out = state[2] if SPLIT_KV else normalise(merge(total, state))
     out_mask = live[:, None] & (v_dims[None, :] < HEAD_DIM)
-    tl.store(out_ptr + out_rows[:, None] * HEAD_DIM + v_dims[None, :], acc, out_mask)
+    tl.store(out_ptr + out_rows[:, None] * HEAD_DIM + v_dims[None, :], out, out_mask)
 
 
 @triton.jit(do_not_specialize=[*_BATCH_ARGUMENTS, "heads"])
@@ -254,9 +248,9 @@ def merge_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """Merges, left to right, the splits that one token sees. No others have been written."""
+    """Merge, left to right, the splits that one token sees. No others have been written."""
     token = tl.program_id(0)
-    request = request_of_token(start_ptr, requests, token)
+    request = find_request(start_ptr, requests, token, BY_TOKEN)
     if request == requests:
         return
     position = tl.load(kv_len_ptr + request) - tl.load(start_ptr + request + 1)
@@ -271,7 +265,7 @@ def merge_kernel(
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     rows = token.to(tl.int64) * heads + head
     dims = tl.arange(0, BLOCK_D)[None, :]
-    m_i, l_i, acc = empty_state(BLOCK_H, BLOCK_D)
+    total = empty_state(BLOCK_H, BLOCK_D)
     for first in range(first_split, end_split, _MERGE_BATCH):
         states = ()  # type: tuple
         for i in tl.static_range(_MERGE_BATCH):
@@ -285,6 +279,6 @@ def merge_kernel(
         # Keeps the loads in flight together. To save registers, ptxas would put each by its use.
         tl.debug_barrier()
         for i in tl.static_range(_MERGE_BATCH):
-            m_i, l_i, acc = merge(m_i, l_i, acc, states[i][0], states[i][1], states[i][2])
+            total = merge(total, states[i])
     out_mask = (head < heads)[:, None] & (dims < HEAD_DIM)
-    tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(l_i, acc), out_mask)
+    tl.store(out_ptr + rows[:, None] * HEAD_DIM + dims, normalise(total), out_mask)

@@ -2,15 +2,14 @@
 
 A default never assumes that two tensor-core instructions round alike. For one weight or head shape,
 every row meets the same instructions in the same order. The batch decides only how operands are
-fetched, who adds up the fp32 partial results and, on Hopper, whether a program holds one warp group
-or two, each with 64 rows of its own.
+fetched, who adds up the fp32 partial results, and how many of that instruction's rows a tile holds.
 """
 
 from dataclasses import dataclass
 
 import torch
 
-from samebits_kernels.triton._device import Device, cdiv
+from samebits_kernels.triton._device import Device, cdiv, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -23,19 +22,15 @@ class MatmulConfig:
     warps: int
     stages: int
     tma: bool = False  # fetch with the tensor memory accelerator where the strides allow it
+    persistent: bool = False  # with tma, one program for each processor, which stores by TMA too
 
     def __post_init__(self) -> None:
         if min(self.split, self.block_k) < 1 or self.split % self.block_k:
             raise ValueError("split must be a positive multiple of block_k")
 
-    def __str__(self) -> str:
-        tile = f"{self.block_m}×{self.block_n}×{self.block_k}"
-        flags = ", split-K" * self.split_k + ", TMA" * self.tma
-        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
-
     @property
     def order(self) -> tuple[int, ...]:
-        """The parameters that decide the reduction order on any hardware."""
+        """Return the parameters that decide the reduction order on any hardware."""
         return (self.split,)
 
 
@@ -47,19 +42,15 @@ class AttentionConfig:
     warps: int
     stages: int
     always_split_kv: bool = False  # in every step that allows it, however many tiles it has
+    tma: bool = False  # fetch unmasked blocks by TMA, where a page holds whole blocks
 
     def __post_init__(self) -> None:
         if min(self.split, self.block_n) < 1 or self.split % self.block_n:
             raise ValueError("split must be a positive multiple of block_n")
 
-    def __str__(self) -> str:
-        tile = f"{self.block_m}×{self.block_n}"
-        flags = ", always split-KV" * self.always_split_kv
-        return f"split {self.split}, {tile}, {self.warps} warps, {self.stages} stages{flags}"
-
     @property
     def order(self) -> tuple[int, ...]:
-        """The parameters that decide the reduction order on any hardware."""
+        """Return the parameters that decide the reduction order on any hardware."""
         return (self.split, self.block_n)
 
 
@@ -101,6 +92,9 @@ def default_matmul_config(
     if dtype == torch.float32:
         return MatmulConfig(split, uses_split_k(64, 64), 64, 64, 16, warps=8, stages=3)
     block_m, block_n, block_k = _TILE, _TILE, 128 // dtype.itemsize
+    if device.has_short_mma and m <= _WARP_GROUP_ROWS:
+        block_m = max(next_power_of_2(m), _ROWS_PER_WARP)
+        return MatmulConfig(split, uses_split_k(block_m, _TILE), block_m, _TILE, block_k, 4, 4)
     if not device.is_hopper:
         return MatmulConfig(split, uses_split_k(_TILE, _TILE), _TILE, _TILE, block_k, 8, stages=3)
 
@@ -108,7 +102,7 @@ def default_matmul_config(
         block_n = _WIDE_TILE
 
     def waves(block_m: int) -> float:
-        """A last wave that leaves most processors idle takes as long as a full one."""
+        """Count waves of programs. A last one that is mostly idle takes as long as a full one."""
         splits = cdiv(k, split) if uses_split_k(block_m, block_n) else 1
         return cdiv(cdiv(m, block_m) * cdiv(n, block_n) * splits, device.processors) / splits
 
@@ -126,17 +120,18 @@ def default_matmul_config(
 
 
 def default_attention_config(
-    head_dim: int, dtype: torch.dtype, device: Device, *, tall: bool = False, capped: bool = False
+    head_dim: int, dtype: torch.dtype, device: Device, rows: int = 64, capped: bool = False
 ) -> AttentionConfig:
-    """`tall` says that the batch has rows enough to fill the GPU with tiles of twice the height."""
+    """Choose the tile nearest to `rows` in height that keeps the device's one MMA instruction."""
     if dtype == torch.float32:
         return AttentionConfig(split=256, block_n=32, block_m=16, warps=4, stages=2)
     # 64 rows are the fewest that Hopper's warp-group MMA takes. Decode leaves most of them empty,
     # but it waits for memory, not for the tensor cores. Two warp groups share each key that they
     # load, which halves a prefill's traffic from L2.
-    block_m = _WARP_GROUP_ROWS * (2 if tall and device.is_hopper else 1)
+    fewest = _ROWS_PER_WARP if device.has_short_mma else _WARP_GROUP_ROWS
+    block_m = min(max(next_power_of_2(rows), fewest), _WARP_GROUP_ROWS * (1 + device.is_hopper))
     # Wider heads, or the tanh of a soft cap, leave registers for only half as many scores.
     block_n = 64 if head_dim <= (64 if capped else 128) else 32
     # On sm_100, four warps would spill registers.
-    warps = 8 if device.capability // 10 == 10 else block_m // _ROWS_PER_WARP
+    warps = 8 if device.capability // 10 == 10 or block_m > _WARP_GROUP_ROWS else 4
     return AttentionConfig(256, block_n, block_m, warps, stages=3)

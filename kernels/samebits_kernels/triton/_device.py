@@ -1,4 +1,4 @@
-"""Which GPU a tensor is on, and the one way that kernels are launched there."""
+"""Finds which GPU a tensor is on, and launches every kernel there in the same way."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,6 +16,11 @@ class Device(NamedTuple):
     @property
     def is_hopper(self) -> bool:
         return self.capability == 90
+
+    @property
+    def has_short_mma(self) -> bool:
+        """Say whether tiles of any height use `mma.sync`. Other GPUs' own MMAs need 64 rows."""
+        return self.capability // 10 in (8, 12)
 
 
 def device_of(tensor: torch.Tensor) -> Device:
@@ -46,10 +51,10 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     Whether a multiply and an add are fused depends on the code around them, so two variants of a
     kernel could round differently. Fusion is therefore off, and kernels ask for `tl.fma` by name.
     """
-    described = isinstance(args[0], TensorDescriptor)
-    index = (args[0].base if described else args[0]).get_device()  # -1 under emulation
+    first = args[0].base if isinstance(args[0], TensorDescriptor) else args[0]
+    index = first.get_device()  # -1 under emulation
     with torch.cuda.device(index):
-        if described and index >= 0:
+        if index >= 0 and TensorDescriptor in map(type, args):
             # Triton encodes descriptors before it makes sure that this thread has a CUDA context.
             # Any call to the runtime binds one, and this call is allowed during a graph capture.
             torch.cuda.is_current_stream_capturing()

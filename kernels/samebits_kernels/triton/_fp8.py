@@ -9,6 +9,7 @@ from samebits_kernels._validate import FP8, FP8_MAX
 from samebits_kernels.triton._device import device_of, launch, next_power_of_2
 from samebits_kernels.triton._layout import canonical_rows
 from samebits_kernels.triton._matmul import choose_config, multiply_into
+from samebits_kernels.triton._ops import custom_op, fake_product
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
@@ -23,7 +24,7 @@ def _quantize_kernel(
     x_stride: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Quantises one row. Its only reduction is a maximum, which no order can change.
+    """Quantise one row. Its only reduction is a maximum, which no order can change.
 
     The scale and each quotient are rounded to fp32, and the quotient then to the nearest fp8.
     """
@@ -48,12 +49,13 @@ def _quantize_kernel(
         tl.store(out_ptr + row * width + columns, quantized, columns < width)
 
 
+@custom_op(lambda x: (x.new_empty(x.shape, dtype=FP8), x.new_empty(x.shape[0], dtype=torch.float)))
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return _quantize(x, None)
 
 
 def quantize_fp8_per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
-    """One scale for all rows, which no invariant kernel may use. It serves torch's baseline."""
+    """Quantise with one scale for all rows. That is not invariant, and serves torch's baseline."""
     values, scales = _quantize(x, torch.linalg.vector_norm(x, torch.inf))
     return values, scales[0]
 
@@ -73,9 +75,8 @@ def _quantize(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor]:
     return out, scale
 
 
+@custom_op(fake_product)
 def matmul_fp8(a: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
     quantized, a_scale = quantize_fp8(a)
     out = a.new_empty((a.shape[0], b.shape[1]))
-    if out.numel():
-        multiply_into(out, quantized, b, choose_config(a, b), (a_scale, b_scale.contiguous()))
-    return out
+    return multiply_into(out, quantized, b, choose_config(a, b), (a_scale, b_scale.contiguous()))

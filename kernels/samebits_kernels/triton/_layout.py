@@ -11,16 +11,12 @@ from torch import Tensor
 
 
 def fresh_copy(x: Tensor) -> Tensor:
-    """Unlike `contiguous()`, this also moves a dense tensor whose pointer is misaligned."""
-    return x.detach().clone(memory_format=torch.contiguous_format)
-
-
-def canonical_vector(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else fresh_copy(x)
+    """Copy a tensor densely. `contiguous()` would leave a dense but misaligned one in place."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def canonical_rows(x: Tensor) -> tuple[Tensor, int]:
-    """Returns x[M, W] or a copy, and a row stride that is specialised just as W is."""
+    """Return x[M, W] or a copy, and a row stride that is specialised just as W is."""
     width = x.shape[1]
     if x.data_ptr() % 16 == 0:
         if x.is_contiguous():
@@ -32,16 +28,16 @@ def canonical_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def aligned_rows(x: Tensor) -> tuple[Tensor, int]:
-    """As `canonical_rows`, after appending zeros to make the width a multiple of 16."""
+    """Append zeros to make the width a multiple of 16, and then apply `canonical_rows`."""
     rows, width = x.shape
     if width % 16:
         padded = x.new_zeros((rows, width + -width % 16))
-        padded[:, :width] = x.detach()
+        padded[:, :width] = x
         x = padded
     return canonical_rows(x)
 
 
 def is_vectorisable(x: Tensor, vector: int) -> bool:
-    """Whether every run along the last axis is dense and starts at a multiple of `vector`."""
+    """Say whether every run along the last axis is dense and starts at a multiple of `vector`."""
     *outer, inner = x.stride()
     return inner == 1 and x.data_ptr() % 16 == 0 and math.gcd(*outer) % vector == 0

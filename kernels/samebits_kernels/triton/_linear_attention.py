@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits_kernels.triton._device import cdiv, device_of, launch, next_power_of_2
+from samebits_kernels.triton._ops import custom_op
 
 _MAX_KEY_DIM = 256
 
@@ -110,6 +111,7 @@ def _linear_attention_kernel(
         tl.store(new_state_ptr + offsets[i], state[i], masks[i])
 
 
+@custom_op(lambda q, k, v, g, beta, state: (v.new_empty(v.shape), state.new_empty(state.shape)))
 def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:

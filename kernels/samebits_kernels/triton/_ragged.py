@@ -1,4 +1,4 @@
-"""Finding one's place in a packed batch: which request, and which path through its tree."""
+"""Finds the request that a token or tile of a packed batch belongs to, and each tree's paths."""
 
 import torch
 import triton
@@ -8,48 +8,33 @@ from torch import Tensor
 from samebits_kernels.triton._device import launch
 
 _BLOCK = tl.constexpr(128)
+BY_TOKEN = tl.constexpr((1, 1, 0))  # the tiling in which each token is a tile
 
 
 @triton.jit
-def request_of_token(start_ptr: tl.tensor, requests: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """Returns `requests` for a token past the last request's."""
+def first_tile(request: tl.tensor, start: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Number the tiles without a prefix sum. TILING is (rows per token, per tile, spare tiles)."""
+    return start * TILING[0] // TILING[1] + request * TILING[2]
+
+
+@triton.jit
+def find_request(
+    start_ptr: tl.tensor, requests: tl.tensor, tile: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    """Return the request that owns a tile, or `requests` if the tile lies past the last one."""
     # Counting takes one round trip to memory per block, where bisection takes one per bit.
     finished = 0
-    for first in range(0, requests, _BLOCK):
-        request = first + tl.arange(0, _BLOCK)
-        end = tl.load(start_ptr + request + 1, request < requests, other=0)
-        finished += tl.sum(((request < requests) & (end <= token)).to(tl.int32))
+    for first in range(1, requests + 1, _BLOCK):
+        following = first + tl.arange(0, _BLOCK)
+        start = tl.load(start_ptr + following, following <= requests, other=0)
+        reached = first_tile(following, start, TILING) <= tile
+        finished += tl.sum(((following <= requests) & reached).to(tl.int32))
     return finished
 
 
 @triton.jit
-def first_tile(
-    request: tl.tensor, start: tl.tensor, GROUP: tl.constexpr, BLOCK_M: tl.constexpr
-) -> tl.tensor:
-    """Numbers the tiles without a prefix sum, by leaving one spare tile to each request."""
-    return start * GROUP // BLOCK_M + request
-
-
-@triton.jit
-def request_of_tile(
-    start_ptr: tl.tensor,
-    requests: tl.tensor,
-    tile: tl.tensor,
-    GROUP: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-) -> tl.tensor:
-    begun = 0
-    for first in range(0, requests, _BLOCK):
-        request = first + tl.arange(0, _BLOCK)
-        start = tl.load(start_ptr + request, request < requests, other=0)
-        reached = first_tile(request, start, GROUP, BLOCK_M) <= tile
-        begun += tl.sum(((request < requests) & reached).to(tl.int32))
-    return tl.maximum(begun - 1, 0)
-
-
-@triton.jit
 def _parent(parents_ptr: tl.tensor, node: tl.tensor) -> tl.tensor:
-    """A parent that does not precede its child counts as none, so that every walk ends."""
+    """Load a node's parent. One that does not precede it counts as none, so that walks end."""
     parent = tl.load(parents_ptr + node)
     return tl.where(parent < node, parent, -1)
 
@@ -63,32 +48,32 @@ def _paths_kernel(
     longest: tl.int32,
 ) -> None:
     token = tl.program_id(0)
-    request = request_of_token(start_ptr, requests, token)
+    request = find_request(start_ptr, requests, token, BY_TOKEN)
     if request == requests:
         return
     start = tl.load(start_ptr + request)
     parents_ptr += start
     paths_ptr += token.to(tl.int64) * (longest + 1)
-    own_node = token - start
+    leaf = token - start
 
     depth = 0
-    node = _parent(parents_ptr, own_node)
+    node = _parent(parents_ptr, leaf)
     while (node >= 0) & (depth < longest - 1):
         depth += 1
         node = _parent(parents_ptr, node)
     tl.store(paths_ptr, depth)
 
-    node = own_node
+    node = leaf
     for climbed in range(depth + 1):
         tl.store(paths_ptr + 1 + depth - climbed, node)
         node = _parent(parents_ptr, node)
     for first in range(depth + 1, longest, _BLOCK):
         levels = first + tl.arange(0, _BLOCK)
-        tl.store(paths_ptr + 1 + levels, own_node, levels < longest)
+        tl.store(paths_ptr + 1 + levels, leaf, levels < longest)
 
 
 def tree_paths(parents: Tensor, query_start: Tensor, longest: int) -> Tensor:
-    """Returns [T, 1 + longest]: each query's depth, then its path from the root down.
+    """Return [T, 1 + longest]: each query's depth, then its path from the root down.
 
     A path is padded with the query itself, so that every element names a slot that is safe to load.
     """

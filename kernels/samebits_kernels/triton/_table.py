@@ -1,4 +1,4 @@
-"""Tuning tables: for one GPU model and Triton version, a configuration for each range of sizes."""
+"""Reads and writes tuning tables, which give one GPU model a configuration for each size."""
 
 import json
 import os
@@ -16,7 +16,6 @@ from samebits_kernels.triton._configs import AttentionConfig, MatmulConfig
 DIRECTORY_VARIABLE = "SAMEBITS_TUNING_DIR"
 _FORMAT = 1
 _CONFIG_TYPES = {"matmul": MatmulConfig, "attention": AttentionConfig}
-_EARLIER_NAMES = {"segment": "split", "spread": "split_k"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def directory() -> Path:
 
 
 def file_name(device_name: str) -> str:
-    """Names the compiler too, since another version need not give the bits that were compared."""
+    """Name a table after its GPU and Triton version, since another version may give other bits."""
     slug = re.sub(r"[^a-z0-9]+", "-", device_name.lower()).strip("-")
     return f"{slug}-triton-{triton.__version__}.json"
 
@@ -56,7 +55,7 @@ def write(path: Path, table: Table) -> None:
 
 
 def read(path: Path) -> Table:
-    """A missing file is an empty table."""
+    """Read a table. A missing file gives an empty one."""
     if not path.exists():
         return {}
     try:
@@ -70,10 +69,7 @@ def read(path: Path) -> Table:
 
 def _parse_entry(key: str, rows: list[dict[str, Any]]) -> list[Choice]:
     config_type = _CONFIG_TYPES[key.split()[0]]
-    choices = []
-    for row in rows:
-        fields = {_EARLIER_NAMES.get(name, name): value for name, value in row["config"].items()}
-        choices.append(Choice(row["size"], config_type(**fields), row["seconds"]))
+    choices = [Choice(row["size"], config_type(**row["config"]), row["seconds"]) for row in rows]
     if len({choice.config.order for choice in choices}) != 1:
         raise ValueError(f"{key} must have exactly one reduction order")
     return sorted(choices, key=lambda choice: choice.size)
@@ -81,7 +77,7 @@ def _parse_entry(key: str, rows: list[dict[str, Any]]) -> list[Choice]:
 
 @cache
 def _installed(device_name: str) -> Table:
-    """Read once, so that a table written meanwhile cannot change a running process's bits."""
+    """Read the table once, so that one written meanwhile cannot change a process's bits."""
     return read(directory() / file_name(device_name))
 
 

@@ -1,4 +1,4 @@
-"""What to try for one head shape, and on which inputs."""
+"""Lists the configurations to try for one head shape, and makes the inputs to try them on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from samebits_kernels._batch import PagedBatch
 from samebits_kernels.triton import _table
 from samebits_kernels.triton._attention import attend, default_config, should_split_kv, sizes_of
 from samebits_kernels.triton._configs import AttentionConfig
-from samebits_kernels.triton._device import cdiv
+from samebits_kernels.triton._device import cdiv, device_of
 from samebits_kernels.triton._tuning.probes import cancelling_keys, gaussian
 
 # For each query length, the (requests, context) pairs whose geometric mean is its time.
@@ -27,10 +27,11 @@ BATCHES: Mapping[int, Sequence[tuple[int, int]]] = {
 ORDERS = ((256, 64), (512, 64), (512, 128), (1024, 128))  # split, block_n
 # block_m, warps, stages. Two programs of 64 rows share a processor, and hide each other's softmax.
 TILES = ((16, 4, 3), (32, 4, 3), (64, 4, 2), (64, 4, 3), (128, 8, 2), (128, 8, 3), (128, 8, 4))
+_MODES = ((False, False), (True, False), (False, True))  # always_split_kv, tma
 PROBE_QUERIES = 130  # every place in the tallest tile
 PROBE_CONTEXT = 2100  # three of the longest splits, the last starting among the queries
 _TREE_NODES = 64
-_PAGE_SIZE = 16
+_PAGE_SIZE = 128  # holds whole blocks, so that TMA is tried
 
 
 class _Call(NamedTuple):
@@ -41,7 +42,7 @@ class _Call(NamedTuple):
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, requests: int, parents: list[int] | None) -> _Call:
-    """Requests of equal length, whose keys k[requests * context, Hkv, D] lie one after another."""
+    """Page equally long requests, whose keys k[requests * context, Hkv, D] lie end to end."""
     queries, context = len(q) // requests, len(k) // requests
     pages = cdiv(context, _PAGE_SIZE)
 
@@ -108,21 +109,26 @@ class AttentionProblem:
         return default_config(sizes_of(q, k, batch))
 
     def candidates(self) -> dict[AttentionConfig, list[int]]:
-        found = {}
-        for order, tile, always_split_kv in product(ORDERS, TILES, (False, True)):
-            config = AttentionConfig(*order, *tile, always_split_kv)
+        """Return each configuration, with the sizes at which it is worth timing."""
+        candidates = {}
+        for order, tile, mode in product(ORDERS, TILES, _MODES):
+            config = AttentionConfig(*order, *tile, *mode)
             if sizes := [size for size in self.sizes if self._is_promising(config, size)]:
-                found[config] = sizes
-        return found
+                candidates[config] = sizes
+        return candidates
 
     def _is_promising(self, config: AttentionConfig, queries: int) -> bool:
         rows = queries * self._group
         # A tile takes a turn for each of its tree's nodes, which a short tile or split-KV cuts.
         fewest = 0 if queries == _TREE_NODES else min(rows, 128) // 2
         may_split = queries <= _TREE_NODES or not config.always_split_kv
-        return may_split and fewest <= config.block_m <= max(rows, 64)
+        may_tma = queries > _TREE_NODES and device_of(self._sample.q).capability >= 90
+        return (
+            may_split and (may_tma or not config.tma) and fewest <= config.block_m <= max(rows, 64)
+        )
 
     def probe(self, config: AttentionConfig) -> list[Tensor]:
+        """Compute the same order-sensitive rows in each way that has to agree."""
         results = []
         for split_kv in (False, True):
             chain = attend(*self._chain, config, split_kv)

@@ -1,4 +1,4 @@
-"""What to try for one weight shape, and on which inputs."""
+"""Lists the configurations to try for one weight shape, and makes the inputs to try them on."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -50,12 +50,14 @@ TILES = (
     (128, 256, 128, 8, 4),
     (256, 128, 128, 8, 4),
 )
+# split_k, tma, persistent
+_MODES = (*product((False, True), (False, True), (False,)), (False, True, True))
 PROBE_ROWS = 272  # every place in the tallest tile, and a ragged tile after it
 _MOST_ACCUMULATORS_PER_THREAD = 192  # of its 255 registers
 
 
 class MatmulProblem:
-    """`dtype` is the weight's. With fp8, activations and results are bf16."""
+    """Holds the operands for one weight of `dtype`. With fp8, activations and results are bf16."""
 
     def __init__(
         self, n: int, k: int, dtype: torch.dtype, device: str, sizes: Sequence[int] = SIZES
@@ -81,27 +83,27 @@ class MatmulProblem:
     def _multiply(self, operands: tuple[Tensor, ...], config: MatmulConfig, m: int) -> Tensor:
         a, b, *scales = operands
         out = a.new_empty((m, self._n), dtype=self._out_dtype)
-        multiply_into(out, a[:m], b, config, (scales[0], scales[1]) if scales else (None, None))
-        return out
+        return multiply_into(out, a[:m], b, config, tuple(scales) or (None, None))
 
     def default(self, size: int) -> MatmulConfig:
         return default_matmul_config(size, self._n, self._k, self._dtype, self._device)
 
     def candidates(self) -> dict[MatmulConfig, list[int]]:
+        """Return each configuration, with the sizes at which it is worth timing."""
         usual = default_split(self._n, self._k, self._dtype)
         count = cdiv(self._k, usual)
         counts = (1, 2, 2 * count) if count > 1 else (1,)
         splits = sorted({usual, *(split_length(self._k, count) for count in counts)})
-        found = {}
-        for split, tile, split_k, tma in product(splits, TILES, (False, True), (False, True)):
+        candidates = {}
+        for split, tile, (split_k, tma, persistent) in product(splits, TILES, _MODES):
             block_m, block_n, k_bytes, warps, stages = tile
-            block_k = k_bytes // self._dtype.itemsize
-            if split % block_k or (tma and (block_m < 64 or self._device.capability < 90)):
+            blocks = block_m, block_n, k_bytes // self._dtype.itemsize
+            if split % blocks[2] or (tma and (block_m < 64 or self._device.capability < 90)):
                 continue
-            config = MatmulConfig(split, split_k, block_m, block_n, block_k, warps, stages, tma)
+            config = MatmulConfig(split, split_k, *blocks, warps, stages, tma, persistent)
             if sizes := [size for size in self.sizes if self._is_promising(config, size)]:
-                found[config] = sizes
-        return found
+                candidates[config] = sizes
+        return candidates
 
     def _is_promising(self, config: MatmulConfig, m: int) -> bool:
         is_split = config.split < self._k
@@ -114,13 +116,17 @@ class MatmulProblem:
             per_thread <= _MOST_ACCUMULATORS_PER_THREAD
             and min(m, 1024) // 8 <= config.block_m <= max(m, 64)
             and (may_split or not config.split_k)
+            and (tiles > self._device.processors or not config.persistent)
         )
 
     def probe(self, config: MatmulConfig) -> list[Tensor]:
-        whole, again, first = (
-            self._multiply(self._sensitive, config, m) for m in (PROBE_ROWS, PROBE_ROWS, 1)
-        )
-        return [whole, again, torch.cat([first, whole[1:]])]
+        """Compute the same order-sensitive rows in each way that has to agree."""
+        # Only with more tiles than processors does a persistent program take a second one.
+        copies = cdiv(max(self.sizes), PROBE_ROWS) if config.persistent else 1
+        a, b, *scales = self._sensitive
+        tall = (torch.cat([a] * copies), b, *(scales and [scales[0].repeat(copies), scales[1]]))
+        whole, again, first = (self._multiply(tall, config, m) for m in (len(a), len(tall[0]), 1))
+        return [whole, again[-PROBE_ROWS:], torch.cat([first, whole[1:]])]
 
     def sample(self, config: MatmulConfig) -> Tensor:
         return self._multiply(self._realistic, config, PROBE_ROWS)

@@ -1,4 +1,4 @@
-"""Realistic inputs, and ones whose exact result is zero, so that only rounding error comes out.
+"""Makes realistic inputs, and ones whose exact result is zero, leaving only rounding error.
 
 With ordinary inputs, the last rounding to 16 bits hides most changes in a sum's order.
 """
@@ -13,14 +13,14 @@ def gaussian(shape: tuple[int, ...], dtype: torch.dtype, device: str, *, seed: i
 
 
 def _spread(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Gaussian values times powers of two up to 2^±4."""
+    """Draw Gaussian values times powers of two up to 2^±4."""
     device = generator.device
     exponents = torch.randint(-4, 5, shape, generator=generator, device=device)
     return torch.randn(shape, generator=generator, device=device) * torch.exp2(exponents.float())
 
 
 def _in_pairs(first: Tensor, second: Tensor, places: Tensor, dim: int) -> Tensor:
-    """Shuffles two halves together along `dim`, with a zero to make up an odd length."""
+    """Shuffle two halves together along `dim`, with a zero to make up an odd length."""
     spare = torch.zeros_like(first.narrow(dim, 0, len(places) % 2))
     return torch.cat([first, second, spare], dim).index_select(dim, places)
 
@@ -28,7 +28,7 @@ def _in_pairs(first: Tensor, second: Tensor, places: Tensor, dim: int) -> Tensor
 def cancelling_product(
     m: int, n: int, k: int, dtype: torch.dtype, device: str
 ) -> tuple[Tensor, Tensor]:
-    """a[M, K] and a transposed weight b[K, N] whose products cancel in pairs."""
+    """Make a[M, K] and a transposed weight b[K, N] whose products cancel in pairs."""
     generator = torch.Generator(device).manual_seed(0)
     places = torch.randperm(k, generator=generator, device=device)
     a, weight = (_spread((rows, k // 2), generator).to(dtype) for rows in (m, n))
@@ -36,7 +36,7 @@ def cancelling_product(
 
 
 def cancelling_fp8_product(m: int, n: int, k: int, device: str) -> tuple[Tensor, Tensor]:
-    """As `cancelling_product` in bf16, but with small terms in every third run of 128.
+    """Make a `cancelling_product` in bf16, but with small terms in every third run of 128.
 
     Hopper sums such a run of fp8 products in so few bits that runs of similar size would then add
     up exactly in fp32, in any order.
@@ -51,7 +51,7 @@ def cancelling_fp8_product(m: int, n: int, k: int, device: str) -> tuple[Tensor,
 def cancelling_keys(
     length: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: str
 ) -> tuple[Tensor, Tensor]:
-    """Keys and values [length, Hkv, D] in which each key occurs twice, with opposite values."""
+    """Make keys and values [length, Hkv, D], each key occurring twice with opposite values."""
     generator = torch.Generator(device).manual_seed(0)
     places = torch.randperm(length, generator=generator, device=device)
     shape = (length // 2, kv_heads, head_dim)

@@ -1,49 +1,37 @@
-"""Sweeps configurations, groups them by their output bits, and picks the fastest group."""
+"""Sweeps configurations, groups them by their output bits, and saves the fastest group."""
 
 import hashlib
 import math
+import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from statistics import geometric_mean
-from typing import Any, Protocol
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 from torch import Tensor
 from triton.errors import TritonError
 
+from samebits_kernels._gpu_timer import gpu_seconds
+from samebits_kernels.triton import _table
 from samebits_kernels.triton._table import Choice
+from samebits_kernels.triton._tuning.attention import AttentionProblem
+from samebits_kernels.triton._tuning.matmul import MatmulProblem
 
+Problem = MatmulProblem | AttentionProblem  # one weight or head shape, and one entry of a table
 Timer = Callable[[Callable[[], object]], float]
 # In units of the dtype's epsilon times the largest output. Correct orders stay within about one.
 _TOLERANCE = 4
+_SAMPLES = 5
 
 
 class TuningError(RuntimeError):
     pass
-
-
-class Problem(Protocol):
-    """One weight or head shape, which becomes one entry of a table."""
-
-    key: str
-    sizes: Sequence[int]
-
-    def default(self, size: int) -> Any: ...
-
-    def candidates(self) -> dict[Any, list[int]]:
-        """Each configuration, with the sizes at which it is worth timing."""
-
-    def probe(self, config: Any) -> list[Tensor]:
-        """The same order-sensitive rows, computed in each way that has to agree."""
-
-    def sample(self, config: Any) -> Tensor:
-        """An output for realistic inputs."""
-
-    def workloads(self, config: Any, size: int) -> list[Callable[[], object]]: ...
 
 
 @dataclass(frozen=True)
@@ -63,15 +51,10 @@ class TuningResult:
 
 
 def tune(
-    problem: Problem,
-    timer: Timer,
-    on_progress: Callable[[int, int], None],
-    *,
-    deadline: float = math.inf,
-    threads: int = 1,
+    problem: Problem, timer: Timer, deadline: float = math.inf, threads: int = 1
 ) -> TuningResult:
-    """The defaults are always tried, and the others until `time.monotonic()` passes `deadline`."""
-    sizes = problem.candidates()
+    """Try the defaults, and then the others until the monotonic clock passes `deadline`."""
+    sizes: dict[Any, list[int]] = problem.candidates()
     defaults = {size: problem.default(size) for size in problem.sizes}
     for size, config in defaults.items():
         sizes[config] = sorted({*sizes.get(config, ()), size})
@@ -83,7 +66,8 @@ def tune(
     passed: dict[Any, Candidate] = {}
     rejected: Counter[str] = Counter()
     while queue and (queue[0] in defaults.values() or time.monotonic() < deadline):
-        on_progress(len(sizes) - len(queue), len(sizes))
+        if (done := len(sizes) - len(queue)) % 16 == 0:
+            print(f"{problem.key}: {done} of {len(sizes)} configurations tried", file=sys.stderr)
         batch, queue = queue[:threads], queue[threads:]
         with ThreadPoolExecutor(threads) as pool:  # compiling is most of the time; timing is alone
             findings = list(pool.map(examine, batch))
@@ -99,7 +83,9 @@ def tune(
     if len({passed[config].digest for config in defaults.values()}) > 1:
         raise TuningError(f"{problem.key}: the defaults for two sizes give different bits")
 
-    groups = group_by_bits(passed.values())
+    groups = defaultdict(list)
+    for candidate in passed.values():
+        groups[candidate.digest, candidate.config.order].append(candidate)
     if len({digest for digest, _ in groups}) < len(groups):
         raise TuningError(f"{problem.key}: two reduction orders look alike, so the probe is blind")
     if queue:
@@ -110,7 +96,7 @@ def tune(
 
 
 def _examine(problem: Problem, expected: Tensor, config: Any) -> tuple[str, str | None]:
-    """The digest of the configuration's bits, and what is wrong with it, if anything."""
+    """Return a digest of the configuration's bits, and what is wrong with it, if anything."""
     try:
         probes, sample = problem.probe(config), problem.sample(config)
     except (TritonError, RuntimeError) as error:
@@ -132,20 +118,11 @@ def _digest(x: Tensor) -> str:
     return hashlib.sha256(x.contiguous().view(torch.uint8).cpu().numpy().tobytes()).hexdigest()
 
 
-def group_by_bits(
-    candidates: Iterable[Candidate],
-) -> dict[tuple[str, tuple[int, ...]], list[Candidate]]:
-    groups = defaultdict(list)
-    for candidate in candidates:
-        groups[candidate.digest, candidate.config.order].append(candidate)
-    return groups
-
-
 def fastest_group(groups: Iterable[list[Candidate]], sizes: Sequence[int]) -> list[Choice]:
-    """The best choice at each size, from the one group whose geometric mean is then lowest."""
+    """Return the best choice at each size, from the group whose geometric mean is lowest."""
 
     def best(group: list[Candidate], size: int) -> Choice | None:
-        timed = (Choice(size, t.config, t.seconds[size]) for t in group if size in t.seconds)
+        timed = (Choice(size, c.config, c.seconds[size]) for c in group if size in c.seconds)
         return min(timed, key=lambda choice: choice.seconds, default=None)
 
     tables = ([choice for size in sizes if (choice := best(group, size))] for group in groups)
@@ -153,3 +130,47 @@ def fastest_group(groups: Iterable[list[Candidate]], sizes: Sequence[int]) -> li
         (table for table in tables if len(table) == len(sizes)),
         key=lambda table: geometric_mean(choice.seconds for choice in table),
     )
+
+
+def gpu_timer(run: Callable[[], object]) -> float:
+    """Return the median of a few calls, without the host's time, which tuning cannot change."""
+    run()
+    return median(gpu_seconds(run, with_host=False) for _ in range(_SAMPLES))
+
+
+def tune_into(
+    path: Path,
+    problems: Sequence[Callable[[], Problem]],
+    timer: Timer,
+    seconds: float = math.inf,
+    threads: int = 1,
+) -> int:
+    """Save each entry as it is finished, beside those already there. Return how many failed."""
+    table, failures, end = _table.read(path), 0, time.monotonic() + seconds
+    for done, make_problem in enumerate(problems):
+        deadline = time.monotonic() + (end - time.monotonic()) / (len(problems) - done)
+        problem = make_problem()  # only now, since it holds its operands on the GPU
+        try:
+            result = tune(problem, timer, deadline, threads)
+        except TuningError as error:
+            print(f"Not tuned. {error}\n", flush=True)
+            failures += 1
+            continue
+        table[problem.key] = result.choices
+        _table.write(path, table)
+        print(describe(problem.key, result), flush=True)
+    return failures
+
+
+def describe(key: str, result: TuningResult) -> str:
+    gains = [result.default_seconds[choice.size] / choice.seconds for choice in result.choices]
+    rejections = "".join(f"; {count} {why}" for why, count in result.rejected.items())
+    lines = [
+        f"{key}: {geometric_mean(gains):.2f}× the default's speed",
+        f"  configurations: {result.configurations}; groups by bits: {result.groups}{rejections}",
+    ]
+    for choice, gain in zip(result.choices, gains, strict=True):
+        lines.append(
+            f"  {choice.size:5} {choice.seconds * 1e6:9.1f} µs {gain:5.2f}×  {choice.config}"
+        )
+    return "\n".join(lines) + "\n"
