@@ -237,9 +237,7 @@ def test_sglang_tokens_past_the_last_logprob_still_count(compared):
             }
         ]
 
-    assert (
-        compared(reply([5, 6, 7]), reply([5, 8, 7])).comparison.sequences[0].first_divergence == 1
-    )
+    assert "first at step 1" in summary(compared(reply([5, 6, 7]), reply([5, 8, 7])))
 
 
 @pytest.mark.parametrize(

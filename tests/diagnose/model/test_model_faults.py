@@ -66,7 +66,7 @@ def test_minus_infinity_passes_only_where_the_oracle_has_it(commands, monkeypatc
     words = ["--dtype", "fp16", "--check", "cache", "--quick"]
     found, text, _ = commands.model(commands.save("llama"), *words, tokens=16)
     assert found == status
-    assert ("NaN or infinite" if status else "logits that are -inf in the oracle too") in text
+    assert ("NaN or infinite" if status else "logits that are -inf in a wider dtype too") in text
 
 
 @pytest.mark.parametrize(("flags", "beyond"), [(["--invariant", "--quick"], 0), ([], 200)])

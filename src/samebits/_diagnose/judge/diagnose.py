@@ -83,7 +83,9 @@ def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[Verdic
         bare = traces[0].detail <= Detail.TOKENS
         return "identical", Finding("identical_tokens" if bare else "identical")
     parted = len(pair.sequences) - pair.aligned
-    finding = Finding("parted" if parted else "aligned", count=parted, total=len(pair.sequences))
+    steps = [s.first_divergence for s in pair.sequences if s.first_divergence is not None]
+    counts = {"count": parted, "total": len(pair.sequences), "first": sorted(steps)[:1]}
+    finding = Finding("parted" if parted else "aligned", **counts)
     if reason := not_comparable(pair, *traces):
         return "inconclusive", finding.but(reason)
     if strict and (pair.unexplained_drift or 0) > _FP32_DRIFT:
@@ -96,9 +98,9 @@ def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[Verdic
         doubt = Finding("unread_differs", names=pair.unread_differences)
     elif cause := not_by_chance(pair, *traces):
         return "inconclusive", Finding("and", first=finding, second=cause)
-    elif pair.median_drift is None:
+    elif pair.median_drift is None or (parted and not pair.max_drift):
         doubt = Finding("no_values")
-    elif not pair.max_drift and not parted:
+    elif not pair.max_drift:
         doubt = Finding("one_sided_values")
     elif pair.printed_to:
         doubt = Finding("printed_drift", storage=pair.printed_to)

@@ -184,7 +184,8 @@ def _prompt_ids(output: Generation, place: str, source: Source) -> list[int]:
     raise UsageError(
         f"{place}: the engine counted {plural(output.prompt_length or 0, 'token')} in the prompt, "
         f"but here it has {lengths[0]}. The prompt, its chat template or the tokenizer is not "
-        'the one that the engine used; "prompt_token_ids" in --prompts settles it'
+        'the one that the engine used; "prompt_token_ids" in --prompts settles it. Ollama '
+        "adds no default system message, so send it one"
     )
 
 

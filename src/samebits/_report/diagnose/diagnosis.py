@@ -294,17 +294,17 @@ def _tell_comparison(diagnosis: Diagnosis, pair: TracePair) -> None:
 def _row(diagnosis: Diagnosis, number: int, sequence: SequencePair) -> dict[str, str]:
     def token(value: int | str | None) -> str:
         if isinstance(value, int):
-            return f"{value} {diagnosis.decode(value)!r:.14}" if diagnosis.decode else str(value)
+            return f"{value} {diagnosis.decode(value)!r:.12}" if diagnosis.decode else str(value)
         return f"{value!r:.24}" if value else "(ended)"
 
     def margin(nats: float | None, ulps: float | None) -> str:
         if nats is None:
             return "-" if None in sequence.tokens or sequence.max_drift is None else "not listed"
-        return f"{figure(nats)} = {figure(ulps)} ULP" if nats else "tie"
+        return f"{figure(nats)} = {figure(round(ulps or 0, 1))} ULP" if nats else "tie"
 
     at, margins = sequence.first_divergence, map(margin, sequence.margins, sequence.margins_ulp)
     return {
-        ">sequence": str(number),
+        ">seq": str(number),
         ">parts at": f"character {sequence.character}" if at is None else f"step {at}",
         **dict(zip(("A chose", "B chose"), map(token, sequence.tokens), strict=True)),
         **dict(zip((">A's margin", ">B's margin"), margins, strict=True)),

@@ -104,7 +104,7 @@ SENTENCES: dict[Kind, str] = {
     "identical_tokens": "the two traces agree in everything that they record; that is tokens "
     "alone, which never clear an engine",
     "lone_trace": "one trace without its model leaves nothing to compare it with",
-    "parted": "{count} of {total:#sequence} {count:diverge}",
+    "parted": "{count} of {total:#sequence} {count:diverge}{first:?, first at step }{first}",
     "aligned": "the tokens all agree",
     "shuffled": "they seem to be in another order or to answer other requests, and no ids or "
     "prompts pair them",
@@ -227,7 +227,7 @@ def words(value: Any) -> str:
             return figure(value)
         case dict() | list():
             items = map(_setting, value, value.values()) if isinstance(value, dict) else value
-            return listing(items)[:400] if value else ""
+            return listing(map(words, items))[:400] if value else ""
     return str(value)
 
 

@@ -29,7 +29,7 @@ from samebits._diagnose.model.locate.pairing import (
     RunPair,
     nonfinite,
 )
-from samebits._diagnose.model.tally import RowStore, Tally
+from samebits._diagnose.model.tally import RowStore, Tally, copied
 from samebits._hf.loading import Source, model_env
 from samebits._hf.paths import BATCH, Path, Text, decode, greedy
 from samebits._hf.recording import Depth, Recorder, Recording
@@ -138,7 +138,7 @@ def _worst_case(
             with suppress(*(Unsupported, IndexError) * (batching is not given)):
                 for row in path(model, texts if batching is given else texts[:BATCH]):
                     if not row.shared:
-                        tally.compare(store[row.text, row.step], row.logits.cpu(), row.text, 0, 0)
+                        tally.compare(store[row.text, row.step], copied(row.logits), row.text, 0, 0)
             if tally.differs:
                 break
     tally = next((tally for tally in tallies if tally.differs), tallies[0])

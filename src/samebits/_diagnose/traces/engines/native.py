@@ -40,7 +40,7 @@ class NativeLine(EngineReply):
     logits: Any = None  # these four come from unpadding a batch
     forced: bool = False
     side: str | None = None
-    unused: list[str] = []
+    unused: tuple[str, ...] = ()
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
@@ -58,7 +58,7 @@ class NativeLine(EngineReply):
         ]
         scored = prompt_by_id(self.prompt_logprobs, stated.prompt())
         output = Generation(list(ids), top if any(top) else None, self.logits, scored_prompt=scored)
-        output = replace(output, forced=self.forced, side=self.side, unused=tuple(self.unused))
+        output = replace(output, forced=self.forced, side=self.side, unused=self.unused)
         total = sum(step.get(token, math.nan) for token, step in zip(ids, top, strict=True))
         if self.cumulative_logprob is None or math.isclose(total, self.cumulative_logprob):
             return [output]
