@@ -10,6 +10,7 @@ import argparse
 import tempfile
 from contextlib import nullcontext
 
+import pyarrow
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -97,7 +98,8 @@ def train(model, lora=False, exact_head=False, stock=False):
             model,
             reward,
             config,
-            Dataset.from_dict({"prompt": PROMPTS * 2}),
+            # With a fingerprint, datasets need not hash the table, which fails with pyarrow 27.
+            Dataset(pyarrow.table({"prompt": PROMPTS * 2}), fingerprint="prompts"),
             peft_config=LoraConfig(target_modules="all-linear") if lora else None,
         )
         trainer.remove_callback(PrinterCallback)

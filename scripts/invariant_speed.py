@@ -1,4 +1,4 @@
-"""What samebits.invariant costs: its speed over stock's, the two timed in alternation.
+"""Times a model inside samebits.invariant and outside it, in alternation.
 
 python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu] [--train]
 """
@@ -50,7 +50,7 @@ def training(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
 
 
 def peak_gib(name: str, dtype: str, prompt: list[int], invariant: bool) -> float:
-    """Of a fresh process that takes one training step on the CPU."""
+    """Return the peak memory of a fresh process that takes one training step on the CPU."""
     model = load_model(open_model(name), dtype, "cpu")
     with samebits.invariant(model) if invariant else nullcontext():
         training(model, prompt)

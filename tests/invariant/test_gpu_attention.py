@@ -103,11 +103,13 @@ for name, layers in (("mistral", 1), ("mistral", 3), ("bloom", 1)):
     ids = torch.ones(2, 257 if name == "mistral" else 9, dtype=torch.long)
     ids[0, :3] = 0
     ids = ids.cuda()
-    cache, calls = None, {"prefill": (ids[:, :-1], ids[:, :-1]), "decode": (ids[:, -1:], ids)}
+    prompt, token = ids[:, :-1], ids[:, -1:]
     with torch.no_grad(), covering(model, ["matmul", "attention", "norm"]):  # with no self-test
-        for phase, (fed, mask) in calls.items():
+        cache = model(prompt, attention_mask=prompt).past_key_values  # it uploads in each layer
+        calls = {"prefill": (prompt, prompt, None), "decode": (token, ids, cache)}
+        for phase, (fed, mask, past) in calls.items():
             counts.update(dict.fromkeys(counts, 0))
-            cache = model(fed, attention_mask=mask, past_key_values=cache).past_key_values
+            model(fed, attention_mask=mask, past_key_values=past, use_cache=past is not None)
             results[f"{name} {layers} {phase}"] = dict(counts)
 print(json.dumps(results))
 """
@@ -121,10 +123,9 @@ def test_planning_does_not_grow_with_the_layers_and_nothing_moves_to_the_cpu():
     done = subprocess.run([sys.executable, "-c", COUNTING], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     counts = json.loads(done.stdout)
-    print(counts)
     assert not any(count["to_cpu"] for count in counts.values())
     for phase in ("prefill", "decode"):
         one, three = (counts[f"mistral {layers} {phase}"] for layers in (1, 3))
         assert one["waits"] == three["waits"] and (one["attention"], three["attention"]) == (1, 3)
         assert three["requests"] == 2 and three["largest"] < 2 * 256 * 256 / 4
-        assert three["ops"] - one["ops"] <= 2 * 45
+        assert three["ops"] - one["ops"] <= 2 * 32

@@ -55,7 +55,7 @@ def test_generate_gives_the_same_bits_however_it_is_called(kind):
         {"assistant_model": assistant},
         {"beside": random_ids(19, seed=3)},
         {"cache_implementation": "static", "beside": random_ids(3, seed=4)},
-        {"prefill_chunk_size": 5},
+        {"prefill_chunk_size": 13},
     ]
     stock = generated(model, PROMPT)
     assert [way for way in ways if same_bits(generated(model, PROMPT, **way), stock)] == []

@@ -158,10 +158,10 @@ def _read_layouts(
     cached = next((call[name] for name in _CACHE_NAMES if call.get(name) is not None), None)
     flat = isinstance(mask, Tensor) and mask.ndim == 2
     past = mask.shape[1] - length if flat else 0  # type: ignore[union-attr]
+    continues = cached is not None
     with suppress(AttributeError, ValueError):  # a recurrent state may not know its length
-        past = int(cached.get_seq_length())  # type: ignore[union-attr]
-    stateful = cached is not None and not hasattr(cached, "get_seq_length")
-    layouts, slots = {Layout.CACHED} if past or stateful else set(), past + length
+        continues = (past := int(cached.get_seq_length())) > 0  # type: ignore[union-attr]
+    layouts, slots = {Layout.CACHED} if continues else set(), past + length
     if mask is not None and not flat:  # it is taken as it stands, and may move any token
         return layouts | {Layout.LEFT}, None, None, slots
     real, positions = torch.ones(size, length, dtype=torch.bool), None
@@ -263,11 +263,10 @@ class _SelfTest:
             Layout.LENGTHS: packed(cu_seq_lens_q=[0, 15, 27], cu_seq_lens_k=[0, 15, 27]),
             Layout.CACHED: self._cached,
         }
-        if not self.cache_name or self._agrees(
-            self._cached
-        ):  # its first call is a shorter one, too
+        # The cached trial begins with a shorter call, so if it agrees, length does not matter.
+        if cached := self._agrees(self._cached):
             del trials[Layout.CACHED]
-        elif self._is_causal():
+        elif self._is_causal(keeps_cache=cached is not None):
             trials[Layout.LONGER] = self._single([text + other], range(12))
         for layout, trial in trials.items():
             # If the stack cannot be tested at all, only what moves tokens is refused.
@@ -288,9 +287,11 @@ class _SelfTest:
             slots //= 2
             findings.safe_slots = slots + len(text)
 
-    def _is_causal(self) -> bool:
+    def _is_causal(self, keeps_cache: bool) -> bool:
         flags = [vars(m)["is_causal"] for m in self.stack.modules() if "is_causal" in vars(m)]
-        return getattr(self.stack.config, "is_causal", True) and (not flags or any(flags))
+        return getattr(self.stack.config, "is_causal", True) and (
+            any(flags) if flags else keeps_cache
+        )
 
     def _single(self, ids: Any, columns: Any, masked: bool = False, **inputs: Any) -> Func:
         if masked:
