@@ -10,14 +10,13 @@ from samebits._core.records.record import CheckResult, Record, Timing, Witness
 from samebits._invariant import Coverage, NotInvariantError, invariant
 
 if TYPE_CHECKING:
-    from samebits._diagnose.model.locate.location import Location
-    from samebits._diagnose.model.locate.search import locate
     from samebits._invariant.sampling import sample
+    from samebits._report.model.location import Location, locate
 
 # These import torch, which reading records must not.
 _ON_FIRST_USE = {
-    "Location": "_diagnose.model.locate.location",
-    "locate": "_diagnose.model.locate.search",
+    "Location": "_report.model.location",
+    "locate": "_report.model.location",
     "sample": "_invariant.sampling",
 }
 

@@ -265,11 +265,3 @@ class _Search:
         return replace(
             located, families=families, remaining=remaining, uncovered=coverage.uncovered
         )
-
-
-def __getattr__(name: str) -> Any:  # the earlier place of `locate`
-    if name != "locate":
-        raise AttributeError(name)
-    from samebits._report.model.location import locate
-
-    return locate
