@@ -10,11 +10,13 @@ from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from samebits._core.bits import digest
+from samebits._core.bits import as_integers, digest
 from samebits._core.errors import Unsupported, describe
 from samebits._core.gpus import GPUS, emulated_gpu
 
@@ -201,11 +203,12 @@ def _record(graph: "torch.cuda.CUDAGraph", run: Callable[[], Tensor]) -> Tensor:
         raise
 
 
-def replayed(run: Callable[[], Tensor], *, trusted: bool) -> Tensor:
+def replayed(run: Callable[[], Any], *, trusted: bool) -> Any:
     replay, out = capture(run, trusted=trusted)
-    out.fill_(torch.nan)  # so that only the replay can have written the result
+    # All ones is a NaN, so that only the replay can have written the result.
+    tree_map_only(Tensor, lambda x: as_integers(x).fill_(-1), out)
     replay()
-    result = out.clone()
+    result = tree_map_only(Tensor, Tensor.clone, out)
     torch.cuda.synchronize()  # the graph is freed on return
     return result
 

@@ -50,13 +50,13 @@ def witness_text(check: str, witness: Witness) -> str:
 def witness_place(witness: Witness) -> str:
     """Name the row or token that differed."""
     if witness.token is None:
-        place = f"row {witness.row}"
-    elif witness.other.get("tree"):
+        return f"row {witness.row}" + (f" of {witness.output}" if witness.output else "")
+    if witness.other.get("tree"):
         node = witness.token - witness.other.get("prefix", 0)
         place = f"tree node {node} of request {witness.row}"
     else:
         place = f"token {witness.token} of request {witness.row}"
-    return f"{place} of {witness.output}" if witness.output else place
+    return f"{witness.output} at {place}" if witness.output else place
 
 
 def call_text(schedule: Schedule) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core import cuda
 from samebits._core.errors import Unsupported
+from samebits._core.suites.ops import OPS
 
 # On a GPU, Inductor picks its decoding template only for a batch size that is static, which under
 # `dynamic=True` is 1 alone, so the bits would change for a reason of ours. That template also has
@@ -109,6 +110,7 @@ def kernels(baselines: dict[str, Function]) -> list[Kernel]:
         *(
             compiled(op, "torch-compile", plan=partial(_plan_rows, function))
             for op, function in baselines.items()
+            if "cache" not in OPS[op].checks  # every length would be compiled anew
         ),
         compiled("attention", "torch-flex", plan=_plan_flex),
     ]

@@ -131,6 +131,7 @@ def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **fiel
         emulated=emulated_gpu(),
         claims=kernel.claims,
         control=kernel.control,
+        kernel_version=kernel.version(),
         sweep=msgspec.json.decode(msgspec.json.encode(_sweep_of(case))),
         **fields,
     )

@@ -4,10 +4,11 @@ import random
 from math import inf
 from typing import Self
 
+import torch
 from msgspec.structs import replace
 
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.harness.ranks.team import Team, on_device
+from samebits._bench.harness.ranks.team import Team
 from samebits._bench.harness.supervisor import Worker, WorkerLost
 from samebits._bench.ops.base import Op, Outputs
 from samebits._core.errors import KernelError, Unsupported, UsageError, describe
@@ -42,7 +43,7 @@ class Child:
         case = (kernel.spec, op.name, op.shape, op.dtype_name, str(op.device))
         self._worker.start()
         try:
-            keys, bits = self._worker.call("outputs", case, current_flags(), inputs, schedule)
+            parts = self._worker.call("outputs", case, current_flags(), inputs, schedule)
         except UsageError as error:  # the kernel cannot be found from there
             raise Unsupported(describe(error)) from None
         except KernelError as error:
@@ -50,4 +51,8 @@ class Child:
             if isinstance(error, WorkerLost):
                 error.cause = replace(error.cause, stage="a call in a fresh process")
             raise KernelError(f"in a fresh process, {error}") from error
-        return Outputs(keys, on_device(bits, op))
+        outputs, *state = (
+            Outputs(keys, torch.from_numpy(bits).view(dtype).to(op.device))
+            for keys, bits, dtype in parts
+        )
+        return Outputs(outputs.keys, outputs.values, state=state[0] if state else None)

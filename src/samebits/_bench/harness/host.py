@@ -97,7 +97,9 @@ class ChildHost:
         subject = _subject(*case)
         with with_flags(**flags):
             outputs = subject.outputs(inputs, schedule)
-        return outputs.keys, as_integers(outputs.values).cpu().numpy()
+        return [
+            (x.keys, as_integers(x.values).cpu().numpy(), x.values.dtype) for x in outputs.parts
+        ]
 
 
 @lru_cache(maxsize=1)

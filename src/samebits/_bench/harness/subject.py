@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Hashable
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from samebits._bench.emulator import Launch, watching_launches
 from samebits._bench.harness.child import Child
 from samebits._bench.ops.base import Op, Outputs, rows_of
 from samebits._core import cuda
+from samebits._core.bits import same_bits
 from samebits._core.errors import KernelError, Raised, RankLost, Unsupported, describe
 from samebits._core.flags import with_flags
 from samebits._core.gpus import emulated_gpu
@@ -44,7 +46,9 @@ class Subject:
         outputs = self.baselines.get((inputs, schedule))
         if outputs is None:
             outputs = self.outputs(inputs, schedule)
-            self.baselines.put((inputs, schedule), outputs, outputs.values.nbytes)
+            self.baselines.put(
+                (inputs, schedule), outputs, sum(x.values.nbytes for x in outputs.parts)
+            )
         return outputs
 
     def outputs(self, inputs: Inputs, schedule: Schedule) -> Outputs:
@@ -100,14 +104,32 @@ class Subject:
                 self._check_deadline()
                 out = cuda.replayed(call.run, trusted=trusted) if schedule.graph else call.run()
                 parts.append(call.collect(out))
-        keys = [key for part in parts for key in part.keys]
-        values = parts[0].values if len(parts) == 1 else torch.cat([part.values for part in parts])
         fusable = frozenset((launch.kernel, launch.binary) for launch in seen if launch.may_fuse)
-        return Outputs(keys, values, schedule.distinct, fusable)
+        return replace(_joined(parts, schedule.distinct), fusable=fusable)
+
+
+def _joined(parts: list[Outputs], distinct: int) -> Outputs:
+    keys = [key for part in parts for key in part.keys]
+    values = parts[0].values if len(parts) == 1 else torch.cat([part.values for part in parts])
+    states = [part.state for part in parts if part.state]
+    return Outputs(keys, values, distinct, state=_joined(states, distinct) if states else None)
 
 
 def shared_rows(base: Outputs, other: Outputs) -> tuple[list[Hashable], Tensor, Tensor]:
-    """Return the keys that both sides computed, and each side's rows for them."""
+    """Return the keys that both sides computed, and each side's rows for them.
+
+    Where the outputs agree and the last states do not, it returns those of the states.
+    """
+    keys, a, b = _shared_rows(base, other)
+    if base.state and other.state and same_bits(a, b):
+        lasts, left, right = _shared_rows(base.state, other.state)
+        # A cache whose spare room follows its calls can only be compared by what it leads to.
+        if (left.shape, left.dtype) == (right.shape, right.dtype) and not same_bits(left, right):
+            return lasts, left, right
+    return keys, a, b
+
+
+def _shared_rows(base: Outputs, other: Outputs) -> tuple[list[Hashable], Tensor, Tensor]:
     if base.keys[: len(other.keys)] == other.keys:
         return other.keys, base.values[: len(other.keys)], other.values
     in_base = {key: row for row, key in enumerate(base.keys)}

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from math import inf, nan
+from math import inf, nan, prod
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
+from samebits._bench.adapters.example import is_real
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.ops.layouts import layouts_of
 from samebits._bench.ops.series import Phase, Series, Tier
@@ -40,10 +41,15 @@ class Outputs:
     distinct: int = 0  # as in the schedule: a key then stands for all that equal it modulo this
     # Under emulation, the Triton kernels that ran, each with a binary in which ptxas may fuse.
     fusable: frozenset[tuple[str, Hashable]] = frozenset()
+    state: "Outputs | None" = None  # each request's last, in an op that carries one
+
+    @property
+    def parts(self) -> list["Outputs"]:
+        return [self, self.state] if self.state else [self]
 
     @cached_property
     def digest(self) -> str:
-        return digest([self.values])
+        return digest([part.values for part in self.parts])
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,49 @@ def grammar_mask(x: Tensor) -> Tensor:
     entries = torch.arange(x[0].numel(), device=x.device).view(x.shape[1:])
     masks = torch.stack([entries % 6 < 3, entries > 0, entries >= 0])
     return masks[torch.arange(len(x), device=x.device) % 3]
+
+
+def make_neighbours(x: Tensor, kind: str | None, places: Sequence[int]) -> Tensor:
+    """Turn the rows at `places` into neighbours of this kind, in place, if their dtype allows."""
+    is_mask = x.dtype == torch.bool
+    if not (kind and places and (is_real(x) or (is_mask and kind == "masked"))):
+        return x
+    places = list(places)
+    old = x[places].roll(1, -1) if x.ndim > 1 else x[places]
+    if kind != "masked":
+        x[places] = as_neighbour(old, kind).where(old.isfinite(), old)  # a mask stays a mask
+    elif is_mask:  # True may mean either seen or hidden, so entries change in both directions
+        x[places] = old ^ grammar_mask(old)
+    else:
+        x[places] = old.masked_fill(grammar_mask(old), -torch.inf)
+    return x
+
+
+def as_numbers(x: Tensor) -> Tensor:
+    """Return the same bits as real numbers."""
+    if x.is_quantized:
+        return x.int_repr()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def as_columns(x: Tensor) -> Tensor:
+    """Flatten each row. A 64-bit integer takes two columns, since no float holds all of it."""
+    x = as_numbers(x.detach())
+    x = x.reshape(len(x), prod(x.shape[1:]))
+    if x.element_size() == 8 and not x.is_floating_point():
+        return x.contiguous().view(-1).view(torch.int32).view(len(x), 2 * x.shape[1])
+    return x
+
+
+def as_matrix(tensors: Sequence[Tensor]) -> Tensor:
+    """Put the tensors' rows side by side, in a floating-point dtype that holds every value."""
+    columns = [as_columns(x) for x in tensors]
+    dtype, *others = dtypes = {x.dtype for x in columns}
+    if others or not is_real(columns[0]):
+        narrow = all(dtype.itemsize < 4 or dtype == torch.float32 for dtype in dtypes)
+        dtype = torch.float32 if narrow else torch.float64
+    columns = [x.to(tensors[0].device, dtype) for x in columns]
+    return torch.cat(columns, 1) if columns[1:] else columns[0]
 
 
 def select(keys: Sequence[Any | None], values: Tensor) -> Outputs:

@@ -1,6 +1,5 @@
 """The ops that attend to a KV cache, and that cache in the form which a kernel takes."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,15 +13,8 @@ from torch.nn.functional import pad
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.stock_attention import eager
 from samebits._bench.ops.layouts import arrange
-from samebits._bench.ops.reference import ReferencedOp, as_operand
-from samebits._bench.ops.sequences import (
-    MAX_REQUESTS,
-    SequenceOp,
-    Span,
-    Token,
-    by_request,
-    ending_at,
-)
+from samebits._bench.ops.reference import as_operand
+from samebits._bench.ops.sequences import MAX_REQUESTS, ReferencedSequenceOp, Span, ending_at
 from samebits._core import draws
 from samebits._core.errors import Unsupported
 from samebits._core.pulse import beat
@@ -35,7 +27,7 @@ from samebits_kernels._dense import paged_from_mask
 # The larger one gets past a mask of -1e4. It is kept from accuracy, since fp16 scores overflow.
 _GARBAGE_GAINS = {"realistic": 30.0, "sensitive": 8000.0, "sharp": 8000.0}
 _REFERENCE_SCORES = 2**21  # held at a time
-_CALL_WORK, _REQUEST_WORK, _TOKEN_WORK = 2**26, 2**24, 2**19  # the harness's own, in operations
+_TOKEN_WORK = 2**19  # the harness's own, in operations
 
 
 def plain_attention(
@@ -79,15 +71,8 @@ def plain_attention(
     return torch.cat(results).to(dtype)
 
 
-class KVOp(SequenceOp, ReferencedOp):
+class KVOp(ReferencedSequenceOp):
     """An op whose state is a KV cache."""
-
-    @abstractmethod
-    def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
-        """Return the reference for tokens that share a request and a tree."""
-
-    def reference(self, keys: Sequence[Token], precision: str) -> Tensor:
-        return by_request(keys, lambda tokens: self.plain(tokens, precision))
 
     @property
     def _heads(self) -> tuple[int, int, int]:
@@ -112,11 +97,9 @@ class KVOp(SequenceOp, ReferencedOp):
         heads, kv_heads, dim = self._heads
         batch, context, tokens = self.extents(schedule).values()
         context += schedule.pad_before + schedule.pad_after
-        calls = schedule.filled // batch * -(-schedule.tokens // (schedule.step or schedule.tokens))
         cache = 2 * batch * context * kv_heads * dim * self.dtype.itemsize
-        harness = _CALL_WORK + _REQUEST_WORK * batch + _TOKEN_WORK * tokens + 100 * cache
-        work = 4 * tokens * context * heads * dim + harness
-        return calls * work, 4 * cache + tokens * (8 * heads * dim + 3 * context)
+        work = tokens * (4 * context * heads * dim + _TOKEN_WORK) + 100 * cache
+        return self.call_work(schedule, work), 4 * cache + tokens * (8 * heads * dim + 3 * context)
 
     def memory(self, sweep: Sweep) -> int:
         heads, kv_heads, dim = self._heads

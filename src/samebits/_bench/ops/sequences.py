@@ -1,10 +1,7 @@
-"""What the ops over tokens share: requests, their tokens, and the steps that feed them.
-
-Nothing here assumes a KV cache, so an op with a recurrent state can build on it too.
-"""
+"""What the ops over tokens share: requests, their tokens, and the steps that feed them."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits._bench.ops.base import DRAFTS, Op, Workload, batches, rows_of
+from samebits._bench.ops.reference import ReferencedOp
 from samebits._bench.ops.series import BAND, Phase, Series, Tier, Trial, bands, changed, tuned_sizes
 from samebits._core.suites.case import LARGEST, Sweep, default_lengths, ladder
 from samebits._core.suites.schedule import Schedule
@@ -25,6 +23,7 @@ _SPARE_TOKENS = 640  # drawn past the context, for drafts that overrun it
 _STRANGER = 1000  # added to a replaced neighbour's index
 _MIXED_PREFILL = 64
 _DISTINCT = 3
+_CALL_WORK, _REQUEST_WORK = 2**26, 2**24  # the harness's own, in operations
 
 
 class Token(NamedTuple):
@@ -34,6 +33,7 @@ class Token(NamedTuple):
     number: int
     prefix: int = 0
     tree: int = 0  # nodes, or 0 in a plain sequence
+    of_state: bool = False  # it stands for the state after this token, and not for its output
 
     def __mod__(self, distinct: int) -> "Token":
         return Token(self.request % distinct, *self[1:])
@@ -135,19 +135,9 @@ def repeating(length: int, tokens: int, batch: int) -> Schedule:
 
 def whole_span(tokens: Sequence[Token]) -> Span:
     """Return all that these tokens, which share a request and a tree, can see."""
-    request, _, prefix, tree = tokens[0]
+    request, _, prefix, tree, _ = tokens[0]
     count = tree or max(token.number for token in tokens) + 1
     return Span(request, prefix, (), range(count), tree=tree)
-
-
-def by_request(keys: Sequence[Token], compute: Callable[[list[Token]], Tensor]) -> Tensor:
-    """Return a row for each key, calling `compute` once for each request and tree."""
-    groups: dict[tuple[int, int, int], list[Token]] = {}
-    for token in keys:
-        groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
-    values = torch.cat([compute(tokens) for tokens in groups.values()])
-    row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
-    return rows_of(values.flatten(1), [row[token] for token in keys])
 
 
 class SequenceOp(Op):
@@ -326,6 +316,12 @@ class SequenceOp(Op):
         tokens = (schedule.batch - odd) * min(step, schedule.tokens) + odd * min(step, fed)
         return {"B": schedule.batch, "context": context, "tokens": tokens}
 
+    def call_work(self, schedule: Schedule, work: int) -> int:
+        """Estimate the schedule's work from that of one call's tokens."""
+        steps = -(-schedule.tokens // (schedule.step or schedule.tokens))
+        calls = schedule.filled // schedule.batch * steps
+        return calls * (_CALL_WORK + _REQUEST_WORK * schedule.batch + work)
+
     def timed_steps(self, sweep: Sweep, serving: bool) -> dict[str, Schedule]:
         """Return, by phase, the steps that are timed at each batch size."""
         return {"decode": ending_at(self.context, 1), "verify": ending_at(self.context, DRAFTS + 1)}
@@ -349,3 +345,17 @@ class SequenceOp(Op):
         label = f"{phase} {letter}={size}"
         # A dense kernel pads a mixed batch to a rectangle, which would flatter any rival.
         return Workload(phase, size, label, schedule, *self.cost(spans), tokens, phase != "mixed")
+
+
+class ReferencedSequenceOp(SequenceOp, ReferencedOp):
+    @abstractmethod
+    def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
+        """Return the reference for tokens that share a request and a tree."""
+
+    def reference(self, keys: Sequence[Token], precision: str) -> Tensor:
+        groups: dict[tuple[int, int, int], list[Token]] = {}
+        for token in keys:
+            groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
+        values = torch.cat([self.plain(tokens, precision) for tokens in groups.values()])
+        row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
+        return rows_of(values.flatten(1), [row[token] for token in keys])

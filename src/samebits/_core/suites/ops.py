@@ -23,6 +23,10 @@ _HEADS = ("heads", "kv_heads", "head_dim")
 _OURS = ("cpu", "portable", "triton")
 
 
+class NoSuchLayer(UsageError):
+    """A model does not use the op."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class OpSpec:
     name: str
@@ -78,13 +82,23 @@ def _product(a: Any, b: Any, *_: Any) -> list[tuple[Any, Any]]:
     return [((len(a), b.shape[1]), a.dtype)]
 
 
+def _recurrent_sizes(model: Preset, _: str) -> Sizes:
+    if not model.recurrent:
+        raise NoSuchLayer(f"{model.name} has no gated delta rule or Mamba-2 layer")
+    return dict(model.recurrent)
+
+
+def _validate_context(sizes: Sizes) -> None:
+    if sizes["context"] < MIN_CONTEXT:
+        raise UsageError(f"context must be at least {MIN_CONTEXT}, to hold a prefix and drafts")
+
+
 def _validate_attention(sizes: Sizes) -> None:
     if sizes["heads"] % sizes["kv_heads"]:
         raise UsageError(
             f"heads ({sizes['heads']}) must be a multiple of kv_heads ({sizes['kv_heads']})"
         )
-    if sizes["context"] < MIN_CONTEXT:
-        raise UsageError(f"context must be at least {MIN_CONTEXT}, to hold a prefix and drafts")
+    _validate_context(sizes)
 
 
 def _validate_decoder(sizes: Sizes) -> None:
@@ -162,6 +176,21 @@ _TABLE = (
         paged=True,
         ours=_OURS,
         decoder="layer",
+    ),
+    OpSpec(
+        name="linear_attention",
+        signature="fn(q[B,L,H,Dk], k, v[B,L,H,Dv], g[B,L,H], beta, state[B,H,Dk,Dv])",
+        source="samebits._bench.ops.linear_attention:LinearAttention",
+        checks=(*ROW_CHECKS, "cache", "chunk", "chain", "padding"),
+        keys=("heads", "key_dim", "value_dim", "context", "mamba"),
+        optional_keys=("mamba",),
+        default_shape="qwen3-next,heads=2",  # heads are independent, and each state is large
+        default_sizes={"context": 200},
+        of_model=_recurrent_sizes,
+        validate=_validate_context,
+        returns=lambda q, k, v, g, beta, state: [(x.shape, x.dtype) for x in (v, state)],
+        baseline="samebits._bench.ops.linear_attention:stock",
+        ours=_OURS,
     ),
     OpSpec(
         name="verify",

@@ -22,6 +22,7 @@ class Preset:
     head_dim: int
     vocab: int
     key_dim: int | None = None  # where it is not head_dim, which is then that of the values
+    recurrent: tuple[tuple[str, int], ...] = ()  # a hybrid's sizes for linear_attention
 
 
 PRESETS = {
@@ -30,6 +31,10 @@ PRESETS = {
         Preset("smollm2-135m", 576, 1536, 9, 3, 64, 49152),
         Preset("qwen2.5-0.5b", 896, 4864, 14, 2, 64, 151936),
         Preset("llama-3-8b", 4096, 14336, 32, 8, 128, 128256),
+        Preset(
+            *("qwen3-next", 2048, 512, 16, 2, 256, 151936),
+            recurrent=(("heads", 32), ("key_dim", 128), ("value_dim", 128)),
+        ),
     )
 }
 
@@ -105,7 +110,26 @@ def _from_config(path: Path) -> Preset:
         head_dim=value_dim,
         vocab=size("vocab_size", "padded_vocab_size"),
         key_dim=None if head_dim == value_dim else head_dim,
+        recurrent=tuple(_recurrent(config, size, hidden).items()),
     )
+
+
+def _recurrent(config: dict[str, Any], size: Callable[..., int], hidden: int) -> dict[str, int]:
+    if config.get("linear_num_value_heads"):
+        dims = {f"{x}_dim": size(f"linear_{x}_head_dim", default=128) for x in ("key", "value")}
+        return {"heads": size("linear_num_value_heads"), **dims}
+    # Bamba, Granite and Falcon-H1; Nemotron-H; and Mamba-2 itself.
+    for keys in (
+        ("mamba_n_heads", "mamba_d_state", "mamba_d_head"),
+        ("mamba_num_heads", "ssm_state_size", "mamba_head_dim"),
+        ("num_heads", "state_size", "head_dim"),
+    ):
+        if all(map(config.get, keys)):
+            heads = size(keys[0])
+            inner = size("mamba_d_ssm", default=size("mamba_expand", default=2) * hidden)
+            value_dim = max(1, inner // heads) if config[keys[2]] == "auto" else size(keys[2])
+            return {"heads": heads, "key_dim": size(keys[1]), "value_dim": value_dim, "mamba": 1}
+    return {}
 
 
 def _decoder_config(path: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from samebits._core.suites.case import Case, Sweep, default_lengths, parse_sweep
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 from samebits._core.suites.kernel_specs import is_builtin
-from samebits._core.suites.ops import DECODER_OPS, FUNCTION, OPS, checks_of
+from samebits._core.suites.ops import DECODER_OPS, FUNCTION, OPS, NoSuchLayer, checks_of
 from samebits._core.suites.selection import Selected
 from samebits._core.suites.shapes import Shape, fits, parse_spec, resolve_shape
 
@@ -197,11 +197,12 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
         wanted = checks or group.check
         group_ops = [op for op in group.op if not ops or op in ops]
         folder = Path() if specs else suite.folder
+        named = ops if specs else group.op
         # A [[case]] must have a use for each of its shapes. --shape need only suit some op.
         for spec in () if specs else group.shape:
             if not any(fits(op, spec) for op in group.op):
                 resolve_shape(group.op[0], spec, folder)
-        for op, spec, shape in _shapes(group_ops, specs or group.shape, folder):
+        for op, spec, shape in _shapes(group_ops, specs or group.shape, folder, named):
             sweep = group.sweep.within(spec) if specs else group.sweep
             op_checks = tuple(name for name in checks_of(op) if not wanted or name in wanted)
             for dtype, kernel in product(dtypes or group.dtype, kernels):
@@ -245,11 +246,15 @@ def _union(a: Any, b: Any) -> Any:
 
 
 def _shapes(
-    ops: Sequence[str], specs: Sequence[dict[str, Any]], folder: Path
+    ops: Sequence[str], specs: Sequence[dict[str, Any]], folder: Path, named: Sequence[str]
 ) -> Iterator[tuple[str, dict[str, Any], Shape]]:
     for op in ops:
         # Bare attention keys are also some of the decoder's; they are not meant for it.
         partial = op == "verify" and "attention" in ops
         for spec in specs or [parse_spec(OPS[op].default_shape)]:
             if fits(op, spec) and not (partial and not spec.keys() & {"preset", "hidden"}):
-                yield op, spec, resolve_shape(op, spec, folder)
+                try:
+                    yield op, spec, resolve_shape(op, spec, folder)
+                except NoSuchLayer:  # among several ops, a model's shape is for those that it uses
+                    if {*named} == {op}:
+                        raise

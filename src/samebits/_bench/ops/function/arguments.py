@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samebits._bench.adapters.clone import tensors_in, with_tensors
 from samebits._bench.adapters.example import Example, is_real
-from samebits._bench.ops.base import as_neighbour, grammar_mask, rows_of
+from samebits._bench.ops.base import as_numbers, make_neighbours, rows_of
 from samebits._bench.ops.layouts import arrange
 from samebits._core import draws
 from samebits._core.bits import as_integers, same_bits
@@ -22,13 +22,6 @@ def is_dense(x: Tensor) -> bool:
     # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
     ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
     return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
-
-
-def as_numbers(x: Tensor) -> Tensor:
-    """Return the same bits as real numbers."""
-    if x.is_quantized:
-        return x.int_repr()
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 class Arguments:
@@ -49,7 +42,7 @@ class Arguments:
         rows: Sequence[int],
         *,
         varied: bool = False,
-        neighbours: tuple[str, list[int]] | None = None,
+        neighbours: tuple[str | None, Sequence[int]] = (None, ()),
         layout: str | None = None,
     ) -> list[Any]:
         """Past the example's own, `rows` repeat it, and are `varied` if asked.
@@ -60,9 +53,7 @@ class Arguments:
         def take(x: Tensor) -> Tensor:
             pool = self._pool(x, max(rows) + 1) if varied else x
             taken = _rows(pool.detach(), [row % len(pool) for row in rows])
-            if neighbours and neighbours[1]:
-                _replace(taken, *neighbours)
-            return _in_order_of(x, taken)
+            return _in_order_of(x, make_neighbours(taken, *neighbours))
 
         example = self.example
         args = self._copied(shared, [at for at in example.mutates if at not in example.batched])
@@ -126,20 +117,6 @@ def _turned(x: Tensor, turn: int) -> Tensor:
 def _rows(x: Tensor, rows: Sequence[int]) -> Tensor:
     # torch cannot select from every dtype, such as fp8 and uint32.
     return rows_of(as_integers(x), rows).view(x.dtype) if is_dense(x) else rows_of(x, rows)
-
-
-def _replace(x: Tensor, kind: str, places: list[int]) -> None:
-    """Turn the rows at `places` into neighbours of this kind, if their dtype has such values."""
-    is_mask = x.dtype == torch.bool
-    if not (is_real(x) or (is_mask and kind == "masked")):
-        return
-    old = x[places].roll(1, -1) if x.ndim > 1 else x[places]
-    if kind != "masked":
-        x[places] = as_neighbour(old, kind).where(old.isfinite(), old)  # a mask stays a mask
-    elif is_mask:  # True may mean either seen or hidden, so entries change in both directions
-        x[places] = old ^ grammar_mask(old)
-    else:
-        x[places] = old.masked_fill(grammar_mask(old), -torch.inf)
 
 
 def _in_order_of(x: Tensor, rows: Tensor) -> Tensor:

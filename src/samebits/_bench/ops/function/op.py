@@ -26,11 +26,12 @@ from samebits._bench.ops.base import (
     Outputs,
     Target,
     Workload,
+    as_numbers,
     batches,
     rows_of,
     select,
 )
-from samebits._bench.ops.function.arguments import Arguments, as_numbers, has_bits, is_dense, watch
+from samebits._bench.ops.function.arguments import Arguments, has_bits, is_dense, watch
 from samebits._bench.ops.function.reference import expected_of
 from samebits._bench.ops.function.survey import THE_FUNCTION, Survey, survey, variant_name
 from samebits._bench.ops.function.widening import widened
@@ -171,7 +172,7 @@ class FunctionOp(BatchOp):
                 shared,
                 [slot.number % distinct + step * slot.replaced for slot in slots],
                 varied=self.survey.varies and inputs != "realistic",
-                neighbours=(schedule.neighbours, replaced) if schedule.neighbours else None,
+                neighbours=(schedule.neighbours, replaced),
                 layout=schedule.layout,
             )
             keys = [slot.number if slot.compared else None for slot in slots]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
-from samebits._bench.ops.base import Expected
-from samebits._bench.ops.function.arguments import Arguments, as_numbers
-from samebits._bench.ops.function.results import Misfit, Results, as_columns, returned
+from samebits._bench.ops.base import Expected, as_columns, as_numbers
+from samebits._bench.ops.function.arguments import Arguments
+from samebits._bench.ops.function.results import Misfit, Results, returned
 from samebits._bench.ops.function.widening import recast, recast_functions
 from samebits._bench.ops.reference import row_errors
 from samebits._core.errors import Raised, UsageError

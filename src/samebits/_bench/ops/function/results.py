@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from samebits._bench.adapters.clone import tensors_in
 from samebits._bench.adapters.example import Example
-from samebits._bench.ops.function.arguments import as_numbers
+from samebits._bench.ops.base import as_columns, as_matrix
 from samebits._core.bits import Difference, difference, ulps_apart
 from samebits._core.errors import KernelError
 
@@ -45,15 +45,6 @@ def returned(out: Any, who: str) -> list[Tensor]:
     return [x for _, tensors in leaves for x in tensors]
 
 
-def as_columns(x: Tensor) -> Tensor:
-    """Flatten each row. A 64-bit integer takes two columns, since no float holds all of it."""
-    x = as_numbers(x.detach())
-    x = x.reshape(len(x), prod(x.shape[1:]))
-    if x.element_size() == 8 and not x.is_floating_point():
-        return x.contiguous().view(-1).view(torch.int32).view(len(x), 2 * x.shape[1])
-    return x
-
-
 class Results:
     """The form that the call on the example gave, to which every other call is held."""
 
@@ -82,7 +73,7 @@ class Results:
                 "and mutates, so it has no rows to compare. If it writes to a shared cache, return "
                 "what it wrote, such as cache[slots]"
             )
-        self.width, self.dtype = start, _holding({part.stored for part in self.parts})
+        self.width = start
 
     def tensors(self, out: Any, args: Sequence[Any], who: str) -> list[Tensor]:
         """A variant or a reference may return what the function writes in place."""
@@ -103,8 +94,7 @@ class Results:
                     f"{rows}, but the function's have {part.row_shape} in {part.dtype} on the "
                     "example. Only the first axis may vary"
                 )
-        columns = [as_columns(x).to(self._device, self.dtype) for x in tensors]
-        return torch.cat(columns, 1) if columns[1:] else columns[0]
+        return as_matrix(tensors).to(self._device)
 
     def difference(self, a: Tensor, b: Tensor) -> Difference:
         """Count ULPs in each part's own dtype."""
@@ -133,12 +123,3 @@ def _check_batch_first(name: str, x: Tensor, rows: int) -> None:
         raise Misfit(
             f"{name} is not batch-first: its shape is {tuple(x.shape)} for a batch of {rows}"
         )
-
-
-def _holding(dtypes: set[torch.dtype]) -> torch.dtype:
-    """Return a floating-point dtype that holds every value of each."""
-    first, *others = dtypes
-    if not others and first.is_floating_point and first.itemsize > 1:
-        return first
-    narrow = all(dtype.itemsize < 4 or dtype == torch.float32 for dtype in dtypes)
-    return torch.float32 if narrow else torch.float64
