@@ -172,7 +172,7 @@ def test_the_figures_of_a_flip_and_a_tie():
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_busy_machine_gives_no_speeds(commands, monkeypatch, busy):
-    monkeypatch.setattr("samebits._core.busy.is_disturbed", lambda *_: busy)
+    monkeypatch.setattr("samebits._core.busy.Watch.read", lambda _: (0.0, busy))
     _, text, record = commands.model(commands.save("llama"), "--check", "cache", "--quick")
     assert [timing.disturbed for timing in record.timings] == [busy, busy]
     assert ("machine was busy" in text, "plain decoding gives" in text) == (busy, not busy)

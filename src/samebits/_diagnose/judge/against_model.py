@@ -162,6 +162,8 @@ def _with_oracle_margins(
     pair: TracePair, traces: list[Trace], findings: list[TraceFinding], ends: set[int]
 ) -> TracePair:
     """At each place where the two part, find how far apart the oracle puts their choices."""
+    if _unlike_penalties(findings):  # then the two sides' gaps are on different scales
+        return pair
     sequences = list(pair.sequences)
     for number, sequence in enumerate(sequences):
         if (at := sequence.first_divergence) is None:
@@ -225,8 +227,8 @@ def _not_rounding(diagnosis: Diagnosis, pair: TracePair) -> Finding | None:
     (a, b), findings = diagnosis.traces, diagnosis.findings
     if prompts := pairs.different_prompts(a, b):
         return prompts
-    parted, guessed = pair.aligned < len(pair.sequences), any(f.guessed for f in findings)
-    if parted and (penalties := _unlike([f.penalties for f in findings], PENALTIES, guessed)):
+    parted = pair.aligned < len(pair.sequences)
+    if parted and (penalties := _unlike_penalties(findings)):
         return Finding("one_sided", **penalties)
     if parted and (
         cause := pairs.different_settings(a, b) or pairs.not_by_chance(pair, a, b, False)
@@ -260,6 +262,11 @@ def _not_rounding(diagnosis: Diagnosis, pair: TracePair) -> Finding | None:
         side = int(not cuts[0]) if any(cuts) and not all(cuts) else int(pair.renormalised == "B")
         return pairs.renormalised(pair, diagnosis.traces[side], cuts[side])
     return None
+
+
+def _unlike_penalties(findings: list[TraceFinding]) -> dict[str, Any] | None:
+    guessed = any(finding.guessed for finding in findings)
+    return _unlike([finding.penalties for finding in findings], PENALTIES, guessed)
 
 
 def _unlike(sides: list[Settings], keys: Sequence[str], roughly: bool) -> dict[str, Any] | None:

@@ -226,6 +226,8 @@ def _without_padding(output: Generation, source: Source) -> Generation:
 def refuse_mismatch(trace: Trace, rows: Rows, oracle: Oracle, sampled: bool) -> None:
     """Keep a trace with the wrong tokenizer or prompts from passing for a faulty engine."""
     source = oracle.source
+    if oracle.flaw or any(generation.unused for generation in trace.generations):
+        return  # either may be the reason, and the verdict will say so
     if np.median(rows.logit_gap) > _UNRELATED and _prompts_are_gibberish(trace, oracle):
         text = source.spell(trace.generations[0].prompt)
         raise UsageError(
