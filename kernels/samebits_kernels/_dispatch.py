@@ -45,10 +45,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
 
 
-@cache
-def unguarded_linear() -> Any:
-    """Return the CPU's `linear` without its guard, which takes a third of a small call."""
-    return _compiled("_matmul").linear.__wrapped__
+def unguarded_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Call `linear` without the CPU kernel's guard, which takes a third of a small call."""
+    return (_compiled("_matmul").linear.__wrapped__ if _kernels(x) is cpu else linear)(x, weight)
 
 
 def batched_product(a: Tensor, b: Tensor) -> Tensor:
@@ -93,7 +92,7 @@ def attention(
         if kept is not None:
             out = out.new_zeros(size * length, heads, dim).index_copy_(0, kept, out)
         return out.view(size, length, heads, dim)[..., :width].transpose(1, 2)
-    dense = _compiled("_attention").dense if q.is_cpu else _attention_by_products
+    dense: Any = _compiled("_attention").dense if q.is_cpu else _attention_by_products
     if q.is_cpu and mask.rows is None:
         return dense(q, k, v, None, bias, causal=mask.causal, scale=scale, softcap=softcap)
     parts = []

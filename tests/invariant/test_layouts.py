@@ -122,6 +122,12 @@ def test_dynamic_rotary_scaling_is_refused_once_it_sets_in():
             model(torch.tensor([random_ids(41)]))
 
 
+def test_a_model_that_drops_its_mask_is_refused_under_left_padding():
+    model = tiny_model("rwkv", attention_hidden_size=72, intermediate_size=40)
+    with samebits.invariant(model), pytest.raises(samebits.NotInvariantError, match="on the left"):
+        LAYOUTS["left"](model)
+
+
 def test_a_forward_bound_earlier_cannot_take_left_padding():
     stack, ids = tiny_model("llama").model, torch.tensor([PAD + SHORT])
     forward = stack.forward

@@ -158,10 +158,10 @@ def _call_linear(module: Module, _: None, stock: Func, /, *args: Any, **kwargs: 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Under no_grad, plain tensors that have memory need none of the kernel's other checks."""
-    plain = type(x) is Tensor and x.is_cpu and bias is None and not torch.is_grad_enabled()
+    plain = type(x) is Tensor and bias is None and not torch.is_grad_enabled()
     transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     if plain and not transformed and x.data_ptr() and weight.data_ptr():
-        return _dispatch.unguarded_linear()(x, weight)
+        return _dispatch.unguarded_linear(x, weight)
     return linear(x, weight, bias)
 
 

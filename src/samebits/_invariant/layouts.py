@@ -38,6 +38,7 @@ class Layout(Enum):
 
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_LAYOUT_ARGUMENTS = ("attention_mask", "position_ids", "cu_seq_lens_q")
 _DISPLACED = {Layout.LEFT, Layout.HOLES, Layout.POSITIONS, Layout.LENGTHS}  # slots ≠ positions
 _FARTHEST = 2**17  # slots of padding that the self-test imitates
 _AVOID = "Give this model each sequence whole, in a row of its own that has no such padding."
@@ -88,9 +89,10 @@ def adapter_for(module: Module) -> Func | None:
     return None
 
 
-def _call_head(model: Module, stock: Func, args: Any, kwargs: Any) -> Any:
+def _call_head(model: Any, stock: Func, args: Any, kwargs: Any) -> Any:
     """Some models drop these arguments on the way to their stack."""
-    packing = {name: kwargs[name] for name in ("position_ids", "cu_seq_lens_q") if name in kwargs}
+    names = () if getattr(model.config, "is_encoder_decoder", False) else _LAYOUT_ARGUMENTS
+    packing = {name: kwargs[name] for name in names if name in kwargs}
     with setting(packing=running.packing or packing):
         return stock(*args, **kwargs)
 
@@ -154,9 +156,9 @@ def _read_layouts(
     stack: Module, call: dict[str, Any], size: int, length: int
 ) -> tuple[set[Layout], Tensor | None, Tensor | None, int]:
     """Return the layouts, any positions to fill in, any documents, and the number of slots."""
-    mask, given, lengths = map(call.get, ("attention_mask", "position_ids", "cu_seq_lens_q"))
+    mask, given, lengths = map(call.get, _LAYOUT_ARGUMENTS)
     cached = next((call[name] for name in _CACHE_NAMES if call.get(name) is not None), None)
-    flat = isinstance(mask, Tensor) and mask.ndim == 2
+    flat = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= length
     past = mask.shape[1] - length if flat else 0  # type: ignore[union-attr]
     continues = cached is not None
     with suppress(AttributeError, ValueError):  # a recurrent state may not know its length
@@ -211,6 +213,7 @@ def self_test(block: Block, calling: Callable[[Block], AbstractContextManager[No
                 trial = replace(block, strict=False, coverage=Coverage(), reported=set())
                 for module in stack.modules():
                     assign(module, "training", False, undo)
+                    undo.callback(module._buffers.update, dict(module._buffers))  # tables may grow
                 _SelfTest(stack, trial, partial(calling, trial), findings).run()
                 findings.fingerprint = fingerprint
         for error in _tested[stack].always:
@@ -282,8 +285,9 @@ class _SelfTest:
             else:
                 findings.by_layout[layout] = NotInvariantError(what, where, _AVOID)
         # If a little real padding is harmless, so must be its imitation.
-        slots = _FARTHEST if self._agrees(partial(self._far, len(pad))) else 0
-        while slots and self._agrees(partial(self._far, slots)) is False:
+        longest = getattr(self.stack.config, "max_position_embeddings", None) or _FARTHEST
+        slots = min(_FARTHEST, longest) - 16 if self._agrees(partial(self._far, len(pad))) else 0
+        while slots > 0 and self._agrees(partial(self._far, slots)) is False:
             slots //= 2
             findings.safe_slots = slots + len(text)
 

@@ -52,7 +52,7 @@ class _Running(threading.local):
     masks: Any = None  # the attention masks that this call has analysed
     adapted: Module | None = None  # the module whose arguments were last prepared
     documents: Tensor | None = None  # [B, L] in a packed call: a number for each token's document
-    packing: Any = None  # how the outermost model was told that its tokens are packed
+    packing: Any = None  # what the outermost model was told of its tokens' padding and packing
     has_mode = False
 
 
