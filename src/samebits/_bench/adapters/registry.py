@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 from zlib import crc32
 
-from samebits._bench.adapters import compiled, libraries, own, stock, stock_attention
+from samebits._bench.adapters import compiled, engines, libraries, own, stock, stock_attention
 from samebits._bench.adapters.kernel import Kernel
 from samebits._core.declare import declaration_of
 from samebits._core.errors import UsageError, describe, known
@@ -26,7 +26,7 @@ def registered() -> list[Kernel]:
     baselines = {op.name: resolve_name(op.baseline) for op in OPS.values() if op.baseline}
     kernels = [Kernel(op, "torch", function) for op, function in baselines.items()]
     kernels += [*stock.KERNELS, *stock_attention.KERNELS, *own.KERNELS]
-    kernels += [*compiled.kernels(baselines), *libraries.KERNELS]
+    kernels += [*compiled.kernels(baselines), *libraries.KERNELS, *engines.KERNELS]
     kernels = [replace(kernel, spec=kernel.name) for kernel in kernels]
     for name in ("torch", *OPS["matmul"].ours):
         named = [kernel for kernel in kernels if kernel.name == name and "fp8" not in kernel.dtypes]
