@@ -155,7 +155,7 @@ def require_dense(*tensors: Tensor) -> None:
 
 
 def packed(*args: Any) -> tuple[list[Tensor], Tensor, Tensor]:
-    """Return linear_attention's inputs as [1, B * L, ...], a new [B, H, Dv, Dk] state, and starts."""
+    """Return linear_attention's inputs as [1, B * L, ...], a [B, H, Dv, Dk] state, and starts."""
     *inputs, beta, state = args
     if beta is None:
         raise Unsupported("the engine's Mamba-2 kernels scale each input by its own decay rate")
