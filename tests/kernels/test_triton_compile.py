@@ -114,7 +114,7 @@ def test_the_controls_build():
 
 
 def test_the_tuners_descriptor_variants_fit_hopper():
-    a, out = empty(8192, 4096, dtype=BF16), empty(8192, 8192, dtype=BF16)
+    a, out = empty(14336, 4096, dtype=BF16), empty(14336, 14336, dtype=BF16)
     q, k, v, batch = attention_call(1, 4096, LLAMA, BF16, page_size=64)
 
     def launch_both():

@@ -89,8 +89,8 @@ def test_persistent_programs_that_store_by_descriptor_change_nothing(monkeypatch
     small_gpu = this_gpu()._replace(processors=4)  # so that programs take one or two of six tiles
     monkeypatch.setattr(_matmul, "device_of", lambda _: small_gpu)
     for n in (136, 130):  # the second's rows are not aligned, so it takes the usual way
-        a, b = cancelling_product(130, n, 1024, torch.bfloat16, DEVICE)
-        persistent = multiply(a, b, split_k=False, block_m=64, warps=4, tma=True, persistent=True)
+        a, b = cancelling_product(130, n, 512, torch.bfloat16, DEVICE)
+        persistent = multiply(a, b, block_m=64, warps=4, tma=True, persistent=True)
         assert_same_bits(persistent, matmul(a, b))
 
 

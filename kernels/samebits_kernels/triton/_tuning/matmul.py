@@ -116,7 +116,8 @@ class MatmulProblem:
             per_thread <= _MOST_ACCUMULATORS_PER_THREAD
             and min(m, 1024) // 8 <= config.block_m <= max(m, 64)
             and (may_split or not config.split_k)
-            and (tiles > self._device.processors or not config.persistent)
+            # With splits to add up as well, ptxas makes a persistent loop wait after every MMA.
+            and ((tiles > self._device.processors and not is_split) or not config.persistent)
         )
 
     def probe(self, config: MatmulConfig) -> list[Tensor]:
