@@ -42,6 +42,14 @@ jobs:
           pip install ninja packaging setuptools wheel
           timeout 2h pip install --no-build-isolation --cache-dir "$cache" flash-attn ||
             echo "::warning::flash-attn could not be installed"
+      # Each pins a torch of its own, and their Triton kernels need none of their dependencies.
+      - name: Install the newest vLLM, SGLang, Liger and fla
+        run: |
+          pip install einops packaging regex
+          for engine in vllm sglang liger-kernel fla-core; do
+            pip install --no-deps --only-binary :all: "$engine" ||
+              echo "::warning::$engine could not be installed"
+          done
       - name: Measure
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}

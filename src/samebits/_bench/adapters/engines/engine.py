@@ -67,7 +67,7 @@ class Engine:
 
     def _missing(self) -> str | None:
         if not any(metadata.distributions(name=self.distribution)):
-            install = f"pip install --no-deps {self.distribution} einops"
+            install = f"pip install --no-deps {self.distribution} einops packaging regex"
             return f"{self.distribution} is not installed: {install}"
         return cuda.needs_triton()
 
