@@ -34,7 +34,7 @@ class GgufFile:
 
     def model(self, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
         """Return the model and transformers' report on loading it."""
-        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        kind: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
         config = type(self.config).from_dict(self.config.to_dict())
         model, report = kind.from_pretrained(
             None, config=config, state_dict=dict(self._weights), dtype=dtype, **options

@@ -111,7 +111,9 @@ def _against_oracle(
         for side, number in members[block.text]:
             side.add(block, number)
     judged = [side.finding(greedy) if side.trace.token_count else None for side in evidence]
-    findings = [_joined(*judged[2 * n : 2 * n + 2], [t], oracle) for n, t in enumerate(traces)]
+    findings = [
+        _joined(judged[2 * n], judged[2 * n + 1], [t], oracle) for n, t in enumerate(traces)
+    ]
     verdicts = [finding.judgement.verdict for finding in findings]
     worst = max(verdicts, key=GRAVITY.index)
     reason = findings[verdicts.index(worst)].judgement.reason

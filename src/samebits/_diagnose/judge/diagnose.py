@@ -96,7 +96,7 @@ def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[Verdic
         doubt = broken
     elif pair.unread_differences and not parted and not pair.max_drift:
         doubt = Finding("unread_differs", names=pair.unread_differences)
-    elif cause := not_by_chance(pair, *traces):
+    elif cause := not_by_chance(pair, traces[0], traces[1]):
         return "inconclusive", Finding("and", first=finding, second=cause)
     elif pair.median_drift is None or (parted and not pair.max_drift):
         doubt = Finding("no_values")

@@ -167,7 +167,8 @@ class Oracle:
         others[0][at + 1 :] = others[1][at + 1 :]
         batches = [opening] * _PROBE_ROWS, others
         if drift := self._drift(*batches, at):
-            a, b = (trace(self.wide, partial(_feed, rows, at), []) for rows in batches)
+            paths: Any = (partial(_feed, rows, at) for rows in batches)
+            a, b = (trace(self.wide, path, []) for path in paths)
             culprit = first_culprit(a, b)
             where = f"{culprit.module} ({culprit.kind})" if culprit else self.source.name
             return Finding("oracle_neighbours", dtype=self.dtype, drift=drift, module=where)

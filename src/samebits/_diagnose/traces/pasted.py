@@ -64,13 +64,13 @@ def read_table(text: str) -> list[Generation]:
         return bool(_ID.search(joined := " ".join(cells))) and looks_like_ids(joined)
 
     if lists := [
-        (rows[0][column], row[0], Generation(_ids(cell, f"row {number} of the table")))
+        (rows[0][column], row[0], _ids(cell, f"row {number} of the table"))
         for number, row in enumerate(rows, start=1)
         for column, cell in enumerate(row[: len(rows[0])])
         if len(_ID.findall(cell)) > 1 and holds_ids([cell])
     ]:
-        side = 0 if len({heading for heading, _, _ in lists}) > 1 else 1
-        return [Generation(cell[2].tokens, side=_heading(cell[side])) for cell in lists]
+        across = len({above for above, _, _ in lists}) > 1
+        return [Generation(ids, side=_heading(top if across else left)) for top, left, ids in lists]
     by_column = not holds_ids(rows[0][1:] or rows[0]) and any(map(holds_ids, rows[1:]))
     if by_column and not holds_ids(columns[0][1:]):  # both have headings, so take the long way
         by_column = len(rows) > len(columns)
@@ -130,7 +130,7 @@ def as_entry(step: Any) -> dict[str, Any] | None:
         step = {str(token): logprob for logprob, token, *_ in step}  # SGLang's triples
     if not (isinstance(step, dict) and step):
         return None
-    listed = [
+    listed: list[Any] = [
         {"token_id": int(key)} if _ID.fullmatch(key) else {"token": key} for key in map(str, step)
     ]
     for entry, value in zip(listed, step.values(), strict=True):

@@ -123,11 +123,13 @@ def _worst_case(
     with RowStore() as store:
         texts = []
         for number, prompt in enumerate(prompts):
-            texts.append(Text(prompt, chosen := []))
+            chosen: list[int] = []
+            texts.append(Text(prompt, chosen))
             for token, logits in greedy(model, prompt, tokens):
                 store[number, len(chosen)] = logits
                 chosen.append(token)
-        schedules = [(None, path) for path in paths_of(check)[::-1]] * (not given)
+        schedules: list[tuple[Batching | None, Path]] = []
+        schedules += [] if given else [(None, path) for path in paths_of(check)[::-1]]
         schedules += [
             (b, batched_path(check, b)) for b in ([given] if given else batchings_of(check))
         ]
