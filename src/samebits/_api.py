@@ -72,6 +72,8 @@ def check_function(
     variants: Mapping[str, Callable[..., Any]] | None = None,
     checks: Iterable[str] | None = None,
     sweep: SweepSpec | None = None,
+    sequence: int | Iterable[int] = (),
+    state: int | None = None,
 ) -> Record:
     """Measure any function, and return its record.
 
@@ -79,8 +81,12 @@ def check_function(
     whose first axis is the batch, and `mutates` of those that `fn` writes to. It returns a tensor
     or a tuple of them, batch first. Each of `variants` must give the same bits as `fn`. Accuracy
     is judged only against a `reference`. `checks`, `sweep` and errors are as in `check`.
+
+    `sequence` gives the places of the arguments whose second axis is tokens, as is that of each
+    result, and adds the checks `cache` and `chunk`. `state` gives the place of an argument that is
+    carried from call to call; the last result is its next value.
     """
-    described = args, batched, mutates, reference, variants
+    described = args, batched, mutates, reference, variants, sequence, state
     return _measure_function(fn, described, checks, sweep, timed=True)
 
 
@@ -93,10 +99,12 @@ def assert_invariant(
     variants: Mapping[str, Callable[..., Any]] | None = None,
     checks: Iterable[str] | None = None,
     sweep: SweepSpec | None = None,
+    sequence: int | Iterable[int] = (),
+    state: int | None = None,
 ) -> Record:
     """As `check_function`, untimed. Raises AssertionError where `assert_same_bits` would."""
     __tracebackhide__ = True
-    described = args, batched, mutates, reference, variants
+    described = args, batched, mutates, reference, variants, sequence, state
     record = _measure_function(fn, described, checks, sweep, timed=False)
     return _asserted(record, named=checks is not None)
 

@@ -13,7 +13,7 @@ from samebits._core.text import figure, listing, plural
 
 HOW_TO_NARROW = (
     "If the kernel is not meant for such a call, have it raise NotImplementedError, or narrow the "
-    "sweep: name a shape, or set the sweep keys batch, sizes, wide_batch or wide"
+    "sweep: name a shape, or set the sweep keys batch, sizes, lengths, wide_batch or wide"
 )
 
 

@@ -149,7 +149,7 @@ def test_any_example_will_do(x):
 
 def test_each_run_of_a_graph_begins_with_the_arguments_unwritten(monkeypatch):
     def thrice(run, trusted):
-        run().fill_(torch.nan)
+        run()[0].fill_(torch.nan)
         run()
         return run()
 

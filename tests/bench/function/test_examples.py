@@ -20,6 +20,7 @@ FLAWS = {
     "mixture_of_experts": ("neighbours", "rows beside it"),
     "int8_weights": ("batch", "from 32 to 33"),
     "quantised_kv_cache": ("neighbours", "rows beside it"),
+    "chunked_scan": ("cache", "decoded with a cache"),
 }
 
 
@@ -38,7 +39,7 @@ def test_flawed_and_then_cured(name):
 def test_as_a_script(name, capsys):
     runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
     out = capsys.readouterr().out
-    assert FLAWS[name][1] in out and "cured: same for M ≤" in out
+    assert FLAWS[name][1] in out and "cured: same for" in out
 
 
 @pytest.mark.slow

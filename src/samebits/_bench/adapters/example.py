@@ -15,7 +15,7 @@ from samebits._core.errors import KernelError, UsageError, describe, known
 AnyFunction = Callable[..., Any]
 Places = int | Iterable[int]
 
-_KEYS = ("fn", "args", "batched", "mutates", "reference", "variants")
+_KEYS = ("fn", "args", "batched", "mutates", "reference", "variants", "sequence", "state")
 _BUILDER = "For the op function, a kernel builds an example: it returns dict(fn=..., args=...)"
 
 
@@ -26,6 +26,22 @@ class Example:
     mutates: tuple[int, ...] = ()
     reference: AnyFunction | None = None
     variants: Mapping[str, AnyFunction] = field(default_factory=dict)
+    sequence: tuple[int, ...] = ()
+    state: int | None = None
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        """The places that the function may write to. Each call has its own copy of the state."""
+        return self.mutates if self.state is None else (*self.mutates, self.state)
+
+    @property
+    def pools(self) -> list[int]:
+        """The places that all rows share and write to, such as a paged cache."""
+        return [place for place in self.mutates if place not in (*self.batched, self.state)]
+
+    @property
+    def tokens(self) -> int:
+        return self.tensors(self.sequence)[0].shape[1] if self.sequence else 1
 
     def tensors(self, places: Iterable[int] | None = None) -> list[Tensor]:
         """Return the tensors at `places`, or else all, with the batched ones first."""
@@ -75,6 +91,8 @@ def example_of(
     mutates: Places = (),
     reference: AnyFunction | None = None,
     variants: Mapping[str, AnyFunction] | None = None,
+    sequence: Places = (),
+    state: int | None = None,
 ) -> Example:
     """Check the arguments of `check_function`, and gather them. This calls nothing."""
     args = (args,) if isinstance(args, Tensor) else args
@@ -91,13 +109,22 @@ def example_of(
     for name, function in functions.items():
         if not callable(function):
             raise UsageError(f"{name} must be a function, not {short(function)}")
-    places = _places("batched", batched, args), _places("mutates", mutates, args)
-    example = Example(tuple(args), *places, reference, named)
+    if state is not None and (type(state) is not int or not 0 <= state < len(args)):
+        raise UsageError(f"state is the place of one of the {len(args)} args, not {short(state)}")
+    # A state may start out as None or as an empty cache.
+    empty = state if state is not None and not tensors_in(args[state]) else None
+    batched, mutates, sequence = (
+        _places(kind, given, args, empty)
+        for kind, given in (("batched", batched), ("mutates", mutates), ("sequence", sequence))
+    )
+    rows = sorted(place for place in {*batched, *sequence, state} if place not in (None, empty))
+    example = Example(tuple(args), tuple(rows), mutates, reference, named, sequence, state)  # type: ignore[arg-type]
     _check_batch_axes(example)
+    _check_token_axes(example)
     return example
 
 
-def _places(kind: str, given: Places, args: Sequence[Any]) -> tuple[int, ...]:
+def _places(kind: str, given: Places, args: Sequence[Any], empty: int | None) -> tuple[int, ...]:
     places = list(given) if isinstance(given, Iterable) else [given]
     for place in places:
         if type(place) is not int or not 0 <= place < len(args):
@@ -105,7 +132,7 @@ def _places(kind: str, given: Places, args: Sequence[Any]) -> tuple[int, ...]:
                 f"{kind} holds {short(place)}, which is not the place of an argument: "
                 f"args has {len(args)}, counted from 0"
             )
-        if not tensors_in(args[place]):
+        if not tensors_in(args[place]) and place != empty:
             what = type(args[place]).__name__
             hint = "; pass a tensor, and call tolist() in the function" * (what == "list")
             raise UsageError(
@@ -132,6 +159,24 @@ def _check_batch_axes(example: Example) -> None:
                     f"of {example.rows}, and argument {place} of {len(x)}. "
                     "Leave out of batched whatever all rows share"
                 )
+
+
+def _check_token_axes(example: Example) -> None:
+    if example.state is not None and (not example.sequence or example.state in example.sequence):
+        raise UsageError("state needs sequence: the places of the other arguments that hold tokens")
+    if not example.sequence:
+        return
+    tensors = example.tensors(example.sequence)
+    if {x.shape[1:2] for x in tensors} != {tensors[0].shape[1:2]} - {(), (0,)}:
+        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
+        raise UsageError(f"sequence needs a second axis of one length, but its shapes are {shapes}")
+    if example.tokens == 1 and any(x.dtype in (torch.int32, torch.int64) for x in tensors):
+        raise UsageError("give the example two tokens or more, to show if an integer is a position")
+    if others := {*example.mutates} - {*example.sequence, example.state}:
+        raise UsageError(
+            f"mutates holds {min(others)}, but only the state is carried from call to call; "
+            "make it part of the state, with a row for each request"
+        )
 
 
 def builder_options(builder: AnyFunction, name: str, sizes: Mapping[str, int]) -> list[str]:

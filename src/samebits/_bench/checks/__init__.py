@@ -34,4 +34,6 @@ def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
             return "applies to kernels that take a paged cache"
         case "variants" if not (kernel.example and kernel.example.variants):
             return "applies to a function that is given variants"
+        case "tokens" if kernel.example and not kernel.example.sequence:
+            return "applies to a function that is given a sequence"
     return None

@@ -169,7 +169,6 @@ def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list
 
     A large shape then loses the top of every series, and not the whole of the last few.
     """
-    free = Tier.LARGE if emulated_gpu() else Tier.NARROW  # and every tier before it
     queue = []
     for climb in climbs:
         priority = 0.0
@@ -184,7 +183,7 @@ def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list
     left = _WORK[place] * share * (unbudgeted if sweep.wide_work is None else sweep.wide_work)
     steps, bases = [], set[tuple[Target, Schedule]]()  # a base side is run once, and then kept
     for _, step in sorted(queue, key=itemgetter(0)):
-        if step.series.tier > free:
+        if step.series.tier > (Tier.LARGE if emulated_gpu() else step.target.op.unbudgeted):
             work, held = step.demands((step.target, step.trial.base) in bases)
             if work > left or (held > _HELD[place] and left < math.inf):
                 continue

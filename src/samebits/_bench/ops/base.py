@@ -203,6 +203,7 @@ class Op(ABC):
     # For a caller who names no shape: further shapes, each with the most tokens to put in a call.
     added_shapes: ClassVar[tuple[tuple[str, int | None], ...]] = ()
     tiers: ClassVar[tuple[Tier, ...]] = tuple(Tier)  # those that it is fast enough for
+    unbudgeted: ClassVar[Tier] = Tier.NARROW  # the last tier that no budget of work cuts
     batch_letter: ClassVar[str] = "M"
     most_distinct: ClassVar[int | None] = None  # rows or requests in a call, if it has a limit
     on_ranks: ClassVar[bool] = False  # its calls are made by a team of processes

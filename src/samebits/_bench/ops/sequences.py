@@ -306,7 +306,8 @@ class SequenceOp(Op):
         ]
 
     def describe(self, key: Token, column: int, schedule: Schedule) -> dict[str, Any]:
-        return {"row": key.request, "token": key.number, "column": column}
+        output = "the state" if key.of_state else None
+        return {"row": key.request, "token": key.number, "column": column, "output": output}
 
     def extents(self, schedule: Schedule) -> dict[str, int]:
         prefix, fed = _neighbour_lengths(schedule, schedule.prefix)

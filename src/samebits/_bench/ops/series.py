@@ -16,7 +16,7 @@ class Tier(IntEnum):
 
     LISTED = auto()  # the sweep lists these sizes
     LARGE = auto()  # it lists these too, but they pass the shape's context or 64 requests
-    # The budget of work never cuts these two, unless a GPU is emulated.
+    # The budget of work never cuts these two, unless a GPU is emulated or the op says so.
     ENGINE = auto()  # calls that engines make, such as those at the sizes of their CUDA graphs
     NARROW = auto()  # many narrow rows
     # The budget cuts the rest.

@@ -12,7 +12,7 @@ from torch import Tensor
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.clone import tensors_in, with_tensors
 from samebits._bench.ops.base import Call, Outputs, as_matrix, make_neighbours, select
-from samebits._bench.ops.sequences import SequenceOp, Span, Token, batched_steps
+from samebits._bench.ops.sequences import SequenceOp, Span, batched_steps
 from samebits._core.recent import Recent
 from samebits._core.suites.schedule import Inputs, Schedule
 
@@ -23,6 +23,8 @@ STEP_WORK = 2**22  # in operations, for a token that must wait for the one befor
 
 class StatefulOp(SequenceOp):
     """A state is a tensor or a container of tensors, each with a row for each request."""
+
+    has_state = True
 
     @abstractmethod
     def first_state(self, inputs: Inputs, request: int) -> Any:
@@ -68,14 +70,6 @@ class StatefulOp(SequenceOp):
                 state = with_tensors(Tensor.clone, unpack(run())[1])
             states.put(key, state, sum(x.nbytes for x in tensors_in(state)))
         return state
-
-    @property
-    def has_state(self) -> bool:
-        return True
-
-    def describe(self, key: Token, column: int, schedule: Schedule) -> dict[str, Any]:
-        output = "the state" if key.of_state else None
-        return SequenceOp.describe(self, key, column, schedule) | {"output": output}
 
 
 def _joined(states: Sequence[Any], spans: Sequence[Span], neighbours: str | None) -> Any:

@@ -9,7 +9,7 @@ class CheckSpec:
     name: str
     change: str  # what differs between the two sides
     module: str  # in `samebits._bench.checks`; it holds a function of the check's name
-    needs: Literal["cpu", "cuda", "importable", "paged", "variants"] | None = None
+    needs: Literal["cpu", "cuda", "importable", "paged", "variants", "tokens"] | None = None
     optional: bool = False  # a kernel may decline all of it, unless the caller named the check
     share: float = 1 / 8  # of a budget of work. Checks in which engines often switch get it all.
 
@@ -34,8 +34,10 @@ CHECKS = {
             "variants", "the function against its variants", "execution", "variants", share=1
         ),
         CheckSpec("padding", "masked entries before or after", "masking"),
-        CheckSpec("cache", "decoding with a KV cache against one pass", "caching", share=1),
-        CheckSpec("chunk", "the size of prefill chunks; a reused prefix", "caching", share=1),
+        CheckSpec("cache", "decoding with a cache against one pass", "caching", "tokens", share=1),
+        CheckSpec(
+            "chunk", "the size of prefill chunks; a reused prefix", "caching", "tokens", share=1
+        ),
         CheckSpec(
             "page",
             "page size, order and sharing; a loose max_kv_len",

@@ -208,7 +208,7 @@ _TABLE = (
         name=FUNCTION,
         signature="returns dict(fn=..., args=...), as check_function takes them",
         source="samebits._bench.ops.function:FunctionOp",
-        checks=(*(name for name in ROW_CHECKS if name != "process"), "variants"),
+        checks=(*(name for name in ROW_CHECKS if name != "process"), "variants", "cache", "chunk"),
         keys=(),  # any: they are passed to the kernel
         default_shape="example",
         of_model=lambda model, _: {},

@@ -1,6 +1,6 @@
 """A function's arguments at any batch size, made from its example and sharing no memory with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,9 @@ def is_dense(x: Tensor) -> bool:
 class Arguments:
     def __init__(self, example: Example) -> None:
         self.example = example
-        self._holders = [place for place in range(len(example.args)) if example.tensors([place])]
-        self._shared = [at for at in self._holders if at not in example.batched + example.mutates]
+        self._private = tuple(sorted({*example.batched, *example.written}))  # to each call
+        others = (place for place in range(len(example.args)) if place not in self._private)
+        self._shared = [place for place in others if example.tensors([place])]
         self._copies = self._copied(example.args, self._shared)
         self._varied: dict[int, Tensor] = {}
 
@@ -44,22 +45,33 @@ class Arguments:
         varied: bool = False,
         neighbours: tuple[str | None, Sequence[int]] = (None, ()),
         layout: str | None = None,
+        given: Mapping[int, Any] | None = None,
     ) -> list[Any]:
         """Past the example's own, `rows` repeat it, and are `varied` if asked.
 
-        `neighbours` gives a kind of change, and the places in the call that get it.
+        `neighbours` gives a kind of change, and the places in the call that get it. `given` has
+        the arguments that are already made, by place.
         """
 
         def take(x: Tensor) -> Tensor:
-            pool = self._pool(x, max(rows) + 1) if varied else x
-            taken = _rows(pool.detach(), [row % len(pool) for row in rows])
-            return _in_order_of(x, make_neighbours(taken, *neighbours))
+            return in_order_of(x, make_neighbours(self.rows(x, rows, varied), *neighbours))
 
-        example = self.example
-        args = self._copied(shared, [at for at in example.mutates if at not in example.batched])
-        for place in example.batched:
-            args[place] = with_tensors(take, args[place])
-        return self._arranged(args, example.batched + example.mutates, layout)
+        args = list(shared)
+        for place in self._private:
+            if given and place in given:
+                args[place] = given[place]
+            else:
+                convert = take if place in self.example.batched else _copy
+                args[place] = with_tensors(convert, args[place])
+        return self._arranged(args, self._private, layout)
+
+    def rows(self, x: Tensor, rows: Sequence[int], varied: bool = False) -> Tensor:
+        pool = (self._pool(x, max(rows) + 1) if varied else x).detach()
+        rows = [row % len(pool) for row in rows]
+        # torch cannot select from every dtype, such as fp8 and uint32.
+        return (
+            rows_of(as_integers(pool), rows).view(x.dtype) if is_dense(x) else rows_of(pool, rows)
+        )
 
     def as_given(self) -> list[Any]:
         return self.for_call(self.shared(), range(self.example.rows))
@@ -72,13 +84,12 @@ class Arguments:
 
     def copy_of(self, args: Sequence[Any]) -> list[Any]:
         """Return the same values for another call."""
-        return self._copied(args, [at for at in self._holders if at not in self._shared])
+        return self._copied(args, self._private)
 
     @staticmethod
     def _copied(args: Sequence[Any], places: Sequence[int]) -> list[Any]:
         return [
-            with_tensors(lambda x: x.detach().clone(), arg) if place in places else arg
-            for place, arg in enumerate(args)
+            with_tensors(_copy, arg) if place in places else arg for place, arg in enumerate(args)
         ]
 
     @staticmethod
@@ -114,12 +125,11 @@ def _turned(x: Tensor, turn: int) -> Tensor:
     return (x * (1 - uniform / 8) if x.any() else 1 - uniform).to(x.dtype)
 
 
-def _rows(x: Tensor, rows: Sequence[int]) -> Tensor:
-    # torch cannot select from every dtype, such as fp8 and uint32.
-    return rows_of(as_integers(x), rows).view(x.dtype) if is_dense(x) else rows_of(x, rows)
+def _copy(x: Tensor) -> Tensor:
+    return x.detach().clone()
 
 
-def _in_order_of(x: Tensor, rows: Tensor) -> Tensor:
+def in_order_of(x: Tensor, rows: Tensor) -> Tensor:
     """A kernel may insist on the order that the example's axes have in memory."""
     if x.is_contiguous() or not is_dense(x) or 0 in x.stride():
         return rows

@@ -10,7 +10,7 @@ from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
 from samebits._bench.ops.base import Expected, as_columns, as_numbers
 from samebits._bench.ops.function.arguments import Arguments
-from samebits._bench.ops.function.results import Misfit, Results, returned
+from samebits._bench.ops.function.results import Misfit, Results
 from samebits._bench.ops.function.widening import recast, recast_functions
 from samebits._bench.ops.reference import row_errors
 from samebits._core.errors import Raised, UsageError
@@ -65,7 +65,7 @@ def _outputs(reference: AnyFunction, example: Example, results: Results) -> list
     before = {id(x): as_numbers(x).to(torch.float64, copy=True) for x in written}
     out = call(_WHO, example.device, reference, *args)
     try:
-        count, tensors = len(returned(out, _WHO)), results.tensors(out, args, _WHO)
+        count, tensors = len(results.returned(out, _WHO)), results.tensors(out, args, _WHO)
     except Misfit as misfit:
         raise UsageError(str(misfit)) from None
     if len(tensors) > len(results.parts):
@@ -74,11 +74,13 @@ def _outputs(reference: AnyFunction, example: Example, results: Results) -> list
     for number, x in enumerate(tensors):
         place = number if number < count else number - len(tensors)  # written ones come last
         part = results.parts[place]
-        shape = (example.rows, *part.row_shape)
+        shape = (example.rows, *[example.tokens] * bool(example.sequence), *part.row_shape)
         if x.shape != shape:
             raise UsageError(f"for {part.name}, {_WHO} gave shape {tuple(x.shape)}, not {shape}")
         if number < count or not as_numbers(x).double().equal(before[id(x)]):
             if not (x.is_complex() or x.is_quantized):  # so that its columns match the function's
                 x = x.double() if part.stored.is_floating_point else x.to(part.dtype)
-            outputs[place] = as_columns(x).to(example.device, torch.float64)
+            outputs[place] = (
+                as_columns(results.by_row(part.name, x, args)).to(example.device).double()
+            )
     return outputs

@@ -1,6 +1,6 @@
-"""All that a call returns or writes, as one matrix with a row for each row of the batch."""
+"""All that a call returns or writes, as one matrix with a row for each row or token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -35,27 +35,20 @@ class Part:
         return self.columns.stop - self.columns.start
 
 
-def returned(out: Any, who: str) -> list[Tensor]:
-    if isinstance(out, Tensor):
-        return [out]
-    leaves = [(leaf, tensors_in(leaf)) for leaf in tree_leaves(out) if leaf is not None]
-    for leaf, tensors in leaves:
-        if not tensors:
-            raise Misfit(f"{who} returned {type(leaf).__name__}, not a tensor")
-    return [x for _, tensors in leaves for x in tensors]
-
-
 class Results:
     """The form that the call on the example gave, to which every other call is held."""
 
     def __init__(self, example: Example, out: Any, args: Sequence[Any]) -> None:
-        outputs = returned(out, "the function")
-        self._returned, self._device = len(outputs), example.device
+        self._example, self._device = example, example.device
+        self.state(out, args, "the function")
+        outputs = self.returned(out, "the function")
+        self._returned = len(outputs)
         # An argument that is written and then returned counts once.
         self._written = [
             (place, number)
             for place in example.mutates
-            for number, x in enumerate(tensors_in(args[place]) if place in example.batched else ())
+            if place in example.batched and place != example.state
+            for number, x in enumerate(tensors_in(args[place]))
             if not any(x.data_ptr() == y.data_ptr() and x.shape == y.shape for y in outputs)
         ]
         names = [f"output {n}" for n in range(len(outputs))] if outputs[1:] else ["the output"]
@@ -63,7 +56,7 @@ class Results:
         self.parts: list[Part] = []
         start = 0
         for name, x in zip(names, self.tensors(out, args, "the function"), strict=True):
-            _check_batch_first(name, x, example.rows)
+            x = self.by_row(name, x, args)
             columns = as_columns(x)
             span = slice(start, start := start + columns.shape[1])
             self.parts.append(Part(name, x.dtype, tuple(x.shape[1:]), columns.dtype, span))
@@ -75,31 +68,76 @@ class Results:
             )
         self.width = start
 
+    def _split(self, out: Any) -> tuple[Any, list[Any]]:
+        """Return the outputs, and a list that holds the next state if one was returned."""
+        results = list(out.values()) if isinstance(out, Mapping) else out
+        if self._example.state is None or not isinstance(results, tuple | list) or not results[1:]:
+            return out, []
+        return results[:-1], [results[-1]]
+
+    def returned(self, out: Any, who: str) -> list[Tensor]:
+        if isinstance(out, Tensor):
+            return [out]
+        leaves = [leaf for leaf in tree_leaves(self._split(out)[0]) if leaf is not None]
+        for leaf in leaves:
+            if not tensors_in(leaf):
+                raise Misfit(f"{who} returned {type(leaf).__name__}, not a tensor")
+        return [x for leaf in leaves for x in tensors_in(leaf)]
+
+    def state(self, out: Any, args: Sequence[Any], who: str) -> Any:
+        """Return the next state, which is the last result unless it was only written in place."""
+        if (place := self._example.state) is None:
+            return None
+        state, *_ = self._split(out)[1] or [args[place] if place in self._example.mutates else None]
+        before, after = self._example.tensors([place]), tensors_in(state)
+        if not after or (before and [x.ndim for x in before] != [x.ndim for x in after]):
+            raise Misfit(
+                f"{who} must return its outputs and then the next state, which is one result in "
+                f"the form of argument {place}. If it only writes that in place, add it to mutates"
+            )
+        if len(after) != sum(len(tensors_in(leaf)) for leaf in tree_leaves(state)):
+            raise Misfit("the state cannot be copied: make the objects in it dataclasses")
+        for x in after:
+            _check_axes("the next state", x, self._axes(args)[:1])
+        return state
+
+    def _axes(self, args: Sequence[Any]) -> tuple[int, ...]:
+        """Return a call's batch size, and its number of tokens if it has any."""
+        sequence = self._example.sequence
+        first = tensors_in(args[(sequence or self._example.batched)[0]])[0]
+        return tuple(first.shape[: 2 if sequence else 1])
+
+    def by_row(self, name: str, x: Tensor, args: Sequence[Any]) -> Tensor:
+        _check_axes(name, x, axes := self._axes(args))
+        return x.flatten(0, len(axes) - 1)
+
     def tensors(self, out: Any, args: Sequence[Any], who: str) -> list[Tensor]:
         """A variant or a reference may return what the function writes in place."""
-        outputs = returned(out, who)
+        outputs = self.returned(out, who)
         written = self._written[max(0, len(outputs) - self._returned) :]
         return outputs + [tensors_in(args[place])[number] for place, number in written]
 
-    def matrix(self, out: Any, args: Sequence[Any], rows: int, who: str) -> Tensor:
+    def matrix(self, out: Any, args: Sequence[Any], who: str) -> Tensor:
         tensors = self.tensors(out, args, who)
         if len(tensors) != len(self.parts):
             raise Misfit(f"{who} gave {len(tensors)} outputs, not {len(self.parts)}")
-        for part, x in zip(self.parts, tensors, strict=True):
+        for number, part in enumerate(self.parts):
             name = f"{part.name} of {who}"
-            _check_batch_first(name, x, rows)
+            x = tensors[number] = self.by_row(name, tensors[number], args)
             if (x.dtype, x.shape[1:]) != (part.dtype, part.row_shape):
                 raise Misfit(
                     f"{name} has rows of shape {tuple(x.shape[1:])} in {x.dtype} for a batch of "
-                    f"{rows}, but the function's have {part.row_shape} in {part.dtype} on the "
-                    "example. Only the first axis may vary"
+                    f"{self._axes(args)[0]}, but the function's have {part.row_shape} in "
+                    f"{part.dtype} on the example. Only the batch and token axes may vary"
                 )
         return as_matrix(tensors).to(self._device)
 
     def difference(self, a: Tensor, b: Tensor) -> Difference:
         """Count ULPs in each part's own dtype."""
         apart = difference(a, b)
-        return replace(apart, max_ulp=max(self._ulps(a, b))) if apart.differing else apart
+        if not apart.differing or a.shape[1] != self.width:  # the second is a state's rows
+            return apart
+        return replace(apart, max_ulp=max(self._ulps(a, b)))
 
     def _ulps(self, a: Tensor, b: Tensor) -> Iterator[int]:
         finite = a.isfinite() & b.isfinite()
@@ -118,8 +156,9 @@ class Results:
         return part.name if self.parts[1:] else None, element
 
 
-def _check_batch_first(name: str, x: Tensor, rows: int) -> None:
-    if not x.ndim or len(x) != rows:
-        raise Misfit(
-            f"{name} is not batch-first: its shape is {tuple(x.shape)} for a batch of {rows}"
-        )
+def _check_axes(name: str, x: Tensor, axes: tuple[int, ...]) -> None:
+    shape = tuple(x.shape)
+    if shape[:1] != axes[:1]:
+        raise Misfit(f"{name} is not batch-first: its shape is {shape} for a batch of {axes[0]}")
+    if shape[: len(axes)] != axes:
+        raise Misfit(f"{name} has the shape {shape}, with no second axis of {axes[1]} tokens")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from samebits._bench.adapters.caller import call
-from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
+from samebits._bench.adapters.example import AnyFunction, Example
 from samebits._bench.ops.function.arguments import Arguments, watch
 from samebits._bench.ops.function.results import Misfit, Results
 from samebits._core.bits import same_bits
@@ -40,7 +40,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
         args = arguments.as_given()
         out = _watched(function, example, args, THE_FUNCTION)
         results = Results(example, out, args)
-        first = results.matrix(out, args, example.rows, THE_FUNCTION).clone()
+        first = results.matrix(out, args, THE_FUNCTION).clone()
         smallest = _smallest(function, arguments, results)
     except Misfit as misfit:
         raise UsageError(f"{misfit}{_remedy(function, example) or ''}") from None
@@ -52,7 +52,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
         except NotImplementedError:
             pass
 
-    pools = [place for place in example.mutates if place not in example.batched]
+    pools = example.pools
     indices = any(not x.is_floating_point() for x in example.tensors(example.batched))
     if pools and indices:
         again = [args[at] if at in pools else new for at, new in enumerate(arguments.as_given())]
@@ -69,7 +69,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
 
 
 def _watched(function: AnyFunction, example: Example, args: Sequence[Any], who: str) -> Any:
-    read = [place for place in range(len(args)) if place not in example.mutates]
+    read = [place for place in range(len(args)) if place not in example.written]
     check = watch(args, read, read, who)
     out = call(who, example.device, function, *args)
     check()
@@ -83,8 +83,7 @@ def _matrix(
     args: Sequence[Any],
     who: str = THE_FUNCTION,
 ) -> Tensor:
-    rows = len(tensors_at(args, arguments.example.batched)[0])
-    return results.matrix(_watched(function, arguments.example, args, who), args, rows, who)
+    return results.matrix(_watched(function, arguments.example, args, who), args, who)
 
 
 def _smallest(function: AnyFunction, arguments: Arguments, results: Results) -> int:
