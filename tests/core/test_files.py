@@ -32,10 +32,11 @@ def cases(suite, gpu=False, **chosen):
 
 def test_quick():
     found = {(case.op, case.kernel, case.dtype) for case in cases("quick")}
-    kernels = "torch", "cpu", "portable"
-    assert found == {(o, k, d) for o in DECODER_OPS for k in kernels for d in ("fp32", "bf16")}
+    kernels, ops = ("torch", "cpu"), (*DECODER_OPS, "linear_attention")
+    wanted = {(o, k, d) for o in ops for k in kernels for d in ("fp32", "fp16", "bf16")}
+    assert found == wanted - {(o, k, "fp16") for o in ops[-2:] for k in kernels}
     assert {case.kernel for case in cases("quick", gpu=True)} == {*kernels, "triton"}
-    assert {case.shape.model.name for case in cases("quick")} == {"smollm2-135m"}
+    assert {case.shape.model.name for case in cases("quick", op=DECODER_OPS)} == {"smollm2-135m"}
 
 
 @pytest.mark.parametrize("suite", ["full", "nightly"])

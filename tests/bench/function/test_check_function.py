@@ -335,7 +335,7 @@ W = normal(16, 5)
         (torch.t, (X,), {}, "the output is not batch-first: its shape is (16, 3)"),
         (torch.t, (normal(4, 4),), {}, "not batch-first: its shape is (4, 1) for a batch of 1"),
         (lambda x: (x, x.sum()), (X,), {}, "output 1 is not batch-first"),
-        (lambda x: x @ x.T, (X,), {}, "Only the first axis may vary"),
+        (lambda x: x @ x.T, (X,), {}, "Only the batch and token axes may vary"),
         (lambda x: x.tolist(), (X,), {}, "returned float, not a tensor"),
         (lambda x: None, (X,), {}, "no rows to compare"),
         (row_sum, {"x": X}, {}, "args is a tuple"),
@@ -344,7 +344,7 @@ W = normal(16, 5)
         (row_sum, (X,), {"variants": {"v": total}}, "the variant 'v' has rows of shape ()"),
         (row_sum, (X,), {"reference": torch.abs}, "the reference gave shape (3, 16)"),
         (row_sum, (X,), {"reference": torch.mm}, "the reference raised TypeError"),
-        (row_sum, (X,), {"checks": ["cache"]}, "unknown function check 'cache'"),
+        (row_sum, (X,), {"checks": ["chain"]}, "unknown function check 'chain'"),
     ],
 )
 def test_a_mistake_is_named(fn, args, options, message):

@@ -79,7 +79,7 @@ def test_the_gate_and_the_dashboard_track_it():
 
 
 def test_it_needs_no_suite_and_may_claim():
-    ran, (other, own) = run("--op function --kernel engine:claiming --check batch --device cpu")
+    ran, (other, _, own) = run("--op function --kernel engine:claiming --check batch --device cpu")
     assert (other.status, "is in bf16" in other.reason) == ("skipped", True)
     assert (ran.status, own.case) == (1, "function/engine:claiming/bf16/example")
     assert own.timings and "breaks its claim to batch" in ran.words

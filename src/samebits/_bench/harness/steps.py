@@ -105,7 +105,8 @@ def accuracy_steps(
         climbs += [
             steps(target, alone(first, tier), [1]) for first in op.signature() if target.name
         ]
-        for check in [name for name in checks_of(op.name) if name not in (*chosen, "process")]:
+        unchosen = [name for name in checks_of(op.name) if name not in (*chosen, "process")]
+        for check in () if sweep.wide_work == 0 else unchosen:
             for series in _series(check, target):
                 if series.tier == Tier.LISTED and (sizes := series.sizes):
                     sample = [sizes[0], sizes[len(sizes) // 2], sizes[-1]]

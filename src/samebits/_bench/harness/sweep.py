@@ -33,6 +33,7 @@ from samebits._core.records.record import WIDENED, CheckResult
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.kernel_specs import is_builtin
+from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import INPUTS
 
 _TELL_EVERY = 0.5  # seconds
@@ -78,6 +79,8 @@ class Sweeper:
             "output_digest": self._output_digest(),
         }
         obstacles = {check: why_skipped(check, kernel, op.device) for check in checks}
+        if len(checks) == len(checks_of(op.name)):  # none was named, and `sequence` adds these
+            checks = tuple(x for x in checks if not (obstacles[x] and CHECKS[x].needs == "tokens"))
         tallies = [CheckTally(check) for check in checks if not obstacles[check]]
         for number, tally in enumerate(tallies):
             self._on_stage(tally.check)

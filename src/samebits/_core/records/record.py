@@ -228,6 +228,8 @@ def applies(record: Record, name: str) -> bool:
     if result := record.checks.get(name):
         return result.verdict != "skipped" or not find_cause(result.causes, Kind.NOT_APPLICABLE)
     needs = CHECKS[name].needs if name in CHECKS else None
+    if needs == "tokens" and record.op == FUNCTION:  # only if it was given a sequence
+        return any("context" in result.counted for result in record.checks.values())
     return needs not in ("cpu", "cuda") or needs == record.env.device_type
 
 
