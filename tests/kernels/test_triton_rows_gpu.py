@@ -15,7 +15,6 @@ from triton_testing import (
     differing,
     every_dtype,
     gaussian,
-    gpu_only,
     other_layouts,
 )
 
@@ -110,9 +109,7 @@ def test_batch_position_and_layout_change_nothing(kernel, width):
     assert_same_bits(x, original)
 
 
-@pytest.mark.parametrize(
-    "kernel", [pytest.param(softmax, marks=gpu_only), rmsnorm_of_rows], ids=["softmax", "rmsnorm"]
-)
+@pytest.mark.parametrize("kernel", [softmax, rmsnorm_of_rows])
 @NEEDS_COMPILING
 def test_more_rows_than_a_grids_second_axis_holds(kernel):
     x = gaussian(2**16 + 3, 7, dtype=torch.bfloat16)

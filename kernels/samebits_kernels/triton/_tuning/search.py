@@ -58,7 +58,7 @@ def tune(
     defaults = {size: problem.default(size) for size in problem.sizes}
     for size, config in defaults.items():
         sizes[config] = sorted({*sizes.get(config, ()), size})
-    first = defaults[problem.sizes[0]]
+    first: Any = defaults[problem.sizes[0]]
     examine = partial(_examine, problem, problem.sample(first))
     # Those that may join the defaults' group come early, since any one of them can be of use.
     queue = sorted(sizes, key=lambda c: (c not in defaults.values(), c.order != first.order))
