@@ -90,7 +90,8 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
             shape = resolve_shape(self.name, self.shape.sizes | {"mamba": 1})
             op = LinearAttention(shape, self.dtype_name, self.device)
             tiers = Tier.LISTED, Tier.LARGE, Tier.SWITCHES, Tier.EDGES
-            yield Target(op, kernel, sweep, op.id, tiers, added=True, skips=("process",))
+            skips = ("process",) if sweep.is_wide else ("process", "layout")
+            yield Target(op, kernel, sweep, op.id, tiers, added=True, skips=skips)
 
     def layouts(self) -> list[str]:
         return [*(x for operand in "qkv" for x in layouts_of(operand, 3)), *layouts_of("state", 2)]

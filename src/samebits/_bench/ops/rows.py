@@ -15,8 +15,8 @@ from samebits._bench.ops.base import (
     Op,
     Outputs,
     Workload,
-    as_neighbour,
     batches,
+    make_neighbours,
     rows_of,
     select,
 )
@@ -172,9 +172,7 @@ class RowOp(BatchOp, ReferencedOp):
 
     def prepared(self, x: Tensor, replaced: list[int], schedule: Schedule) -> tuple[Tensor, Any]:
         """Return a call's rows with their neighbours, and the output's columns to compare."""
-        if replaced:
-            x[replaced] = as_neighbour(x[replaced].roll(1, 1), schedule.neighbours)
-        return x, slice(None)
+        return make_neighbours(x, schedule.neighbours, replaced), slice(None)
 
     def reference(self, keys: Sequence[int], precision: str) -> Tensor:
         return self.plain(rows_of(self.rows("realistic", max(keys) + 1), keys), precision)
