@@ -175,7 +175,7 @@ def _measure_function(
 def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
     from samebits._bench.harness.case import Run, measure
     from samebits._bench.harness.child import Child
-    from samebits._bench.harness.ranks.joined import measure_together
+    from samebits._bench.harness.user_group import measure_together
     from samebits._bench.ops import forget_inputs, op_class
     from samebits._core.ranks import in_a_group
     from samebits._report.terminal import progress

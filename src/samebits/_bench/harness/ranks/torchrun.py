@@ -13,7 +13,7 @@ from samebits._bench.harness.ranks.store import StoreAddress, StoreQueue
 from samebits._bench.harness.supervisor import Worker
 from samebits._core.ranks import AGENTS
 
-LAUNCHER = f"{__package__}.rank:Launcher"
+LAUNCHER = "samebits._bench.harness.rank:Launcher"
 _DONE = "done"
 
 

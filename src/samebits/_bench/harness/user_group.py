@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.harness.ranks.rank import Rank
+from samebits._bench.harness.rank import Rank
 from samebits._bench.harness.ranks.store import StoreQueue
 from samebits._bench.harness.ranks.team import HANG_LIMIT, Team
 from samebits._core.records.record import Record
