@@ -28,7 +28,7 @@ FLAWS = {
 def test_flawed_and_then_cured(name):
     names, (check, witness) = runpy.run_path(ROOT / f"examples/{name}.py"), FLAWS[name]
     torch.manual_seed(0)
-    options = {"checks": [check], "sweep": SMALL | {"batch": [300], "sizes": [64], "lengths": [9]}}
+    options = {"checks": [check], "sweep": SMALL | {"batch": [300], "sizes": [64], "lengths": [20]}}
     flawed = samebits.check_function(**names["example"](names["flawed"]), **options)
     assert differing(flawed) == {check} and witness in flawed.checks[check].witness.text
     samebits.assert_invariant(**names["example"](names["cured"]), **options)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samebits._bench.ops.base import grammar_mask
 from samebits._bench.ops.inputs.ties import rows_to_compare, tune_to_tie
 from samebits._bench.ops.rows import RowOp
 from samebits._bench.ops.series import Phase, Series, changed
@@ -67,8 +66,6 @@ class Softmax(RowOp):
 
     def prepared(self, x: Tensor, replaced: list[int], schedule: Schedule) -> tuple[Tensor, Any]:
         x, _ = super().prepared(x, replaced, schedule)
-        if replaced and schedule.neighbours == "masked":
-            x[replaced] = x[replaced].masked_fill(grammar_mask(x[replaced]), -torch.inf)
         if schedule.pad_after:
             return pad(x, (0, schedule.pad_after), value=-torch.inf), slice(x.shape[1])
         return x, self._allowed[0] if schedule.masked else slice(None)
