@@ -30,6 +30,7 @@ class Kernel:
     devices: tuple[str, ...] = ("cpu", "cuda")
     dtypes: tuple[str, ...] = FLOATS
     claims: tuple[str, ...] = ()
+    skips: Mapping[str, str] = field(default_factory=dict)  # checks that do not apply, and why
     precision: str | None = None  # where it is lower than the dtype's
     serving: bool = False
     page_size: int = 16

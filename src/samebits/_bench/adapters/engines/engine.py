@@ -26,6 +26,7 @@ from samebits._core import cuda
 from samebits._core.errors import Unsupported, describe
 from samebits._core.gpus import emulated_gpu
 
+DRAFTS_UNKNOWN = "the engine has a path for drafts, and a call does not say that it holds drafts"
 _HALVES = ("fp16", "bf16")
 _BATCH_INVARIANCE = ("rerun", "batch", "position", "neighbours")
 _Modules = dict[str, ModuleType]
@@ -40,7 +41,7 @@ class Engine:
     prepare: Callable[[bool], None]  # sets up a new copy, given whether the mode is invariant
     invariant: bool = False
 
-    def kernel(self, op: str, function: Function | str) -> Kernel:
+    def kernel(self, op: str, function: Function | str, **skips: str) -> Kernel:
         """`function` takes the engine and the op's arguments, or names one that takes the op's.
 
         For attention it returns the function for calls like that one.
@@ -54,6 +55,7 @@ class Engine:
             devices=("cuda",),
             dtypes=("fp32", *_HALVES) if op.endswith(("softmax", "norm")) else _HALVES,
             claims=_BATCH_INVARIANCE if self.invariant else (),
+            skips=skips,
             serving=paged,
             emulable=True,
             settings=self._active,

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._bench.adapters.engines.engine import Engine, gpu, packed, require_dense, stand_in
+from samebits._bench.adapters.engines.engine import (
+    DRAFTS_UNKNOWN,
+    Engine,
+    gpu,
+    packed,
+    require_dense,
+    stand_in,
+)
 from samebits._bench.adapters.kernel import Function
 from samebits._bench.adapters.libraries import _cumulative as cumulative
 from samebits._core.errors import Unsupported
@@ -20,6 +27,7 @@ _OPS = "kernels.ops.attention"
 _INVARIANT = "srt.batch_invariant_ops.batch_invariant_ops"
 _NOT_RUN = f"kernels kernels.ops {_OPS} kernels.fused_op srt.layers.deep_gemm_wrapper"
 _OTHER_HARDWARE = ("is_hip", "is_npu", "is_gfx95_supported", "use_gfx115_kernels")
+_LAST_CHUNK = "SGLang prefills a last chunk of one token, which a call cannot tell from decoding"
 _KV_SPLITS = 8  # the default of --triton-attention-num-kv-splits
 _CONTEXT = 32768  # of the model. The deterministic mode makes room for all its splits.
 
@@ -157,6 +165,7 @@ KERNELS = [
     _MODES[1].kernel("matmul", _matmul),
     _MODES[1].kernel("log_softmax", f"{_INVARIANT}:log_softmax"),
     _MODES[1].kernel("rmsnorm", f"{_INVARIANT}:rms_norm_batch_invariant"),
-    *(mode.kernel("attention", _plan_attention) for mode in _MODES),
-    *(mode.kernel("linear_attention", _linear_attention) for mode in _MODES),
+    _MODES[0].kernel("attention", _plan_attention),
+    _MODES[1].kernel("attention", _plan_attention, chunk=_LAST_CHUNK),
+    *(mode.kernel("linear_attention", _linear_attention, chain=DRAFTS_UNKNOWN) for mode in _MODES),
 ]

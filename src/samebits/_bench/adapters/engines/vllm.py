@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._bench.adapters.engines.engine import Engine, gpu, packed, require_dense, stand_in
+from samebits._bench.adapters.engines.engine import (
+    DRAFTS_UNKNOWN,
+    Engine,
+    gpu,
+    packed,
+    require_dense,
+    stand_in,
+)
 from samebits._bench.adapters.kernel import Function
 from samebits._core.errors import Unsupported
 from samebits_kernels import PagedBatch
@@ -118,7 +125,7 @@ _MODES = [Engine("vllm", "vllm", _prepare, invariant) for invariant in (False, T
 KERNELS = [
     _MODES[0].kernel("log_softmax", _logprobs),
     _MODES[0].kernel("rmsnorm", _gated_norm),
-    _MODES[0].kernel("linear_attention", _linear_attention),
+    _MODES[0].kernel("linear_attention", _linear_attention, chain=DRAFTS_UNKNOWN),
     _MODES[1].kernel("matmul", f"{_INVARIANT}:mm_batch_invariant"),
     _MODES[1].kernel("softmax", f"{_INVARIANT}:softmax"),
     _MODES[1].kernel("log_softmax", f"{_INVARIANT}:log_softmax"),
