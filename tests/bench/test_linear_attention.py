@@ -96,7 +96,9 @@ def test_every_check_has_a_flaw():
     assert {check for check, *_ in FLAWS} == {*OPS[OP].checks} - {"graph"}
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("cpu", "bf16"), ("portable", "fp16")])
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("cpu", "bf16"), pytest.param("portable", "fp16", marks=pytest.mark.slow)]
+)
 def test_ours_keeps_its_claims(kernel, dtype):
     record = measure(kernel, dtype=dtype, reruns=1)
     assert {name for name, verdict in verdicts(record).items() if verdict != "same"} == {"graph"}
@@ -169,6 +171,7 @@ def test_the_reference_is_the_recurrence(rule):
         ("falcon_h1", (128, 256, 8, 1)),
     ],
 )
+@pytest.mark.slow
 def test_a_hybrids_config_is_a_shape(family, sizes, tmp_path):
     config = pytest.importorskip("transformers").AutoConfig.for_model(family).to_dict()
     config |= {"mamba_d_head": "auto"} if family == "falcon_h1" else {}

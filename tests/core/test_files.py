@@ -32,9 +32,9 @@ def cases(suite, gpu=False, **chosen):
 
 def test_quick():
     found = {(case.op, case.kernel, case.dtype) for case in cases("quick")}
-    kernels, ops = ("torch", "cpu"), (*DECODER_OPS, "linear_attention")
-    wanted = {(o, k, d) for o in ops for k in kernels for d in ("fp32", "fp16", "bf16")}
-    assert found == wanted - {(o, k, "fp16") for o in ops[-2:] for k in kernels}
+    kernels, dtypes = ("torch", "cpu"), dict.fromkeys(DECODER_OPS, ("fp32", "fp16", "bf16"))
+    dtypes |= {"verify": ("fp32", "bf16"), "linear_attention": ("bf16",)}
+    assert found == {(o, k, d) for o in dtypes for k in kernels for d in dtypes[o]}
     assert {case.kernel for case in cases("quick", gpu=True)} == {*kernels, "triton"}
     assert {case.shape.model.name for case in cases("quick", op=DECODER_OPS)} == {"smollm2-135m"}
 

@@ -36,4 +36,4 @@ def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
             return "applies to a function that is given variants"
         case "tokens" if kernel.example and not kernel.example.sequence:
             return "applies to a function that is given a sequence"
-    return None
+    return kernel.skips.get(check)

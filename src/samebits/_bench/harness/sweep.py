@@ -79,7 +79,8 @@ class Sweeper:
             "output_digest": self._output_digest(),
         }
         obstacles = {check: why_skipped(check, kernel, op.device) for check in checks}
-        if len(checks) == len(checks_of(op.name)):  # none was named, and `sequence` adds these
+        if kernel.example and len(checks) == len(checks_of(op.name)):
+            # Unless they are named, a function has these checks only if it has a sequence.
             checks = tuple(x for x in checks if not (obstacles[x] and CHECKS[x].needs == "tokens"))
         tallies = [CheckTally(check) for check in checks if not obstacles[check]]
         for number, tally in enumerate(tallies):
