@@ -101,7 +101,7 @@ def _plan_attention(
 
 
 def _logprobs(vllm: Engine, x: Tensor) -> Tensor:
-    tokens = torch.arange(x.shape[1], device=x.device).expand(x.shape)
+    tokens = torch.arange(x.shape[1], device=x.device).repeat(len(x), 1)
     logprobs = vllm.get("v1.worker.gpu.sample.logprob:compute_token_logprobs")
     return logprobs(x.contiguous(), tokens).to(x.dtype)
 
