@@ -13,7 +13,8 @@ run: $(RUN)  # make run ARGS="full --op matmul"
 test: $(VENV)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)
+test-slow: $(VENV) .venv/.users
+	.ci/install-engines
 	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)
@@ -44,4 +45,8 @@ $(RUN): pyproject.toml
 $(VENV): $(RUN)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target .venv/litgpt litgpt==0.5.13
+	touch $@
+
+.venv/.users: .ci/users.txt | $(VENV)
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target .venv/users -r $<
 	touch $@
