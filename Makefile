@@ -5,7 +5,7 @@ VENV := .venv/.dev
 # Each core runs one file of tests at a time. Threads that spin would hold up the other files.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n logical --maxprocesses 4 --dist loadfile
 
-.PHONY: run test test-slow lint asv bench wheels
+.PHONY: run test test-slow test-users lint asv bench wheels
 
 run: $(RUN)  # make run ARGS="full --op matmul"
 	$(BIN)/samebits run $(ARGS)
@@ -13,9 +13,13 @@ run: $(RUN)  # make run ARGS="full --op matmul"
 test: $(VENV)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV) .venv/.users
+test-slow: $(VENV)
 	.ci/install-engines
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore tests/invariant/test_real_users.py $(ARGS)
+
+# In a process of their own, since transformers looks only once for the packages that it may use.
+test-users: .venv/.users
+	PYTHONPATH=.venv/users $(BIN)/python -m pytest tests/invariant/test_real_users.py $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check .

@@ -3,7 +3,6 @@
 import copy
 import os
 import runpy
-import sys
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,10 +18,8 @@ pytestmark = pytest.mark.slow
 
 
 def package(name):
-    if (folder := f"{sys.prefix}/users") not in sys.path:  # where the Makefile installs them
-        sys.path.append(folder)
     if find_spec(name.partition(".")[0]) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"`make test-slow` installs {name}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"`make test-users` installs {name}")
     return import_module(name)
 
 
