@@ -42,4 +42,4 @@ def test_one_odd_size_is_found_and_the_verdict_says_that_ptxas_may_fuse():
 
 def test_one_binary_is_the_same_with_no_such_caveat():
     result = batch(norm_with_more_warps_at(()))
-    assert (result.verdict, result.causes) == ("same", ()) and max(result.sizes) > 65
+    assert (result.verdict, result.causes) == ("same", ()) and max(result.sizes) > 256

@@ -134,7 +134,8 @@ def test_sizes_beyond_the_gpus_are_skipped(monkeypatch, gpus, counts):
     monkeypatch.setattr(ranks.torch.cuda, "device_count", lambda: gpus)
     op = make_op(OP, resolve_shape(OP, "k=32,n=8"), "bf16", torch.device("cuda"))
     assert op.rank_counts == counts
-    assert (op.untried("ranks") or "").endswith(f"this machine has {gpus}") == (gpus < 8)
+    limits = [cause.detail.rpartition("this machine has ")[2] for cause in op.caveats("ranks")]
+    assert limits == [str(gpus)] * (gpus < 8)
 
 
 def test_one_ranks_error_is_told_and_spoils_no_other_case(child):

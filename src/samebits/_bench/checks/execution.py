@@ -77,8 +77,10 @@ def ranks(op: TPMatmul, sweep: Sweep) -> Iterator[Series]:
 
         return Series(op.rank_counts, trial, max(2, rank + 1), tier)
 
+    # Only rank 0 is in the basic sweep, so that declining 8 ranks loses no more than declining 2.
     for rows in sorted(sweep.sizes):
-        yield from (shared(op.at(rows), rank, Tier.LISTED) for rank in range(op.rank_counts[-1]))
+        for rank in range(op.rank_counts[-1]):
+            yield shared(op.at(rows), rank, Tier.LARGE if rank else Tier.LISTED)
     # An all-reduce changes its algorithm with the size of the message.
     for rows in ladder(1024, sweep.wide_batch or LARGEST):
         yield from (shared(op.repeating(rows), rank, Tier.EDGES) for rank in (0, 1))

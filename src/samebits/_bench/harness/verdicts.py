@@ -64,7 +64,7 @@ class CheckTally:
     def result(self, caveats: list[Cause]) -> CheckResult:
         total, declined = self.total, self._lost[Kind.DECLINED]
         causes = [*self.causes.values(), *caveats]
-        if not self._trials:
+        if not self._trials and not find_cause(causes, Kind.RANKS_UNTRIED):
             causes.append(Cause(kind=Kind.NO_SIZES))
         elif total.compared and not total.differing and total.nonfinite == total.compared:
             causes.insert(0, Cause(kind=Kind.NOT_FINITE))
