@@ -227,10 +227,10 @@ def test_records_without_line_breaks_are_not_taken_for_half_written(joint, tmp_p
 def test_a_record_cut_anywhere_is_half_written(tmp_path):
     line = (STORED / "format-1.jsonl").read_bytes().splitlines(keepends=True)[0]
     for cut in range(1, len(line) - 1, 7):
-        warnings = []
-        (tmp_path / "out.jsonl").write_bytes(line + line[:cut])
-        assert len(open_results(tmp_path / "out.jsonl", warnings.append)) == len(warnings) == 1
-        assert (tmp_path / "out.jsonl").read_bytes() == line
+        warnings, path = [], tmp_path / f"{cut}.jsonl"  # ext4 syncs a file that is written over
+        path.write_bytes(line + line[:cut])
+        assert len(open_results(path, warnings.append)) == len(warnings) == 1
+        assert path.read_bytes() == line
 
 
 def test_a_failed_write_leaves_every_old_file(tmp_path):

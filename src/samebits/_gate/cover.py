@@ -36,7 +36,7 @@ def without_bits(record: Record) -> bool:
 def untried(record: Record) -> list[str]:
     """Return the checks that apply to the case, but were not chosen, were skipped or are thin."""
     tried = {n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)}
-    usual = NAMED_CHECKS.get(record.op) or _checks_of(record.op)
+    usual = list(NAMED_CHECKS.get(record.op, ())) or _checks_of(record.op)
     names = dict.fromkeys([*usual, *record.checks])
     return [name for name in names if name not in tried and applies(record, name)]
 

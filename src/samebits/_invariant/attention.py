@@ -54,7 +54,8 @@ def _analyse(mask: Tensor | None, causal: bool, keys: int) -> tuple[Mask, Tensor
     if mask is None:
         return Mask(causal=causal), None
     if isinstance(mask, LazyMask):
-        return Mask(lambda start, stop: _visible(mask.rows(start, stop))[..., :keys]), None
+        rows = mask.rows
+        return Mask(lambda start, stop: _visible(rows(start, stop))[..., :keys]), None
     mask = mask[(None,) * (4 - mask.ndim)][..., :keys]
     if mask.shape[1] > 1 and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -torch.inf)
@@ -151,10 +152,10 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     require(not dropout_p, "its dropout is random; call model.eval()")
     if q.ndim == 3 or q.ndim == 2:
-        operands = (x[(None,) * (4 - x.ndim)] for x in (q, key, value))
-        return scaled_dot_product_attention(*operands, attn_mask, 0, is_causal, scale=scale)[
-            (0,) * (4 - q.ndim)
-        ]  # type: ignore[misc]
+        missing = 4 - q.ndim
+        q, key, value = (x[(None,) * (4 - x.ndim)] for x in (q, key, value))
+        out = scaled_dot_product_attention(q, key, value, attn_mask, 0, is_causal, scale=scale)
+        return out[(0,) * missing]
     if is_causal and attn_mask is not None:
         future = ~Mask(causal=True).dense(0, q.shape[2], key.shape[2], q.device)
         attn_mask = torch.where(future, attn_mask.dtype != torch.bool and -math.inf, attn_mask)

@@ -146,7 +146,7 @@ def _calling(block: Block, documents: Tensor | None = None) -> Iterator[None]:
         yield
 
 
-def _call_linear(module: Module, _: None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
+def _call_linear(module: Module, _: Func | None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
     """Go straight to the kernel if nothing lies on the way. Most calls in decoding are these."""
     weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
     if len(args) == 1 and type(weight) in PLAIN and watching("matmul") and not _is_hooked(module):

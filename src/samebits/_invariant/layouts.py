@@ -65,9 +65,11 @@ def is_model(module: object) -> bool:
     )
 
 
-@cache
-def _parameters(kind: type[Module]) -> list[str]:
+def _signature_names(kind: type[Module]) -> list[str]:
     return list(inspect.signature(kind.forward).parameters)[1:]
+
+
+_parameters: Func = cache(_signature_names)
 
 
 def _takes_tokens(module: Any) -> bool:
@@ -167,7 +169,7 @@ def _read_layouts(
     if mask is not None and not flat:  # it is taken as it stands, and may move any token
         return layouts | {Layout.LEFT}, None, None, slots
     real, positions = torch.ones(size, length, dtype=torch.bool), None
-    if flat and not (seen := mask.cpu()[:, :slots] != 0).all():  # type: ignore[index]
+    if flat and not (seen := mask.cpu()[:, :slots] != 0).all():  # type: ignore[union-attr]
         counts, real = seen.cumsum(1), seen[:, -length:]
         resumes = seen[:, 1:] & ~seen[:, :-1]
         facts = {

@@ -261,7 +261,7 @@ def _autocast(op: _Op, args: Args, kwargs: Any) -> tuple[Args, Any]:
 @cache
 def _has_autocast_policy(name: str, device: str) -> bool:
     name = {"cross_entropy": "cross_entropy_loss", "rpow": "pow"}.get(name, name)
-    overloads = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
+    overloads: list[str] = getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
     names = (f"aten::{name}.{overload}".removesuffix(".default") for overload in overloads)
     known, key = torch._C._dispatch_has_kernel, f"Autocast{device.upper()}"
     return any(known(n) and torch._C._dispatch_has_kernel_for_dispatch_key(n, key) for n in names)

@@ -124,7 +124,8 @@ def convolution(
         taps = weight.flatten(1).T.to(torch.float32, memory_format=torch.contiguous_format)
         out: Any = 0.0 if bias is None else bias
         for place, tap in zip(product(*map(range, kernel)), taps, strict=True):
-            out = (windows[(..., *place)] * tap).add_(out)
+            index: Any = ..., *place
+            out = (windows[index] * tap).add_(out)
     else:
         biases = [None] * groups if bias is None else bias.chunk(groups)
         parts = zip(windows.chunk(groups, axes + 1), weight.chunk(groups), biases, strict=True)
@@ -151,7 +152,8 @@ def transposed_convolution(
     )
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[-axes:], steps, strict=True)]
     spread = x.new_zeros(*x.shape[:-axes], *sizes)
-    spread[(..., *(slice(None, None, step) for step in steps))] = x
+    index: Any = ..., *(slice(None, None, step) for step in steps)
+    spread[index] = x
     edges = [gap * (k - 1) - pad for gap, k, pad in zip(gaps, weight.shape[2:], pads, strict=True)]
     sides = [n for at in reversed(range(axes)) for n in (edges[at], edges[at] + extras[at])]
     filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)

@@ -40,7 +40,8 @@ def check_cover(result: CheckResult) -> str:
     further = [
         f"{target_name(name)} ({reach(largest)})" for name, largest in result.further.items()
     ]
-    return ", and for ".join(filter(None, [cover_of(result.counted), further and listing(further)]))
+    parts = [cover_of(result.counted), listing(further) if further else ""]
+    return ", and for ".join(filter(None, parts))
 
 
 def record_cover(record: Record) -> str | None:

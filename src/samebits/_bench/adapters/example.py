@@ -118,7 +118,7 @@ def example_of(
         for kind, given in (("batched", batched), ("mutates", mutates), ("sequence", sequence))
     )
     rows = sorted(place for place in {*batched, *sequence, state} if place not in (None, empty))
-    example = Example(tuple(args), tuple(rows), mutates, reference, named, sequence, state)  # type: ignore[arg-type]
+    example = Example(tuple(args), tuple(rows), mutates, reference, named, sequence, state)
     _check_batch_axes(example)
     _check_token_axes(example)
     return example

@@ -109,7 +109,7 @@ class AccuracyJudge:
                 torch_error=worst.plain_error,
                 bound=worst.plain_error * multiple * (_WIDE_SLACK if wide else 1),
                 nonfinite=worst.nonfinite,
-                schedule=worst.schedule and worst.schedule.text(),
+                schedule=worst.schedule.text() if worst.schedule else None,
                 target=self.target.name,
                 output=output,
                 gain=worst.wrong_gain if self.precision == "fp8" else None,

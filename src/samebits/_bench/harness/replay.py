@@ -64,7 +64,7 @@ def replay(
         except NotImplementedError as refusal:
             raise UsageError(f"the kernel declines this schedule: {describe(refusal)}") from None
     mismatch = locate(Trial(base, other), inputs, keys, a, b) if difference.differing else None
-    witness = mismatch and witness_of(subject, mismatch)
+    witness = witness_of(subject, mismatch) if mismatch else None
     return Replayed(difference, witness, tries, check in kernel.claims)
 
 
