@@ -1,5 +1,6 @@
 """What a record's verdicts rest on: which checks it has, and which of them count as tried."""
 
+from collections.abc import Mapping
 from enum import Enum, auto
 from functools import cache
 
@@ -8,7 +9,7 @@ from samebits._core.records.server import SERVER_CHECKS
 from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._core.suites.ops import checks_of
 
-NAMED_CHECKS = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
+NAMED_CHECKS: dict[str, Mapping[str, object]] = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
 _checks_of = cache(checks_of)
 
 
@@ -36,7 +37,7 @@ def without_bits(record: Record) -> bool:
 def untried(record: Record) -> list[str]:
     """Return the checks that apply to the case, but were not chosen, were skipped or are thin."""
     tried = {n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)}
-    usual = list(NAMED_CHECKS.get(record.op, ())) or _checks_of(record.op)
+    usual = NAMED_CHECKS.get(record.op) or _checks_of(record.op)
     names = dict.fromkeys([*usual, *record.checks])
     return [name for name in names if name not in tried and applies(record, name)]
 
