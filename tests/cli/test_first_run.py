@@ -45,7 +45,7 @@ def test_the_nightly_suite_opens_with_triton_on_every_op():
     cases = [case for case in every if case.op != "tp_matmul"]  # which starts several processes
     ours = sum(case.kernel == "triton" for case in cases)
     assert {case.kernel for case in cases[:ours]} == {"triton"}
-    assert sorted(case.op for case in cases[:6]) == sorted({case.op for case in cases})
+    assert sorted(case.op for case in cases[:7]) == sorted({case.op for case in cases})
 
 
 @pytest.mark.parametrize("with_host", [True, False])

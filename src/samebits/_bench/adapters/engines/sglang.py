@@ -96,7 +96,7 @@ def _entries(slots: Tensor, start: Tensor, stop: Tensor) -> tuple[Tensor, Tensor
 def _plan_decode(
     sglang: Engine, q: Tensor, k: Tensor, slots: Tensor, kv_len: Tensor, _: Tensor, **how: Any
 ) -> Function:
-    size, (_, heads, dim) = len(kv_len), q.shape
+    size, (heads, dim) = len(kv_len), q.shape[1:]
     if sglang.invariant:
         tile = sglang.get("srt.environ:envs").SGLANG_TRITON_DECODE_SPLIT_TILE_SIZE.get()
         splits, most = -(-kv_len // tile), -(-max(_CONTEXT, slots.shape[1]) // tile)

@@ -63,9 +63,12 @@ def _plan_attention(
     if batch.parents is not None:
         raise Unsupported("vLLM's Triton backend takes no tree mask")
     require_dense(q)
+    model = SimpleNamespace(rswa_window=None, get_head_size=lambda: k.shape[3])
+    model.get_num_kv_heads = lambda _: k.shape[2]
     config = SimpleNamespace(
         heads=q.shape[1],
-        model_config=SimpleNamespace(rswa_window=None),
+        model_config=model,
+        parallel_config=None,
         compilation_config=SimpleNamespace(
             cudagraph_mode=0, cudagraph_capture_sizes=_CAPTURE_SIZES
         ),
