@@ -24,7 +24,7 @@ class _AbsentDriver:
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return self.capability  # Triton keeps one target and one cache for each device
+        return -self.capability  # Triton keeps a cache for each device, and the emulator has +90
 
     def get_active_torch_device(self):
         return None

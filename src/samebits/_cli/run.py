@@ -30,7 +30,9 @@ def command(
     context: typer.Context,
     suite: Annotated[
         str | None,
-        Argument(help="quick (the default), full, nightly, invariant, emulated, or a TOML file."),
+        Argument(
+            help="quick (the default), full, nightly, invariant, emulated, engines, or a file."
+        ),
     ] = None,
     op: Annotated[list[str] | None, _names("OP", "Only this op.")] = None,
     kernel: Annotated[
@@ -83,6 +85,9 @@ def command(
     loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
     kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
     chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
+    if gpu and suite is None and kernels and not (shape or check):
+        engines = load_suite("engines")  # `emulated` is far too slow for their kernels
+        loaded = engines if set(kernels) <= set(engines.groups[0].kernel) else loaded
     # No shipped suite can list a user's function, but each has a sweep for it.
     loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
     part = shards.parse_shard(shard)

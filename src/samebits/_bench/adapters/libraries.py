@@ -78,7 +78,7 @@ def _require_aligned(*tensors: Tensor) -> None:
             raise Unsupported("needs contiguous heads that are aligned to 16 bytes")
 
 
-def _cumulative(counts: Tensor) -> Tensor:
+def cumulative(counts: Tensor) -> Tensor:
     return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
 
 
@@ -98,7 +98,7 @@ def _plan_flash_attn_2(q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, **how
     if k.shape[1] % _FLASH_PAGE:
         raise Unsupported(f"flash-attn needs pages of a multiple of {_FLASH_PAGE} tokens")
     options = _flash_options(batch, **how) | {"block_table": batch.block_table}
-    size, key_start = len(batch.kv_len), _cumulative(batch.kv_len)
+    size, key_start = len(batch.kv_len), cumulative(batch.kv_len)
 
     def uniform(q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, **_: Any) -> Tensor:
         queries = q.unflatten(0, (size, -1))
@@ -178,7 +178,7 @@ def _plan_flashinfer(
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(q.device), "NHD", **mode)
     wrapper.plan(
         batch.query_start,
-        _cumulative(pages),
+        cumulative(pages),
         batch.block_table[used],
         batch.kv_len - (pages - 1) * page_size,
         q.shape[1],
@@ -206,7 +206,8 @@ def _plan_flashinfer_invariant(*args: Any, **how: Any) -> Function:
 
 def _kernel(name: str, plan: Callable[..., Function], library: Library, **limits: Any) -> Kernel:
     limits = {"dtypes": ("fp16", "bf16"), "devices": ("cuda",), "serving": True, **limits}
-    return Kernel("attention", name, plan=plan, missing=library.missing, **limits)
+    limits |= {"missing": library.missing, "distribution": library.distribution}
+    return Kernel("attention", name, plan=plan, **limits)
 
 
 KERNELS = [

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -168,7 +169,8 @@ class Kernel:
             if memory.loaded_outside:
                 memory.loaded_outside = False
                 warning = "a load outside every tensor gave garbage, at"
-                limits.note(Kind.LOAD_OUTSIDE, f"{line} in {self.name}", warning)
+                # Without its folder, since this goes into a record that may be published.
+                limits.note(Kind.LOAD_OUTSIDE, f"{Path(line).name} in {self.name}", warning)
             for name in dead:
                 forget(name, None)
 

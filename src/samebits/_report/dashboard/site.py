@@ -20,6 +20,7 @@ from samebits._core.records import record as records
 from samebits._core.records.record import Record
 from samebits._core.records.server import PROBE_CHECKS
 from samebits._core.suites.checks import CHECKS
+from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._gate import cover
 from samebits._gate.rules import Change, Topic
 from samebits._report import wording
@@ -150,7 +151,10 @@ def _environment() -> jinja2.Environment:
         "gaps": gaps,
         "Topic": Topic,
         "CHECKS": CHECKS,
-        "NAMED_CHECKS": cover.NAMED_CHECKS | {"server": PROBE_CHECKS},
+        "MEANINGS": {
+            "model": {name: check.compares for name, check in MODEL_CHECKS.items()},
+            "server": PROBE_CHECKS,
+        },
         "in_order": in_order,
         "has_changed": data.has_changed,
         "by_shape": lambda cases: grouped(cases, lambda case: records.shape_of(case.record)),

@@ -18,7 +18,7 @@ from samebits._bench.adapters.engines.engine import (
     stand_in,
 )
 from samebits._bench.adapters.kernel import Function
-from samebits._bench.adapters.libraries import _cumulative as cumulative
+from samebits._bench.adapters.libraries import cumulative
 from samebits._core.errors import Unsupported
 from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
