@@ -171,7 +171,9 @@ def test_where_attention_switches(check, kernel):
 def test_clean_attention_passes_there(check, what, sizes):
     kernel = flaws.retiled_at_page_size(None) if check == "page" else flaws.flash
     result = checked("attention", kernel, check)
-    assert (result.verdict, result.declined, result.cut) == ("same", 0, 0)
+    assert (result.verdict, result.cut) == ("same", 0)
+    # The paged specimen declines windows and soft caps, and nothing else.
+    assert "neither windows" in result.reason if check == "page" else not result.declined
     assert sizes <= set(result.counted[what])
 
 

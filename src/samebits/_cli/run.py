@@ -31,7 +31,7 @@ def command(
     suite: Annotated[
         str | None,
         Argument(
-            help="quick (the default), full, nightly, invariant, emulated, engines, or a file."
+            help="A suite from `samebits list`, or a TOML file. By default quick."
         ),
     ] = None,
     op: Annotated[list[str] | None, _names("OP", "Only this op.")] = None,
