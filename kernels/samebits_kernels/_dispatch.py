@@ -148,28 +148,27 @@ def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _kernels(x).rmsnorm(x.reshape(-1, x.shape[-1]), weight, eps).view(x.shape)
 
 
-# The row functions take x[..., n] in fp32, and reduce it to [..., 1].
+# The row functions take x[..., n] in fp32 or fp64, and reduce it to [..., 1].
 
 
 def row_sum(x: Tensor) -> Tensor:
     """Add exactly, in units of 2^-40 of the row's largest term, so that zeros may lie anywhere."""
     require(x.shape[-1] <= MAX_TERMS, "a sum of more than 2^22 terms")
     top = x.abs().amax(-1, keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
-    return torch.where(top.isfinite(), sum_fractions(x / top) * top, x.sum(-1, keepdim=True))
+    total = sum_fractions(fractions := x / top)
+    if x.dtype == torch.float64:  # it needs 40 bits more
+        total += sum_fractions((fractions * 2.0**40).frac_()) / 2.0**40
+    return torch.where(top.isfinite(), total * top, x.sum(-1, keepdim=True))
 
 
 def row_mean(x: Tensor) -> Tensor:
     width = x.shape[-1]
-    return (row_sum(x) if width > _WIDE_ROW else linear(x, x.new_ones(1, width))) / width
+    exact = width > _WIDE_ROW or x.dtype == torch.float64
+    return (row_sum(x) if exact else linear(x, x.new_ones(1, width))) / width
 
 
 def row_variance(x: Tensor, correction: float) -> Tensor:
     return row_mean((x - row_mean(x)).square_()) * x.shape[-1] / (x.shape[-1] - correction)
-
-
-def row_logsumexp(x: Tensor) -> Tensor:
-    top = x.amax(-1, keepdim=True)
-    return torch.where(top.isinf(), top, top - softmax(x, True).amax(-1, keepdim=True))
 
 
 def root(x: Tensor) -> Tensor:

@@ -197,3 +197,17 @@ def test_a_mask_that_is_written_to_is_read_again():
     stock = (net := Net(twice))(IDS)
     with samebits.invariant(net):
         torch.testing.assert_close(net(IDS), stock, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp", "sum", "mean", "std"])
+def test_statistics_of_the_logits_in_fp64_are_covered_and_keep_their_precision(name):
+    net = Net()
+
+    def statistic(ids):
+        return getattr(net(ids).double() / 3, name)(-1)
+
+    assert not is_invariant(statistic)
+    with samebits.invariant(net):
+        assert is_invariant(statistic)
+        logits, ours = net(IDS).double() / 3, statistic(IDS)
+    torch.testing.assert_close(ours, getattr(logits, name)(-1), rtol=1e-13, atol=1e-13)

@@ -30,9 +30,7 @@ def command(
     context: typer.Context,
     suite: Annotated[
         str | None,
-        Argument(
-            help="A suite from `samebits list`, or a TOML file. By default quick."
-        ),
+        Argument(help="A suite from `samebits list`, or a TOML file. By default quick."),
     ] = None,
     op: Annotated[list[str] | None, _names("OP", "Only this op.")] = None,
     kernel: Annotated[

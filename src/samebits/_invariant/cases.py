@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samebits._core.declare import declare
+from samebits._invariant.rows import logsumexp
 from samebits_kernels import _dispatch
 
 _WIDTH = 577  # odd, so that an element's place in a vector changes from row to row
@@ -31,7 +32,7 @@ def reductions(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     def every(x: Tensor) -> tuple[Tensor, ...]:
         x = x.float()
         variance = _dispatch.row_variance(x, 1)
-        return _dispatch.row_sum(x), _dispatch.row_mean(x), variance, _dispatch.row_logsumexp(x)
+        return _dispatch.row_sum(x), _dispatch.row_mean(x), variance, logsumexp(x, -1, True)
 
     def reference(x: Tensor) -> tuple[Tensor, ...]:
         ops = torch.sum, torch.mean, torch.var, torch.logsumexp

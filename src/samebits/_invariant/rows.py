@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._invariant.pointwise import without_tails
 from samebits_kernels import _dispatch
 from samebits_kernels._validate import check_floats, require
 
@@ -13,18 +14,32 @@ Axes = int | Sequence[int] | None
 
 
 def _reduce(formula: Callable[[Tensor], Tensor], x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
-    check_floats(x)
+    if x.dtype != torch.float64:  # in which people take statistics of logits
+        check_floats(x)
+    wide = torch.promote_types(x.dtype, torch.float32)
     if not x.numel():
         return x.sum(dim, keepdim)  # type: ignore[arg-type]
     if dim == -1 and keepdim and x.ndim:
-        return formula(x.float()).to(x.dtype)
+        return formula(x.to(wide)).to(x.dtype)
     chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
     axes = sorted(axis % max(1, x.ndim) for axis in chosen)
     others = [axis for axis in range(x.ndim) if axis not in axes]
     rows = x.permute((*others, *axes)[: x.ndim]).flatten(len(others))
     sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    result = formula(rows.float()).to(x.dtype)
+    result = formula(rows.to(wide)).to(x.dtype)
     return result.reshape(sizes if keepdim else [sizes[axis] for axis in others])
+
+
+def _root(x: Tensor) -> Tensor:
+    return without_tails(torch.sqrt, x) if x.dtype == torch.float64 else _dispatch.root(x)
+
+
+def _softmax(x: Tensor, logarithm: bool) -> Tensor:
+    if x.dtype != torch.float64:
+        return _dispatch.softmax(x, logarithm)
+    shifted = x - x.amax(-1, keepdim=True)
+    sums = _dispatch.row_sum(terms := without_tails(torch.exp, shifted))
+    return shifted - without_tails(torch.log, sums) if logarithm else terms / sums
 
 
 def total(x: Tensor, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
@@ -49,11 +64,15 @@ def var(
 
 
 def std(*args: Any, **kwargs: Any) -> Tensor:
-    return _dispatch.root(var(*args, **kwargs))
+    return _root(var(*args, **kwargs))
 
 
 def logsumexp(x: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
-    return _reduce(_dispatch.row_logsumexp, x, dim, keepdim)
+    def formula(rows: Tensor) -> Tensor:
+        top = rows.amax(-1, keepdim=True)
+        return torch.where(top.isinf(), top, top - _softmax(rows, True).amax(-1, keepdim=True))
+
+    return _reduce(formula, x, dim, keepdim)
 
 
 def vector_norm(
@@ -63,7 +82,7 @@ def vector_norm(
     x = x if dtype is None else x.to(dtype)
     if ord == 1:
         return total(x.abs(), dim, keepdim)
-    return _reduce(lambda rows: _dispatch.root(_dispatch.row_sum(rows * rows)), x, dim, keepdim)
+    return _reduce(lambda rows: _root(_dispatch.row_sum(rows * rows)), x, dim, keepdim)
 
 
 def norm(x: Tensor, p: Any = "fro", *args: Any, **kwargs: Any) -> Tensor:
@@ -134,7 +153,7 @@ def batch_norm(
     **_: Any,
 ) -> Tensor:
     require(not training, "it uses the batch's statistics")
-    scale = (1 if weight is None else weight) / _dispatch.root(var.float() + eps)
+    scale = (1 if weight is None else weight) / _root(var.float() + eps)
     out = (x.movedim(1, -1).float() - mean) * scale
     return (out if bias is None else out + bias).to(x.dtype).movedim(-1, 1).contiguous()
 
@@ -142,7 +161,7 @@ def batch_norm(
 def _along_an_axis(logarithm: bool) -> Callable[..., Tensor]:
     def call(x: Tensor, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Tensor:
         rows = (x if dtype is None else x.to(dtype)).movedim(dim, -1)
-        return _dispatch.softmax(rows, logarithm).movedim(-1, dim)
+        return _softmax(rows, logarithm).movedim(-1, dim)
 
     return call
 

@@ -127,4 +127,4 @@ def test_the_triton_kernel_and_its_flawed_twin_on_an_emulated_gpu(tmp_path, dept
     assert job.finish() == 0
     for record, verdict in zip(records(tmp_path), ["same", "differs"], strict=False):
         assert record["accurate"] and record["checks"]["ranks"]["verdict"] == verdict
-        assert "no Triton kernel ran" not in record["reason"]
+        assert "no_launch" not in [cause["kind"] for cause in record["causes"]]
