@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from samebits._core.bits import as_integers, digest
-from samebits._core.errors import Unsupported, describe
+from samebits._core.errors import KernelError, Unsupported, describe
 from samebits._core.gpus import GPUS, emulated_gpu
 
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # for each major version of CUDA
@@ -177,7 +177,7 @@ def capture(run: Callable[[], Tensor], *, trusted: bool) -> tuple[Callable[[], N
             # This also releases the pools of earlier graphs.
             torch.cuda.empty_cache()
             out = _record(graph, run)
-        except RuntimeError as error:
+        except (RuntimeError, KernelError) as error:  # it has just run without the capture
             if trusted:
                 raise
             raise Unsupported(f"cannot be captured in a CUDA graph: {describe(error)}") from error
