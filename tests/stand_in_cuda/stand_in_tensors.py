@@ -10,6 +10,8 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _COPIES = {"_to_copy", "copy_"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _READ_BACK = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2"}
+# On a CPU their last elements round in another way than the rest. On a GPU all round alike.
+_WITH_TAILS = {"silu", "sigmoid", "gelu", "softplus", "mish", "elu"}
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _OVERRIDES = torch.library.Library("aten", "IMPL")
 
@@ -133,6 +135,9 @@ def _dispatch(op, args, kwargs):
     try:
         if op.is_view or "empty" in name:
             out = op(*host_args, **host_kwargs)
+        elif name in _WITH_TAILS:
+            x, *rest = host_args
+            out = context.enqueue(lambda: op(x.double(), *rest, **host_kwargs).to(x.dtype))
         else:
             out = context.enqueue(lambda: op(*host_args, **host_kwargs))
     except IndexError:
