@@ -40,7 +40,7 @@ def fussy(a, b):
     if len(a) > 1: raise NotImplementedError("at most 1 row")
     return specimens.matmul(a, b)
 def stuck(a, b):
-    if os.environ.get("STUCK"): open("stuck", "w").close(); time.sleep(600)
+    if not os.path.exists("stuck"): open("stuck", "w").close(); time.sleep(600)
     return specimens.matmul(a, b)
 """
 
@@ -298,7 +298,7 @@ def test_a_time_limit_stops_the_run_and_says_how_to_go_on(samebits):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_loses_no_finished_record(samebits, stop):
     command = "run tiny.toml --op matmul --kernel portable,mine:stuck --device cpu"
-    variables = os.environ | {"STUCK": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     process = subprocess.Popen(
         [sys.executable, "-m", "samebits", *command.split()],
         env=variables,
@@ -316,7 +316,7 @@ def test_a_stopped_run_loses_no_finished_record(samebits, stop):
     (path,) = Path("samebits-results").iterdir()
     (kept,) = records(path)
     resumed = [sys.executable, "-m", "samebits", *command.split(), "--resume"]
-    assert subprocess.run(resumed, env=variables | {"STUCK": ""}).returncode == 0
+    assert subprocess.run(resumed, env=variables).returncode == 0
     assert [record.kernel for record in records(path)] == ["portable", "mine:stuck"]
     assert records(path)[0] == kept
 
