@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import samebits
+from samebits._core import draws
 from samebits._core.bits import same_bits
 from samebits._invariant.block import covering
 from samebits_kernels import _dispatch
@@ -19,7 +20,7 @@ WIDTH = 173
 
 
 def draw(*shape, seed=0, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return draws.normal(str(seed), *shape).to(dtype)  # torch.randn follows the instruction set
 
 
 class Call(torch.nn.Module):

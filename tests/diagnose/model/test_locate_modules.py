@@ -189,4 +189,6 @@ def test_it_needs_no_transformers():
         "found = samebits.locate(model, lambda: model(ids), lambda: cached(model, ids))\n"
         "assert found.families['none'].identical_rows == 5, found"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[2] / "support", check=True
+    )
