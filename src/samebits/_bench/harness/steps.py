@@ -106,9 +106,10 @@ def accuracy_steps(
             steps(target, alone(first, tier), [1]) for first in op.signature() if target.name
         ]
         unchosen = [name for name in checks_of(op.name) if name not in (*chosen, "process")]
+        sampled = Tier.LARGE if op.on_ranks else Tier.LISTED  # so that every rank is judged
         for check in () if sweep.wide_work == 0 else unchosen:
             for series in _series(check, target):
-                if series.tier == Tier.LISTED and (sizes := series.sizes):
+                if series.tier <= sampled and (sizes := series.sizes):
                     sample = [sizes[0], sizes[len(sizes) // 2], sizes[-1]]
                     climbs.append(steps(target, series, sample))
         for phase in op.batch_phases(target.sweep) + op.phases(target.sweep):
