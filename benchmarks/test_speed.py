@@ -34,7 +34,7 @@ def test_case(benchmark, measured, device, case_id, label):
     if inconclusive(record):
         problems += [
             f"{name} was not shown: {record.checks[name].reason}" for name in unproven(record)
-        ]
+        ] or [record.reason]
     if problems:
         pytest.fail("\n  ".join([case_id, *problems]), pytrace=False)
 

@@ -53,7 +53,10 @@ jobs:
       - name: Measure
         env:
           SHARD: ${{ matrix.shard }}/${{ strategy.job-total }}
-        run: python scripts/nightly measure "$SHARD" --run-id "$RUN_ID" --time-limit 16200
+        # 3 means that a case was inconclusive. `publish` fails a night that lost cases or cover.
+        run: |
+          python scripts/nightly measure "$SHARD" --run-id "$RUN_ID" --time-limit 16200 ||
+            [ $? -eq 3 ]
       - if: always()
         uses: actions/upload-artifact@v7
         with:

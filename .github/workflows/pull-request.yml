@@ -49,7 +49,7 @@ jobs:
           git worktree add --detach "$RUNNER_TEMP/base" HEAD^
           cd "$RUNNER_TEMP/base"
           PYTHONPATH=src:kernels python -m samebits run --out "$GITHUB_WORKSPACE/base.jsonl" ||
-            [ $? -eq 1 ] # the change may be what mends a failed case
+            [[ $? == [13] ]] # the change may be what mends a failed or inconclusive case
       - name: Measure the change
         run: samebits run --out change.jsonl
       - name: Compare

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from samebits._core.records.files import read_records
-from samebits._core.records.record import METHOD, with_verdict
+from samebits._core.records.record import METHOD, inconclusive, with_verdict
 from samebits._report.export import differing_share
 
 from . import BUILT, ROOT, SOURCES
@@ -16,11 +16,11 @@ from .definition import CASES, SUITE, version
 
 
 def _run(out, *options):
-    """Whether the measured commit took the suite. Exit 1 is a failed case, which is a result."""
+    """Return whether the commit took the suite. A failed or inconclusive case is still a result."""
     command = [sys.executable, "-m", "samebits", "run", SUITE, "--out", out, *options]
     environment = os.environ | {"PYTHONPATH": "" if BUILT else os.pathsep.join(SOURCES)}
     status = subprocess.run(command, cwd=ROOT, env=environment).returncode
-    if status not in ((0, 1, 2) if BUILT else (0, 1)):
+    if status not in ((0, 1, 2, 3) if BUILT else (0, 1, 3)):
         raise RuntimeError(f"samebits run ended with status {status}")
     return status != 2
 
@@ -32,7 +32,7 @@ class _Measured:
     timeout = 4 * 3600  # for the one run that measures every case
 
     def setup_cache(self):
-        """Runs once, in a temporary folder, for all the subclasses."""
+        """Measure every case. asv calls this once for all the subclasses, in a temporary folder."""
         out = Path("records.jsonl").resolve()
         if not _run(out):  # an older commit may lack one of the suite's kernels
             for kernel in dict.fromkeys(case.kernel for case in CASES):
@@ -59,6 +59,11 @@ def _or_skipped(value):
 
 
 class Bits(_Measured):
+    def setup(self, records, case):
+        super().setup(records, case)
+        if inconclusive(self.record) and not with_verdict(self.record, "differs"):
+            raise NotImplementedError("too little was tried for a verdict")
+
     def track_differing_checks(self, records, case):
         return len(with_verdict(self.record, "differs"))
 
@@ -92,8 +97,10 @@ class Time(_Measured):
         return method.cpu_time if self.record.env.device_type == "cpu" else method.gpu_time
 
     def _seconds(self, phase):
-        times = [timing.seconds for timing in self.record.timings if timing.phase == phase]
-        return statistics.geometric_mean(times) if times else math.nan
+        timings = [timing for timing in self.record.timings if timing.phase == phase]
+        if not timings or any(timing.disturbed for timing in timings):
+            return math.nan
+        return statistics.geometric_mean(timing.seconds for timing in timings)
 
     def track_decode(self, records, case):
         return self._seconds("decode")

@@ -15,7 +15,7 @@ from . import ROOT
 
 
 def _suite() -> str:
-    """asv runs in a temporary folder, so a relative path is taken from the project's root."""
+    """Return the suite. A relative path starts at the project's root, since asv runs elsewhere."""
     name = os.environ.get("SAMEBITS_SUITE") or "benchmarks/suite.toml"
     return name if name in shipped_suites() else str(ROOT / name)
 
@@ -29,7 +29,7 @@ def _kernel_names(op: str, dtype: str, written: str) -> list[str]:
 
 
 def version(*methods: int) -> str:
-    """The methods' numbers, and a digest of the sweeps and checks as the suite writes them."""
+    """Join the methods' numbers to a digest of the sweeps and checks that the suite lists."""
     suite = tomllib.loads(read_text(shipped_suites().get(SUITE) or Path(SUITE)))
     tables = [suite, *suite.get("case", [])]
     asked = sorted(

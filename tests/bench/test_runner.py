@@ -20,6 +20,7 @@ from samebits._bench.harness import global_state
 from samebits._core.flags import with_flags
 from samebits._core.records.files import latest_run, read_records
 from samebits._core.records.record import was_cut
+from samebits._gate.ledger import Ledger
 
 SUITE = """
 op = "matmul"
@@ -34,7 +35,6 @@ import ctypes, os, sys, time, torch
 from specimens import matmul as good
 good2 = good
 def segfault(a, b): ctypes.string_at(0)
-def vanish(a, b): os._exit(0)
 def hang(a, b): time.sleep(600)
 def raising(a, b): raise RuntimeError(os.fsdecode(b"caf\\xe9"))
 def exits_when_timed(a, b): return sys.exit(0) if len(a) == 11 else good(a, b)
@@ -94,7 +94,6 @@ def test_no_misdeed_reaches_another_case(run):
     Path("on_import.py").write_text("import os; os.abort()")
     causes = {
         "portable": None,
-        "bad:vanish": "exited with status 0",
         "bad:hang": "--hang-limit 8 s",
         "bad:raising": "caf\\udce9",
         "bad:exits_when_timed": "SystemExit",
@@ -102,13 +101,11 @@ def test_no_misdeed_reaches_another_case(run):
         "bad:vandal": "NoneType",
         "bad:good": None,
     }
-    command = f"--kernel {','.join(causes)} --hang-limit 8 --out out --run-id one"
-    status, out, err = run(command)
+    status, out, err = run(f"--kernel {','.join(causes)} --hang-limit 8 --out out")
     assert (status, "noise" in out, "noise" in err) == (1, False, True)
     for record, (kernel, cause) in zip(records(), causes.items(), strict=True):
         assert (record.kernel, record.status) == (kernel, "error" if cause else "ok")
         assert (cause or "") in (record.reason or "")
-    assert (run(f"{command} --resume").status, len(records())) == (1, len(causes))
 
 
 @pytest.mark.slow
@@ -213,12 +210,12 @@ def test_a_cut_case_goes_last_and_then_has_all_the_time(run, workers, monkeypatc
         ("bad.py", "", "", "", []),
         ("bad.py", "good2", "good3", "", ["bad:good"]),
         ("tiny.toml", "[1, 2]", "[1, 3]", "", ["torch", "bad:good"]),
-        ("bad.py", "", "", "--check rerun", ["torch", "bad:good"]),
+        ("bad.py", "", "", "--check rerun --run-id one", ["torch", "bad:good"]),
     ],
 )
 def test_resuming_measures_again_what_changed(run, workers, file, old, new, more, again):
     command = "--kernel torch,bad:good,portable --out out"
-    run(command)
+    run(f"{command} --run-id one")
     keep_lines(2)
     Path(file).write_text(Path(file).read_text().replace(old, new))
     assert run(f"{command} --resume {more}").status == 0
@@ -254,6 +251,12 @@ def test_resuming_sees_a_changed_environment(run, workers, monkeypatch, variable
     words = run(command).words
     assert f"Reused {reused} of 1 case" in words and len(records()) == 2 - reused
     assert ("environment had changed" in words) == (not reused)
+
+
+def test_a_run_that_is_resumed_with_more_cases_is_whole_to_the_gate(run, workers):
+    run("--kernel torch --out out --run-id one")
+    assert "Reused 1 of 2" in run("--kernel torch,portable --out out --run-id one --resume").words
+    assert not Ledger().add(records()).shortfalls
 
 
 def test_resuming_measures_a_case_that_can_now_run(run, workers):

@@ -194,7 +194,7 @@ def test_a_disturbed_timing_has_no_ratio_and_the_export_says_why(export, tmp_pat
     made = record(timings=(calm, *(replace(timing, waited=0.9) for timing in busy)))
     first, second, *_ = export("csv", made)
     assert (first["vs_torch"], first["disturbed"], second["vs_torch"]) == ("0.5", "", "")
-    assert "other work disturbed" in second["disturbed"]
+    assert "machine was busy" in second["disturbed"]
     benchmarks = export("bencher", made)
     assert list(benchmarks) == [CASE, f"{CASE} decode M=1"]
     assert benchmarks[CASE]["disturbed-timings"] == {"value": 3}

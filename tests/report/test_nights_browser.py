@@ -182,18 +182,21 @@ def test_trust_must_be_earned_in_every_check_and_shape(visit):
         unmeasured("error", "crashes"),
     ]
     later = [replace(made, run="tonight", env=record(day=4).env) for made in tonight]
-    assert text(visit([record("weekly", selected=None), *later]), "#trust .answer") == (
+    page = visit([record("dropped"), *later])
+    assert "dropped from 2026-01-01" in text(page, "#trust tbody th")
+    assert text(page, "#trust .answer") == (
         "good gave the same bits in every check. crashes and zeros failed. half gave the same bits "
         "wherever enough was tried. Too little was tried to tell for declined, not-chosen and "
-        "thin. No recent record for weekly. Every case of absent was skipped."
+        "thin. The last run has no record of dropped. Every case of absent was skipped."
     )
 
 
 def test_a_busy_machines_timings_have_no_ratio_and_the_page_says_why(visit):
-    page = visit([record(timings=timings(vs_torch=8.9, waited=0.9))])
-    assert "busy with other work during 4 of 4 timings" in text(page, "#trust")
+    page = visit([record(timings=(*timings(vs_torch=8.9, waited=0.9)[:3], timings()[3]))])
+    assert "busy with other work during 3 of 4 timings" in text(page, "#trust")
+    assert text(page, "#trust td.figure") == "machine busy"  # not the mean of those that are left
     page.click("#trust .cell")
-    assert "other work disturbed" in dialog(page) and "8.9" not in text(page, "body")
+    assert "machine was busy" in dialog(page) and "8.9" not in text(page, "body")
 
 
 def test_a_phone_cuts_off_no_finding_and_no_figure(visit):
@@ -208,22 +211,18 @@ def test_a_phone_cuts_off_no_finding_and_no_figure(visit):
         assert page.locator(label).first.bounding_box()["width"] > 180
 
 
-@pytest.mark.parametrize(
-    ("records", "caveat"),
-    [
-        ([record(checks={"batch": replace(SAME, trials=146, declined=144)})], "144 of 146 trials"),
-        ([server_record(evidence="text")], "no bits were compared"),
-        ([record(), record("torch", day=5, selected=None, **VARIES)], "last ran 2026-01-01"),
-    ],
-)
-def test_trust_says_how_little_was_tried(visit, records, caveat):
-    shown = text(visit(records), "#trust")
-    assert caveat in shown and "gave the same bits" not in shown
-
-
-def test_trust_says_how_far_the_same_bits_reach(visit):
-    page = visit([record(checks={"batch": replace(SAME, counted={"M": (1, 257)})})])
-    assert "for M ≤ 257" in text(page, "#trust") and "M ≤ 257" in text(page, "#checks")
+def test_trust_says_how_far_the_same_bits_reach_and_how_little_was_tried(visit):
+    page = visit(
+        [
+            record(checks={"batch": replace(SAME, counted={"M": (1, 257)})}),
+            record("thin", checks={"batch": replace(SAME, trials=146, declined=144)}),
+            server_record(evidence="text", machine="box"),
+        ]
+    )
+    shown = text(page, "#trust")
+    assert "for M ≤ 257" in shown and "M ≤ 257" in text(page, "#checks")
+    assert "Too little was tried to tell for thin and vllm." in shown
+    assert "144 of 146 trials" in shown and "no bits were compared" in shown
 
 
 def test_no_tick_stands_beside_a_case_that_still_fails(visit):

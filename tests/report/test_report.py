@@ -177,12 +177,37 @@ def test_a_later_run_of_another_suite_hides_nothing(page):
     assert titles(page(*records).review.changes) == ["torch has a fault", "mine began to differ"]
 
 
-def test_a_case_vanishes_once_and_leaves_the_page_after_a_month(page):
-    start = [record("a"), record("b"), record("a", day=2)]
-    assert titles(page(*start).review.changes) == ["b vanished"]
-    assert not page(*start, record("a", day=3)).review.changes
-    for day, shown in [(20, ["a", "b"]), (40, ["a"])]:
-        assert [case.record.kernel for case in page(*start, record("a", day=day)).cases] == shown
+def test_a_case_vanishes_once_and_leaves_the_page_when_a_whole_run_lacks_it_again(page):
+    def kernels(*later):
+        return {case.record.kernel: case.absence for case in page(*start, *later).cases}
+
+    start = night(1) + night(2, kernels=["torch"])
+    assert titles(page(*start).review.changes) == ["portable vanished"]
+    assert not page(*start, *night(3, kernels=["torch"])).review.changes
+    assert kernels(*night(3, kernels=["torch"])) == {"torch": None}
+    stopped, rerun = night(3)[::2], night(3, kernels=["torch"], **MATMUL)
+    assert kernels(*stopped) == kernels(*rerun) == {"torch": None, "portable": "vanished"}
+
+
+def test_a_case_that_no_later_run_selected_stays_however_old_it_is(page):
+    shown = page(record("weekly", selected=None), record(day=300))
+    assert [(case.record.kernel, case.absence) for case in shown.cases] == [
+        *(("mine", None), ("weekly", None))
+    ]
+
+
+def test_a_lost_shards_cases_are_marked_and_its_machine_counts_the_runs_that_it_missed(page):
+    pair = [("a", H100), ("b", H100)]
+    halves = [made for day in (2, 3) for made in sharded(night(day), *pair)[::2]]
+    shown = page(*sharded(night(1), *pair), *halves, machine="b")
+    assert {case.absence for case in shown.cases} == {"its shard was lost"}
+    assert shown.missed == ["night-2", "night-3"]
+
+
+def test_an_edited_suite_on_one_fleet_is_no_news_on_another(page):
+    theirs = sharded(night(1, run="theirs"), ("b", H100), ("b", H100))
+    ours = [sharded(night(d, ops=OPS[d:]), ("a", A100), ("a", A100)) for d in (2, 3)]
+    assert not titles(page(*theirs, *ours[0], *ours[1], machine="b").review.changes)
 
 
 FOUND = {"attention/bf16/torch": VARIES}
@@ -225,6 +250,13 @@ def test_a_small_suite_neither_hides_nor_repeats_what_a_large_one_found(page):
     assert titles(shown.review.changes) == ["torch began to differ"]
     assert [case.state for case in shown.cases].count("differs") == 1
     assert not page(*both(1), *both(2, FOUND), *both(3, FOUND)).review.changes
+
+
+@pytest.mark.parametrize("news", [VARIES, {"status": "error"}])
+def test_another_suites_finding_stands_until_the_case_is_tried_as_much(page, news):
+    full = night(1, {"matmul/bf16/torch": news}, selected=replace(NIGHTLY, suite="full"))
+    assert len({case.state for case in page(*full, *night(300, **SMALL)).cases}) == 2
+    assert {case.state for case in page(*full, *night(2)).cases} == {"same"}
 
 
 def test_a_rerun_updates_the_nights_findings(page):

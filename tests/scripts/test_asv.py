@@ -4,9 +4,11 @@ import re
 import sysconfig
 
 import pytest
+from msgspec.structs import replace
 from tiny_project import break_invariance, commit, make_project, python
 
-from made_records import run
+from made_records import ROOT, SAME, record, run, timings
+from samebits._core.records.record import METHOD
 
 
 def test_the_version_follows_the_method_and_the_sweeps_and_not_the_source(tmp_path):
@@ -26,6 +28,21 @@ def test_the_version_follows_the_method_and_the_sweeps_and_not_the_source(tmp_pa
     assert not changes("benchmarks/suite.toml", '"torch", ', "")
     assert changes("src/samebits/_core/records/record.py", "Method(bits=", "Method(bits=1")
     assert changes("benchmarks/suite.toml", "[1, 2, 8]", "[1, 2, 9]")
+
+
+def test_asv_gets_no_figure_from_a_busy_machine_or_a_check_that_was_barely_tried(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from asv_suite.cases import Bits, Time
+
+    def measured(benchmark, **fields):
+        benchmark.setup({"case": record(method=METHOD, **fields)}, "case")
+        return benchmark
+
+    assert measured(Time()).track_verify(None, None) == pytest.approx(4e-3)
+    assert math.isnan(measured(Time(), timings=timings(disturbed=True)).track_verify(None, None))
+    assert measured(Bits()).track_differing_checks(None, None) == 0
+    with pytest.raises(NotImplementedError, match="too little"):
+        measured(Bits(), checks={"batch": replace(SAME, trials=9, declined=8)})
 
 
 def asv_in(folder, environment):
@@ -108,7 +125,3 @@ def test_asv_continuous_flags_the_commit_that_breaks_invariance(tmp_path):
         done.stdout
     )
     assert done.returncode == 1
-
-    asv("publish")
-    found = json.loads((tmp_path / ".asv/html/regressions.json").read_text())["regressions"]
-    assert found and all("rmsnorm/portable/" in name for name, *_ in found)

@@ -41,6 +41,8 @@ def make_project(folder):
     for name in ("pyproject.toml", "asv.conf.json", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     (folder / "benchmarks/suite.toml").write_text(SUITE)
+    with (folder / "src/samebits/_core/busy.py").open("a") as file:
+        file.write("Watch.read = lambda _: (0.0, False)  # whatever other tests are running\n")
     run("git", "init", "--quiet", "--initial-branch=main", cwd=folder)
     commit(folder, "Start")
     # pytest-benchmark saves nothing where it takes itself for a worker of xdist.

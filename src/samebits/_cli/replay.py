@@ -25,9 +25,8 @@ def command(
 ) -> None:
     """Run a witness again, as `show` prints it."""
     from samebits._core.suites.schedule import parse_schedule
-    from samebits._core.text import figure, plural
+    from samebits._report.show import show_replay
     from samebits._report.terminal import say
-    from samebits._report.witness import witness_place
 
     schedules = parse_schedule(base), parse_schedule(other)
     gpu = gpu_to_emulate(emulate, device)
@@ -43,24 +42,10 @@ def command(
     except KernelError as error:
         say(f"error: {error}")
         raise typer.Exit(1) from None
-    total = replayed.difference
-    if replayed.mismatch is None:
-        say(f"same: all {total.compared:,} elements agree, in {plural(replayed.tries, 'attempt')}.")
-        if total.nonfinite:
-            say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
-        raise typer.Exit(3 if total.nonfinite >= total.compared else 0)
-    say(
-        f"differs: {total.differing:,} of {total.compared:,} elements, by up to "
-        f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
-        f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
-    )
-    place = witness_place(replayed.mismatch)
-    say(f"The first is in {place}, column {replayed.mismatch.column}:")
-    for value, schedule in zip(replayed.mismatch.values, schedules, strict=True):
-        say(f"{value:<24} with {schedule.text()}", indent=2)
-    if replayed.claimed:
-        say(f"The kernel claims {check}, so this is a broken claim.", "bold red")
-        raise typer.Exit(1)
+    show_replay(replayed, check, schedules)
+    if replayed.mismatch:
+        raise typer.Exit(1 if replayed.claimed else 0)
+    raise typer.Exit(3 if replayed.difference.nonfinite >= replayed.difference.compared else 0)
 
 
 def gpu_to_emulate(emulate: str | None, device: str | None) -> str | None:

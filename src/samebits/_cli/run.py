@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import UsageError
+from samebits._core.records.files import append_record
 from samebits._core.records.record import Record, failed, inconclusive, was_cut
 from samebits._core.suites import shards
 from samebits._core.suites.case import Case
 from samebits._core.suites.kernel_specs import split_outside_paths
 from samebits._core.suites.ops import FUNCTION
-from samebits._core.suites.suite import Selection, load_suite, selected, with_ops
-from samebits._core.text import plural
+from samebits._core.suites.suite import Selection, Suite, load_suite, selected, with_ops
 
 
 def _names(metavar: str, text: str) -> object:
@@ -80,12 +80,11 @@ def command(
         if text != text.encode(errors="replace").decode():
             raise UsageError(f"{text!a} is not UTF-8, so a record cannot hold it")
     gpu = gpu_to_emulate(emulate, device)
-    loaded = load_suite(suite if suite is not None else "emulated" if gpu else "quick")
+    loaded = load_suite("quick" if suite is None else suite)
     kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
     chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
-    if gpu and suite is None and kernels and not (shape or check):
-        engines = load_suite("engines")  # `emulated` is far too slow for their kernels
-        loaded = engines if set(kernels) <= set(engines.groups[0].kernel) else loaded
+    if gpu and suite is None:
+        loaded = _suite_to_emulate(chosen)
     # No shipped suite can list a user's function, but each has a sweep for it.
     loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
     part = shards.parse_shard(shard)
@@ -96,7 +95,7 @@ def command(
         if not context.with_resource(leading()):
             return
     if resume and not out:
-        resuming.newest_file(run_id)  # there being none is said at once
+        resuming.newest_file(run_id)  # refuse at once if there is none, before torch is imported
 
     runner = Runner("cpu" if gpu else device or loaded.device, loaded.folder, gpu, hang_limit)
     context.call_on_close(runner.worker.stop)
@@ -107,14 +106,22 @@ def command(
             f"cannot measure {every[0].id}: {worded(runner.blanks[every[0].id]).reason}"
         )
     cases, selection = shards.shard(every, *part), selected(loaded, chosen, part, len(every))
-    blanks = {case.id: runner.blanks[case.id] for case in cases}
+    blanks = {case.id: replace(runner.blanks[case.id], selected=selection) for case in cases}
     if resume:
         saving = resuming.resumed_run(out, run_id, blanks, hang_limit, warn)
     else:
-        saving = resuming.new_run(out, run_id, blanks, warn)
+        saving = resuming.new_run(out, run_id, warn)
     records = saving.unchanged(blanks)
-    final = {case for case, record in records.items() if resuming.is_final(record, hang_limit)}
     outdated = len(saving.earlier.keys() & blanks.keys() - records.keys())
+    reused = {case for case, record in records.items() if resuming.is_final(record, hang_limit)}
+
+    def store(record: Record) -> None:
+        records[record.case] = worded(replace(record, selected=selection))
+        append_record(saving.path, records[record.case])
+
+    for record in [record for record in records.values() if record.case in reused]:
+        if record.selected != selection:  # or the gate would miss it in today's selection
+            store(record)
     numbers, stopped = {case.id: number for number, case in enumerate(cases, start=1)}, None
     with progress() as show:
 
@@ -122,12 +129,10 @@ def command(
             if stage is None or sys.stderr.isatty():
                 show(f"[{numbers[case.id]}/{len(cases)}] {case.id}  {stage or ''}".rstrip())
 
-        waiting = [case for case in cases if case.id not in final]
+        waiting = [case for case in cases if case.id not in reused]
         try:
             for record in runner.measure_all(waiting, set(records), saving.run, box, on_progress):
-                record = worded(replace(record, selected=selection))
-                saving.store(record)
-                records[record.case] = record
+                store(record)
         except KeyboardInterrupt:
             stopped = "interrupt"
         except TimeoutError:
@@ -137,9 +142,7 @@ def command(
     if done:
         report.summarise(done)
     if resume:
-        reused = sum(record is saving.earlier.get(record.case) for record in done)
-        changed = f" For {outdated}, code, settings or environment had changed." * bool(outdated)
-        say(f"Reused {reused} of {plural(len(cases), 'case')} from earlier in this run.{changed}")
+        report.show_reuse(len(reused), outdated, len(cases))
     again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
     again += [] if out else ["--out", str(saving.path)]
     again += [] if run_id else ["--run-id", saving.run]
@@ -151,6 +154,14 @@ def command(
         say(f"Shard {shard} holds no case.")
     runner.worker.stop(0 if stopped else EXIT_GRACE)
     raise typer.Exit(130 if stopped == "interrupt" else _status(done, stopped is not None))
+
+
+def _suite_to_emulate(chosen: Selection) -> Suite:
+    """Return `engines` if it lists every chosen kernel, since `emulated` is too slow for those."""
+    engines = load_suite("engines")
+    listed = {kernel for group in engines.groups for kernel in group.kernel}
+    fits = chosen.kernel and set(chosen.kernel) <= listed and not chosen.shape
+    return engines if fits else load_suite("emulated")
 
 
 def _status(records: list[Record], stopped: bool) -> int:

@@ -41,11 +41,11 @@ class Watch:
 
 
 def is_disturbed(spent: Counters, waited: float, ranks: int, cores: int) -> bool:
-    """Whether the time that was lost, or the cores that were shared, could have moved a median.
+    """Whether enough time was lost, or enough cores were shared, to move a median.
 
-    Waiting for a CPU covers other processes, a container's quota, and more threads than cores.
-    Work that fills the physical cores slows a thread that never waits, since hyperthreads share a
-    core. That is also all that can be seen outside Linux.
+    Threads wait for a CPU because of other processes, a container's quota, or too many threads.
+    Hyperthreads share a core, so other work that fills the physical cores also slows a thread that
+    never waits. Outside Linux, only that second kind can be seen.
     """
     cores_used, ours = (spent.all_cpu - _TICKS) / spent.clock, ranks * spent.own_cpu / spent.clock
     crowded = cores_used - ours > MAX_WAITED * cores

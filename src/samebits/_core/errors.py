@@ -1,4 +1,4 @@
-"""The ways a measurement can stop short."""
+"""The exceptions that stop a command or a measurement, and their text."""
 
 import traceback
 from collections.abc import Collection

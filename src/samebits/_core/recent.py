@@ -7,7 +7,7 @@ _Value = TypeVar("_Value")
 
 
 class Recent(Generic[_Value]):
-    """The values that were used last, up to `limit` bytes. The very last is always kept."""
+    """Keeps the most recently used values, up to `limit` bytes. The newest is always kept."""
 
     def __init__(self, limit: int) -> None:
         self._room = limit

@@ -1,16 +1,8 @@
 """What a record's verdicts rest on: which checks it has, and which of them count as tried."""
 
-from collections.abc import Mapping
 from enum import Enum, auto
-from functools import cache
 
-from samebits._core.records.record import CheckResult, Record, applies, lost_most
-from samebits._core.records.server import SERVER_CHECKS
-from samebits._core.suites.model_checks import MODEL_CHECKS
-from samebits._core.suites.ops import checks_of
-
-NAMED_CHECKS: dict[str, Mapping[str, object]] = {"model": MODEL_CHECKS, "server": SERVER_CHECKS}
-_checks_of = cache(checks_of)
+from samebits._core.records.record import CheckResult, Record, applies, known_checks, lost_most
 
 
 class Narrowing(Enum):
@@ -36,13 +28,28 @@ def without_bits(record: Record) -> bool:
 
 def untried(record: Record) -> list[str]:
     """Return the checks that apply to the case, but were not chosen, were skipped or are thin."""
-    tried = {n for n, r in record.checks.items() if r.verdict != "skipped" and not thin(n, r)}
-    usual = NAMED_CHECKS.get(record.op) or _checks_of(record.op)
-    names = dict.fromkeys([*usual, *record.checks])
-    return [name for name in names if name not in tried and applies(record, name)]
+    missed = [name for name in known_checks(record.op) if name not in record.checks]
+    for name, result in record.checks.items():
+        if result.verdict == "skipped" or thin(name, result):
+            missed.append(name)
+    return [name for name in missed if applies(record, name)]
+
+
+def tried_as_much(new: Record, old: Record) -> bool:
+    """Whether `new` would have shown whatever `old` did. A crash needs the sweep that it met."""
+    if new.status != "ok" or old.status == "error":
+        return new.status != "skipped" and new.sweep == old.sweep
+    return all(
+        name in new.checks
+        and new.checks[name].verdict != "skipped"
+        and not narrowing(name, result, new.checks[name])
+        for name, result in old.checks.items()
+        if result.verdict != "skipped"
+    )
 
 
 def narrowing(name: str, old: CheckResult, new: CheckResult) -> Narrowing | None:
+    """Return how the new verdict is a `same` that rests on much less than the old, if it is."""
     if new.verdict != "same":
         return None
     if thin(name, new) and not thin(name, old):

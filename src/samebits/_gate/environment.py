@@ -33,7 +33,7 @@ def bits_comparable(old: Record, new: Record) -> bool:
 
 
 def times_comparable(old: Record, new: Record) -> bool:
-    """The host's CPU counts on a GPU too, since it does the launching."""
+    """Whether the timer and hardware are the same. On a GPU, that includes the host's CPU."""
     timer = "cpu_time" if new.env.device_type == "cpu" else "gpu_time"
     same_timer = getattr(old.method, timer) == getattr(new.method, timer)
     return same_timer and hardware(old) == hardware(new) and old.env.cpu == new.env.cpu

@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samebits._core.groups import grouped
 from samebits._core.records.record import Record
 from samebits._gate import environment
-from samebits._gate.ledger import Ledger, Pair, Shortfall
+from samebits._gate.ledger import Ledger, Pair
 from samebits._gate.rules import Change, Kind, case_changes
+from samebits._gate.scopes import Shortfall
 from samebits._gate.speed import speed_changes
 
 
@@ -25,7 +26,8 @@ class Review:
     untimed: int  # whose times cannot be compared with their baseline's
     speed_limit: float | None  # the logarithm of the slow-down at which a typical timing fails
     shortfalls: Sequence[Shortfall] = ()
-    away: Sequence[str] = ()
+    unjudged: int = 0  # earlier cases that an incomplete run lacks
+    away: Sequence[str] = ()  # machines that took no part
 
     def of_kind(self, *kinds: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind in kinds]
@@ -33,13 +35,10 @@ class Review:
     @property
     def inconclusive(self) -> bool:
         """Whether a regression could be hidden, because something could not be compared."""
-        lost = any(shortfall.unjudged for shortfall in self.shortfalls)
-        return bool(not self.compared or self.elsewhere or self.remeasured or lost)
+        return bool(not self.compared or self.elsewhere or self.remeasured or self.unjudged)
 
 
-def review(
-    pairs: Iterable[Pair], shortfalls: Sequence[Shortfall] = (), away: Iterable[str] = ()
-) -> Review:
+def review(pairs: Iterable[Pair]) -> Review:
     pairs = list(pairs)
     changes = [change for pair in pairs for change in case_changes(*pair)]
     both = [(old, new) for old, new in pairs if old and new]
@@ -66,8 +65,6 @@ def review(
         remeasured=len(alike) - compared,
         untimed=len(timed) - len(timed_alike),
         speed_limit=statistics.median(limits) if limits else None,
-        shortfalls=shortfalls,
-        away=sorted(away),
     )
 
 
@@ -77,9 +74,14 @@ def compare(
     """Review one run against the runs before it."""
     ledger = Ledger()
     for place, run in enumerate(history):
-        # A history may already hold the new run. But two lone runs may also have been given one id.
+        # Stop at the new run. If it comes first, the user may just have given two runs one id.
         if run[0].run == new[0].run and (place or all(record in new for record in run)):
             break
         ledger.add(run)
-    posting = ledger.add(new, "partial" if partial else "whole")
-    return review(posting.pairs.values(), posting.shortfalls, posting.away)
+    outcome = ledger.add(new, "partial" if partial else "whole")
+    return replace(
+        review(outcome.pairs.values()),
+        shortfalls=outcome.shortfalls,
+        unjudged=outcome.unjudged,
+        away=sorted(outcome.away),
+    )

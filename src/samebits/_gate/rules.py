@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from samebits._core.records.record import Record, broken_claims, failed, faults, with_verdict
+from samebits._gate.baseline import Baseline
 from samebits._gate.cover import narrowing
 from samebits._gate.environment import bits_comparable, hardware
 
@@ -13,7 +14,7 @@ Kind = Literal["regression", "failing", "digest", "note", "improvement"]
 Excuse = Literal["control", "hardware", "unsteady"]
 
 DRIFT_GROWTH = 2  # 16-bit logits move in whole ULPs, so a doubling is the smallest step
-_UNSTEADY = frozenset({"rerun", "process"})  # who differs in these gives other bits in every run
+_UNSTEADY = frozenset({"rerun", "process"})  # a kernel that differs in these never repeats its bits
 _EVIDENCE = ("text", "tokens", "logprobs")  # what a server's replies hold, weakest first
 
 
@@ -52,13 +53,6 @@ class Change:
     excuse: Excuse | None = None  # why a regression is only a note
 
 
-class Baseline(NamedTuple):
-    """What a case's next record is judged against."""
-
-    last: Record
-    measured: Record | None  # the last with status ok, holding each check's last verdict
-
-
 def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Change]:
     last, measured = baseline or (None, None)
     if new is None:
@@ -73,7 +67,7 @@ def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Chan
         yield Change("failing" if known else "regression", Topic.CRASH, last, new)
     else:
         yield from _failures(measured if measured and bits_comparable(measured, new) else None, new)
-        # A new method starts a new baseline, since its inputs and trials are others.
+        # A new method starts a new baseline, since it has other inputs and trials.
         if last and measured and measured.method.bits == new.method.bits:
             for change in _on_bits(last if last.status == "ok" else measured, measured, new):
                 yield _excused(change, _excuse(measured, new))
@@ -95,7 +89,7 @@ def _excused(change: Change, excuse: Excuse | None) -> Change:
 
 
 def _failures(old: Record | None, new: Record) -> Iterator[Change]:
-    """A wrong answer, a fault or a broken claim needs no baseline to fail."""
+    """Yield wrong answers, faults and broken claims, which fail even without a baseline."""
     was_wrong = old is not None and old.accurate is False
     if new.accurate is False:
         yield Change("failing" if was_wrong else "regression", Topic.WRONG, old, new)
@@ -137,8 +131,10 @@ def _verdicts(old: Record, new: Record) -> Iterator[Change]:
                 yield Change("regression", Topic.BEGAN_TO_DIFFER, old, new, [name])
             elif was == "skipped":
                 first.append(name)
-        elif (was, result.verdict) == ("differs", "same"):
-            mended += [] if narrowing(name, old.checks[name], result) else [name]
+        elif (was, result.verdict) == ("differs", "same") and not narrowing(
+            name, old.checks[name], result
+        ):
+            mended.append(name)
     if first:
         yield Change("note", Topic.FIRST_CHECKED, old, new, first)
     if mended:
@@ -146,7 +142,7 @@ def _verdicts(old: Record, new: Record) -> Iterator[Change]:
 
 
 def _cover(old: Record, new: Record) -> Iterator[Change]:
-    """A pass that is no longer tested, or hardly, is lost too."""
+    """Yield the checks that used to be `same`, and are now left out or try much less."""
     tried = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
     if lost := [name for name in with_verdict(old, "same") if name not in tried]:
         yield Change("regression", Topic.CHECKS_LOST, old, new, lost)

@@ -8,7 +8,14 @@ from tempfile import SpooledTemporaryFile
 import msgspec
 
 from samebits._core.errors import UsageError
-from samebits._core.records.files import Warn, parse_record, parse_time, record_lines, time_of
+from samebits._core.records.files import (
+    Warn,
+    parse_record,
+    parse_time,
+    record_lines,
+    runs_in_order,
+    time_of,
+)
 from samebits._core.records.record import Record
 
 Subject = tuple[str, str | None]
@@ -21,7 +28,7 @@ class _Time(msgspec.Struct):
 
 
 class _Stamp(msgspec.Struct):
-    """All of a record that sorting needs, which decodes far faster than the whole."""
+    """The fields that sorting needs. They decode far faster than the whole record."""
 
     run: str
     case: str
@@ -37,20 +44,19 @@ def subject(record: Record) -> Subject:
 
 
 def read_runs(paths: Sequence[Path], warn: Warn) -> Iterator[list[Record]]:
-    """Yield each run's records in order of time. The last is the run that `latest_run` picks."""
-    places: dict[str, list[tuple[int, int, str]]] = {}
-    ended: dict[str, tuple[datetime, int]] = {}
+    """Yield each run's records, with the run that ended last coming last."""
+    places: dict[str, list[tuple[int, int, str]]] = {}  # by run: each line's start, size and source
+    stamps = []
     try:
         with SpooledTemporaryFile(_IN_MEMORY) as spool:  # a year of records does not fit in memory
             for file in (file for path in paths for file in _files(path)):
                 for line, source in record_lines(file, warn):
                     run, time = _stamp(line, source)
-                    start = spool.tell()
-                    places.setdefault(run, []).append((start, spool.write(line), source))
-                    ended[run] = max((time, start), ended.get(run, (time, start)))
+                    stamps.append((run, time))
+                    places.setdefault(run, []).append((spool.tell(), spool.write(line), source))
             if not places:
                 raise UsageError(f"there is no record in {', '.join(map(str, paths))}")
-            for run in sorted(ended, key=ended.__getitem__):
+            for run in runs_in_order(stamps):
                 records = []
                 for start, size, source in places.pop(run):
                     spool.seek(start)

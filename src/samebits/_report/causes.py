@@ -1,4 +1,4 @@
-"""Causes in words."""
+"""The sentence for each kind of cause."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ _SENTENCES = {
     "and a case may take {limit_gib:,.1f} GiB here",
     Kind.DECLINED: "declined: {detail}",
     Kind.NOT_EMULATED: "the emulator cannot run {detail}",
-    Kind.NOT_FINITE: "no output was finite",
+    Kind.NOT_FINITE: "no output was finite in most trials",
     Kind.OUTPUT_NOT_FINITE: "no value of {detail} is finite on the example",
     Kind.RANKS_UNTRIED: "{ranks} ranks were not tried: {detail}",
     Kind.NOT_WIDENED: "tried in {dtype} only, whose rounding can hide a change of order ({detail})",
@@ -21,7 +21,7 @@ _SENTENCES = {
     Kind.NOT_COMPARED: "what it writes to {detail}, which is not batched, was not compared",
     Kind.ALL_ZERO: "its outputs are all zero, which hides any order",
     Kind.NOT_JUDGED: "the reference does not give {detail}, so that was not judged",
-    Kind.NO_SIZES: "the sweep holds no size that this check can use",
+    Kind.NO_SIZES: "the sweep and the example give this check nothing to compare",
     Kind.TIME_LIMIT: "cut at its limit of {limit:.3g} s",
     Kind.SAFETY_LIMIT: "stopped by the safety limit of {limit:,.0f} s",
     Kind.MEMORY: "cut for lack of memory",

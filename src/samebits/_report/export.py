@@ -9,8 +9,8 @@ from typing import Any
 from samebits._core.records.record import Record, Timing, shape_of, with_verdict
 from samebits._gate.cover import untried, without_bits
 from samebits._report.cover import gaps
-from samebits._report.gate.summary import BUSY, case_name, reach
-from samebits._report.wording import oracle_name
+from samebits._report.gate.summary import case_name, reach
+from samebits._report.wording import BUSY, oracle_name
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -120,7 +120,7 @@ def to_bencher(records: Sequence[Record]) -> str:
 
 
 def _undisturbed(record: Record) -> list[Timing]:
-    """These formats draw every figure as a fact, and raise alerts on it."""
+    """Leave out disturbed timings, since these tools would draw them and raise alerts on them."""
     return [timing for timing in record.timings if not timing.disturbed]
 
 

@@ -13,7 +13,7 @@ from samebits._report.wording import HOW_TO_NARROW, replay_command
 
 
 def worded(record: Record) -> Record:
-    """A field keeps the text that it has if the record holds no data for it."""
+    """Return the record with its text fields filled in. One without data keeps its old text."""
     reason = causes_text(record.causes, record.dtype) or record.reason
     if record.status == "error" and any(c.kind == Kind.RAISED and c.stage for c in record.causes):
         reason = f"{reason}. {HOW_TO_NARROW}"

@@ -24,9 +24,8 @@ from samebits._core.text import figure, listing, plural
 from samebits._report.causes import cause_text
 from samebits._report.cover import drift_note, gaps, record_cover
 from samebits._report.terminal import Cell, printable, say, say_command, table
-from samebits._report.wording import accuracy_problem, heading
+from samebits._report.wording import BUSY, accuracy_problem, heading
 
-BUSY = "the machine was busy at each try, or has fewer free cores than threads"
 _NAME_WIDTH, _BITS_WIDTH = 20, 38  # a longer name gets a line to itself
 _MOST_TOLD = 3  # kernels or cases that get a sentence each; any more are told together
 # The checks whose witness says most about an inference engine come first.
@@ -58,6 +57,13 @@ def summarise(records: Sequence[Record]) -> None:
             say(f"and {len(cases) - _MOST_TOLD:,} more.", indent=2)
 
 
+def show_reuse(reused: int, outdated: int, cases: int) -> None:
+    text = f"Reused {reused} of {plural(cases, 'case')} from earlier in this run."
+    if outdated:
+        text += f" For {outdated}, code, settings or environment had changed."
+    say(text)
+
+
 def next_step(
     records: Sequence[Record],
     planned: int,
@@ -81,11 +87,9 @@ def next_step(
     elif full and not findings:
         text, command = f"{saved} quick tries few sizes, so before you rely on it:", full
     else:
-        text = "quick tries few sizes, and the suite full many more. " * bool(full)
-        text, command = (
-            f"{text}For witnesses, caveats and timings:",
-            ["samebits", "show", str(path)],
-        )
+        text, command = "For witnesses, caveats and timings:", ["samebits", "show", str(path)]
+        if full:
+            say("The suite quick tries few sizes. Before you rely on a `same`, run the suite full.")
     say(text)
     say_command(shlex.join(command))
 
@@ -207,7 +211,7 @@ def _steady(records: Sequence[Record]) -> str:
     text = f"{kernel} gave the same bits in {checks}, over {plural(len(records), 'case')}"
     if lost := gaps(result for record in records for result in record.checks.values()):
         text += f", but with {lost}"
-    if speed and kernel != "torch" and not any(map(_disturbed, records)):
+    if speed and kernel != "torch":
         text += f", at {speed:.2f}× torch's speed"
     return f"{text}."
 
@@ -217,7 +221,7 @@ def _omissions(records: Sequence[Record]) -> Iterator[str]:
         yield f"No speed is given for {plural(busy, 'case')}: {BUSY}."
     causes = [(record, cause) for record in records for cause in record.causes]
     causes += [(r, cause) for r in records for check in r.checks.values() for cause in check.causes]
-    for kind in (Kind.NO_LAUNCH, Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
+    for kind in (Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
         if noted := [(record.kernel, cause) for record, cause in causes if cause.kind == kind]:
             yield f"{_some([kernel for kernel, _ in noted], 'kernels')}: {cause_text(noted[0][1])}."
     measured = [record for record in records if record.status == "ok" and not inconclusive(record)]

@@ -1,21 +1,28 @@
-"""What `samebits show` prints of a record, which may have come from anywhere."""
+"""What `samebits show` and `replay` print. A record may have come from anywhere."""
 
 import shlex
 import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from samebits._core.records.record import CheckResult, Record, Timing, speed_ratio, with_verdict
 from samebits._core.suites.case import split_case
 from samebits._core.suites.ops import DECODER_OPS, FUNCTION
-from samebits._core.text import duration, figure
+from samebits._core.suites.schedule import Schedule
+from samebits._core.text import duration, figure, plural
 from samebits._report.cover import drift_note, not_finite, tried_lines
-from samebits._report.run import BUSY
 from samebits._report.terminal import say, say_command, say_verbatim, table
+from samebits._report.witness import witness_place
 from samebits._report.wording import (
+    BUSY,
     accuracy_problem,
     oracle_name,
     replay_command,
     speculation_sentence,
 )
+
+if TYPE_CHECKING:
+    from samebits._bench.harness.replay import Replayed
 
 
 def show_record(record: Record) -> None:
@@ -52,9 +59,26 @@ def show_record(record: Record) -> None:
         headers = ["  timing", ">median", ">spread", ">by graph", ">throughput", ">vs torch"]
         table([*headers, ">of copy", ">of matmul"], map(_timing_row, record.timings))
     if any(timing.disturbed for timing in record.timings):
-        say(
-            f"busy: that time is too long by an unknown amount, and has no ratio: {BUSY}.", indent=2
-        )
+        say(f"busy: that time is too long and has no ratio, because {BUSY}.", indent=2)
+
+
+def show_replay(replayed: "Replayed", check: str, schedules: Sequence[Schedule]) -> None:
+    total, mismatch = replayed.difference, replayed.mismatch
+    if mismatch is None:
+        say(f"same: all {total.compared:,} elements agree, in {plural(replayed.tries, 'attempt')}.")
+        if total.nonfinite:
+            say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
+        return
+    say(
+        f"differs: {total.differing:,} of {total.compared:,} elements, by up to "
+        f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
+        f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
+    )
+    say(f"The first is in {witness_place(mismatch)}, column {mismatch.column}:")
+    for value, schedule in zip(mismatch.values, schedules, strict=True):
+        say(f"{value:<24} with {schedule.text()}", indent=2)
+    if replayed.claimed:
+        say(f"The kernel claims {check}, so this is a broken claim.", "bold red")
 
 
 def _show_witness(record: Record, check: str) -> None:

@@ -11,6 +11,7 @@ from samebits._core.suites.ops import OPS
 from samebits._core.suites.schedule import Schedule
 from samebits._core.text import figure, listing, plural
 
+BUSY = "the machine was busy with other work, or has fewer free cores than threads"
 HOW_TO_NARROW = (
     "If the kernel is not meant for such a call, have it raise NotImplementedError, or narrow the "
     "sweep: name a shape, or set the sweep keys batch, sizes, lengths, wide_batch or wide"

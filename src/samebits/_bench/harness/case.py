@@ -32,7 +32,7 @@ from samebits._core.suites.kernel_specs import is_builtin
 
 SAFETY_SECONDS = 3600.0  # for a case whose caller sets no limit
 _MEMORY_SHARE = 0.85  # the rest is for the kernel itself, and for torch
-_TIMING_SHARE = 0.25  # of a case's limit, so that a first call's compiling cannot cost the timing
+_TIMING_SHARE = 0.25  # of a case's time limit, which the checks must leave for timing
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _require_room(op: Op, sweep: Sweep) -> None:
 def make_subject(
     case: Case, kernel: Kernel, device: torch.device, child: Child | None = None
 ) -> Subject:
-    """Raises Unsupported if the case cannot be measured here. It calls no kernel."""
+    """Prepare the case without calling its kernel, or raise Unsupported if it cannot run here."""
     _require_measurable(case, kernel, device)
     return Subject(*op_class(case.op).for_case(case, kernel, device), child)
 
@@ -118,7 +118,7 @@ def measure(case: Case, kernel: Kernel, run: Run) -> Record:
 
 
 def record_of(case: Case, kernel: Kernel, device: torch.device, run: str, **fields: Any) -> Record:
-    """`fields` are the record's other fields, among them `status`."""
+    """Return a record that describes the case and its kernel. `fields` must hold `status`."""
     return new_record(
         device,
         case=case.id,
@@ -161,8 +161,8 @@ def _measure(subject: Subject, case: Case, run: Run) -> dict[str, Any]:
     run.on_stage("inputs")
     _require_room(op, sweep)
     sweeper = Sweeper(subject, sweep, run.on_stage)
-    kept = _TIMING_SHARE if timed and run.seconds else 0
-    fields = sweeper.run(case.checks, Limit(start + seconds * (1 - kept), clock))
+    reserved = _TIMING_SHARE if timed and run.seconds else 0
+    fields = sweeper.run(case.checks, Limit(start + seconds * (1 - reserved), clock))
     cut = clock in sweeper.cuts
     del sweeper  # and with it the further shapes' inputs
 

@@ -17,7 +17,7 @@ from samebits._core.suites.schedule import Inputs, Schedule
 
 
 class Child:
-    """The processes start at first use, in the folder that was current before any kernel ran."""
+    """Starts each process at first use, in the folder that was current before any kernel ran."""
 
     def __init__(self, hang_limit: float = inf, cwd: str | None = None) -> None:
         # A pinned seed would hide a kernel whose order follows that of a set.

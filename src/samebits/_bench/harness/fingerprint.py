@@ -1,14 +1,14 @@
 """Digests of a case's code and environment, by which `--resume` sees that they have changed."""
 
-import ast
 import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from hashlib import file_digest, sha256
-from itertools import islice
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -21,8 +21,12 @@ from samebits._core.records.record import Env
 _OURS = Path(__file__).parents[2], Path(samebits_kernels.__file__).parent
 _PYTHONS = sysconfig.get_path("stdlib"), Path(sys.base_prefix, "DLLs")
 _NOT_A_USERS = tuple(os.path.join(folder, "") for folder in (*_PYTHONS, *_OURS))
-_MOST_READ = 300  # sources, so that a kernel in a large checkout starts quickly
-_NATIVE = (".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".ptx", ".so", ".dylib", ".dll")
+# Sources are searched, not parsed, which would take a minute in an engine's checkout. A match that
+# is no real import names no file, or one more than is needed.
+_IMPORT = re.compile(r"import\b(?:[ \t]*\(([^)]*)|((?:\\\n|[^\n;])*))")
+_FROM = re.compile(r"\bfrom[ \t]+(\.*)([\w.]*)[\s\\]*$")
+_BY_NAME = re.compile(r"""(?:import_module|__import__)\(\s*["']([\w.]+)["']""")
+_NATIVE = re.compile(r"""["']([^"'\n]{1,200}\.(?:cc?|cpp|h|hpp|cuh?|ptx|so|dylib|dll))["']""")
 # Any variable may switch a kernel. These only tell of a shell, a login or a job, or hold a secret,
 # and they differ whenever a run is resumed elsewhere. PYTHONPATH counts by the code that it finds.
 _SESSION_VARIABLES = re.compile(
@@ -43,50 +47,61 @@ def of_harness(env: Env) -> str:
 
 def of_modules(modules: Sequence[ModuleType], harness: str) -> str:
     """Digest a user's kernel: its modules, and whatever they import that is not installed."""
-    named = list(filter(None, map(_file_of, modules)))
-    loaded = filter(None, map(_file_of, list(sys.modules.values())))
-    roots = [Path(folder) for folder in sys.path if not _is_installed(folder)]
-    # An import inside a function has not happened yet, so the sources are read too, nearest first.
-    reached = [Path(file) for file in named if not _is_installed(file)]
-    for file in islice(reached, _MOST_READ):
-        reached += [path for path in dict.fromkeys(_named_in(file, roots)) if path not in reached]
+    named = {file for module in modules if (file := _file_of(module))}
+    loaded = {file for module in list(sys.modules.values()) if (file := _file_of(module))}
+    # An import inside a function has not happened yet, so the sources are followed too.
+    reached = {file for file in named if not _is_installed(file)}
+    unread, resolve = list(reached), cache(_files_of)
+    while unread:
+        beat()
+        for file in set(_named_in(unread.pop(), resolve)) - reached:
+            reached.add(file)
+            unread += [file] if file.endswith(".py") else []
     uninstalled = (file for file in loaded if not _is_installed(file))
-    return digest({*reached, *map(Path, (*named, *uninstalled))}, harness)
+    return digest(map(Path, {*named, *reached, *uninstalled}), harness)
 
 
-def _named_in(file: Path, roots: Sequence[Path]) -> Iterator[Path]:
+def _named_in(file: str, resolve: Callable[[str | None, str], list[str]]) -> Iterator[str]:
     """Yield the modules that a source imports, and the native code that it names."""
-    beat()
-    with suppress(OSError, SyntaxError, ValueError, RecursionError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            match node:
-                case ast.Import(names):
-                    for alias in names:
-                        yield from _files_of(alias.name, roots)
-                case ast.ImportFrom(module, names, level):
-                    places = file.parents[level - 1 : level] if level else roots
-                    for alias in names:
-                        yield from _files_of(f"{module or ''}.{alias.name}", places)
-                case ast.Call(
-                    ast.Name("import_module" | "__import__") | ast.Attribute(attr="import_module"),
-                    [ast.Constant(str(name)), *_],
-                ):
-                    yield from _files_of(name, [file.parent, *roots])
-                case ast.Constant(str(name)) if name.endswith(_NATIVE) and len(name) < 200:
-                    yield from filter(Path.is_file, (file.parent / name, Path(name).absolute()))
+    folder = os.path.dirname(file)
+    try:
+        source = re.sub(r"(?m)(^|\s)#.*", "", Path(file).read_text("utf-8", errors="replace"))
+    except OSError:
+        return
+    for statement in _IMPORT.finditer(source):
+        origin = _FROM.search(source, max(0, statement.start() - 200), statement.start())
+        dots, package = origin.groups() if origin else ("", "")
+        start = os.path.normpath(folder + "/.." * (len(dots) - 1)) if dots else None
+        for name in re.findall(r"[\w.*]+", statement[1] or statement[2] or ""):
+            yield from resolve(start, f"{package}.{name}".strip("."))
+    for name in _BY_NAME.findall(source):
+        yield from resolve(folder if name.startswith(".") else None, name.strip("."))
+    for name in _NATIVE.findall(source):
+        yield from filter(os.path.isfile, (os.path.join(folder, name), os.path.abspath(name)))
 
 
-def _files_of(module: str, places: Sequence[Path]) -> Iterator[Path]:
-    """Yield the module's file, and that of each package above it."""
-    for place in places:
-        for part in filter(None, module.split(".")):
-            place /= part
-            present = filter(Path.is_file, (place.with_suffix(".py"), place / "__init__.py"))
-            yield from (file for file in present if not _is_installed(str(file)))
+def _files_of(folder: str | None, module: str) -> list[str]:
+    """Return the files of a module and its packages, in `folder` or where Python would look."""
+    names = module.split(".")
+    files = []
+    for root in [folder] if folder else _folders_holding(names[0]):
+        for depth in range(1, len(names) + 1):
+            place = os.path.join(root, *names[:depth])
+            files += filter(os.path.isfile, (f"{place}.py", os.path.join(place, "__init__.py")))
+    return [file for file in files if not _is_installed(file)]
+
+
+def _folders_holding(name: str) -> list[str]:
+    """Return where `import name` would find it, without importing it."""
+    with suppress(ImportError, ValueError):  # as for a module that was made without a spec
+        if spec := find_spec(name):
+            paths = spec.submodule_search_locations or filter(None, [spec.origin])
+            return [os.path.dirname(os.path.abspath(p)) for p in paths if not _is_installed(p)]
+    return []
 
 
 def _file_of(module: object) -> str | None:
-    # Through its dict, since asking a lazy module for an attribute would import it.
+    # It is read from the dict, since asking a lazy module for it would import the module.
     file = getattr(module, "__dict__", {}).get("__file__")
     return os.path.abspath(file) if isinstance(file, str) else None
 

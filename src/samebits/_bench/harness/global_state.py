@@ -1,4 +1,4 @@
-"""What a kernel might change for the whole process, and so for the next case."""
+"""Detecting that a kernel changed the state of its process, which could affect the next case."""
 
 import builtins
 import math

@@ -70,9 +70,9 @@ class CaseHost:
         return record, global_state.has_changed(self._state, self._device) if self._state else False
 
     def _blank(self, case: Case, kernel: Kernel, *refusal: Cause) -> Record:
-        work = fingerprint.digest([], case, self._code, bool(refusal))
+        digest = fingerprint.digest([], case, self._code, bool(refusal))
         return record_of(
-            case, kernel, self._device, "", status="error", causes=refusal, fingerprint=work
+            case, kernel, self._device, "", status="error", causes=refusal, fingerprint=digest
         )
 
     def _kernel(self, case: Case) -> Kernel:

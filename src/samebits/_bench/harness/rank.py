@@ -36,7 +36,7 @@ from samebits._core.suites.shapes import Shape
 
 
 class Rank:
-    """Every process of the default group makes one. A smaller group is its first ranks."""
+    """Serves one process of the default group. A group of N consists of the first N ranks."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Rank:
 
     @contextmanager
     def _among(self, ranks: int) -> Iterator[Subject]:
-        """Make their group the default, or a kernel that names no group would wait for all."""
+        """Make the group of `ranks` the default, so that a kernel need not name it."""
         world, dist.group.WORLD = dist.group.WORLD, self._groups[ranks]
         try:
             yield self._subjects[ranks]
@@ -116,7 +116,7 @@ class Rank:
 
 
 class Launcher:
-    """Ranks are the children of a worker that holds this, so none outlives whoever asked for it."""
+    """Starts ranks as the children of a worker, so that they all end when that worker does."""
 
     def start(self, address: StoreAddress, size: int, devices: Mapping[int, str]) -> None:
         """Start each rank that has a device here, and tell the team when one of them ends."""

@@ -1,11 +1,8 @@
-"""Which run a command belongs to, and which of that run's records still hold."""
+"""Which run `--resume` continues, and which of that run's records still hold."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from hashlib import sha256
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from samebits._core.errors import UsageError
 from samebits._core.records import files
@@ -17,24 +14,18 @@ Records = Mapping[str, Record]  # by case
 
 @dataclass(frozen=True)
 class Destination:
-    """A run's file and id. A stored fingerprint is the case's own, a slash, and then `plan`."""
+    """The file and the run id under which new records are stored."""
 
     path: Path
     run: str
-    plan: str  # a digest of the cases that the run was given
-    earlier: Records = field(default_factory=dict)  # when resuming
-
-    def store(self, record: Record) -> None:
-        stamped = replace(record, fingerprint=f"{record.fingerprint}/{self.plan}")
-        files.append_record(self.path, stamped)
+    earlier: Records = field(default_factory=dict)  # this machine's records in a resumed run
 
     def unchanged(self, blanks: Records) -> dict[str, Record]:
         """Return the earlier records whose code, settings and environment are today's."""
         return {
             case: record
             for case, record in self.earlier.items()
-            if case in blanks
-            and (record.fingerprint or "").partition("/")[0] == blanks[case].fingerprint
+            if case in blanks and record.fingerprint == blanks[case].fingerprint
         }
 
 
@@ -52,23 +43,26 @@ def newest_file(run: str | None) -> Path:
     raise UsageError(f"there is no run to resume in {files.RESULTS}/; name its file with --out")
 
 
-def new_run(out: Path | None, run: str | None, blanks: Records, warn: files.Warn) -> Destination:
+def new_run(out: Path | None, run: str | None, warn: files.Warn) -> Destination:
     run = run or files.new_run_id()
-    return Destination(files.start_results(out, run, warn), run, _plan(blanks))
+    return Destination(files.start_results(out, run, warn), run)
 
 
 def resumed_run(
     out: Path | None, run: str | None, blanks: Records, hang_limit: float, warn: files.Warn
 ) -> Destination:
-    """Continue the run named, or else the file's last, if that was left short of these cases."""
-    path, plan = out or newest_file(run), _plan(blanks)
+    """Continue the run named, or else the file's last if it selected the same and is unfinished.
+
+    `blanks` holds a record for each case that is to be measured, with all that is known before.
+    """
+    path = out or newest_file(run)
     last = files.latest_run(r for r in files.open_results(path, warn) if run in (None, r.run))
     machines = {blank.machine for blank in blanks.values()}
     here = {record.case: record for record in last if record.machine in machines}
     if run or not last:
-        return Destination(path, run or files.new_run_id(), plan, here)
-    if not any((record.fingerprint or "").endswith(f"/{plan}") for record in last):
-        obstacle = "was not given these cases"
+        return Destination(path, run or files.new_run_id(), here)
+    if {blank.selected for blank in blanks.values()}.isdisjoint(r.selected for r in last):
+        obstacle = "was not given these cases and checks"
     elif not here:
         raise UsageError(
             f"the last run in {path} was on {last[0].machine}, and this is {min(machines)}. "
@@ -77,13 +71,9 @@ def resumed_run(
     elif all(case in here and is_final(here[case], hang_limit) for case in blanks):
         obstacle = "is finished"
     else:
-        return Destination(path, last[0].run, plan, here)
+        return Destination(path, last[0].run, here)
     warn(
         f"the last run in {path} {obstacle}, so this is a new run. "
         f"To measure only what that one lacks or what has changed, add --run-id {last[0].run}"
     )
-    return new_run(out, None, blanks, warn)
-
-
-def _plan(blanks: Records) -> str:
-    return sha256(repr(sorted(blanks)).encode()).hexdigest()[:16]
+    return new_run(out, None, warn)

@@ -30,6 +30,8 @@ _BUILTIN = ""
 
 @dataclass(frozen=True)
 class TimeBox:
+    """The time limits of a run and of each of its cases, in seconds."""
+
     limit: float = inf
     case_limit: float | None = None
     start: float = field(default_factory=time.monotonic)
@@ -39,7 +41,7 @@ class TimeBox:
 
 
 class Runner:
-    """Built-in kernels share a worker, and so their inputs. A user's kernel shares with none."""
+    """Runs cases in a worker. Built-in kernels share one, and each user's kernel gets a new one."""
 
     def __init__(self, device: str | None, folder: Path, gpu: str | None, hang_limit: float):
         host = f"{__package__}.host:CaseHost"
@@ -59,7 +61,8 @@ class Runner:
     def find_kernels(self, cases: Sequence[Case], seconds: float) -> None:
         """Find every kernel now, so that a mistyped name costs no measuring."""
         by_source = grouped(cases, _source_of)
-        # Finding built-in kernels spoils no worker, and the last one here can stay to measure.
+        # Built-in kernels go first, since they leave the worker clean. The rest go in reverse, so
+        # that the last worker can stay to measure the first of them.
         for source in sorted(by_source, key=lambda source: source == _BUILTIN)[::-1]:
             self._prepare_for({source} - {_BUILTIN})
             deadline = time.monotonic() + seconds
@@ -136,7 +139,7 @@ class Runner:
         return record
 
     def _prepare_for(self, code: set[str]) -> None:
-        """Have a worker running that has run nothing but `code`. Starting it is not timed."""
+        """Make sure that a worker is running, and that it has run nothing outside `code`."""
         if not self._has_run <= code:
             self.worker.stop(EXIT_GRACE)
         self._has_run = code

@@ -1,4 +1,4 @@
-"""An object in another process, which may crash or hang without harm to this one."""
+"""Running an object in a worker process, which may crash or hang without harm to this one."""
 
 import io
 import os
@@ -47,10 +47,10 @@ class RemoteTraceback(Exception):
 
 
 class Worker:
-    """Holds `host(*arguments)`, named as module:Class, in a Python process of its own. `stop` it.
+    """Holds `host(*arguments)`, named as module:Class, in a Python process of its own.
 
-    A call starts a new process if there is none, or if the last was stopped or lost. This is not
-    multiprocessing, which would run the user's script again, and leaves orphans.
+    A call starts a new process if none is running, and the caller must `stop` the last one. This is
+    not multiprocessing, which would run the user's script again, and leaves orphans.
     """
 
     def __init__(

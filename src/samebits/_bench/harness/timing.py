@@ -1,4 +1,4 @@
-"""Throughput, timed in alternation with torch so that both meet the same noise."""
+"""Timing a kernel in alternation with torch, so that both meet the same noise."""
 
 import statistics
 import time
@@ -34,7 +34,7 @@ _CEILING_SIZES = {"cpu": (2**24, 512), "cuda": (2**27, 8192)}  # words copied, a
 
 @dataclass(frozen=True)
 class Ceilings:
-    """The best that this device was measured to do, in bytes and FLOPs a second."""
+    """The device's measured peak rates, in bytes and FLOPs a second."""
 
     bandwidth: float
     matmul: float

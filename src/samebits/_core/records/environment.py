@@ -1,4 +1,4 @@
-"""The machine that a run is on."""
+"""Choosing the device, and describing the machine that a run is on."""
 
 import os
 import platform

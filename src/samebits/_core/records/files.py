@@ -1,8 +1,7 @@
-"""Files of records: JSON Lines that concatenate, and that a kill cannot spoil."""
+"""Reading and appending files of records. They are JSON Lines, so they can be concatenated."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import starmap
 from pathlib import Path
@@ -64,10 +63,7 @@ def parse_time(text: str, case: str) -> datetime:
 
 
 def last_of_each_case(records: Iterable[Record]) -> list[Record]:
-    """Where a machine measured a case twice in one run, keep the later record in the first's place.
-
-    An emulated case never stands for a real one.
-    """
+    """Where a machine measured a case twice in one run, keep only the later record."""
     kept: dict[tuple[str, str, str, str | None], Record] = {}
     for record in records:
         key = record.run, record.machine, record.case, record.emulated
@@ -76,15 +72,22 @@ def last_of_each_case(records: Iterable[Record]) -> list[Record]:
     return list(kept.values())
 
 
+def runs_in_order(stamps: Iterable[tuple[str, datetime]]) -> list[str]:
+    """Sort run ids by when each run ended, given every record's run and time as they were written.
+
+    Of two runs that end at the same time, the one that was written last is the later.
+    """
+    ended: dict[str, tuple[datetime, int]] = {}
+    for place, (run, time) in enumerate(stamps):
+        ended[run] = max((time, place), ended.get(run, (time, place)))
+    return sorted(ended, key=ended.__getitem__)
+
+
 def latest_run(records: Iterable[Record]) -> list[Record]:
-    """Return the records of the run that ended last. Of two that tie, it is the later written."""
-    runs: dict[str, list[Record]] = {}
-    latest = None
-    for record in records:
-        runs.setdefault(record.run, []).append(record)
-        if latest is None or time_of(record) >= time_of(latest):
-            latest = record
-    return last_of_each_case(runs[latest.run]) if latest else []
+    """Return the records of the run that ended last."""
+    records = list(records)
+    order = runs_in_order((record.run, time_of(record)) for record in records)
+    return last_of_each_case(record for record in records if record.run == order[-1])
 
 
 def new_run_id() -> str:
@@ -138,6 +141,7 @@ def append_record(path: Path, record: Record) -> None:
 
 
 def _half_written(line: bytes) -> bool:
+    """Whether the line is the start of a record, as a process that was killed leaves it."""
     if not _OPENING.startswith(line[: len(_OPENING)]):
         return False
     try:
@@ -151,18 +155,18 @@ def _half_written(line: bytes) -> bool:
 
 
 def parse_record(line: bytes, place: str) -> Record:
-    with suppress(
-        msgspec.DecodeError, UnicodeDecodeError, RecursionError
-    ):  # which the slower way below explains
-        if (record := _decode(line)).format == FORMAT:
-            return upgraded(record)
+    """Decode a line, and bring it up to date. `place` names the line in an error's message."""
     try:
-        version = msgspec.json.decode(line, type=_Versioned).format
-        if version == FORMAT:
-            return upgraded(_decode(line))
+        try:
+            version = (record := _decode(line)).format
+        except msgspec.ValidationError:  # which a record of another format may well raise
+            if (version := msgspec.json.decode(line, type=_Versioned).format) == FORMAT:
+                raise
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{place}: not a samebits record on one UTF-8 line ({error})") from None
     except RecursionError:
         raise UsageError(f"{place}: not a samebits record: it is nested too deeply") from None
-    advice = "; upgrade samebits" if version > FORMAT else ""
-    raise UsageError(f"{place}: the record has format {version}, and this is {FORMAT}{advice}")
+    if version != FORMAT:
+        advice = "; upgrade samebits" if version > FORMAT else ""
+        raise UsageError(f"{place}: the record has format {version}, and this is {FORMAT}{advice}")
+    return upgraded(record)

@@ -21,7 +21,7 @@ class Divergence(Struct, frozen=True, kw_only=True):
 
 
 class Drafting(Struct, frozen=True, kw_only=True):
-    """A real model as its own draft: q is the draft's distribution, and p the target's."""
+    """How a model did as its own draft. q is the draft's distribution, and p is the target's."""
 
     drafted: int
     accepted: int
@@ -30,7 +30,7 @@ class Drafting(Struct, frozen=True, kw_only=True):
 
 
 class Lookup(Struct, frozen=True, kw_only=True):
-    """Prompt lookup in a real model, at each of two n-gram lengths."""
+    """How prompt lookup compares with plain decoding, at each of two n-gram lengths."""
 
     lengths: tuple[int, ...]
     aligned_sequences: tuple[int, ...]
@@ -49,7 +49,7 @@ class Batched(Struct, frozen=True, kw_only=True):
 
 
 class Decoding(Struct, frozen=True, kw_only=True):
-    """One path through a real model against plain decoding."""
+    """How one path through a model compares with plain decoding."""
 
     rows: int
     identical_rows: int

@@ -3,16 +3,17 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from samebits._core.records.cause import Cause, Kind, find_cause
 from samebits._core.records.model import Decoding, Flip
-from samebits._core.records.server import Server
+from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS, Server
 from samebits._core.suites.checks import CHECKS
-from samebits._core.suites.kernel_specs import is_builtin
-from samebits._core.suites.ops import FUNCTION, OPS
+from samebits._core.suites.model_checks import MODEL_CHECKS
+from samebits._core.suites.ops import FUNCTION, OPS, checks_of
 from samebits._core.suites.selection import Selected
 
 FORMAT = 1
@@ -58,7 +59,7 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     counted: dict[str, tuple[int, ...]] = {}  # the sizes that ran, by what they count
     # The largest sizes that ran at other shapes, by "op/shape", or by WIDENED.
     further: dict[str, dict[str, int]] = {}
-    cover: str | None = None  # what ran, as in "M ≤ 8,192 (412 sizes)"
+    cover: str | None = None  # what ran in words, as in "M ≤ 8,192 (412 sizes)"
     # Only for the op `model`:
     diagnosis: Literal["identical", "rounding", "fault", "inconclusive"] | None = None
     evidence: str | None = None  # for the diagnosis, as a sentence
@@ -70,7 +71,7 @@ class Accuracy(Struct, frozen=True, kw_only=True):
     torch_error: float
     bound: float
     nonfinite: int
-    worst: str = ""  # the next three in words
+    worst: str = ""  # `schedule`, `target` and `output` in words
     schedule: str | None = None
     target: str | None = None  # as in a witness
     output: str | None = None
@@ -78,7 +79,7 @@ class Accuracy(Struct, frozen=True, kw_only=True):
 
 
 class Speculation(Struct, frozen=True, kw_only=True):
-    """Speculative against plain decoding, with the draft equal to the target."""
+    """How speculative decoding compares with plain decoding, when the draft is the target."""
 
     rows: int
     identical_rows: int
@@ -129,7 +130,7 @@ class Env(Struct, frozen=True, kw_only=True):
 
 
 class Method(Struct, frozen=True, kw_only=True):
-    """The editions of how samebits measures. Figures compare only within one."""
+    """The versions of samebits' ways of measuring. Figures compare only within one version."""
 
     bits: int = 1  # inputs, checks, references and drift
     cpu_time: int = 1
@@ -177,6 +178,16 @@ class Record(Struct, frozen=True, kw_only=True):
     env: Env
 
 
+@cache
+def known_checks(op: str) -> dict[str, str]:
+    """Return the checks that a record of this op can hold, with what each one varies."""
+    if op == "model":
+        return {name: check.compares for name, check in MODEL_CHECKS.items()}
+    if op == "server":
+        return PROBE_CHECKS
+    return {name: CHECKS[name].change for name in checks_of(op)}
+
+
 def with_verdict(record: Record, verdict: str) -> list[str]:
     return [name for name, result in record.checks.items() if result.verdict == verdict]
 
@@ -199,34 +210,32 @@ def barely_tried(record: Record) -> list[str]:
 
 def unproven(record: Record) -> list[str]:
     """Return the checks that apply and found no difference, and yet cannot count as a pass."""
+
+    def never_ran(name: str, result: CheckResult) -> bool:
+        kinds = {cause.kind for cause in result.causes}
+        if result.verdict != "skipped" or not kinds or Kind.NOT_APPLICABLE in kinds:
+            return False
+        return not (name in CHECKS and CHECKS[name].optional and kinds == {Kind.DECLINED})
+
     barely = barely_tried(record)
     return [
         name
         for name, result in record.checks.items()
-        if name in barely
-        or (
-            result.verdict == "skipped"
-            and find_cause(
-                result.causes, Kind.SAFETY_LIMIT, Kind.NOT_FINITE, Kind.OUTPUT_NOT_FINITE
-            )
-        )
+        if name in barely or (record.op in OPS and never_ran(name, result))
     ]
 
 
 def inconclusive(record: Record) -> bool:
-    """Whether the case must not pass, although it need not have failed: exit status 3.
-
-    A stock kernel is expected to decline what it has no support for, so only its claims count.
-    """
-    stock = record.op in OPS and is_builtin(record.kernel)
-    doubts = [name for name in unproven(record) if not stock or name in record.claims]
-    return bool(doubts or find_cause(record.causes, Kind.SAFETY_LIMIT))
+    """Whether the case must not pass, although it need not have failed: exit status 3."""
+    return bool(unproven(record) or find_cause(record.causes, Kind.SAFETY_LIMIT, Kind.NO_LAUNCH))
 
 
 def applies(record: Record, name: str) -> bool:
     """Whether the check has a meaning for the record's kernel and device, chosen or not."""
     if result := record.checks.get(name):
         return result.verdict != "skipped" or not find_cause(result.causes, Kind.NOT_APPLICABLE)
+    if record.op == "server":
+        return name in SERVER_CHECKS
     needs = CHECKS[name].needs if name in CHECKS else None
     if needs == "tokens" and record.op == FUNCTION:  # only if it was given a sequence
         return any("context" in result.counted for result in record.checks.values())
@@ -265,7 +274,7 @@ def was_cut(record: Record) -> bool:
 
 
 def failed(record: Record) -> bool:
-    """A crash, a wrong answer, a broken claim or a fault. Merely differing is a measurement."""
+    """Whether the case crashed, was wrong, broke a claim or has a fault."""
     broken = broken_claims(record) or faults(record)
     return record.status == "error" or record.accurate is False or bool(broken)
 
@@ -280,5 +289,9 @@ def speed_ratio(timing: Timing) -> float | None:
 
 
 def mean_speed(timings: Iterable[Timing]) -> float | None:
+    """Return the geometric mean of the ratios to torch, or None if any timing was disturbed."""
+    timings = list(timings)
+    if any(timing.disturbed for timing in timings):  # the rest would be a biased sample
+        return None
     ratios = [ratio for timing in timings if (ratio := speed_ratio(timing))]
     return statistics.geometric_mean(ratios) if ratios else None

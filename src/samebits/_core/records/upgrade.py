@@ -30,7 +30,7 @@ def _upgraded_check(result: CheckResult) -> CheckResult:
 
 
 def _replayed_case(command: str) -> str | None:
-    """Only the command said at which shape a witness was found, and how to import its kernel."""
+    """Return the case in a stored command, which was once the only field that named it."""
     try:
         words = shlex.split(command)
     except ValueError:

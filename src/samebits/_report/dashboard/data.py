@@ -12,26 +12,28 @@ from samebits._core.records.record import (
 )
 from samebits._gate.rules import Topic
 from samebits._report.dashboard.history import STATES
-from samebits._report.dashboard.page import Page, Standing
+from samebits._report.dashboard.page import CaseView, Page
 from samebits._report.gate.changes import title
-from samebits._report.gate.summary import case_name, kernel_name, omissions, reach
+from samebits._report.gate.summary import case_name, day, kernel_name, omissions, reach
 from samebits._report.wording import oracle_name
 
 
-def has_changed(case: Standing) -> bool:
+def has_changed(case: CaseView) -> bool:
     return any(c.kind not in ("failing", "note") and c.topic != Topic.NEW for c in case.changes)
 
 
-def case_data(case: Standing) -> dict[str, Any]:
+def case_data(case: CaseView) -> dict[str, Any]:
     record = case.record
     copied = ("run", "op", "dtype", "model", "emulated", "control", "kernel_version")
     figures = ("label", "phase", "size", "throughput", "unit", "disturbed")
     return {field: getattr(record, field) for field in copied} | {
         "name": case_name(record),
         "kernel": kernel_name(record),
+        "bare_kernel": record.kernel,
         "shape": shape_of(record),
         "state": case.state,
-        "outdated": case.outdated,
+        "absence": case.absence,
+        "day": day(record),
         "differs": with_verdict(record, "differs"),
         "reach": reach([record]),
         "largest": {what: max(sizes) for what, sizes in agreed_sizes(record).items() if sizes},
@@ -61,7 +63,7 @@ def history_data(page: Page) -> dict[str, Any]:
     def short(value: float | None) -> float | None:
         return None if value is None else float(f"{value:.3g}")
 
-    def columns(case: Standing) -> dict[str, Any]:
+    def columns(case: CaseView) -> dict[str, Any]:
         seconds = [point.seconds or {} for point in case.points]
         return {
             "runs": [point.event for point in case.points],

@@ -1,4 +1,4 @@
-"""Every run through the gate's ledger, keeping of each machine's past only what its page shows."""
+"""Each machine's past. Every run goes through the gate, and only what a page shows is kept."""
 
 import sys
 from collections import deque
@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple, get_args
 from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, failed, inconclusive, with_verdict
 from samebits._gate.cover import untried, without_bits
-from samebits._gate.ledger import Ledger, Pair, Shortfall
+from samebits._gate.ledger import Ledger, Pair
 from samebits._gate.review import review
 from samebits._gate.rules import Change, Topic
 from samebits._gate.runs import Subject, subject
+from samebits._gate.scopes import Shortfall
 from samebits._report.gate.changes import env_text
 from samebits._report.gate.public import Publisher, public_text
 from samebits._report.gate.summary import worst_first
@@ -49,7 +50,7 @@ class Machine:
     points: dict[Subject, list[Point]] = field(default_factory=dict)
     recent: dict[Subject, deque[Record]] = field(default_factory=dict)
     shortfalls: Sequence[Shortfall] = ()  # of its last run
-    missed: str | None = None  # the last run that its partners had without it since
+    missed: list[str] = field(default_factory=list)  # the runs since then that expected it
 
 
 @dataclass
@@ -75,26 +76,26 @@ def read_history(runs: Iterable[list[Record]]) -> History:
     history = History()
     for run in runs:
         history.runs += 1
-        posting = history.ledger.add(run)
+        outcome = history.ledger.add(run)
         for name in dict.fromkeys(record.machine for record in run):
             machine = history.machines.setdefault(name, Machine())
-            pairs = [pair for track, pair in posting.pairs.items() if track.record.machine == name]
+            pairs = [pair for track, pair in outcome.pairs.items() if track.record.machine == name]
             _add_event(machine, pairs, history.publisher)
-            machine.shortfalls = [gap for gap in posting.shortfalls if name in gap.machines]
-            machine.missed = None
-        for name in posting.away:
-            history.machines[name].missed = run[0].run
+            machine.shortfalls = [gap for gap in outcome.shortfalls if name in gap.machines]
+            machine.missed = []
+        for name in outcome.away:
+            history.machines[name].missed.append(run[0].run)
     return history
 
 
 def _add_event(machine: Machine, pairs: list[Pair], publisher: Publisher) -> None:
-    outcome, place = review(pairs), len(machine.events)
-    news = outcome.of_kind("regression", "digest", "improvement")
+    reviewed, place = review(pairs), len(machine.events)
+    news = reviewed.of_kind("regression", "digest", "improvement")
     news = worst_first(change for change in news if change.topic is not Topic.NEW)
-    shown = publisher.review(replace(outcome, old=[], new=[], changes=news))
+    shown = publisher.review(replace(reviewed, old=[], new=[], changes=news))
     environment = [env_text(change) for change in shown.environment if change.name != "commit"]
-    run, ended = public_text(outcome.new[0].run), max(map(time_of, outcome.new))
-    machine.events.append(Event(run, ended, len(outcome.new), environment, shown.changes))
+    run, ended = public_text(reviewed.new[0].run), max(map(time_of, reviewed.new))
+    machine.events.append(Event(run, ended, len(reviewed.new), environment, shown.changes))
     for old, new in pairs:
         if new:
             seconds = {sys.intern(t.label): t.seconds for t in new.timings if not t.disturbed}

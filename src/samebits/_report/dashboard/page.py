@@ -1,8 +1,8 @@
 """What one machine's page shows. Every record here has been made public."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -11,8 +11,9 @@ from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, shape_of
 from samebits._core.suites.dtypes import DTYPES
 from samebits._core.suites.ops import OPS
-from samebits._gate.environment import hardware
-from samebits._gate.ledger import RETIRED_AFTER, Track
+from samebits._gate.cover import tried_as_much
+from samebits._gate.environment import bits_comparable, hardware
+from samebits._gate.ledger import Absence, Track
 from samebits._gate.review import Review, review
 from samebits._gate.rules import Change
 from samebits._gate.runs import subject
@@ -20,18 +21,18 @@ from samebits._report.dashboard.history import Event, History, Point, State, sta
 from samebits._report.gate.public import public_text
 from samebits._report.gate.summary import case_name, worst_first
 
-_STALE_AFTER = timedelta(hours=42)  # two nights, however early the second one ended
 USUAL_KERNELS = ("torch", "portable", "cpu", "triton", "invariant")
+_ABSENCES: dict[Absence | None, str] = {"vanished": "vanished", "unreported": "its shard was lost"}
 
 
 @dataclass(frozen=True)
-class Standing:
+class CaseView:
     """A case as it stands today."""
 
     number: int  # its place on the page
     record: Record
     state: State
-    outdated: str | None  # why the record may no longer hold
+    absence: str | None  # why the last run that should have held it did not
     changes: list[Change]
     points: list[Point]
     earlier: list[Record]
@@ -41,9 +42,8 @@ class Standing:
 class Page:
     name: str
     latest: Record
-    missed: str | None  # a run in which the machine was expected
-    days_behind: int  # the newest run of any machine
-    cases: list[Standing]
+    missed: list[str]  # the runs since its last one that expected this machine
+    cases: list[CaseView]
     review: Review  # of each case's latest change
     events: list[Event]
 
@@ -56,56 +56,57 @@ def in_order(names: Iterable[str], usual: Collection[str]) -> list[str]:
 
 def page_of(name: str, history: History) -> Page:
     machine, publisher = history.machines[name], history.publisher
-    ended = machine.events[-1].time
-    newest = max(other.events[-1].time for other in history.machines.values())
-    live = [
-        tracks
-        for every in history.ledger.tracks.values()
-        if (tracks := _live([t for t in every if t.record.machine == name]))
-        and ended - time_of(tracks[0].record) <= RETIRED_AFTER
-    ]
-    news = (track.news for tracks in live for track in tracks if track.news)
-    outcome = publisher.review(review(news, machine.shortfalls))
-    changes = grouped(worst_first(outcome.changes), lambda change: case_name(change.record))
-    shown = list(map(_shown, live))
+    by_case = [_current(tracks, name) for tracks in history.ledger.tracks.values()]
+    news = review(track.news for tracks in by_case for track in tracks if track.news)
+    news = publisher.review(dataclasses.replace(news, shortfalls=machine.shortfalls))
+    changes = grouped(worst_first(news.changes), lambda change: case_name(change.record))
+    shown = [min(tracks, key=_worst_news) for tracks in by_case if tracks]
     records = _with_model_speeds([publisher.record(track.record) for track in shown])
     cases = []
     for number, place in enumerate(_arrangement(records)):
-        track, record, key = shown[place], records[place], subject(shown[place].record)
-        stale = newest - time_of(record) > _STALE_AFTER
-        outdated = (
-            "vanished" if track.vanished else stale and f"last ran {time_of(record):%Y-%m-%d}"
+        track, record = shown[place], records[place]
+        recent = machine.recent[subject(track.record)]
+        view = CaseView(
+            number=number,
+            record=record,
+            state=state_of(record),
+            absence=_ABSENCES.get(track.absence),
+            changes=changes.get(case_name(record), []),
+            points=machine.points[subject(track.record)],
+            earlier=[publisher.record(past) for past in recent if past.run != track.record.run],
         )
-        earlier = [publisher.record(r) for r in machine.recent[key] if r.run != track.record.run]
-        case_changes, points = changes.get(case_name(record), []), machine.points[key]
-        standing = record, state_of(record), outdated or None, case_changes, points, earlier
-        cases.append(Standing(number, *standing))
+        cases.append(view)
     latest = publisher.record(max((recent[-1] for recent in machine.recent.values()), key=time_of))
-    missed, days = machine.missed and public_text(machine.missed), (newest - ended) / timedelta(1)
-    return Page(latest.machine, latest, missed, int(days + 0.25), cases, outcome, machine.events)
+    missed = list(map(public_text, machine.missed))
+    return Page(latest.machine, latest, missed, cases, news, machine.events)
 
 
-def _live(tracks: Sequence[Track]) -> list[Track]:
-    """Return a case's track in each suite that still has it on today's hardware, latest first."""
-    tracks = sorted(tracks, key=lambda track: -track.posted)
-    return [
-        track
-        for track in tracks
-        if hardware(track.record) == hardware(tracks[0].record)
-        and time_of(tracks[0].record) - time_of(track.record) <= RETIRED_AFTER
-    ]
+def _current(tracks: Sequence[Track], machine: str) -> list[Track]:
+    """Return the case's tracks on this machine that still count, the latest first.
+
+    Each suite has a track of its own. An earlier one counts until the case is tried as much again,
+    so that a small suite's `same` does not hide what a larger suite found.
+    """
+    here = [track for track in tracks if track.record.machine == machine]
+    here.sort(key=lambda track: -track.run_number)
+
+    def replaced(old: Track) -> bool:
+        return any(
+            not bits_comparable(old.record, new.record) or tried_as_much(new.record, old.record)
+            for new in here
+            if new.run_number > old.run_number
+        )
+
+    return [track for track in here if track.absence != "retired" and not replaced(track)]
 
 
-def _shown(tracks: Sequence[Track]) -> Track:
-    """A small suite's `same` must not hide what a larger one has just found."""
-    latest = time_of(tracks[0].record)
-    fresh = [track for track in tracks if latest - time_of(track.record) <= _STALE_AFTER]
-    bad_news = {"failed": 0, "differs": 1}
-    return min(fresh, key=lambda track: (track.vanished, bad_news.get(state_of(track.record), 2)))
+def _worst_news(track: Track) -> tuple[bool, int]:
+    """Return a sort key that prefers a track that has not vanished, and then the worst verdict."""
+    return track.absence == "vanished", {"failed": 0, "differs": 1}.get(state_of(track.record), 2)
 
 
 def _with_model_speeds(records: Sequence[Record]) -> list[Record]:
-    """A model's stock and invariant runs are separate commands, so neither holds their ratio."""
+    """Give each model its ratio to the stock model, which a separate command measured."""
 
     def path(record: Record, label: str) -> tuple[object, ...]:
         return record.dtype, shape_of(record), hardware(record), label

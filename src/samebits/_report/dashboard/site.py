@@ -18,9 +18,7 @@ from samebits._core.files import check_replaceable, write_files
 from samebits._core.groups import grouped
 from samebits._core.records import record as records
 from samebits._core.records.record import Record
-from samebits._core.records.server import PROBE_CHECKS
 from samebits._core.suites.checks import CHECKS
-from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._gate import cover
 from samebits._gate.rules import Change, Topic
 from samebits._report import wording
@@ -120,7 +118,7 @@ def _past_records(page: Page) -> Iterator[tuple[Record, list[Change]]]:
 
 
 def _script(target: str, value: object) -> str:
-    """A page on disk may not fetch, so data is a script: one string, which parses fastest."""
+    """Return data as a script, since a page on disk may not fetch. One string parses fastest."""
     return f"{target} = JSON.parse({json.dumps(json.dumps(value, separators=(',', ':')))});\n"
 
 
@@ -151,10 +149,6 @@ def _environment() -> jinja2.Environment:
         "gaps": gaps,
         "Topic": Topic,
         "CHECKS": CHECKS,
-        "MEANINGS": {
-            "model": {name: check.compares for name, check in MODEL_CHECKS.items()},
-            "server": PROBE_CHECKS,
-        },
         "in_order": in_order,
         "has_changed": data.has_changed,
         "by_shape": lambda cases: grouped(cases, lambda case: records.shape_of(case.record)),

@@ -1,6 +1,6 @@
-"""One change in one case, in words."""
+"""The title and the sentence for each change that the gate finds."""
 
-from samebits._core.records.record import Record
+from samebits._core.records.record import CheckResult, Record
 from samebits._core.text import duration, figure, listing, plural
 from samebits._gate.cover import Narrowing, narrowing
 from samebits._gate.environment import EnvChange
@@ -98,30 +98,18 @@ def _finding(change: Change, old: Record, new: Record) -> str:
         case Topic.CHECKS_LOST, _:
             return f"no longer checked for {checks}" + (f": {after.reason}" if after else "")
         case Topic.CHECK_NARROWED, _ if before and after:
-            match narrowing(first, before, after):
-                case Narrowing.FEWER_SIZES:
-                    how = f"its sizes went from {len(before.sizes):,} to {len(after.sizes):,}"
-                case Narrowing.SMALLER_SIZES:
-                    how = (
-                        f"its largest size went from {max(before.sizes):,} to {max(after.sizes):,}"
-                    )
-                case Narrowing.NOT_FINITE:
-                    how = "most outputs are no longer finite"
-                case _:
-                    how = "most trials no longer run"
-            return f"{checks} says less: {how}" + (f" ({n})" if (n := left_out([after])) else "")
+            return f"{checks} says less: {_narrowing(first, before, after)}"
         case Topic.WEAKER_EVIDENCE, _ if old.server and new.server:
             return (
                 f"its replies now hold only {new.server.evidence}, and held {old.server.evidence}"
             )
         case Topic.DRIFT, _:
             was, now = old.max_logit_drift or 0, new.max_logit_drift or 0
-            text = (
-                f"logit drift {'grew' if now > was else 'fell'} from {figure(was)} to {figure(now)}"
-            )
-            return text + f", past the bound of {DRIFT_GROWTH}×{_conditions(old, new)}" * (
-                now > was
-            )
+            span = f"from {figure(was)} to {figure(now)}"
+            if now < was:
+                return f"logit drift fell {span}"
+            bound = f"past the bound of {DRIFT_GROWTH}×"
+            return f"logit drift grew {span}, {bound}{_conditions(old, new)}"
         case Topic.SPEED, _:
             label, was, now = max(change.times, key=lambda time: max(time[1:]) / min(time[1:]))
             factor = f"{now / was:.2f}× slower" if now > was else f"{was / now:.2f}× faster"
@@ -143,6 +131,19 @@ def _finding(change: Change, old: Record, new: Record) -> str:
             lost = gaps(new.checks[name] for name in change.checks)
             return f"now gives the same bits in {checks}" + (f" ({lost})" if lost else "")
     return "newly measured"
+
+
+def _narrowing(check: str, old: CheckResult, new: CheckResult) -> str:
+    match narrowing(check, old, new):
+        case Narrowing.FEWER_SIZES:
+            text = f"its sizes went from {len(old.sizes):,} to {len(new.sizes):,}"
+        case Narrowing.SMALLER_SIZES:
+            text = f"its largest size went from {max(old.sizes):,} to {max(new.sizes):,}"
+        case Narrowing.NOT_FINITE:
+            text = "most outputs are no longer finite"
+        case _:
+            text = "most trials no longer run"
+    return f"{text} ({lost})" if (lost := left_out([new])) else text
 
 
 def _conditions(old: Record, new: Record) -> str:

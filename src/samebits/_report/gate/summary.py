@@ -12,9 +12,9 @@ from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, agreed_sizes, shape_of
 from samebits._core.text import listing, plural
 from samebits._gate.cover import untried, without_bits
-from samebits._gate.ledger import Shortfall
 from samebits._gate.review import Review
 from samebits._gate.rules import Change, Kind
+from samebits._gate.scopes import Shortfall
 from samebits._report.cover import gaps
 from samebits._report.gate.changes import command, sentence, title
 
@@ -26,7 +26,6 @@ TITLES: dict[Kind, str] = {
     "improvement": "Improvements and new cases",
 }
 TRIED = "What was tried"
-BUSY = "other work disturbed the machine while it was timed"
 _MOST_TRIED = 20
 _NAMED = 3  # kernels in a headline, and ops or runs in a line
 
@@ -61,11 +60,15 @@ def some(names: Iterable[str], noun: str) -> str:
 
 
 def kernel_name(record: Record) -> str:
-    return record.kernel + (f" (emulated {record.emulated})" if record.emulated else "")
+    return record.kernel + _emulation(record)
 
 
 def case_name(record: Record) -> str:
-    return record.case + kernel_name(record).removeprefix(record.kernel)
+    return record.case + _emulation(record)
+
+
+def _emulation(record: Record) -> str:
+    return f" (emulated {record.emulated})" if record.emulated else ""
 
 
 def _case(change: Change) -> tuple[str, str]:
@@ -87,7 +90,7 @@ def count_cases(changes: Iterable[Change]) -> int:
 
 
 def in_brief(findings: Sequence[Finding]) -> str:
-    """Sum up, as in "a crashes in verify; b began to differ in matmul". Many get no ops."""
+    """Sum up, as in "a crashes in verify; b got slower". A long list names no ops."""
     happened: dict[str, list[str]] = {}
     for finding in findings:
         op, *others = {changes[0].record.op for changes in finding.cases}
@@ -113,7 +116,7 @@ def headline(review: Review, quote: Callable[[str], str] = str) -> str:
         text += f" Output bits changed in {plural(rebitted, 'case')}."
     if still := count_cases([*regressions, *review.of_kind("failing")]) - count_cases(regressions):
         text += f" {plural(still, 'case')} still {'fails' if still == 1 else 'fail'}."
-    if uncompared := uncompared + sum(shortfall.unjudged for shortfall in review.shortfalls):
+    if uncompared := uncompared + review.unjudged:
         text += f" {plural(uncompared, 'case')} could not be compared."
     return text
 
@@ -153,7 +156,7 @@ def shortfall_text(shortfall: Shortfall) -> str:
 
 
 def reach(records: Sequence[Record]) -> str:
-    """Say how far the checks that agreed went, from the least case to the most: "M ≤ 9 to 257"."""
+    """Give the largest sizes that agreed. "M ≤ 9 to 257" means that the cases differ in that."""
     largest: dict[str, set[int]] = {}
     others: dict[str | None, None] = {}
     for record in records:
@@ -206,6 +209,10 @@ def tried(review: Review) -> list[tuple[str, str]]:
 
 def when(record: Record) -> str:
     return f"{time_of(record):%Y-%m-%d %H:%M}"
+
+
+def day(record: Record) -> str:
+    return f"{time_of(record):%Y-%m-%d}"
 
 
 def describe_runs(records: Sequence[Record]) -> str:

@@ -24,7 +24,7 @@ class StoreAddress:
 
 
 class StoreQueue:
-    """Any process may `put`, and one object may `get`."""
+    """A queue to which any process may `put`. Only one object may `get` from it."""
 
     def __init__(self, store: "dist.Store", name: str) -> None:
         self._store, self._taken = dist.PrefixStore(name, store), 0

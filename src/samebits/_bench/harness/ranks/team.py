@@ -1,4 +1,4 @@
-"""The ranks, as the process that measures sees them."""
+"""Sending requests to the ranks from the process that measures, and gathering the replies."""
 
 import os
 import socket
@@ -38,7 +38,7 @@ _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Team:
-    """Starts its ranks at first use, and again after it has lost one. `stop` it."""
+    """Starts its ranks at first use, and again after it has lost one. The caller must `stop` it."""
 
     def __init__(self, hang_limit: float, cwd: str) -> None:
         self._hang_limit, self._cwd = HANG_LIMIT if hang_limit == inf else hang_limit, cwd

@@ -5,7 +5,7 @@ const EVERY_PHASE = "every phase";
 const MOST_CHARTS = 15;
 
 function drawPrice(cases) {
-  const compared = cases.filter((c) => c.drift !== null && c.timings.some((t) => t.speed));
+  const compared = cases.filter((c) => c.drift !== null && c.speed);
   const dtypes = distinct(compared.map((c) => c.dtype));
   const dtype = offer("price", dtypes, dtypes.find((name) => name === "bf16"));
   // An op that lacks the chosen dtype shows another, and its title says which.
@@ -87,7 +87,7 @@ function drawThroughput(cases) {
   const group = pickGroup("throughput", calm.filter((c) => c.timings.length));
   if (["model", "server"].includes(group[0]?.op)) return showCharts(section, [pathChart(group)]);
   // To an op on rows, decode, verify and prefill are only three sizes of one call.
-  const curveOf = (t) => (/ M=\d+$/.test(t.label) ? "decode, verify and prefill" : t.phase);
+  const curveOf = (t) => (/ M=\d+\b/.test(t.label) ? "decode, verify and prefill" : t.phase);
   const sizeNames = { M: "rows", B: "requests", L: "tokens" };
   const curves = Map.groupBy(group.flatMap((c) => c.timings), curveOf);
   const ticks = (timings) => {
@@ -109,7 +109,7 @@ function drawThroughput(cases) {
         };
       }),
       xaxis: {
-        title: { text: sizeNames[timings[0].label.match(/ ([MBL])=\d+$/)?.[1]] ?? "batch size" },
+        title: { text: sizeNames[timings[0].label.match(/ ([MBL])=\d+\b/)?.[1]] ?? "batch size" },
         type: "log",
         tickvals: ticks(timings),
       },

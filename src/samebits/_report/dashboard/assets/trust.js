@@ -4,13 +4,14 @@
 const GLYPHS = { failed: "✕", differs: "≠", partial: "?", same: "=", skipped: "–" };
 const STATE_WORDS = { failed: "failed", differs: "differs", partial: "too little was tried", same: "same bits", skipped: "skipped" };
 const DTYPE_ORDER = ["fp32", "fp16", "bf16", "fp8"];
+const LAST_DAY = CASES.map((c) => c.day).sort().at(-1);
 // A kernel's verdict over its cases. The table's rows and the sentence above it come in this order.
 const VERDICTS = {
   same: (names, whole) => `${names} gave the same bits in ${whole ? "every check" : "all that was tried"}.`,
   failed: (names) => `${names} failed.`,
   mostly: (names) => `${names} gave the same bits wherever enough was tried.`,
   partial: (names) => `Too little was tried to tell for ${names}.`,
-  outdated: (names) => `No recent record for ${names}.`,
+  absent: (names) => `The last run has no record of ${names}.`,
   differs: () => "",
   skipped: (names) => `Every case of ${names} was skipped.`,
 };
@@ -25,7 +26,7 @@ function verdictOf(cases) {
   if (count("failed")) return "failed";
   if (count("differs")) return "differs";
   if (!count("same")) return count("partial") ? "partial" : "skipped";
-  if (cases.every((c) => c.state !== "same" || c.outdated)) return "outdated";
+  if (cases.every((c) => c.state !== "same" || c.absence)) return "absent";
   return count("partial") || count("skipped") >= count("same") ? "mostly" : "same";
 }
 
@@ -50,23 +51,23 @@ function reachOf(cases) {
   return ranges.length ? `The same bits were seen for ${ranges.join(", ")}.` : "";
 }
 
-const bareName = (c) => (c.emulated ? c.kernel.slice(0, c.kernel.lastIndexOf(" (")) : c.kernel);
 const caseWords = (c) => `${c.op} ${c.dtype}, ${c.shape}`;
 
 function square(c) {
-  const details = [STATE_WORDS[c.state], c.state === "same" && c.reach && `for ${c.reach}`, c.omissions, c.outdated];
+  const details = [STATE_WORDS[c.state], c.state === "same" && c.reach && `for ${c.reach}`, c.omissions, c.absence, `measured ${c.day}`];
   const title = `${c.kernel}, ${caseWords(c)}: ${details.filter(Boolean).join("; ")}`;
-  const className = `cell ${c.state}${c.outdated ? " outdated" : ""}`;
+  const className = `cell ${c.state}${c.absence ? " absent" : ""}`;
   return withData(element("button", { className, title, ariaLabel: title }, GLYPHS[c.state]), { case: c.number });
 }
 
 function kernelRow({ cases, control }, columns) {
   const [first] = cases;
-  const name = bareName(first);
+  const name = first.bare_kernel;
   const versions = distinct(cases.map((c) => c.kernel_version?.replace(`${name.split("-")[0]} `, "")).filter(Boolean));
+  const [oldest] = cases.map((c) => c.day).sort();
   const notes = [
     first.emulated && element("small", { className: "tag", title: `Emulated ${first.emulated}: no GPU ran` }, "emulated"),
-    ...[control && "control", ...versions].map((note) => note && element("small", {}, note)),
+    ...[control && "control", ...versions, oldest < LAST_DAY && `from ${oldest}`].map((note) => note && element("small", {}, note)),
   ];
   const cells = columns.map(([op, dtypes]) => {
     const slots = dtypes.map(([dtype, shapes]) => {
@@ -88,11 +89,11 @@ function kernelRow({ cases, control }, columns) {
 
 // The cases that say less than their squares' neighbours do, each with the reason.
 function showThin(cases) {
-  const thin = cases.filter((c) => c.outdated || c.state === "partial" || (c.omissions && ["same", "skipped"].includes(c.state)));
+  const thin = cases.filter((c) => c.absence || c.state === "partial" || (c.omissions && ["same", "skipped"].includes(c.state)));
   thin.sort((a, b) => (b.state === "partial") - (a.state === "partial"));
   const entry = (c) => {
     const name = withData(element("button", { className: "link" }, element("b", {}, c.kernel), ` ${caseWords(c)}`), { case: c.number });
-    const why = [c.state === "skipped" && "skipped", c.omissions, c.outdated].filter(Boolean).join("; ");
+    const why = [c.state === "skipped" && "skipped", c.omissions, c.absence].filter(Boolean).join("; ");
     return element("li", {}, element("b", { className: `chip ${c.state}` }, GLYPHS[c.state]), " ", name, element("small", {}, why));
   };
   const [first, rest] = document.querySelectorAll("#thin ul");
@@ -108,12 +109,12 @@ function showTrust(cases) {
     .map(([kernel, cases]) => ({ kernel, cases, verdict: verdictOf(cases), control: cases.some((c) => c.control) }))
     .sort((a, b) => a.control - b.control || order.indexOf(a.verdict) - order.indexOf(b.verdict) || a.kernel.localeCompare(b.kernel));
   const groups = Map.groupBy(rows.filter((row) => !row.control), (row) => row.verdict);
-  const whole = groups.get("same")?.every((row) => row.cases.every((c) => !c.omissions && !c.outdated));
+  const whole = groups.get("same")?.every((row) => row.cases.every((c) => !c.omissions && !c.absence));
   const [gpu, ...others] = distinct(cases.map((c) => c.emulated));
   const allEmulated = gpu && !others.length;
-  const nameOf = (row) => (allEmulated ? bareName(row.cases[0]) : row.kernel);
+  const nameOf = (row) => (allEmulated ? row.cases[0].bare_kernel : row.kernel);
   const sentences = [...groups].map(([verdict, group]) => VERDICTS[verdict](some(group.map(nameOf)), whole));
-  if (!["same", "mostly", "partial", "outdated"].some((verdict) => groups.has(verdict))) {
+  if (!["same", "mostly", "partial", "absent"].some((verdict) => groups.has(verdict))) {
     sentences.unshift(cases.length ? "No kernel gave the same bits in all its cases." : "No case matches the filters.");
   }
   if (allEmulated) sentences.unshift(`On an emulated ${gpu}:`);

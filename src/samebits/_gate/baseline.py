@@ -1,0 +1,47 @@
+"""What a case's next record is judged against, and how that carries over from run to run."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from samebits._core.records.record import Record
+from samebits._gate.cover import narrowing
+from samebits._gate.environment import bits_comparable, times_comparable
+
+
+class Baseline(NamedTuple):
+    last: Record
+    # The last with status ok. It holds each check's last verdict and each undisturbed timing.
+    measured: Record | None
+
+
+def next_baseline(old: Baseline | None, new: Record) -> Baseline:
+    """Carry over what `new` lacks, so that a crash, skip or busy night hides no later change."""
+    measured = old.measured if old else None
+    if new.status != "ok":
+        return Baseline(new, measured)
+    checks = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
+    timings = {timing.label: timing for timing in new.timings if not timing.disturbed}
+    if measured and bits_comparable(measured, new):
+        checks = measured.checks | checks
+        if times_comparable(measured, new) and measured.input_digest == new.input_digest:
+            timings = {timing.label: timing for timing in measured.timings} | timings
+    return Baseline(new, replace(new, checks=checks, timings=tuple(timings.values())))
+
+
+def with_earlier_verdicts(rerun: Record, old: Record, wider_too: bool) -> Record:
+    """Add the old verdicts of the checks that a rerun left out.
+
+    With `wider_too`, an old verdict also stands where the rerun's sweep tried far fewer sizes.
+    """
+    wider_too &= rerun.sweep != old.sweep
+    kept = {
+        name: result
+        for name, result in old.checks.items()
+        if name not in rerun.checks or (wider_too and narrowing(name, result, rerun.checks[name]))
+    }
+    if not kept or rerun.status != "ok" or not bits_comparable(old, rerun):
+        return rerun
+    drifts = [side.max_logit_drift for side in (old, rerun) if side.max_logit_drift is not None]
+    checks = old.checks | rerun.checks | kept
+    return replace(rerun, checks=checks, max_logit_drift=max(drifts, default=None))
