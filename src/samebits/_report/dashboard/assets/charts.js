@@ -131,7 +131,7 @@ let drawing = 0;
 const menusOf = (id) => [...document.querySelectorAll(`#${id} .pickers select`)];
 const choicesIn = (id) => Object.fromEntries(menusOf(id).map(({ name, value }) => [name, value]));
 
-// Only the sections whose view has changed.
+// Redraws only the sections whose view has changed.
 async function redraw() {
   const common = [...FILTERS.map(viewed), isDark(), isNarrow()];
   const drawings = Object.entries(SECTIONS).map(([id, draw]) => {

@@ -87,7 +87,7 @@ function kernelRow({ cases, control }, columns) {
   );
 }
 
-// The cases that say less than their squares' neighbours do, each with the reason.
+// Lists the cases in which something was left out, each with the reason.
 function showThin(cases) {
   const thin = cases.filter((c) => c.absence || c.state === "partial" || (c.omissions && ["same", "skipped"].includes(c.state)));
   thin.sort((a, b) => (b.state === "partial") - (a.state === "partial"));
