@@ -25,6 +25,7 @@ class Child:
         host = f"{__package__}.host:ChildHost"
         self._worker = Worker(host, hang_limit=hang_limit, cwd=cwd, variables=seed)
         self.team = Team(hang_limit, self._worker.cwd)
+        self._spare: Child | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -32,10 +33,21 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def launch(self, *, spare: bool) -> None:
+        """Start the fresh process early. With `spare`, also start the one that `another` gives."""
+        self._worker.launch()
+        if spare:
+            self._spare = self.another()
+            self._spare.launch(spare=False)
+
     def another(self) -> "Child":
-        return Child(self._worker.hang_limit, self._worker.cwd)
+        """Return a child whose process has run nothing. The caller must stop it."""
+        spare, self._spare = self._spare, None
+        return spare or Child(self._worker.hang_limit, self._worker.cwd)
 
     def stop(self) -> None:
+        if self._spare:
+            self.another().stop()
         self.team.stop()
         self._worker.stop()
 

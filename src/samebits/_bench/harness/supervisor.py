@@ -68,8 +68,8 @@ class Worker:
         self._pid: int | None = None
         self._printed: deque[str] = deque(maxlen=_LAST_LINES)
 
-    def start(self) -> None:
-        """Start a process unless one is running. Importing torch is slow, so this has no limit."""
+    def launch(self) -> None:
+        """Start a process unless one is running, and do not wait for it."""
         if self._keeper and self._keeper.poll() is None:
             return
         self.stop()
@@ -97,6 +97,12 @@ class Worker:
         for reader in self._readers:
             reader.start()
         self._send(self._host, gpu, os.environ.get("PYTHONPATH", ""), *self._arguments)
+
+    def start(self) -> None:
+        """Launch, and wait until the host is ready. That has no limit, since torch loads slowly."""
+        self.launch()
+        if self._pid is not None:
+            return
         try:
             self._pid = unpacked(next_message(self._messages.get, inf))
         except BaseException as error:
@@ -142,7 +148,7 @@ class Worker:
             self._keeper.terminate()
             self._wait(60)  # a GPU's driver may be slow to let go
             self._signal_all("SIGKILL")  # in case the keeper was itself killed
-            self._keeper = None
+            self._keeper = self._pid = None
         for reader in self._readers:
             reader.join(5)
 
