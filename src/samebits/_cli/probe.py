@@ -14,12 +14,15 @@ from samebits._core.errors import UsageError, known
 from samebits._core.records.record import Record, broken_claims, with_verdict
 from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS
 
-_TOKENS, _CONCURRENCY, _TIMEOUT = 32, 8, 60
-# Anything else is a file, so that a mistyped folder is never taken for a host and sent prompts.
+_TOKENS = 32
+_REPEATED = {"model", "prompts", "tokens", "concurrency", "timeout", "against"}
+_REPEATED |= {"api_key_env", "against_key_env"}
+# What --against takes for a URL. Anything else is a file, so that a typo reaches no host.
 _URL = re.compile(r"\w+://|[^/]+:\d+(/|$)")
 
 
 def command(
+    context: typer.Context,
     url: Annotated[
         str, Argument(help="An OpenAI-compatible server, such as http://localhost:8000.")
     ],
@@ -30,7 +33,7 @@ def command(
     ] = None,
     concurrency: Annotated[
         int, Option(metavar="N", min=2, max=256, help="The most requests to send at once.")
-    ] = _CONCURRENCY,
+    ] = 8,
     against: Annotated[
         str | None,
         Option(metavar="URL|FILE", help="Compare with another server, or with an earlier probe."),
@@ -52,7 +55,7 @@ def command(
     ] = None,
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="The longest wait for one reply.")
-    ] = _TIMEOUT,
+    ] = 60,
     time_limit: Annotated[
         float | None, Option(metavar="SECONDS", help="Stop then, and keep what was measured.")
     ] = None,
@@ -66,7 +69,7 @@ def command(
     """Find out whether a running server is deterministic, or agrees with another."""
     from samebits._core.records.files import append_record, new_run_id, results_path, start_results
     from samebits._diagnose.probe import results
-    from samebits._diagnose.probe.address import parse_address, public_model
+    from samebits._diagnose.probe.address import parse_address, public_name
     from samebits._diagnose.probe.probe import Probe
     from samebits._diagnose.probe.verdicts import judge
     from samebits._diagnose.probe.workload import PASSAGES, ProbePlan
@@ -81,65 +84,77 @@ def command(
             raise UsageError(f"{option} must be more than 0 seconds, and at most a day")
     if (dtype and not weights) or (against_key_env and not against):
         raise UsageError("--dtype goes with --weights, and --against-key-env with --against")
-    if weights:
-        from samebits._diagnose.judge.diagnose import diagnose_files, engine_dtype
-        from samebits._hf.loading import open_model
-        from samebits._report.diagnose.diagnosis import tell_diagnosis
-
-        dtype = engine_dtype(weights, dtype)
-        open_model(weights)  # a wrong name is refused before the probe, not after it
-    address = parse_address(url, api_key_env)
     plan = ProbePlan(read_prompts(prompts) if prompts else PASSAGES, tokens or _TOKENS, concurrency)
-    probe = Probe(address, model, plan, timeout)
+    probe = Probe(parse_address(url, api_key_env), model, plan, timeout)
     if against is not None and _URL.match(against.strip()):
         probe.second = parse_address(against, against_key_env, "--against-key-env")
     elif against is not None:
         probe.repeat(results.read_earlier(Path(against)), bool(prompts), bool(tokens))
+    if weights:  # a wrong model or --out is refused before the probe, not after it
+        from samebits._diagnose.judge.diagnose import engine_dtype
+        from samebits._hf.loading import open_model
+
+        dtype = engine_dtype(weights, dtype)
+        open_model(weights)
     run = new_run_id()
-    if out:  # a bad file is refused before the probe, not after it
+    if out:
         start_results(out, run, terminal.warn)
 
     with terminal.progress() as show:
         probe.run(time_limit, report.announce, lambda check: show(report.progress_text(check)))
-    if probe.stopped and not probe.seen.completed("rerun"):
+    if probe.stopped and not probe.seen.trials["rerun"]:
         terminal.say(f"{report.stop_text(probe.stopped)} Nothing had been compared.", "bold")
         raise typer.Exit(130 if probe.stopped.amount == signal.SIGINT else 3)
+    for message in list(dict.fromkeys(str(error) for error in probe.errors if error.said))[-3:]:
+        terminal.warn(message)
 
-    findings = judge(probe.seen, probe.theirs if against else None)
+    outcomes = judge(probe.seen, probe.theirs if against else None)
     folder = (out if out and out.is_file() else results_path(run)).parent / "traces" / run
     other = probe.clients[1].url if probe.second else against
     claims = tuple(check for check in checks if check in named)
-    record = results.record_of(probe, findings, run, claims, other, folder)
-    options: dict[str, object] = {"model": model, "prompts": prompts, "tokens": tokens}
-    options["concurrency"] = concurrency != _CONCURRENCY and concurrency
-    options["timeout"] = timeout != _TIMEOUT and f"{timeout:g}"
-    options |= {"against": probe.second.typed if probe.second else against}
-    options |= {"api-key-env": api_key_env, "against-key-env": against_key_env}
-    words = [word for key, value in options.items() if value for word in (f"--{key}", str(value))]
-    again = shlex.join(["samebits", "probe", address.typed, *words])
-    public = all(client.connection.address.is_plain for client in probe.clients)
-    public &= not model or model == public_model(model)
-    record = report.worded_probe(record, findings, again if public else None)
-    report.tell_probe(record)
-    path = out or start_results(None, run, terminal.warn)
-    append_record(path, record)
-    results.save_traces(probe, findings, folder)
+    record = results.record_of(probe, outcomes, run, claims, other, folder)
+    public = all(client.connection.address.is_public for client in probe.clients)
+    public &= not model or model == public_name(model)
+    record = report.worded_probe(record, outcomes, _repeat_command(context) if public else None)
+    try:
+        path = out or start_results(None, run, terminal.warn)
+        append_record(path, record)
+        results.save_traces(probe, outcomes, folder)
+    finally:
+        report.tell_probe(record)
+    report.tell_files(path, folder)
 
     traces, status = results.telling_traces(record, folder), _status(record)
-    diagnosing = weights and traces and not probe.stopped
-    report.tell_files(path, folder, [] if diagnosing else traces)
-    if diagnosing:
-        with terminal.progress() as show:
-            diagnosis = diagnose_files(traces, weights, dtype, greedy=True, on_progress=show)
-        terminal.say()
-        judged = tell_diagnosis(diagnosis)
+    if weights and not probe.stopped:
+        judged = _diagnose(traces, weights, dtype)
         status = 1 if 1 in (status, judged) else max(status, judged)
-    elif weights and not probe.stopped:
-        terminal.say(
-            "There is no diagnosis: the replies hold no logprobs, and none of them differ."
-        )
-        status = status or 3
+    elif traces:
+        report.tell_how_to_diagnose(traces, probe.clients[0].weights)
     raise typer.Exit(status)
+
+
+def _repeat_command(context: typer.Context) -> str:
+    """Return the command that sends the same requests again."""
+    words = ["samebits", "probe", context.params["url"].strip()]
+    for option in context.command.params:
+        if option.name in _REPEATED and (value := context.params[option.name]) != option.default:
+            words += [option.opts[0], str(value)]
+    return shlex.join(words)
+
+
+def _diagnose(traces: list[Path], weights: str, dtype: str | None) -> int:
+    """Print the diagnosis of a probe's traces, and return its exit status."""
+    from samebits._diagnose.judge.diagnose import diagnose_files
+    from samebits._report.diagnose.diagnosis import tell_diagnosis
+    from samebits._report.terminal import progress, say
+
+    say()
+    if not traces:
+        say("There is no diagnosis: the replies hold no logprobs, and none of them differ.")
+        return 3
+    with progress() as show:
+        diagnosis = diagnose_files(traces, weights, dtype, greedy=True, on_progress=show)
+    return tell_diagnosis(diagnosis)
 
 
 def _status(record: Record) -> int:

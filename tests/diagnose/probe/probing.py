@@ -1,5 +1,6 @@
 """Probing a stand-in, in the test's own folder."""
 
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,12 @@ class Result(NamedTuple):
         """The one line of a probe that could not start."""
         assert (self.ran.status, self.ran.out) == (2, "")
         return self.ran.err.splitlines()[-1]
+
+    @property
+    def advice(self):
+        """The arguments of the `diagnose` command that the probe printed."""
+        words = shlex.split(self.ran.out.splitlines()[-1])
+        return words[words.index("diagnose") :]
 
     def trace(self, name):
         return Path(self.record.server.traces, f"{name}.jsonl")

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
-from probing import probe
+from probing import probe, probe_url
 
 from command_line import samebits
-from samebits._diagnose.probe.address import parse_address, public_model
+from samebits._diagnose.probe.address import parse_address, public_name
 from stand_in_server import StandIn, by_prefix
 
 pytestmark = pytest.mark.usefixtures("_short_prompts")
@@ -63,27 +63,34 @@ def test_a_key_given_in_place_of_its_variable_is_refused_and_not_repeated(name):
     ],
 )
 def test_a_model_id_loses_its_folders(model, public):
-    assert public_model(model) == public
+    assert public_name(model) == public
 
 
-def test_neither_the_urls_path_nor_the_servers_folders_are_stored():
+@pytest.mark.parametrize("status", [500, 429, 200])
+def test_neither_the_urls_path_nor_the_servers_folders_are_stored(status):
     model = "/srv/hush42-ana/tiny"
 
     def intercept(call):
-        said = f"{call.path} of tok-hush42 failed in '/home/hush42/run.py' with {model}"
-        return call.number == 20 and (500, said)
+        """It fails once with 500 or 200, and for good with 429."""
+        said = {"error": f"{call.path} failed in 'C:\\Users\\Ana hush42\\run.py' with {model}"}
+        failing = call.number == 30 or (status == 429 and call.number > 30)
+        return failing and (status, said, {"Retry-After": "0"})
 
-    manners = {"base": "/tok-hush42/v1", "models": (model,), "flaws": (by_prefix,)}
-    result = probe("--model", model, url="{}/tok-hush42/v1", intercept=intercept, **manners)
+    manners = {"base": "/tok-hush42/v1", "models": (model,), "fingerprint": "/opt/hush42/b1"}
+    manners |= {"intercept": intercept, "flaws": (by_prefix,)}
+    result = probe("--model", model, url="{}/tok-hush42/v1", **manners)
     assert samebits("report", "results.jsonl", "--out", "site").status == 0
-    assert "failed in '.../run.py' with .../tiny" in result.ran.words
+    assert "/.../v1/completions failed in" in result.ran.err
     assert result.record.model == "tiny"
-    assert "hush42" not in _everything(result)
+    assert "hush42" not in result.ran.out + _stored()
+
+
+def _stored():
+    return "".join(path.read_text() for path in Path().rglob("*") if path.is_file())
 
 
 def _everything(result):
-    files = [path.read_text() for path in Path().rglob("*") if path.is_file()]
-    return "".join([result.ran.out, result.ran.err, *files])
+    return result.ran.out + result.ran.err + _stored()
 
 
 @pytest.mark.parametrize("status", [401, 400, 200, 429])
@@ -119,13 +126,28 @@ def test_credentials_in_the_url_are_sent_but_not_kept():
     assert not re.search("ssword1|query-secret|YW5h", _everything(result))
 
 
-def test_neither_a_redirect_nor_a_proxy_gets_the_key(monkeypatch):
+@pytest.mark.parametrize("second", [False, True])
+def test_neither_a_redirect_nor_a_proxy_gets_the_key(second, monkeypatch):
+    def redirect(call):
+        return 307, "", {"Location": f"{elsewhere.url}/hush42{call.path}?key=hush42"}
+
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with StandIn() as elsewhere:
+    with StandIn() as elsewhere, StandIn(intercept=redirect) as moved:
         monkeypatch.setenv("http_proxy", elsewhere.url)
         monkeypatch.setenv("no_proxy", "")
-        result = probe(
-            *NAMED, intercept=lambda call: (307, "", {"Location": elsewhere.url + call.path})
-        )
-    assert f"a redirect to {elsewhere.url}/v1/completions" in result.message
-    assert not elsewhere.calls
+        against = "--against", moved.url, "--against-key-env", "OPENAI_API_KEY"
+        result = probe(*against) if second else probe_url(moved.url, *NAMED)
+    assert f"probe {elsewhere.url}/.../v1/completions if you trust it" in result.message
+    assert "hush42" not in result.message and not elsewhere.calls
+
+
+def test_nothing_private_of_the_other_server_is_stored(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    manners = {"base": "/hush42/v1", "models": ("/srv/hush42/other",), "flaws": (lambda _: 0.5,)}
+    with StandIn(**manners) as other:
+        url = other.url.replace("//", "//ana:hush42-word@")
+        result = probe("--against", f"{url}/hush42/v1?key=hush42-key")
+    assert result.record.checks["against"].verdict == "differs"
+    assert "hush42" not in _everything(result)
+    assert {call.headers["Authorization"] for call in result.server.calls} == {None}
+    assert not any(KEY in str(call.headers) for call in other.calls)

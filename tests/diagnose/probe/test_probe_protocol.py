@@ -7,7 +7,6 @@ import re
 import signal
 import socket
 import time
-from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -116,13 +115,13 @@ def test_prompts_as_ids_or_messages_are_cold_on_every_probe(line, endpoint):
         ([], {"models": ("a", "b")}, "choose a model with --model: a, b"),
         ([], {"endpoints": ()}, "there is no endpoint at"),
         ([], {"intercept": lambda _: (401, "")}, "401 Unauthorized. No key was sent."),
-        ([], {"intercept": lambda _: (200, "<html>\x1b[2J")}, "not JSON, and starts '<html>"),
+        ([], {"intercept": lambda _: (200, "<html>\x1b[2J")}, "not JSON: <html>"),
         ([], {"intercept": lambda _: (200, "[" * 100_000)}, "not JSON"),
         ([], {"intercept": lambda _: (200, {"choices": 3})}, "not a completion"),
         ([], {"intercept": lambda _: (200, {"error": "no GPU"})}, "no GPU"),
         ([], {"intercept": lambda _: BUSY}, "still busy after 5 retries"),
-        ([], {"intercept": lambda _: (503, "", {"Retry-After": "3600"})}, "asked to wait 3,600 s"),
-        ([], {"intercept": lambda _: (200, itertools.repeat("x" * 2**16))}, "limit of 4 MiB"),
+        ([], {"intercept": lambda _: (503, "", {"Retry-After": "3600"})}, "waits of 3,600 s"),
+        ([], {"intercept": lambda _: (200, itertools.repeat("x" * 2**16))}, "ran past 4 MiB"),
         (
             ["--timeout", 0.3],
             {"intercept": lambda _: (200, (time.sleep(0.05) or " " for _ in itertools.count()))},
@@ -142,7 +141,7 @@ def test_a_refused_connection_gives_one_message():
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and never listens
         result = probe_url(f"127.0.0.1:{ours.getsockname()[1]}")
-    assert "cannot connect (connection refused)" in result.message
+    assert re.search("cannot connect to .*: connection refused", result.message)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +155,7 @@ def test_a_refused_connection_gives_one_message():
         (["--require", "against"], "against"),
         (["--against", "samebits-results/traces/typo"], "neither a URL"),
         (["--against", "many.txt"], "not valid JSON"),
-        (["--against", "ids.jsonl"], "not a record or a trace that probe saved"),
+        (["--against", "ids.jsonl"], "not a record or trace that probe saved"),
         (["--against", "."], "neither a URL"),
         (["--out", "many.txt"], "choose another --out"),
     ],
@@ -169,13 +168,12 @@ def test_bad_usage_sends_nothing(options, message):
     assert not result.server.calls
 
 
-@pytest.mark.parametrize("header", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])
-def test_retry_after_is_obeyed(header):
+def test_retry_after_is_obeyed():
     times = []
 
     def intercept(call):
         times.append(time.monotonic())
-        return (503, "", {"Retry-After": header()}) if call.number == 0 else (401, "")
+        return (503, "", {"Retry-After": "1"}) if call.number == 0 else (401, "")
 
     probe(intercept=intercept)
     assert times[1] - times[0] > 0.9
@@ -203,7 +201,8 @@ def test_a_flaw_is_still_found_among_retries_and_errors():
 
     result = probe(intercept=intercept, flaws=(by_batch,), seconds=WORK)
     assert result.verdicts == ("same", "differs", "same")
-    assert "HTTP 500 Internal Server Error: out of memory" in result.record.checks["rerun"].reason
+    assert "HTTP 500 Internal Server Error" in result.record.checks["rerun"].reason
+    assert "HTTP 500 Internal Server Error: out of memory" in result.ran.err
 
 
 def test_a_server_that_stops_answering_keeps_what_was_measured():

@@ -1,7 +1,6 @@
 """Real llama.cpp and Ollama servers on loopback: on the PATH, or in LLAMA_SERVER and OLLAMA."""
 
 import os
-import shlex
 import shutil
 import signal
 import socket
@@ -88,13 +87,6 @@ def probe(url, *options):
     return probe_url(url, "--tokens", 16, "--timeout", 300, *options, small=False)
 
 
-def follow_advice(result, weights):
-    """Run the `diagnose` command that the probe printed."""
-    words = shlex.split(result.ran.out.splitlines()[-1])
-    filled = [{"MODEL": weights, "DTYPE": "bf16"}.get(word, word) for word in words]
-    return samebits(*filled[words.index("diagnose") :], "--json")
-
-
 def test_llama_cpps_slots_and_cache_change_the_bits_and_the_named_switches_cure_it(weights):
     with llama_server(weights, "-np", "4") as url:
         result = probe(url, "--require", "batch")
@@ -104,7 +96,7 @@ def test_llama_cpps_slots_and_cache_change_the_bits_and_the_named_switches_cure_
     assert not any(check.declined for check in result.record.checks.values())
     assert "-np 1" in result.ran.words and "--no-cache-prompt" in result.ran.words
     assert (chat.verdicts, chat.record.server.evidence) == (result.verdicts, "logprobs")
-    assert follow_advice(result, weights).json["verdict"] == "rounding"
+    assert samebits(*result.advice, "--json").json["verdict"] == "rounding"
 
     # The server's own penalty would change the tokens, if the requests did not state theirs.
     with llama_server(weights, "-np", "1", "--no-cache-prompt", "--repeat-penalty", "5") as url:
@@ -133,7 +125,7 @@ def test_a_healthy_ollama_is_no_fault_and_the_named_switch_cures_batch(weights):
         result = probe(url, "--model", "tiny")
     assert (result.record.kernel, result.verdicts[:2]) == ("ollama", ("same", "differs"))
     assert "OLLAMA_NUM_PARALLEL=1" in result.ran.words and "vLLM" not in result.ran.words
-    assert follow_advice(result, weights).json["verdict"] == "rounding"
+    assert samebits(*result.advice, "--json").json["verdict"] == "rounding"
 
     with ollama(weights, parallel=1) as url:
         cured = probe(url, "--require", "rerun,batch", "--weights", weights, "--dtype", "bf16")

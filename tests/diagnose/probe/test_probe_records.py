@@ -1,5 +1,6 @@
 """What a probe leaves for the other commands."""
 
+import json
 import os
 import subprocess
 import sys
@@ -40,11 +41,30 @@ def test_diagnose_compares_two_servers_by_their_traces():
     assert moved.json["verdict"] != "identical"
 
 
-def test_the_suggested_traces_hold_the_difference():
+def test_the_suggested_command_runs_and_its_traces_hold_the_difference():
     result = probe(flaws=(by_prefix,))
-    assert f"diagnose {result.trace('cold')} {result.trace('cached')}" in result.ran.out
-    judged = samebits("diagnose", result.trace("cold"), result.trace("cached"), "--json")
-    assert judged.json["verdict"] != "identical"
+    assert result.advice[1:3] == [str(result.trace("cold")), str(result.trace("cached"))]
+    judged = samebits(*result.advice, "--json")
+    assert (judged.status, judged.json["verdict"]) == (3, "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("file_type", "here", "options", "level"),
+    [
+        ("F16", True, ["--model", "hush42.gguf", "--dtype", "fp16"], None),
+        ("Q4_K - Medium", True, ["--model", "hush42.gguf", "--dtype", "bf16"], "Q4_K_M"),
+        ("Q8_0", False, [], "Q8_0"),
+    ],
+)
+def test_the_servers_gguf_file_is_suggested_only_if_it_is_here(file_type, here, options, level):
+    if here:
+        Path("hush42.gguf").touch()
+    properties = 200, {"model_path": "hush42.gguf", "model_ftype": file_type}
+    result = probe(owner="llamacpp", intercept=lambda call: call.path == "/props" and properties)
+    assert result.advice[2:] == ["--greedy", *options]
+    saved = result.trace("alone").read_text()
+    assert json.loads(saved.splitlines()[0])["response"].get("quantization_level") == level
+    assert "hush42" not in saved + Path("results.jsonl").read_text()
 
 
 def test_a_probe_imports_neither_torch_nor_transformers():

@@ -15,7 +15,7 @@ SAME = ("same", "same", "same")
 def test_a_sound_server_is_deterministic():
     result = probe("--require", "rerun,batch", "--require", "prefix", seconds=WORK, small=False)
     assert (result.ran.status, result.verdicts) == (0, SAME)
-    assert result.record.max_logit_drift == 0
+    assert result.ran.out.startswith("Deterministic") and result.record.max_logit_drift == 0
     assert [result.trials for result in result.record.checks.values()] == [17, 48, 8]
     assert result.record.checks["rerun"].compared == 17 * 4 * 3
     crowded = [call for call in result.server.calls if call.crowded]
@@ -56,7 +56,9 @@ def test_a_flaw_by_prefix_cache_is_blamed_on_prefix_alone(manners):
 def test_both_flaws_are_told_apart():
     result = probe(flaws=(by_batch, by_prefix), reports_cache=False, seconds=WORK)
     assert (result.ran.status, result.verdicts) == (0, ("same", "differs", "differs"))
-    assert [one.max_abs for one in result.record.checks.values()] == pytest.approx([0, 1e-3, 1e-2])
+    assert [check.max_abs for check in result.record.checks.values()] == pytest.approx(
+        [0, 1e-3, 1e-2]
+    )
 
 
 def test_a_flaw_by_rerun_leaves_the_others_without_a_verdict():
@@ -147,14 +149,6 @@ def test_a_tie_for_the_last_alternative_is_no_difference():
             step[f"tied {call.number}"] = -9.5
 
     assert probe(edit=edit).verdicts == SAME
-
-
-@pytest.mark.parametrize("serial", [True, False])
-def test_a_server_that_takes_requests_in_turn_is_said_to(serial):
-    result = probe(serial=serial, seconds=0.1)
-    assert result.verdicts == SAME
-    assert ("one at a time" in result.ran.words) == serial
-    assert result.ran.out.startswith("No difference found" if serial else "Deterministic")
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,6 @@ class Caveat(StrEnum):
     # What a check's verdict leaves open.
     SERVER_CHANGED = auto()
     FEW_DIFFER = auto()
-    SERIAL = auto()
     NEVER_HIT = auto()
     HITS_UNREPORTED = auto()
     LENGTHS_MISSED = auto()
@@ -55,7 +54,7 @@ class Note(Struct, frozen=True, omit_defaults=True):
     kind: Caveat
     count: int = 0
     total: int = 0
-    detail: str | None = None  # a name, or a server's message: shown, never parsed
+    detail: str | None = None  # a name, or an HTTP status: shown, never parsed
 
 
 class Server(Struct, frozen=True, kw_only=True):
@@ -67,7 +66,7 @@ class Server(Struct, frozen=True, kw_only=True):
     refused: tuple[str, ...] = ()  # parameters that the server would not take
     cache_switch: str | None = None  # the field that kept `rerun` and `batch` from the cache
     cache_block: int | None = None  # tokens in a block of the prefix cache, if hits were reported
-    against: str | None = None  # the other server's URL, or the earlier probe's trace
+    against: str | None = None  # the other server's URL, or the earlier probe's file
     requests: int = 0  # that were sent, retries included
     retries: int = 0
     differing: dict[str, int] = {}  # by check: trials

@@ -5,7 +5,7 @@ import re
 from base64 import b64encode
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import httpx
 
@@ -14,8 +14,9 @@ from samebits._core.errors import UsageError
 COMPLETIONS, CHAT, MODELS = "/completions", "/chat/completions", "/models"
 OLLAMA_API = {COMPLETIONS: "/api/generate", CHAT: "/api/chat"}
 _OPENAI, _OPENAI_KEY = httpx.URL("https://api.openai.com"), "OPENAI_API_KEY"
-_PLAIN_PATH = re.compile(r"((/v1)?(/chat/completions|/completions|/models)?|/api/(generate|chat))$")
-_FOLDERS = re.compile(r"""(?<![\w:/\\])(?:[A-Za-z]:|~|\.\.?)?(?:[/\\]+[^\s/\\"'`]+)+(?=[/\\]+\w)""")
+_STANDARD_END = re.compile(
+    r"((/v1)?(/chat/completions|/completions|/models)?|/api/(generate|chat))$"
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.:@-]+(?<!\.gguf)")
 
 
@@ -28,21 +29,16 @@ class ServerAddress:
     authorization: str | None = field(repr=False)
     if_unauthorised: str  # what to do about a 401
     secrets: tuple[str, ...] = field(repr=False)
+    is_public: bool  # the URL has no password, query or private path, so a record may repeat it
 
     @property
     def host(self) -> str:
         return self.origin.netloc.decode()
 
     @property
-    def is_plain(self) -> bool:
-        """Whether the URL as shown still reaches the server, since nothing of it is hidden."""
-        login = (self.authorization or "").startswith("Basic")
-        return not (self.query or login or self.bases[-1].removesuffix("/v1"))
-
-    @property
-    def typed(self) -> str:
-        """The URL for a command that repeats the probe."""
-        return self.shown(self.bases[-1] + self.endpoints[0] * (len(self.endpoints) == 1))
+    def root(self) -> str:
+        """The path before /v1, under which an engine's own API lies."""
+        return self.bases[-1].removesuffix("/v1")
 
     def shown(self, path: str = "") -> str:
         return f"{self.origin.scheme}://{self.host}{public_path(path)}"
@@ -58,26 +54,24 @@ class ServerAddress:
                 value = value.replace(secret, "[redacted]") if len(secret) >= shortest else value
         return value
 
-    def quotable(self, text: str) -> str:
-        """Shorten a server's message to one line with no secret, URL path or folder in it."""
-        text = self.redacted(text).encode(errors="replace").decode()[:2000]
-        for part in filter(None, self.bases[-1].removesuffix("/v1").split("/")):
-            for spelling in (part, unquote(part)):
-                text = re.sub(rf"(?<!\w){re.escape(spelling)}(?!\w)", "...", text)
-        return " ".join(_FOLDERS.sub("...", text).split())[:200].rstrip(".")
+    def quotable(self, message: Any) -> str:
+        """Shorten a server's message to one line without our secrets or the URL's path."""
+        text = str(self.redacted(message))
+        text = text.replace(self.root, "/...") if self.root else text
+        return " ".join(text[:2000].split())[:200].rstrip(".")
 
 
 def public_path(path: str) -> str:
     """Keep only the standard end of a URL's path, since a gateway may put a token before it."""
-    standard = _PLAIN_PATH.search(path)
+    standard = _STANDARD_END.search(path)
     assert standard
     return "/..." * (standard.start() > 0) + standard[0]
 
 
-def public_model(model: str) -> str:
-    """Drop the folders from a model's id, which is often a path on the server."""
-    model = model.encode(errors="replace").decode()
-    return model if _HUB_NAME.fullmatch(model) else re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+def public_name(name: str) -> str:
+    """Drop the folders from a name that a server gave. A model's id is often a path."""
+    name = name.encode(errors="replace").decode()
+    return name if _HUB_NAME.fullmatch(name) else re.split(r"[/\\]", name.rstrip("/\\"))[-1]
 
 
 def parse_address(
@@ -97,8 +91,8 @@ def parse_address(
         )
     origin = httpx.URL(scheme=url.scheme, host=url.host, port=url.port)
     path = url.raw_path.partition(b"?")[0].decode().rstrip("/")
-    named = next((end for end in (CHAT, COMPLETIONS, MODELS) if path.endswith(end)), "")
-    base = path.removesuffix(named)
+    endpoint = next((end for end in (CHAT, COMPLETIONS, MODELS) if path.endswith(end)), "")
+    base = path.removesuffix(endpoint)
 
     variable = key_variable or (_OPENAI_KEY if origin == _OPENAI else None)
     key = os.environ.get(variable, "").strip() if variable else ""
@@ -115,15 +109,16 @@ def parse_address(
         authorization, advice = f"Basic {login}", "It does not take the URL's user and password"
     elif key:
         authorization, advice = f"Bearer {key}", f"It does not take the key in {variable}"
-    values = [value for _, value in url.params.multi_items() if len(value) > 3]
-    secrets = {key, login, url.password or url.username, *values} - {""}
+    in_query = [value for _, value in url.params.multi_items() if len(value) > 3]
+    secrets = {key, login, url.password or url.username, *in_query} - {""}
     secrets |= {quote(secret, safe="") for secret in secrets}
     return ServerAddress(
         origin=origin,
-        bases=(base,) if named or base.endswith("/v1") else (f"{base}/v1", base),
-        endpoints=(named,) if named in (CHAT, COMPLETIONS) else (COMPLETIONS, CHAT),
+        bases=(base,) if endpoint or base.endswith("/v1") else (f"{base}/v1", base),
+        endpoints=(endpoint,) if endpoint in (CHAT, COMPLETIONS) else (COMPLETIONS, CHAT),
         query=url.query,
         authorization=authorization,
         if_unauthorised=advice,
         secrets=tuple(sorted(secrets, key=len, reverse=True)),
+        is_public=not (login or url.query or url.fragment or base.removesuffix("/v1")),
     )

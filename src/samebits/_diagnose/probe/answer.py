@@ -8,30 +8,27 @@ from msgspec import Meta, Struct, ValidationError, convert
 from samebits._core.errors import UsageError
 from samebits._diagnose.probe.connection import Declined, Delivery
 from samebits._diagnose.traces.contrast import is_lone_zero
-from samebits._diagnose.traces.exchange import read_reply
+from samebits._diagnose.traces.replies import exchanges
 from samebits._diagnose.traces.trace import ABSURD, NOT_KNOWN, Generation
 
 _UNFINISHED = ("abort", "error", "content_filter")
-
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "num_predict")
 _Count = Annotated[int, Meta(ge=-1, le=2**31)]
 
 
-class _Details(Struct):
+class _Counts(Struct):
     """OpenAI's `usage` with its `prompt_tokens_details`, or llama.cpp's `timings`."""
 
-    prompt_tokens_details: "_Details | None" = None
+    prompt_tokens_details: "_Counts | None" = None
     cached_tokens: _Count | None = None
     cache_n: _Count | None = None
-    prompt_ms: float | None = None
-    predicted_ms: float | None = None
 
 
 class _Envelope(Struct):
     choices: list[dict[str, Any]] = []
     id: Any = None
-    usage: _Details | None = None
-    timings: _Details | None = None
+    usage: _Counts | None = None
+    timings: _Counts | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,6 @@ class Answer:
     generation: Generation
     id: Any
     cached: int | None  # prompt tokens; vLLM and SGLang may leave out a count of 0
-    worked: float  # seconds, where the server says
 
     @property
     def version(self) -> str | None:
@@ -68,27 +64,25 @@ class Answer:
 
 
 def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answer:
+    """Read a reply with the reader that `diagnose` uses, or raise `Declined`."""
+
+    def generations_in(response: Any) -> list[Generation]:
+        return next(exchanges({"request": request, "response": response})).generations()
+
     try:
-        envelope = convert(reply, _Envelope)
-        generations = read_reply(request, reply)
+        envelope, generations = convert(reply, _Envelope), generations_in(reply)
     except (ValidationError, UsageError) as error:
-        raise Declined(f"the reply is not a completion ({error})", 200) from None
+        raise Declined("the reply is not a completion", str(error), 200) from None
     if len(generations) != 1:
         raise Declined(f"the reply has {len(generations):,} choices, not 1")
     if envelope.choices and (ending := envelope.choices[0].get("finish_reason")) in _UNFINISHED:
         raise Declined(f"the reply ended with {ending!r}")
     generation = generations[0]
     if generation.cut:  # at a token that is counted but not listed. The later ones still compare
-        whole = read_reply(request, reply | {"usage": None})[0]
+        whole = generations_in(reply | {"usage": None})[0]
         generation = replace(generation, tokens=whole.tokens, top=whole.top)
-    usage, timings = envelope.usage or _Details(), envelope.timings or _Details()
-    cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-    return Answer(
-        request=request,
-        reply=reply,
-        delivery=delivery,
-        generation=generation,
-        id=envelope.id,
-        cached=timings.cache_n if cached is None else cached,
-        worked=((timings.prompt_ms or 0) + (timings.predicted_ms or 0)) / 1000,
-    )
+    details = envelope.usage and envelope.usage.prompt_tokens_details
+    cached = details.cached_tokens if details else None
+    if cached is None and envelope.timings:
+        cached = envelope.timings.cache_n
+    return Answer(request, reply, delivery, generation, envelope.id, cached)

@@ -1,7 +1,7 @@
 """Finding out how to talk to a server: its endpoint, its model, and the fields that it takes."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from secrets import token_hex
 from typing import Any
 
@@ -9,22 +9,19 @@ from msgspec import Struct, ValidationError, convert
 
 from samebits._core.errors import UsageError
 from samebits._core.files import is_chat, is_token_ids
-from samebits._diagnose.probe.address import CHAT, COMPLETIONS, MODELS, OLLAMA_API, public_model
+from samebits._diagnose.probe import engines
+from samebits._diagnose.probe.address import CHAT, COMPLETIONS, MODELS, OLLAMA_API, public_name
 from samebits._diagnose.probe.answer import Answer, read_answer
 from samebits._diagnose.probe.connection import Connection, Declined
-from samebits._diagnose.probe.engines import (
-    ENGINES,
-    OLLAMA,
-    OLLAMA_OPTIONS,
-    OTHER,
-    STANDARD,
-    ServerEngine,
-)
+from samebits._diagnose.probe.engines import OLLAMA, OTHER, ServerEngine
+from samebits._diagnose.probe.weights import Weights, find_weights
 from samebits._diagnose.probe.workload import Request, unseen
 from samebits._hf.prompts import Prompt
 
 _TOP = 5  # the most that OpenAI's completions give
 _NO_ENDPOINT = (404, 405)
+_SHORTEST_KEY = 9  # a shorter one, such as "anything", could be a word that the model wrote
+# The fields of a reply that a trace keeps. The rest may name the server's files.
 _KEPT = {"choices", "usage", "prompt_token_ids", "response", "message", "thinking", "logprobs"}
 _KEPT |= {"done", "done_reason", "prompt_eval_count", "eval_count"}
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
@@ -38,6 +35,8 @@ class _ListedModel(Struct):
 
 @dataclass(frozen=True)
 class Client:
+    """Sends requests to one endpoint, with the parameters that it is known to take."""
+
     connection: Connection
     path: str
     model: str | None
@@ -49,7 +48,7 @@ class Client:
     unlisted: bool = False  # the server answers to a model that it does not list
     # Ollama's templates lack the default system message of the model's own, so one is stated.
     states_system: bool = False
-    quantisation: str | None = None  # of the weights, where the model's name may not say
+    weights: Weights = field(default_factory=Weights)
 
     @property
     def url(self) -> str:
@@ -67,15 +66,17 @@ class Client:
     async def ask(self, request: Request, queued: float = 0) -> Answer:
         body: dict[str, Any] = {"model": self.model} if self.model else {}
         body |= self._prompt(request.prompt) | self._settings(request)
-        answer = read_answer(body, *await self.connection.send(self.path, body, queued))
-        # The rest of a reply, and the folders in these names, may show the server's files.
-        model = {"model": public_model(self.model)} if self.model else {}
-        reply = {key: value for key, value in answer.reply.items() if key in _KEPT} | model
+        reply, delivery = await self.connection.send(self.path, body, queued)
+        if self.connection.address.secrets:
+            reply = self.connection.address.redacted(reply, _SHORTEST_KEY)
+        answer = read_answer(body, reply, delivery)
+        model = {"model": public_name(self.model)} if self.model else {}
+        kept = {key: value for key, value in reply.items() if key in _KEPT} | model
         if answer.version:
-            reply["system_fingerprint"] = self.connection.address.quotable(str(answer.version))
-        if self.quantisation:
-            reply["quantization_level"] = self.quantisation
-        return replace(answer, request=body | model, reply=reply)
+            kept["system_fingerprint"] = public_name(str(answer.version))[:200]
+        if self.weights.quantisation:
+            kept["quantization_level"] = self.weights.quantisation
+        return replace(answer, request=body | model, reply=kept)
 
     def _prompt(self, prompt: Any) -> dict[str, Any]:
         if not self.is_chat:
@@ -86,7 +87,7 @@ class Client:
         return {"messages": messages}
 
     def _settings(self, request: Request) -> dict[str, Any]:
-        """A request may change or drop only the parameters that the server is known to take."""
+        """Return a request's settings. It may change or drop only those that the server takes."""
         stated = {key: request.settings.get(key, value) for key, value in self.parameters.items()}
         stated = {key: value for key, value in stated.items() if value is not None}
         if self.is_native:
@@ -119,29 +120,26 @@ async def connect(
         model = listed[0].id
     elif listed and not model:
         raise UsageError(f"choose a model with --model: {_some([entry.id for entry in listed])}")
-    engine = engine or ENGINES.get(listed[0].owned_by or "" if listed else "", OTHER)
-    unknown = None
+    engine = engine or engines.BY_OWNER.get(listed[0].owned_by or "" if listed else "", OTHER)
+    unlisted = None
     # A model may be base:adapter, and Ollama lists a bare name with its tag.
     if model and names and not {model, model.partition(":")[0], f"{model}:latest"} & set(names):
-        unknown = f"{address.shown()} does not list the model {model!r}. It has {_some(names)}"
-        if engine is not OTHER:  # two of them would answer all the same, with another model
-            raise UsageError(unknown)
+        unlisted = f"{address.shown()} does not list the model {model!r}. It has {_some(names)}"
+        if engine is not OTHER:  # llama.cpp and SGLang would answer with another model
+            raise UsageError(unlisted)
 
     paths = [base + endpoint for base in bases for endpoint in endpoints]
-    root, quantisation = bases[0].removesuffix("/v1"), None
-    if engine is OLLAMA:
-        quantisation = await _quantisation(connection, root, model)
-        if len(address.endpoints) > 1:
-            paths.insert(0, root + OLLAMA_API[endpoints[0]])
-    plain = Client(connection, "", model, engine, {"temperature": 0.0}, unlisted=bool(unknown))
-    plain = replace(plain, states_system=engine is OLLAMA, quantisation=quantisation)
-    working: list[Client] = []
+    if engine is OLLAMA and len(address.endpoints) > 1:
+        paths.insert(0, address.root + OLLAMA_API[endpoints[0]])
+    plain = Client(connection, "", model, engine, {"temperature": 0.0}, unlisted=bool(unlisted))
+    weights = await find_weights(connection, engine, model)
+    plain = replace(plain, states_system=engine is OLLAMA, weights=weights)
+    without_logprobs: list[Client] = []
     failures: dict[str, Declined] = {}
     for path in paths:
+        trial = Request(unseen(prompts[0]), 2)
         try:
-            client, answer = await _negotiate(
-                replace(plain, path=path), Request(unseen(prompts[0]), 2)
-            )
+            client, answer = await _negotiate(replace(plain, path=path), trial)
         except Declined as error:
             failures[address.shown(path)] = error
             continue
@@ -149,17 +147,17 @@ async def connect(
             return await connect(connection, model, prompts, chat, engine=OLLAMA)
         if answer.logprobs or not answer.text:
             return client
-        working.append(client)
-    if working:
-        return working[0]
-    raise UsageError(_why_none_works(failures, model, unknown))
+        without_logprobs.append(client)
+    if without_logprobs:
+        return without_logprobs[0]
+    raise UsageError(_why_none_works(failures, model, unlisted))
 
 
-def _why_none_works(failures: dict[str, Declined], model: str | None, unknown: str | None) -> str:
+def _why_none_works(failures: dict[str, Declined], model: str | None, unlisted: str | None) -> str:
     """Give each distinct error once, leaving out those that only say that a path is not there."""
     blames_model = {url for url, error in failures.items() if "model" in str(error).lower()}
-    if unknown and blames_model:
-        return unknown
+    if unlisted and blames_model:
+        return unlisted
     telling: dict[str, str] = {}
     for url, error in failures.items():
         if error.status not in _NO_ENDPOINT or url in blames_model:
@@ -183,7 +181,7 @@ def _endpoints(offered: tuple[str, ...], prompts: list[Prompt], chat: bool | Non
 
 
 async def _list_models(connection: Connection) -> tuple[tuple[str, ...], list[_ListedModel]]:
-    """A server need not list its models, and a key need not be allowed to see them."""
+    """Return the API's base path and its models. A server need not list them, or let us see."""
     for base in connection.address.bases:
         with suppress(Declined, ValidationError, KeyError, TypeError):
             listing, _ = await connection.send(base + MODELS)
@@ -191,23 +189,17 @@ async def _list_models(connection: Connection) -> tuple[tuple[str, ...], list[_L
     return connection.address.bases, []
 
 
-async def _quantisation(connection: Connection, root: str, model: str | None) -> str | None:
-    """Ask Ollama, most of whose models are quantised under names that do not say so."""
-    with suppress(Declined, KeyError, TypeError):
-        description, _ = await connection.send(f"{root}/api/show", {"model": model})
-        level = str(description["details"]["quantization_level"])[:20]
-        return None if level in ("F32", "F16", "BF16", "unknown", "") else level
-    return None
-
-
 def _some(names: list[str]) -> str:
     return ", ".join(name[:100] for name in names[:10]) + (", and more" if names[10:] else "")
 
 
 async def _negotiate(plain: Client, request: Request) -> tuple[Client, Answer]:
-    """Errors name a refused field in too many ways, so if one is refused each is tried in turn."""
+    """Find the parameters that an endpoint takes, and return its client with one answer.
+
+    Servers word their refusals in too many ways to parse, so after one each field is tried alone.
+    """
     switch = plain.engine.cache_switch
-    wanted = STANDARD | (OLLAMA_OPTIONS if plain.is_native else plain.engine.extras)
+    wanted = engines.STANDARD | (engines.OLLAMA_OPTIONS if plain.is_native else plain.engine.extras)
     as_flag = plain.is_chat or plain.is_native
     wanted |= {"logprobs": True, "top_logprobs": _TOP} if as_flag else {"logprobs": _TOP}
     client = replace(plain, parameters=plain.parameters | wanted, cache_switch=switch)
@@ -230,11 +222,10 @@ async def _negotiate(plain: Client, request: Request) -> tuple[Client, Answer]:
             wider = replace(client, parameters=client.parameters | {name: value})
             with suppress(Declined):
                 client, answer = wider, await wider.ask(request)
-    refused = [name for name in wanted if name not in client.parameters]
     if switch:
         wider = replace(client, cache_switch=switch)
-        try:
+        with suppress(Declined):
             client, answer = wider, await wider.ask(request)
-        except Declined:
-            refused.append(switch)
-    return replace(client, refused=tuple(refused)), answer
+    taken = {*client.parameters, client.cache_switch, None}
+    refused = tuple(str(name) for name in (*wanted, switch) if name not in taken)
+    return replace(client, refused=refused), answer

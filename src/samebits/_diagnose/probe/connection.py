@@ -7,7 +7,6 @@ import re
 import ssl
 import time
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
@@ -16,24 +15,23 @@ from samebits._diagnose.probe.address import ServerAddress, public_path
 
 _RETRIES = 5
 _FIRST_WAIT = 0.5  # seconds, doubled each time, where the server names no wait
-_LOCATION = re.compile(r"([^/?#]*//[^/?#]*)?([^?#]*)")
 _BUSY = (429, 503)
-_SHORTEST_KEY = 9  # a shorter one, such as "anything", could be a word that the model wrote
 
 
-class Declined(Exception):
+class RequestError(Exception):
+    """A request failed. Only `summary` may be stored: what a server `said` may name its files."""
+
+    def __init__(self, summary: str, said: str = "", status: int | None = None) -> None:
+        super().__init__(f"{summary}: {said}" if said else summary)
+        self.summary, self.said, self.status = summary, said, status
+
+
+class Declined(RequestError):
     """One request came to nothing, and others may still work."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
-
-class Unreachable(Exception):
+class Unreachable(RequestError):
     """There is no use in sending more."""
-
-    def __init__(self, address: ServerAddress, message: str) -> None:
-        super().__init__(f"{address.shown()}: {message}")
 
 
 class StillBusy(Unreachable):
@@ -42,11 +40,11 @@ class StillBusy(Unreachable):
 
 @dataclass(frozen=True)
 class Delivery:
-    """When the attempt that succeeded was in flight."""
+    """When the attempt that succeeded was in flight, and how many failed before it."""
 
-    sent: float
-    received: float
-    retries: int
+    sent: float = 0
+    received: float = 0
+    retries: int = 0
 
     @property
     def seconds(self) -> float:
@@ -82,18 +80,15 @@ class Connection:
             if response.status_code not in _BUSY:
                 delivery = Delivery(sent, time.monotonic(), retries)
                 return self._json(response, content), delivery
-            wait = _retry_after(response, _FIRST_WAIT * 2**retries)
+            asked = response.headers.get("Retry-After", "")
+            wait = float(asked) if re.fullmatch(r"\d+\.?\d*", asked) else _FIRST_WAIT * 2**retries
             waited += wait
-            if retries == _RETRIES:
+            if retries == _RETRIES or waited > self.timeout:
                 raise StillBusy(
-                    self.address,
-                    f"still busy after {_RETRIES} retries: {self._error(response, content)}",
-                )
-            if waited > self.timeout:
-                raise StillBusy(
-                    self.address,
-                    f"asked to wait {waited:,.0f} s, which is past the --timeout of "
-                    f"{self.timeout:g} s: {self._error(response, content)}",
+                    f"{self.address.shown()}: still busy after {retries} retries, with waits of "
+                    f"{waited:,.0f} s in all and a --timeout of {self.timeout:g} s "
+                    f"({_status(response)})",
+                    self._message(content),
                 )
             await asyncio.sleep(wait)
             retries += 1
@@ -102,7 +97,7 @@ class Connection:
     async def _attempt(
         self, path: str, body: dict[str, Any] | None, timeout: float
     ) -> tuple[httpx.Response, bytes]:
-        query = self.address.query
+        query, server = self.address.query, self.address.shown()
         url = self.address.origin.copy_with(raw_path=path.encode() + (query and b"?" + query))
         method, sent = ("GET", None) if body is None else ("POST", json.dumps(body))
         content = bytearray()
@@ -112,58 +107,50 @@ class Connection:
                 async for piece in got.aiter_raw():
                     content += piece
                     if len(content) > self.limit_mib * 2**20:
-                        raise Unreachable(
-                            self.address, f"a reply ran past the limit of {self.limit_mib} MiB"
-                        )
+                        raise Unreachable(f"{server}: a reply ran past {self.limit_mib} MiB")
         except TimeoutError:
             # The server may still be at work on it, so no later request would be alone.
             raise Unreachable(
-                self.address,
-                f"no whole reply within {timeout:.3g} s. For a slow server, raise --timeout",
+                f"{server}: no whole reply within {timeout:.3g} s. If it is slow, raise --timeout"
             ) from None
         except httpx.ConnectError as error:
-            raise Unreachable(
-                self.address,
-                f"cannot connect ({self._cause(error)}). Check that the server runs, and the URL",
-            ) from None
+            raise Unreachable(f"cannot connect to {server}", self._root_cause(error)) from None
         except httpx.HTTPError as error:
-            raise Declined(f"the connection broke ({self._cause(error)})") from None
+            raise Declined("the connection broke", self._root_cause(error)) from None
         return got, bytes(content)
 
     def _json(self, response: httpx.Response, content: bytes) -> Any:
         status = response.status_code
         if status in (401, 403):  # the body often quotes part of the key
-            raise Declined(f"{_status(response)}. {self.address.if_unauthorised}", status)
-        if response.has_redirect_location:
-            site, path = _LOCATION.match(response.headers["Location"]).groups("")  # type: ignore[union-attr]
-            target = self.address.quotable(re.sub("//.*@", "//", site)) + public_path(path)
+            raise Declined(f"{_status(response)}. {self.address.if_unauthorised}", status=status)
+        if redirect := response.next_request:
+            site = f"{redirect.url.scheme}://{redirect.url.netloc.decode()}"
             raise Declined(
-                f"a redirect to {target}, which is not followed, so that prompts and keys go "
-                "nowhere else. Probe that URL if you trust it",
+                "a redirect, which is not followed, so that prompts and keys go nowhere else",
+                f"probe {site}{public_path(redirect.url.path)} if you trust it",
                 status,
             )
         if not response.is_success:
-            raise Declined(self._error(response, content), status)
+            raise Declined(_status(response), self._message(content), status)
         try:
-            value = self.address.redacted(json.loads(content), _SHORTEST_KEY)
+            reply = json.loads(content)
         except (ValueError, RecursionError):
-            start = self.address.quotable(content.decode(errors="replace"))[:60]
-            raise Declined(f"the reply is not JSON, and starts {start!r}") from None
-        if isinstance(value, dict) and (value.get("error") or value.get("object") == "error"):
-            raise Declined(self._error(response, content), status)
-        return value
+            raise Declined("the reply is not JSON", self._message(content)[:60]) from None
+        if isinstance(reply, dict) and (reply.get("error") or reply.get("object") == "error"):
+            raise Declined(f"an error with {_status(response)}", self._message(content), status)
+        return reply
 
-    def _error(self, response: httpx.Response, content: bytes) -> str:
+    def _message(self, content: bytes) -> str:
+        """Find the message in the body of an error."""
         try:
             said = json.loads(content)
             for key in ("error", "detail", "message"):
                 said = said.get(key) or said if isinstance(said, dict) else said
-            said = self.address.redacted(said)  # before anything is escaped
+            return self.address.quotable(said)
         except (ValueError, RecursionError):
-            said = content.decode(errors="replace")
-        return f"{_status(response)}: {self.address.quotable(str(said))}".removesuffix(": ")
+            return self.address.quotable(content.decode(errors="replace"))
 
-    def _cause(self, error: BaseException) -> str:
+    def _root_cause(self, error: BaseException) -> str:
         while deeper := error.__cause__ or error.__context__:
             error = deeper.exceptions[0] if isinstance(deeper, ExceptionGroup) else deeper
         if isinstance(error, ConnectionError) and error.errno:
@@ -172,17 +159,5 @@ class Connection:
 
 
 def _status(response: httpx.Response) -> str:
-    return (
-        f"HTTP {response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}".strip()
-    )
-
-
-def _retry_after(response: httpx.Response, otherwise: float) -> float:
-    """The header holds seconds or a date."""
-    text = response.headers.get("Retry-After", "")
-    try:
-        if text.replace(".", "", 1).isdecimal():
-            return float(text)
-        return max(0, parsedate_to_datetime(text).timestamp() - time.time())
-    except (ValueError, OverflowError):
-        return otherwise
+    status = response.status_code
+    return f"HTTP {status} {httpx.codes.get_reason_phrase(status)}".strip()

@@ -28,12 +28,10 @@ class ServerEngine:
     paged: bool = True  # its cache may hold whole blocks of tokens only
 
 
-# By `owned_by` in the list of models.
-ENGINES = {
-    "vllm": ServerEngine("vllm", "vLLM", _VLLM, "cache_salt"),
-    "sglang": ServerEngine("sglang", "SGLang", _SGLANG, "cache_salt"),
-    "llamacpp": ServerEngine("llama.cpp", "llama.cpp", _LLAMA_CPP, "cache_prompt", paged=False),
-}
+VLLM = ServerEngine("vllm", "vLLM", _VLLM, "cache_salt")
+SGLANG = ServerEngine("sglang", "SGLang", _SGLANG, "cache_salt")
+LLAMA_CPP = ServerEngine("llama.cpp", "llama.cpp", _LLAMA_CPP, "cache_prompt", paged=False)
 OLLAMA = ServerEngine("ollama", "Ollama", {}, paged=False)  # known by its system_fingerprint
 # A gateway may hide any of them.
 OTHER = ServerEngine("other", "an OpenAI-compatible server", _VLLM | {"repeat_penalty": 1.0})
+BY_OWNER = {"vllm": VLLM, "sglang": SGLANG, "llamacpp": LLAMA_CPP}  # in the list of models

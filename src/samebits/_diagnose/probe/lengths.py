@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable
 from itertools import chain
 from typing import Any
 
-from samebits._core.records.server import Note
 from samebits._diagnose.probe.answer import Answer
+from samebits._diagnose.probe.connection import RequestError
 from samebits._diagnose.probe.workload import Request, unseen
 from samebits._hf.prompts import Prompt
 
 BLOCKS = (16, 32, 64, 128, 256, 512, 1024, 2048)  # the usual sizes of a cache's block
 NEW_TOKENS = 32  # the most that follow such a prompt
-RUNGS = (70, 170, 300, 600, 1100, 2100)  # each has room for a usual block and those new tokens
+# The prompt lengths that test how much a server takes. Each fits a block and those new tokens.
+RUNGS = (70, 170, 300, 600, 1100, 2100)
 TRIES = 6  # to hit one length
 
 # Each is one token of four characters in most vocabularies, so that the first guess is right.
@@ -28,9 +29,11 @@ def lengths_around(block: int | None) -> list[int]:
 
 
 class Ruler:
-    """Cuts a filler to length, by interpolating between the server's counts of earlier cuts."""
+    """Cuts filler text to a length in tokens, using the server's counts of earlier cuts."""
 
-    def __init__(self, send: Callable[[Request], Awaitable[Answer | Note]], ids: list[Any]) -> None:
+    def __init__(
+        self, send: Callable[[Request], Awaitable[Answer | RequestError]], ids: list[Any]
+    ) -> None:
         self.send, self.rate = send, 1 if ids else 4  # the items of filler in a token, at a guess
         items = random.Random(0).choices([*chain(*ids)] or _WORDS.split(), k=3 * RUNGS[-1])
         self.filler: Any = items if ids else " " + " ".join(items)
@@ -67,13 +70,14 @@ class Ruler:
 
     async def _measure(self, size: int) -> Answer | None:
         answer = await self.send(Request(self.start + self.filler[:size], 1, use_cache=True))
-        if isinstance(answer, Note):
+        if isinstance(answer, RequestError):
             return None
         if answer.generation.prompt_length:
             self.counts[size] = answer.generation.prompt_length
         return answer
 
     def _guess(self, tokens: int) -> int:
+        """Interpolate the size of the cut that has this many tokens."""
         points = sorted(self.counts.items()) or [(0, 8)]  # the random start has about 8 tokens
         low, fewer = max((point for point in points if point[1] <= tokens), default=points[0])
         high, more = next((point for point in points if point[1] > tokens), points[0])

@@ -9,17 +9,18 @@ from dataclasses import dataclass, field, replace
 from samebits._core.errors import UsageError
 from samebits._core.files import is_chat
 from samebits._core.records.cause import Cause, Kind
-from samebits._core.records.server import Note
 from samebits._diagnose.probe.address import ServerAddress
 from samebits._diagnose.probe.answer import Answer
 from samebits._diagnose.probe.client import Client, connect
-from samebits._diagnose.probe.connection import Connection, Unreachable
+from samebits._diagnose.probe.connection import Connection, RequestError, Unreachable
 from samebits._diagnose.probe.trials import Observed, Prober, most_requests
 from samebits._diagnose.probe.workload import ProbePlan
 
 
 @dataclass
 class Probe:
+    """What to probe, and after `run` what was measured."""
+
     address: ServerAddress
     model: str | None
     plan: ProbePlan
@@ -32,8 +33,12 @@ class Probe:
     theirs: Observed = field(default_factory=Observed)
     stopped: Cause | None = None
 
+    @property
+    def errors(self) -> list[RequestError]:
+        return [error for errors in self.seen.failures.values() for error in errors]
+
     def repeat(self, earlier: list[Answer], prompts_given: bool, tokens_given: bool) -> None:
-        """Compare with an earlier probe, and so ask for just what it did."""
+        """Compare with an earlier probe, whose prompts and number of tokens replace the plan's."""
         prompts, tokens = [answer.prompt for answer in earlier], earlier[0].tokens_asked
         # Text that went to a chat endpoint was saved as its last message.
         same = len(prompts) == len(self.plan.prompts) and all(
@@ -72,10 +77,10 @@ class Probe:
         except asyncio.CancelledError:
             return
         except Unreachable as error:
-            self.stopped = Cause(kind=Kind.DECLINED, detail=str(error))
-        if not self.seen.completed("rerun"):
-            failures = [trial for trial in self.seen.trials["rerun"] if isinstance(trial, Note)]
-            raise UsageError((self.stopped or failures[0]).detail)
+            self.stopped = Cause(kind=Kind.DECLINED, detail=error.summary)
+            self.seen.failures["stop"].append(error)
+        if not self.seen.trials["rerun"]:
+            raise UsageError(str(self.errors[-1]))
 
     async def _talk(
         self, on_start: Callable[[Client, int], None], on_check: Callable[[str], None]

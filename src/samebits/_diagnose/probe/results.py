@@ -1,6 +1,7 @@
 """What a probe leaves behind: a record, and traces for `diagnose` or for a later probe."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,17 +10,16 @@ from pathlib import Path
 from typing import Literal
 
 from samebits._core.errors import UsageError
-from samebits._core.files import is_chat, is_token_ids, json_values, read_text
+from samebits._core.files import is_chat, is_token_ids, json_values, read_text, write_files
 from samebits._core.records.build import timing_of
 from samebits._core.records.record import FORMAT, Env, Method, Record, Timing
 from samebits._core.records.server import Caveat, Note, Server
-from samebits._diagnose.probe.address import public_model, public_path
+from samebits._diagnose.probe.address import public_name, public_path
 from samebits._diagnose.probe.answer import Answer, read_answer
 from samebits._diagnose.probe.connection import Declined, Delivery
 from samebits._diagnose.probe.engines import OLLAMA
 from samebits._diagnose.probe.probe import Probe
-from samebits._diagnose.probe.verdicts import Finding, size_of_change
-from samebits._diagnose.traces.exchange import save_trace
+from samebits._diagnose.probe.verdicts import Outcome, size_of_change
 
 # The traces that hold each check's two sides.
 TRACES = {
@@ -28,33 +28,35 @@ TRACES = {
     "batch": ("single", "batch"),
     "prefix": ("cold", "cached"),
 }
-_UNTIMED = Delivery(0, 0, 0)
 _METHOD = Method(bits=2)  # raise it when a server that did not change may get another verdict
 
 
-def save_traces(probe: Probe, findings: dict[str, Finding], folder: Path) -> None:
+def save_traces(probe: Probe, outcomes: dict[str, Outcome], folder: Path) -> None:
     """Write a line for each prompt. Of a prompt's trials in a check, the largest change is kept."""
-    alone = {f"prompt-{number + 1}": answers[0] for number, answers in probe.seen.alone.items()}
-    files = {"alone": alone}
-    for check, finding in findings.items():
-        kept = {
-            f"length-{trial.length}"
-            if trial.prompt is None
-            else f"prompt-{trial.prompt + 1}": trial
-            for trial in sorted(finding.counted or probe.seen.completed(check), key=size_of_change)
-            if trial.prompt is not None or trial.contrast.differs
-        }
+    # A line's key is the prompt's number, or else the length that it was made to.
+    files = {"alone": {(0, n + 1): answers[0] for n, answers in probe.seen.alone.items()}}
+    for check, outcome in outcomes.items():
+        kept = {}
+        for trial in sorted(outcome.counted or probe.seen.trials[check], key=size_of_change):
+            if trial.prompt is not None:
+                kept[0, trial.prompt + 1] = trial
+            elif trial.length and trial.contrast.differs:
+                kept[1, trial.length] = trial
         base, other = TRACES[check]
-        files[base] = {name: trial.base for name, trial in kept.items()}
-        files[other] = {name: trial.other for name, trial in kept.items()}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {folder}: {error.strerror}") from None
-    for file, answers in files.items():
-        if names := sorted(answers, key=lambda name: (name.startswith("length"), len(name), name)):
-            lines = [(name, answers[name].request, answers[name].reply) for name in names]
-            save_trace(folder / f"{file}.jsonl", lines)
+        files[base] = {key: trial.base for key, trial in kept.items()}
+        files[other] = {key: trial.other for key, trial in kept.items()}
+
+    def lines(answers: dict[tuple[int, int], Answer]) -> Iterator[str]:
+        for (by_length, number), answer in sorted(answers.items()):
+            name = f"{'length' if by_length else 'prompt'}-{number}"  # `diagnose` pairs lines by it
+            line = {"custom_id": name, "request": answer.request, "response": answer.reply}
+            yield f"{json.dumps(line)}\n"
+
+    write_files(
+        (folder / f"{name}.jsonl", "".join(lines(answers)).encode())
+        for name, answers in files.items()
+        if answers
+    )
 
 
 def telling_traces(record: Record, folder: Path) -> list[Path]:
@@ -72,40 +74,39 @@ def read_earlier(path: Path) -> list[Answer]:
     if not path.exists():  # it is not repeated, since it may be a URL with a password
         raise UsageError("--against is neither a URL such as http://host:8000 nor a probe's files")
     lines = [saved for _, saved in json_values(read_text(path, limit_mib=256), path)]
-    if runs := [
-        saved.get("run") for saved in lines if isinstance(saved, dict) and saved.get("server")
-    ]:
-        return read_earlier(path.parent / "traces" / str(runs[-1]))
+    if records := [saved for saved in lines if isinstance(saved, dict) and saved.get("server")]:
+        folder = path.parent / "traces" / str(records[-1].get("run"))
+        if not folder.is_dir():
+            raise UsageError(f"--against needs the traces of {path}, which belong in {folder}")
+        return read_earlier(folder)
     with suppress(Declined, KeyError, TypeError, AttributeError):
-        answers = [read_answer(line["request"], line["response"], _UNTIMED) for line in lines]
+        answers = [read_answer(line["request"], line["response"], Delivery()) for line in lines]
         prompts = [answer.prompt for answer in answers]
         usable = all(isinstance(p, str) or is_token_ids(p) or is_chat(p) for p in prompts)
         if usable and [type(n) for n in {answer.tokens_asked for answer in answers}] == [int]:
             return answers
-    raise UsageError(
-        f"{path} is not a record or a trace that probe saved, so --against cannot use it"
-    )
+    raise UsageError(f"--against cannot use {path}: it is not a record or trace that probe saved")
 
 
 def record_of(
     probe: Probe,
-    findings: dict[str, Finding],
+    outcomes: dict[str, Outcome],
     run: str,
     claims: tuple[str, ...],
     against: str | None,
     traces: Path,
 ) -> Record:
-    """Make a record that says nothing of the client, so that any machine can track the server."""
+    """Build the record. It says nothing of this machine, so that any can track the server."""
     client, seen, plan = probe.clients[0], probe.seen, probe.plan
     engine, host, path = client.engine, probe.address.host, public_path(client.path)
-    answers = [trial.base for check in findings for trial in seen.completed(check)]
+    answers = [trial.base for check in outcomes for trial in seen.trials[check]]
     version = next((answer.version for answer in answers), None)
     shape = {"prompts": len(plan.prompts), "tokens": plan.tokens, "concurrency": plan.concurrency}
-    model = public_model(client.model or "default")
+    model = public_name(client.model or "default")
     name = ",".join([model, *(f"{key}={value}" for key, value in shape.items())])
-    checks = {check: finding.result() for check, finding in findings.items()}
+    checks = {check: outcome.result() for check, outcome in outcomes.items()}
     drifts = [checks[check].max_abs for check in checks if check != "against"]
-    notes = {check: finding.notes for check, finding in findings.items()}
+    notes = {check: outcome.notes for check, outcome in outcomes.items()}
     return Record(
         format=FORMAT,
         case=f"server/{engine.name}/served/{name}",
@@ -130,8 +131,8 @@ def record_of(
             against=against,
             requests=client.connection.requests,
             retries=client.connection.retries,
-            differing={check: len(finding.differing) for check, finding in findings.items()},
-            outputs={check: finding.distinct_outputs for check, finding in findings.items()},
+            differing={check: len(outcome.differing) for check, outcome in outcomes.items()},
+            outputs={check: outcome.distinct_outputs for check, outcome in outcomes.items()},
             notes=notes | {"all": tuple(_weaknesses(probe, answers))},
             traces=str(traces),
         ),
@@ -139,7 +140,7 @@ def record_of(
         checks=checks,
         max_logit_drift=max((drift for drift in drifts if drift is not None), default=None),
         input_digest=_digest((plan.prompts, plan.tokens, path, sorted(client.parameters.items()))),
-        output_digest=_output_digest(probe, findings),
+        output_digest=_output_digest(probe, outcomes),
         timings=tuple(_timings(probe)),
         method=_METHOD,
         env=Env(
@@ -161,7 +162,7 @@ def _evidence(answers: list[Answer]) -> Literal["logprobs", "tokens", "text"]:
 
 
 def _weaknesses(probe: Probe, answers: list[Answer]) -> Iterator[Note]:
-    """Yield what weakens every verdict."""
+    """Yield the limits that apply to every verdict."""
     client = probe.clients[0]
     references = [lone[0] for lone in probe.seen.alone.values()]
     lengths = [answer.generation.length or len(answer.text.split()) for answer in references]
@@ -180,13 +181,13 @@ def _weaknesses(probe: Probe, answers: list[Answer]) -> Iterator[Note]:
         yield Note(Caveat.SHORT_REPLIES, short, len(references))
 
 
-def _output_digest(probe: Probe, findings: dict[str, Finding]) -> str | None:
-    """Digest only bits that the next probe can expect again, whatever the cache then holds."""
+def _output_digest(probe: Probe, outcomes: dict[str, Outcome]) -> str | None:
+    """Digest the lone answers, if the next probe can expect them whatever the cache then holds."""
     references = [lone[0] for lone in probe.seen.alone.values()]
-    steady = probe.clients[0].cache_switch or findings["prefix"].verdict == "same"
+    steady = probe.clients[0].cache_switch or outcomes["prefix"].verdict == "same"
     if (
         not steady
-        or findings["rerun"].verdict != "same"
+        or outcomes["rerun"].verdict != "same"
         or len(references) < len(probe.plan.prompts)
     ):
         return None

@@ -9,21 +9,19 @@ from functools import cached_property
 from itertools import count, zip_longest
 from typing import Any
 
-from samebits._core.records.server import Caveat, Note
 from samebits._diagnose.probe import lengths
 from samebits._diagnose.probe.answer import Answer
 from samebits._diagnose.probe.client import Client
-from samebits._diagnose.probe.connection import Declined, StillBusy
+from samebits._diagnose.probe.connection import Declined, RequestError, StillBusy
 from samebits._diagnose.probe.workload import Company, ProbePlan, Request, Wave, beginning, unseen
 from samebits._diagnose.traces.contrast import Contrast, contrast
 from samebits._hf.prompts import Prompt
 
 PAUSE = 0.01  # seconds before a lone request: an engine may run one step more after it has replied
-_JITTER = 0.01  # seconds of a reply's time that may be the client's own
 _MORE_RERUNS, _MORE_PROMPTS = 32, 8  # before a rare difference is blamed on another check
 _MOST_LENGTHS = 26  # trials in which `prefix` makes a prompt to a length
 
-Result = Answer | Note  # a note says why a request came to nothing
+Result = Answer | RequestError
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,6 @@ class ServerTrial:
     other: Answer
     length: int | None = None  # that it was made to
     in_flight: int = 1  # the most requests at once, as the client saw it
-    overlapped: bool = False  # the server was plainly at work on another at the same time
     company: Company | None = None  # of the neighbours that the server answered
     longest: int = 0  # tokens in the longest prompt of its wave
     spanning: bool = False  # a rerun with the whole probe between its two sides
@@ -53,7 +50,12 @@ class ServerTrial:
 
 @dataclass
 class Observed:
-    trials: dict[str, list[ServerTrial | Note]] = field(default_factory=lambda: defaultdict(list))
+    """All that was measured on one server so far."""
+
+    # By check: the trials that got both answers, and why the others did not.
+    # The error that ended the probe, if any, is under "stop".
+    trials: dict[str, list[ServerTrial]] = field(default_factory=lambda: defaultdict(list))
+    failures: dict[str, list[RequestError]] = field(default_factory=lambda: defaultdict(list))
     finished: set[str] = field(default_factory=set)  # the checks that were not cut short
     first: dict[int, Answer] = field(default_factory=dict)  # by prompt: what warmed the cache
     alone: dict[int, list[Answer]] = field(default_factory=dict)  # the reference, then its reruns
@@ -63,18 +65,24 @@ class Observed:
 
     def reference(self, number: int) -> Result:
         """Return a prompt's lone answer, or else why lone requests failed."""
-        failures = (trial for trial in self.trials["rerun"] if isinstance(trial, Note))
-        return self.alone[number][0] if number in self.alone else next(failures)
+        return self.alone[number][0] if number in self.alone else self.failures["rerun"][0]
 
-    def completed(self, check: str) -> list[ServerTrial]:
-        return [trial for trial in self.trials[check] if isinstance(trial, ServerTrial)]
+    def add(
+        self, check: str, number: int | None, base: Result, other: Result, **facts: Any
+    ) -> None:
+        if isinstance(base, RequestError):
+            self.failures[check].append(base)
+        elif isinstance(other, RequestError):
+            self.failures[check].append(other)
+        else:
+            self.trials[check].append(ServerTrial(number, base, other, **facts))
 
     def differing(self, check: str) -> list[ServerTrial]:
-        return [trial for trial in self.completed(check) if trial.contrast.differs]
+        return [trial for trial in self.trials[check] if trial.contrast.differs]
 
     @property
     def reports_hits(self) -> bool:
-        return any(trial.other.cached is not None for trial in self.completed("prefix"))
+        return any(trial.other.cached is not None for trial in self.trials["prefix"])
 
 
 def most_requests(plan: ProbePlan, client: Client) -> int:
@@ -99,7 +107,7 @@ class Prober:
     async def observe(
         self, against: "Prober | list[Answer]", on_check: Callable[[str], None]
     ) -> None:
-        """Batches come last, since what they leave in a cache could move a lone request."""
+        """Run every check. `batch` is last, since what it leaves in a cache could move others."""
         on_check("rerun")
         # It joins no batch. If it changes, the server did, and that must not be blamed on batches.
         control = unseen(self.plan.prompts[0])
@@ -115,10 +123,10 @@ class Prober:
         suspects = self._rarely_differing()[:_MORE_PROMPTS]
         for number in suspects:
             await self._rerun(number, math.ceil(_MORE_RERUNS / len(suspects)))
-        self._add("rerun", 0, before, await self._warm(control), spanning=True)
+        self.seen.add("rerun", 0, before, await self._warm(control), spanning=True)
 
     async def _rerun(self, number: int, reruns: int) -> None:
-        """Back to back, so that even a cache of one prompt is in the same state for each."""
+        """Send a prompt back to back, so that even a cache of one prompt is alike each time."""
         request = Request(self.plan.prompts[number], self.plan.tokens)
         results = [await self._send(request) for _ in range(reruns + 2)]
         answers = _answers(results)
@@ -127,31 +135,31 @@ class Prober:
         if warm:
             self.seen.first.setdefault(number, answers[0])
             self.seen.alone.setdefault(number, warm)
-        trials: list[ServerTrial | Note] = [ServerTrial(number, warm[0], b) for b in warm[1:]]
-        trials += [result for result in results if isinstance(result, Note)]
-        self.seen.trials["rerun"] += trials[:reruns]
+        self.seen.trials["rerun"] += [ServerTrial(number, warm[0], again) for again in warm[1:]]
+        errors = [result for result in results if isinstance(result, RequestError)]
+        self.seen.failures["rerun"] += errors[:reruns]
 
     async def _against(self, other: "Prober | list[Answer]") -> None:
         for number in range(len(self.plan.prompts)):
             if isinstance(other, Prober):
                 await other._rerun(number, self.plan.reruns)
             theirs = other.seen.reference(number) if isinstance(other, Prober) else other[number]
-            self._add("against", number, self.seen.reference(number), theirs)
+            self.seen.add("against", number, self.seen.reference(number), theirs)
 
     async def _prefix(self) -> None:
-        """Double the length until the cache is hit. The sizes of the hits give the block's."""
+        """Lengthen prompts until one hits, learn the block size, and try lengths around it."""
         seen, paged = self.seen, self.client.engine.paged
         await self.ruler.climb(self.client.connection.timeout / 16)
         for block in lengths.BLOCKS if paged else ():
-            if not any(trial.hit for trial in seen.completed("prefix")):
+            if not any(trial.hit for trial in seen.trials["prefix"]):
                 await self._at_length(block + 1)
         for turn, number in enumerate(self.plan.cold_prompts):
             await self._cold_then_cached(unseen(self.plan.prompts[number]), number, turn % 2 == 1)
-        hits = [trial.other.cached or 0 for trial in seen.completed("prefix") if trial.hit]
+        hits = [trial.other.cached or 0 for trial in seen.trials["prefix"] if trial.hit]
         seen.cache_block = math.gcd(*hits) or None
         if paged and (hits or not seen.reports_hits):
             for length in lengths.lengths_around(seen.cache_block):
-                if all(trial.length != length for trial in seen.completed("prefix")):
+                if all(trial.length != length for trial in seen.trials["prefix"]):
                     await self._at_length(length)
             await self._at_length(7 * max(seen.cache_block or 128, 16) // 2, partly=True)
 
@@ -167,23 +175,24 @@ class Prober:
     async def _cold_then_cached(
         self, prompt: Prompt, number: int | None, partly: bool, length: int | None = None
     ) -> None:
-        """`partly` caches only the prompt's beginning, as a shared system prompt would."""
+        """Run one trial. `partly` caches only the prompt's start, like a shared system prompt."""
         tokens = min(self.plan.tokens, lengths.NEW_TOKENS) if length else self.plan.tokens
         cold = await self._send(Request(prompt, tokens))
         if self.client.cache_switch:  # which may have kept it out of the cache
             await self._send(Request(beginning(prompt) if partly else prompt, 1, use_cache=True))
         cached = await self._send(Request(prompt, tokens, use_cache=True))
-        self._add("prefix", number, cold, cached, length=length)
+        self.seen.add("prefix", number, cold, cached, length=length)
 
     async def _batch(self) -> None:
         for wave in self.plan.waves:
             numbers = [number for number in wave.prompts if number in self.seen.alone]
-            lost = map(self.seen.reference, wave.prompts)
-            self.seen.trials["batch"] += [why for why in lost if isinstance(why, Note)]
+            lost = len(wave.prompts) - len(numbers)  # for want of a lone answer to compare with
+            self.seen.failures["batch"] += self.seen.failures["rerun"][:1] * lost
             if numbers:
                 await self._wave(wave, numbers)
 
     async def _wave(self, wave: Wave, numbers: list[int]) -> None:
+        """Send these prompts together with neighbours, and compare each with its lone answer."""
         seen, plan = self.seen, self.plan
         ours = [Request(plan.prompts[number], plan.tokens, number=number) for number in numbers]
         *theirs, flush = (
@@ -194,9 +203,9 @@ class Prober:
             theirs[0] = Request(self.ruler.about(self.ruler.longest - lengths.NEW_TOKENS), 2)
         turns = zip_longest(ours, theirs) if wave.staggered else zip_longest(theirs, ours)
         requests = [request for turn in turns for request in turn if request]
-        fastest = {n: min(answer.delivery.seconds for answer in seen.alone[n]) for n in numbers}
-        gap = min(fastest.values()) / (2 * wave.size) if wave.staggered else 0
-        queued = wave.size * max(fastest.values()) + 4 * self.ruler.longest_seconds
+        fastest = [min(answer.delivery.seconds for answer in seen.alone[n]) for n in numbers]
+        gap = min(fastest) / (2 * wave.size) if wave.staggered else 0
+        queued = wave.size * max(fastest) + 4 * self.ruler.longest_seconds
 
         # After `flush`, a cache of one prompt is in the same state for the wave and for its replay.
         warming = [] if seen.bypasses_cache else [replace(r, tokens=1) for r in (flush, *ours)]
@@ -211,13 +220,12 @@ class Prober:
         replayed = await self._replay(warming, answered)
         had_company = any(request is theirs[0] for request, _ in answered)
         for request, result in results:
-            if request.number is not None and isinstance(result, Note):
-                seen.trials["batch"].append(result)
+            if request.number is not None and isinstance(result, RequestError):
+                seen.failures["batch"].append(result)
             elif request.number is not None and isinstance(result, Answer):
                 trial = replace(
                     self._against_alone(request.number, result, replayed.get(request.number)),
                     in_flight=_in_flight(result, answers),
-                    overlapped=_overlapped(result, answers, fastest[request.number]),
                     company=wave.company if had_company else None,
                     longest=max(answer.generation.prompt_length or 0 for answer in answers),
                 )
@@ -252,22 +260,12 @@ class Prober:
         numbers: list[int] = []
         for check in () if self.seen.differing("rerun") else ("batch", "prefix", "against"):
             differing = [trial.prompt or 0 for trial in self.seen.differing(check)]
-            numbers += differing if 2 * len(differing) <= len(self.seen.completed(check)) else []
+            numbers += differing if 2 * len(differing) <= len(self.seen.trials[check]) else []
         return list(dict.fromkeys(numbers))
-
-    def _add(
-        self, check: str, number: int | None, base: Result, other: Result, **facts: Any
-    ) -> None:
-        if isinstance(base, Answer) and isinstance(other, Answer):
-            self.seen.trials[check].append(ServerTrial(number, base, other, **facts))
-        else:
-            self.seen.trials[check] += [side for side in (base, other) if isinstance(side, Note)][
-                :1
-            ]
 
     async def _warm(self, prompt: Prompt) -> Result:
         warming = await self._send(Request(prompt, 1))
-        if isinstance(warming, Note):
+        if isinstance(warming, RequestError):
             return warming
         return await self._send(Request(prompt, self.plan.tokens))
 
@@ -278,7 +276,7 @@ class Prober:
         except (Declined, StillBusy) as error:
             if isinstance(error, StillBusy) and not queued:  # and not just with our own wave
                 raise
-            return Note(Caveat.FAILED, detail=str(error))
+            return error
 
 
 def _answers(results: Iterable[Result | None]) -> list[Answer]:
@@ -286,13 +284,7 @@ def _answers(results: Iterable[Result | None]) -> list[Answer]:
 
 
 def _in_flight(answer: Answer, wave: list[Answer]) -> int:
+    """Count the most requests that were in flight at any moment of this one."""
     ours, spans = answer.delivery, [other.delivery for other in wave]
     moments = [span.sent for span in spans if ours.sent <= span.sent <= ours.received]
     return max(sum(span.sent <= moment <= span.received for span in spans) for moment in moments)
-
-
-def _overlapped(answer: Answer, wave: list[Answer], seconds_alone: float) -> bool:
-    """A server that takes requests in turn leaves at least a request's work between two replies."""
-    work = (answer.worked or seconds_alone) - _JITTER
-    ends = (other.delivery.received for other in wave if other is not answer)
-    return any(0 <= answer.delivery.received - end < work / 2 for end in ends)

@@ -8,19 +8,18 @@ from typing import Literal
 
 from samebits._core.records.record import CheckResult
 from samebits._core.records.server import Caveat, Note
+from samebits._diagnose.probe.address import public_name
 from samebits._diagnose.probe.trials import Observed, ServerTrial
 from samebits._diagnose.probe.workload import Company
 
 _ABOVE_NOISE = 4  # a check's median drift over the reruns' largest, for it to have its own effect
 
-Verdict = Literal["same", "differs", "skipped"]
-
 
 @dataclass(frozen=True)
-class Finding:
+class Outcome:
     """What one check showed."""
 
-    verdict: Verdict
+    verdict: Literal["same", "differs", "skipped"]
     counted: list[ServerTrial]
     lost: int  # trials that failed or were spoiled
     nonfinite: int
@@ -55,25 +54,21 @@ def size_of_change(trial: ServerTrial) -> tuple[bool, float, bool]:
     return trial.contrast.differs, trial.contrast.drift, trial.contrast.parting is not None
 
 
-def judge(seen: Observed, theirs: Observed | None) -> dict[str, Finding]:
+def judge(seen: Observed, theirs: Observed | None) -> dict[str, Outcome]:
     """Judge each check. `theirs` holds the other server's reruns, if `against` was asked for."""
-    findings = {"rerun": _judge(seen, "rerun", [])}
-    reruns = findings["rerun"].counted
-    findings |= {check: _judge(seen, check, reruns) for check in ("batch", "prefix")}
+    outcomes = {"rerun": _judge(seen, "rerun", [])}
+    reruns = outcomes["rerun"].counted
+    outcomes |= {check: _judge(seen, check, reruns) for check in ("batch", "prefix")}
     if theirs:
-        findings["against"] = _judge(seen, "against", reruns + theirs.completed("rerun"))
-    return findings
+        outcomes["against"] = _judge(seen, "against", reruns + theirs.trials["rerun"])
+    return outcomes
 
 
-def _judge(seen: Observed, check: str, reruns: list[ServerTrial]) -> Finding:
-    counted, set_aside = [], Counter[Note]()
-    for trial, doubt in _doubts(seen, check):
-        if isinstance(trial, Note):
-            set_aside[trial] += 1
-        elif doubt:
-            set_aside[Note(doubt)] += 1
-        else:
-            counted.append(trial)
+def _judge(seen: Observed, check: str, reruns: list[ServerTrial]) -> Outcome:
+    doubts = _doubts(seen, check)
+    counted = [trial for trial, doubt in zip(seen.trials[check], doubts, strict=True) if not doubt]
+    set_aside = Counter(Note(doubt) for doubt in doubts if doubt)
+    set_aside.update(Note(Caveat.FAILED, detail=error.summary) for error in seen.failures[check])
     lost = set_aside.total() - set_aside[Note(Caveat.CACHE_MISSED)]
     differing = [trial for trial in counted if trial.contrast.differs]
 
@@ -84,42 +79,47 @@ def _judge(seen: Observed, check: str, reruns: list[ServerTrial]) -> Finding:
         undecided = Caveat.UNFINISHED
     elif lost > len(counted):
         undecided = Caveat.MOSTLY_LOST
-    verdict: Verdict = "skipped" if undecided or not counted else "differs" if differing else "same"
     notes = [Note(undecided)] if undecided else []
-    if verdict == "differs" and all(trial.spanning for trial in differing):
+    if differing and all(trial.spanning for trial in differing):
         notes.append(Note(Caveat.SERVER_CHANGED))
-    elif verdict == "differs" and check != "rerun" and len(differing) <= 2 < len(counted):
+    elif not undecided and check != "rerun" and 0 < len(differing) <= 2 < len(counted):
         notes.append(Note(Caveat.FEW_DIFFER))
     if counted:
-        notes += _limits(seen, check, counted, verdict == "same")
+        notes += _limits(seen, check, counted, same=not (differing or undecided))
     notes += [Note(why.kind, count, detail=why.detail) for why, count in set_aside.most_common(3)]
-    nonfinite = sum(trial.contrast.nonfinite for trial in seen.completed(check))
-    return Finding(verdict, counted, lost, nonfinite, tuple(notes))
+    return Outcome(
+        "skipped" if undecided or not counted else "differs" if differing else "same",
+        counted,
+        lost,
+        sum(trial.contrast.nonfinite for trial in seen.trials[check]),
+        tuple(notes),
+    )
 
 
-def _doubts(seen: Observed, check: str) -> Iterator[tuple[ServerTrial | Note, Caveat | None]]:
-    """Yield each trial with the reason, if any, that it says nothing of its check."""
-    prefix, completed = seen.completed("prefix"), seen.completed(check)
-    cache_matters = check != "against" and (seen.differing("prefix") or not prefix)
+def _doubts(seen: Observed, check: str) -> list[Caveat | None]:
+    """Return, for each trial of a check, the reason that it does not count, or None."""
+    prefix, reruns = seen.trials["prefix"], seen.trials["rerun"]
+    cache_matters = check in ("rerun", "batch") and (seen.differing("prefix") or not prefix)
     any_hit = check == "prefix" and any(trial.hit for trial in prefix)
     # Some servers give every reply the same id, and Ollama's are so short that they collide.
-    repeats = sum(trial.base.id == trial.other.id for trial in seen.completed("rerun"))
-    ids_vary = len({repr(trial.base.id) for trial in seen.completed("rerun") + prefix}) > 1
-    stores_replies = check != "against" and ids_vary and 4 * repeats > len(seen.trials["rerun"])
-    # Then a retry is no change from one side to the other.
-    all_retried = all(trial.retried for trial in completed)
+    repeats = sum(trial.base.id == trial.other.id for trial in reruns)
+    ids_vary = len({repr(trial.base.id) for trial in reruns + prefix}) > 1
+    stores_replies = check != "against" and ids_vary and 4 * repeats > len(reruns)
+    # If every trial was retried, a retry is not what sets one side apart from the other.
+    all_retried = all(trial.retried for trial in seen.trials[check])
 
-    def doubt(trial: ServerTrial) -> Caveat | None:
-        if trial.contrast.differs:
-            if check == "prefix" or not cache_matters:
-                return None
-            unseen_cache = trial.other.cached is None
-            if (trial.base.cached or 0) != (trial.other.cached or 0):
-                return Caveat.CACHE_MOVED
-            if unseen_cache and trial.spanning and not seen.bypasses_cache:
-                return Caveat.CACHE_MOVED
-            spoiled = unseen_cache and check == "rerun" and trial.retried and not all_retried
-            return Caveat.RETRIED if spoiled else None
+    def doubt_of_difference(trial: ServerTrial) -> Caveat | None:
+        if not cache_matters:
+            return None
+        if (trial.base.cached or 0) != (trial.other.cached or 0):
+            return Caveat.CACHE_MOVED
+        if trial.other.cached is not None:
+            return None
+        if trial.spanning and not seen.bypasses_cache:
+            return Caveat.CACHE_MOVED
+        return Caveat.RETRIED if check == "rerun" and trial.retried and not all_retried else None
+
+    def doubt_of_agreement(trial: ServerTrial) -> Caveat | None:
         if trial.contrast.overflowed:
             return Caveat.OVERFLOWED
         if not trial.base.text and not trial.contrast.logprobs:
@@ -134,11 +134,14 @@ def _doubts(seen: Observed, check: str) -> Iterator[tuple[ServerTrial | Note, Ca
             return Caveat.RETRIED
         return Caveat.CACHE_MISSED if any_hit and not trial.hit else None
 
-    for trial in seen.trials[check]:
-        yield trial, doubt(trial) if isinstance(trial, ServerTrial) else None
+    return [
+        doubt_of_difference(trial) if trial.contrast.differs else doubt_of_agreement(trial)
+        for trial in seen.trials[check]
+    ]
 
 
 def _reruns_explain(trials: list[ServerTrial], reruns: list[ServerTrial]) -> Caveat | None:
+    """Return why a difference cannot be told from the noise of plain reruns, or None if it can."""
     if not reruns:
         return Caveat.NO_RERUNS
     typical = statistics.median(trial.contrast.drift for trial in trials)
@@ -149,8 +152,6 @@ def _reruns_explain(trials: list[ServerTrial], reruns: list[ServerTrial]) -> Cav
 def _limits(seen: Observed, check: str, trials: list[ServerTrial], same: bool) -> Iterator[Note]:
     """Yield what the trials that count did not show."""
     if check == "batch" and same:
-        if 8 * sum(trial.overlapped for trial in trials) < len(trials):
-            yield Note(Caveat.SERIAL)
         tried = {trial.company for trial in trials}
         yield from (Note(Caveat.COMPANY_MISSING, detail=c) for c in Company if c not in tried)
     if check == "prefix" and same:
@@ -161,8 +162,9 @@ def _limits(seen: Observed, check: str, trials: list[ServerTrial], same: bool) -
             yield Note(Caveat.LENGTHS_MISSED, missed, len(made))
     if check == "against":
         sides = trials[0].base, trials[0].other
-        if sides[0].request.get("model") != sides[1].request.get("model"):
-            yield Note(Caveat.OTHER_MODEL, detail=str(sides[1].request.get("model")))
+        our_model, their_model = (public_name(str(side.request.get("model"))) for side in sides)
+        if our_model != their_model:
+            yield Note(Caveat.OTHER_MODEL, detail=their_model)
         ours, theirs = (side.generation.prompt_length for side in sides)
         if ours and theirs and ours != theirs:
             yield Note(Caveat.OTHER_TEMPLATE, ours, theirs)

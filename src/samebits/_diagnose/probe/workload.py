@@ -21,7 +21,7 @@ PASSAGES = read_prompts(Path(__file__).with_name("passages.jsonl"))
 
 
 class Company(StrEnum):
-    """What a wave's neighbours ask for. One of them can move a whole batch to another code path."""
+    """What a wave's neighbours ask for. One request can move a whole batch to another kernel."""
 
     GREEDY = auto()
     SAMPLING = auto()
@@ -77,6 +77,7 @@ class ProbePlan:
 
     @property
     def cold_prompts(self) -> list[int]:
+        """The numbers of the prompts that `prefix` tries, repeated to make at least 8 trials."""
         return [number % len(self.prompts) for number in range(max(8, len(self.prompts)))]
 
     @property

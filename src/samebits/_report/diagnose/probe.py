@@ -14,12 +14,17 @@ from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS, Caveat, N
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.probe.client import Client
 from samebits._diagnose.probe.trials import ServerTrial
-from samebits._diagnose.probe.verdicts import Finding, size_of_change
+from samebits._diagnose.probe.verdicts import Outcome, size_of_change
+from samebits._diagnose.probe.weights import Weights
 from samebits._diagnose.probe.workload import Company
 from samebits._diagnose.traces.contrast import Differs
 from samebits._report.terminal import Cell, printable, say, say_command, table
 
-_STYLES = {"same": "green", "differs": "yellow", "skipped": ""}
+_VERDICTS = {
+    "same": ("same", "green"),
+    "differs": ("differs", "yellow"),
+    "skipped": ("unknown", ""),
+}
 _SIDES = {
     "rerun": ("at first", "when sent again"),
     "batch": ("alone", "among others"),
@@ -54,7 +59,6 @@ _NOTES = {
     Caveat.RERUNS_DIFFER: "replies differ, but so do plain reruns, which hides any other effect",
     Caveat.SERVER_CHANGED: "only the first and last requests differ, so the server changed between",
     Caveat.FEW_DIFFER: "so few trials differ that a rare change between reruns could be the cause",
-    Caveat.SERIAL: "by their timing, the server ran the requests one at a time and in no batch",
     Caveat.NEVER_HIT: "by the server's count the cache was never hit, so it seems to be off",
     Caveat.HITS_UNREPORTED: "the server reports no hits{flag}, so its cache may be untested",
     Caveat.LENGTHS_MISSED: "{count} of {total} prompts could not be cut to a block's edge",
@@ -103,21 +107,22 @@ def progress_text(check: str) -> str:
 
 
 def stop_text(cause: Cause) -> str:
-    why = f"it reached its --time-limit of {cause.limit:g} s" if cause.limit else cause.detail
-    return f"The probe stopped early: {'it was sent ' * (cause.kind is Kind.KILLED)}{why}."
+    if cause.kind is Kind.TIME_LIMIT:
+        return f"The probe stopped early, at its --time-limit of {cause.limit:g} s."
+    return f"The probe stopped early: {'it was sent ' * (cause.kind is Kind.KILLED)}{cause.detail}."
 
 
-def worded_probe(record: Record, findings: dict[str, Finding], command: str | None) -> Record:
+def worded_probe(record: Record, outcomes: dict[str, Outcome], command: str | None) -> Record:
     """Fill in the record's text fields. `command` repeats the probe, if it hides no secret."""
     assert record.server
     checks = {}
-    for check, finding in findings.items():
+    for check, outcome in outcomes.items():
         again = command and f"{command} --require {check}"
         checks[check] = replace(
             record.checks[check],
-            reason="; ".join(_note(note, record.kernel) for note in finding.notes) or None,
-            cover=_cover(check, finding.counted, record.server) if finding.counted else None,
-            witness=_witness(check, finding, again) if finding.verdict == "differs" else None,
+            reason="; ".join(_note(note, record.kernel) for note in outcome.notes) or None,
+            cover=_cover(check, outcome.counted, record.server) if outcome.counted else None,
+            witness=_witness(check, outcome, again) if outcome.verdict == "differs" else None,
         )
     notes = (_note(note, record.kernel) for note in record.server.notes["all"])
     reason = " ".join([*map(stop_text, record.causes), *notes]) or None
@@ -157,9 +162,9 @@ def _cover(check: str, trials: list[ServerTrial], server: Server) -> str:
     return text
 
 
-def _witness(check: str, finding: Finding, command: str | None) -> Witness:
-    """Show the largest change, which is the drift in the table."""
-    trial = max(finding.differing, key=size_of_change)
+def _witness(check: str, outcome: Outcome, command: str | None) -> Witness:
+    """Describe the largest change, which is the drift in the table."""
+    trial = max(outcome.differing, key=size_of_change)
     change = trial.contrast.largest or trial.contrast.parting or trial.contrast.first
     assert change
     name = f"prompt {trial.prompt + 1}" if trial.prompt is not None else None
@@ -169,9 +174,9 @@ def _witness(check: str, finding: Finding, command: str | None) -> Witness:
         place = f"character {change.character + 1:,}"
     (left, right), (before, after) = map(repr, change.values), _SIDES[check]
     text = f"{name}, {place}: {_WHAT[change.what]} is {left} {before} and {right} {after}"
-    if forks := sum(trial.contrast.parting is not None for trial in finding.differing):
+    if forks := sum(trial.contrast.parting is not None for trial in outcome.differing):
         text += f"; the output changed in {plural(forks, 'trial')}"
-    companies = [trial.company for trial in finding.differing]
+    companies = [trial.company for trial in outcome.differing]
     if all(companies) and Company.GREEDY not in companies:
         text += f"; it differs only beside {listing(_COMPANY[kind] for kind in companies)}"
     return Witness(
@@ -215,13 +220,23 @@ def tell_probe(record: Record) -> None:
         say(f"Required to be the same, and not: {listing(broken)}.", "bold red")
 
 
-def tell_files(path: Path, folder: Path, to_diagnose: list[Path]) -> None:
+def tell_files(path: Path, folder: Path) -> None:
     say()
     say(f"Saved the record in {shlex.quote(str(path))}, and traces in {shlex.quote(str(folder))}.")
-    if to_diagnose:
-        say("To tell rounding from a fault, fill in the hub name, folder or GGUF file, and dtype:")
-        options = ["--greedy", "--model", "MODEL", "--dtype", "DTYPE"]
-        say_command(shlex.join(["samebits", "diagnose", *map(str, to_diagnose), *options]))
+
+
+def tell_how_to_diagnose(traces: list[Path], weights: Weights) -> None:
+    """Print a `diagnose` command that runs as it stands."""
+    command = ["samebits", "diagnose", *map(str, traces), "--greedy"]
+    if weights.path:
+        say("This tells rounding from a fault, using the GGUF file that the server has loaded:")
+        command += ["--model", weights.path, "--dtype", weights.dtype]
+    else:
+        say(
+            "This describes the replies. To tell rounding from a fault, add --model with the "
+            "server's hub name, folder or GGUF file, and --dtype with what it computes in:"
+        )
+    say_command(shlex.join(command))
 
 
 def _compared(record: Record, server: Server, check: str) -> str:
@@ -269,7 +284,7 @@ def _row(record: Record, server: Server, check: str) -> list[Cell]:
     return [
         check,
         PROBE_CHECKS[check],
-        Text(result.verdict.replace("skipped", "unknown"), _STYLES[result.verdict]),
+        Text(*_VERDICTS[result.verdict]),
         f"{server.differing[check]} of {counted}" if counted else "-",
         figure(result.max_abs),
         str(server.outputs[check] or "-"),
