@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from command_line import samebits
 from samebits._core.errors import UsageError
 from samebits._diagnose.traces.read import read_trace
 
@@ -53,12 +54,53 @@ TRAINERS = {
 @pytest.mark.parametrize("kind", SAVERS)
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_every_trainer_reads_alike_in_every_format(tmp_path, trainer, kind):
-    trace = read_trace(saved(tmp_path, kind, temperature=0.5, **TRAINERS[trainer]))
+    trace = read_trace(saved(tmp_path, kind, temperature=0.7, **TRAINERS[trainer]))
     assert [(g.prompt, g.top) for g in trace.generations] == [
         ([5], [{9: -0.5}, {10: -1.5}, {11: -2.5}]),
         ([6, 7, 8], [{12: -3.5}]),
     ]
-    assert {(g.sampling.temperature, g.unused) for g in trace.generations} == {(0.5, ())}
+    assert {(g.sampling.temperature, g.unused) for g in trace.generations} == {(0.7, ())}
+
+
+@pytest.mark.parametrize("kind", SAVERS)
+def test_verls_sets_of_logprobs_do_not_depend_on_the_order_of_keys(tmp_path, kind):
+    names = "log_probs", "ref_log_prob", "old_log_probs", "rollout_log_probs"
+    sets = {name: np.array(LOGPROBS) * (n + 1) for n, name in enumerate(names)}
+    extras = {"rm_scores": np.zeros((2, 3)), "routed_experts": np.ones((2, 6, 2, 2), int)}
+    batch = sets | TRAINERS["verl"] | sets | extras | {"response_mask": OUTPUT_MASK}
+    generations = read_trace(saved(tmp_path, kind, **batch)).generations
+    assert [(g.side, g.top[0], g.forced, g.unused) for g in generations[:2]] == [
+        ("rollout_log_probs", {9: -2.0}, False, ()),
+        ("old_log_probs", {9: -1.5}, True, ()),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "more"),
+    [
+        (
+            "OpenRLHF",
+            {"prompts": ["a", "b"], "labels": ["42", "7"], "values": None, "index": [0, 1]},
+        ),
+        ("OpenRLHF", {"prompts": [], "labels": [], "info": {"reward": torch.ones(2)}}),
+        ("verl", {"meta_info": {"eos_token_id": 2}, "hidden_states": torch.ones(2, 6, 8)}),
+        ("TRL", {"num_items_in_batch": torch.tensor(4), "ref_per_token_logps": None}),
+    ],
+)
+def test_a_trainers_other_fields_change_nothing(tmp_path, trainer, more):
+    path = saved(tmp_path, "pt", **TRAINERS[trainer])
+    plain = read_trace(path).generations
+    torch.save(torch.load(path) | more, path)
+    assert [(g.prompt, g.top, g.logits, g.unused) for g in read_trace(path).generations] == [
+        (g.prompt, g.top, None, ()) for g in plain
+    ]
+
+
+@pytest.mark.parametrize("key", ["logits", "scores", "logprobs"])
+def test_rows_of_logits_are_identical_in_json_and_in_an_array_file(tmp_path, key):
+    batch = {"input_ids": [[1, 2, 3]], key: -torch.rand(1, 3, 7)}
+    paths = (saved(tmp_path, kind, **batch) for kind in ("json", "safetensors"))
+    assert samebits("diagnose", *paths).status == 0
 
 
 def test_a_tools_output_is_context_and_packed_documents_stand_alone(tmp_path):
@@ -73,9 +115,19 @@ def test_a_tools_output_is_context_and_packed_documents_stand_alone(tmp_path):
     assert generations[1].logits.read(0, 2).argmax(1).tolist() == [2, 3]
 
 
-def test_a_mask_that_fits_nothing_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="attention_mask has 2 entries"):
-        read_trace(saved(tmp_path, "npz", token_ids=[1, 2, 3, 4], attention_mask=[1, 0]))
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"attention_mask": [1, 0]}, "attention_mask has 2 entries"),
+        ({"attention_mask": [-1e9, 0, 0, 0]}, "1 for a token and 0 for padding"),
+        ({"attention_mask": [1, 1, 2, 2]}, "1 for a token and 0 for padding"),
+        ({"labels": [-100, 3, 4, -100]}, "unshifted"),
+        ({"prompts": [1, 2], "responses": [4, 3]}, "not the prompt followed by responses"),
+    ],
+)
+def test_a_field_that_would_be_misread_is_refused(tmp_path, fields, cause):
+    with pytest.raises(UsageError, match=cause):
+        read_trace(saved(tmp_path, "npz", input_ids=[1, 2, 3, 4], **fields))
 
 
 @pytest.fixture(scope="module")

@@ -189,6 +189,24 @@ def test_the_request_gives_the_sampling_and_the_system_message(read, holder):
     assert [message["content"] for message in one.prompt] == ["Be brief", "Hi"]
 
 
+@pytest.mark.parametrize(
+    "option", [{"tools": [{"type": "function"}]}, {"add_generation_prompt": False}]
+)
+def test_options_of_the_chat_template_need_the_prompts_ids(read, option):
+    request = {"messages": [{"role": "user", "content": "Hi"}]} | option
+    without, with_ids = (
+        read(asked(*replies, **request)).generations[0]
+        for replies in (WITH_TEXT["openai completion"], WITH_IDS["vllm chat"])
+    )
+    assert (without.unused, with_ids.unused) == (tuple(option), ())
+
+
+@pytest.mark.parametrize(("options", "penalty"), [({}, 1.1), ({"repeat_penalty": 1}, 1)])
+def test_ollama_has_a_penalty_unless_the_request_says_otherwise(read, options, penalty):
+    (reply,) = read(asked(*WITH_TEXT["ollama"], prompt="Hi", options=options)).generations
+    assert reply.sampling == Sampling(repetition_penalty=penalty, repeat_last_n=64)
+
+
 def test_the_requests_ids_are_kept_over_a_replys_text(read):
     (one,) = read(asked(WITH_IDS["llama.cpp"][0] | {"prompt": "x y"})).generations
     assert one.prompt == PROMPT

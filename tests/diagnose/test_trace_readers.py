@@ -99,6 +99,9 @@ RANKED = "[{7: Logprob(logprob=-0.5, rank=1, decoded_token=' a'), 9: Logprob(log
         f"```python\nlogprobs: {RANKED}\n```",
         f"CompletionOutput(index=0, text=' a', token_ids=array('l', [7]), logprobs={RANKED})",
         f"[RequestOutput(outputs=[CompletionOutput(token_ids=(7,), logprobs={RANKED})])]",
+        f"RequestOutput(request_id=cmpl-a-0, prompt='Hi', outputs=[CompletionOutput(token_ids=[7], "
+        f"logprobs={RANKED}, finish_reason=length, stop_reason=None)], finished=True)",
+        "[{7: np.float32(-0.5), 9: tensor(-1.5, device='cuda:0')}]",
         "{'token_ids': [7], 'top_logprobs': [{7: -0.5, 9: -1.5}], 'seed': None}",
     ],
 )
@@ -107,8 +110,33 @@ def test_logprobs_as_python_prints_them(tmp_path, printed):
     assert (generation.tokens, generation.top) == ([7], [{7: -0.5, 9: -1.5}])
 
 
+def test_a_digit_among_texts_is_no_token_id(tmp_path):
+    (generation,) = read(tmp_path, "[{' a': -0.5, '9': -1.5}, {'7': -0.25}]").generations
+    assert generation.top == [{b" a": -0.5, b"9": -1.5}, {b"7": -0.25}]
+
+
+TABLE = "| town | people |\n|---|---|\n| Ashby | 900 |\n| Brent | 750 |\n| Crewe | 20 |"
+
+
 @pytest.mark.parametrize(
-    "text", ["It was 1, 2 or so.", "```\nprint(x)\n```", "[sic] he said", "f(a)"]
+    "changed", [f"{TABLE}\nIn 1999.", f"{TABLE}\nIn 1998.".replace("Brent", "Brant")]
+)
+def test_answers_that_differ_beside_the_numbers_of_a_table_are_not_identical(tmp_path, changed):
+    for name, text in {"a": f"{TABLE}\nIn 1998.", "b": changed}.items():
+        (tmp_path / name).write_text(text)
+    assert samebits("diagnose", tmp_path / "a", tmp_path / "b").status == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It was 1, 2 or so.",
+        "```\nprint(x)\n```",
+        "[sic] he said",
+        "is_sorted = check_it([2])",
+        f"{'The towns grew quickly. ' * 4}\n\n{TABLE}",
+    ],
+    ids=lambda text: text[:10],
 )
 def test_anything_else_is_generated_text(tmp_path, text):
     (tmp_path / "other").write_text(f"{text[:3]}?!\nand so on")

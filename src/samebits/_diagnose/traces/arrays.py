@@ -23,6 +23,8 @@ LOADED_LIMIT_GIB = 2  # for files that cannot be memory-mapped
 HEAD_BYTES = 4096  # enough to tell the formats apart
 
 _ID_NAMES = ("ids", "tokens", "sequences", "responses")
+_LOGIT_NAMES = ("logits", "scores", "logprobs")
+_SCORES = re.compile("log_?p|logit")
 _GARBLED = 0.1  # of random bytes, about half are no text
 
 # Opens the file anew, so that pages which were read do not stay in memory.
@@ -57,7 +59,8 @@ def read_arrays(path: Path, kind: str, width: int | None) -> tuple[str, list[dic
     except pickle.UnpicklingError:
         raise UsageError(
             f"{path} is damaged, or holds Python objects besides tensors, which are never loaded. "
-            "Save a tensor, or a dict of tensors"
+            "Save a tensor or a dict of tensors, such as dict(data.batch) in verl, or "
+            "vars(experience) in OpenRLHF"
         ) from None
     except Exception as error:
         raise UsageError(f"cannot read {path}. {describe(error)}") from None
@@ -114,32 +117,43 @@ def _item(opener: _Opener, key: Any) -> Any:
 
 
 def _named(opener: _Opener) -> _Opener:
+    """Name a file's only array by its dtype."""
     return lambda: {"logits" if _float_axes(saved := opener()) else "token_ids": saved}
 
 
+def with_arrays(fields: dict[str, Any]) -> dict[str, Any]:
+    """Read the rows of logits in a JSON object just as those in an array file are read."""
+    arrays: dict[str, Any] = {}
+    for key in (key for key in _LOGIT_NAMES if isinstance(fields.get(key), list) and fields[key]):
+        value, axes = fields[key], _axes(fields[key])
+        if key == "logits" and isinstance(value[0], Logits):  # they come from an array file
+            return fields
+        if key == "logits" or (holds_numbers(value) and axes > max(_id_axes(fields), 1)):
+            ragged = axes == 3 and len({np.shape(rows) for rows in value}) > 1
+            arrays[key] = [np.array(x, float) for x in value] if ragged else np.array(value, float)
+    return _fields(lambda: fields | arrays) if arrays else fields
+
+
 def _fields(opener: _Opener) -> dict[str, Any]:
+    """Return the logits as lazy rows, other large arrays as digests, and the rest as lists."""
     saved = opener()
-    ids = (value for key, value in saved.items() if key.endswith(_ID_NAMES))
-    id_axes = max((_axes(value) for value in ids if not _float_axes(value)), default=0)
     # Floats with more axes than the ids have are rows of logits, or something as large.
-    large = [key for key, value in saved.items() if _float_axes(value) > id_axes]
-    named = [key for key in ("logits", "scores", "logprobs") if key in large]
-    keys = ["logits"] if _float_axes(saved.get("logits")) else named[:1]
-    keys = keys or sorted(large if len(large) == 1 or not id_axes else (), key=_natural)
-    fields = {
-        key: (digest(value) if re.search("log_?p|logit", key) else True)
-        if key in large
-        else _plain(value)
-        for key, value in saved.items()
-        if key not in keys
-    }
-    logits = [rows for key in keys for rows in logits_in(partial(_item, opener, key))]
+    large = sorted((k for k in saved if _float_axes(saved[k]) > _id_axes(saved)), key=_natural)
+    keys = [key for key in _LOGIT_NAMES if key in large][:1]
+    if _float_axes(saved.get("logits")):
+        keys = ["logits"]
+    elif not keys and not any(map(_SCORES.search, saved.keys() - large)):
+        keys = large if len(large) == 1 or not _id_axes(saved) else []
+    fields = {key: _plain(value) for key, value in saved.items() if key not in (*large, *keys)}
+    for key in (key for key in large if key not in keys):
+        fields[key] = digest(saved[key]) if _SCORES.search(key) else True
+    logits = [rows for key in keys for rows in _logits_in(partial(_item, opener, key))]
     if len({rows.width for rows in logits}) > 1:
         raise UsageError('its arrays differ in width. Name the one with the logits "logits"')
     return fields | ({"logits": logits} if logits else {})
 
 
-def logits_in(opener: _Opener) -> list[Logits]:
+def _logits_in(opener: _Opener) -> list[Logits]:
     """Return each sequence's logits, from an array or from a list of arrays."""
     saved = opener()
 
@@ -172,10 +186,10 @@ def logits_in(opener: _Opener) -> list[Logits]:
 
 
 def digest(array: Any) -> str:
-    """Stand in for values that are too many to keep, so that two files can still be compared."""
+    """Hash values that are too many to keep, so that two files can still be compared."""
     if isinstance(array, list | tuple):
         return " ".join(map(digest, array))
-    values = _numpy(array)
+    values = _numpy(array).astype(np.float64)  # as JSON would give them
     return "nan" if np.isnan(values).any() else hashlib.sha256(values.tobytes()).hexdigest()
 
 
@@ -183,6 +197,18 @@ def _axes(value: Any) -> int:
     if isinstance(value, list | tuple):
         return 1 + _axes(value[0]) if value else 1
     return getattr(value, "ndim", 0)
+
+
+def _id_axes(fields: dict[str, Any]) -> int:
+    ids = (value for key, value in fields.items() if key.endswith(_ID_NAMES))
+    return max((_axes(value) for value in ids if not _float_axes(value)), default=0)
+
+
+def holds_numbers(value: Any) -> bool:
+    """Tell whether the first item of a nested list is a number."""
+    while isinstance(value, list) and value:
+        value = value[0]
+    return type(value) in (int, float)
 
 
 def _float_axes(value: Any) -> int:

@@ -11,6 +11,7 @@ from samebits._diagnose.traces.trace import Generation
 
 _PYTHON_LIMIT = 16 * 2**20  # characters; a syntax tree is a hundred times the size of its source
 _NAMES = {"inf": math.inf, "nan": math.nan, "null": None, "true": True, "false": False}
+_ARRAYS = re.compile(r"tensor|array|(np|numpy)\.\w+")
 _WORD = re.compile(r"[^\s,;|\[\]()\"]+")
 _ID = re.compile(r"[0-9]{1,9}")
 _TABLE_RULE = re.compile(r"^ *\|? *:?-+:? *(\| *(:?-+:? *)?)+$", re.MULTILINE)
@@ -50,34 +51,48 @@ def _ids(line: str, place: str) -> list[Any]:
 
 
 def read_table(text: str) -> list[Generation]:
-    """Read the ids of a Markdown table, where a sequence may be a cell, a row or a column."""
-    if not _TABLE_RULE.search(text):
+    """Read the ids of a Markdown table, if that is most of the text."""
+    lines = [line.strip() for line in text.split("\n") if "|" in line]
+    if not _TABLE_RULE.search(text) or 2 * sum(map(len, lines)) < len(text.strip()):
         return []
     rows = [
-        [cell.strip(" *`_") for cell in line.strip().removeprefix("|").removesuffix("|").split("|")]
-        for line in text.split("\n")
-        if "|" in line and not _TABLE_RULE.match(line)
+        [cell.strip(" *`_") for cell in line.removeprefix("|").removesuffix("|").split("|")]
+        for line in lines
+        if not _TABLE_RULE.match(line)
     ]
-    columns = [list(column) for column in zip_longest(*rows, fillvalue="")]
+    generations = _ids_in_cells(rows) or _ids_in_lines(rows)
+    # The file could still be an answer that a model wrote, so its words count for `identical`.
+    words = [cell for row in rows for cell in row if not looks_like_ids(cell)]
+    words += [line for line in text.split("\n") if line.strip() and "|" not in line]
+    return [g.with_unread("the words around the ids", words) for g in generations]
 
-    def holds_ids(cells: list[str]) -> bool:
-        return bool(_ID.search(joined := " ".join(cells))) and looks_like_ids(joined)
 
-    if lists := [
+def _holds_ids(cells: list[str]) -> bool:
+    return bool(_ID.search(joined := " ".join(cells))) and looks_like_ids(joined)
+
+
+def _ids_in_cells(rows: list[list[str]]) -> list[Generation]:
+    """Read each cell that lists several ids as a sequence."""
+    cells = [
         (rows[0][column], row[0], _ids(cell, f"row {number} of the table"))
         for number, row in enumerate(rows, start=1)
         for column, cell in enumerate(row[: len(rows[0])])
-        if len(_ID.findall(cell)) > 1 and holds_ids([cell])
-    ]:
-        across = len({above for above, _, _ in lists}) > 1
-        return [Generation(ids, side=_heading(top if across else left)) for top, left, ids in lists]
-    by_column = not holds_ids(rows[0][1:] or rows[0]) and any(map(holds_ids, rows[1:]))
-    if by_column and not holds_ids(columns[0][1:]):  # both have headings, so take the long way
+        if len(_ID.findall(cell)) > 1 and _holds_ids([cell])
+    ]
+    across = len({above for above, _, _ in cells}) > 1
+    return [Generation(ids, side=_heading(above if across else left)) for above, left, ids in cells]
+
+
+def _ids_in_lines(rows: list[list[str]]) -> list[Generation]:
+    """Read each column, or else each row, as a sequence."""
+    columns = [list(column) for column in zip_longest(*rows, fillvalue="")]
+    by_column = not _holds_ids(rows[0][1:] or rows[0]) and any(map(_holds_ids, rows[1:]))
+    if by_column and not _holds_ids(columns[0][1:]):  # both have headings, so take the long way
         by_column = len(rows) > len(columns)
     generations = []
     for number, cells in enumerate(columns if by_column else rows, start=1):
         headed = by_column or not _ID.fullmatch(cells[0])
-        if holds_ids(cells[headed:]):
+        if _holds_ids(cells[headed:]):
             place = f"{'column' if by_column else 'row'} {number} of the table"
             ids = _ids(",".join(cells[headed:]), place)
             if number > 1 or ids != list(range(ids[0], ids[0] + len(ids))):  # else it counts steps
@@ -115,29 +130,50 @@ def _literal(node: Any) -> Any:
             return [_literal(item) for item in items]
         case ast.Dict(keys, values):
             return {str(_literal(k)): _literal(v) for k, v in zip(keys, values, strict=True)}
-        case ast.Call(args=[*_, contents]):  # tensor([1, 2], device="cuda"), or array("l", [1, 2])
-            return _literal(contents)
-        case ast.Call(keywords=keywords):  # Logprob(logprob=-0.5, rank=1)
-            return {keyword.arg: _literal(keyword.value) for keyword in keywords}
+        case ast.Call(function, [*_, contents]) if _ARRAYS.fullmatch(ast.unparse(function)):
+            return _literal(contents)  # tensor([1, 2], device="cuda"), or array("l", [1, 2])
+        case ast.Call(args=[], keywords=keywords):  # Logprob(logprob=-0.5, rank=1)
+            return {keyword.arg: _field(keyword.value) for keyword in keywords}
     raise ValueError
 
 
-def as_entry(step: Any) -> dict[str, Any] | None:
-    """Put a step's top logprobs in the shape of OpenAI's chat. Return None for anything else."""
-    if isinstance(step, dict) and {"token", "logprob"} <= step.keys():
-        return step
-    if isinstance(step, list) and all(isinstance(x, list) and len(x) in (2, 3) for x in step):
-        step = {str(token): logprob for logprob, token, *_ in step}  # SGLang's triples
-    if not (isinstance(step, dict) and step):
+def _field(node: Any) -> Any:
+    """Read a printed object's field. vLLM leaves strings unquoted, as in finish_reason=length."""
+    try:
+        return _literal(node)
+    except (ValueError, LookupError):
+        if isinstance(node, ast.Name | ast.Attribute | ast.BinOp):
+            return ast.unparse(node)
+        raise
+
+
+def top_logprobs(steps: Any) -> list[dict[str, Any]] | None:
+    """Put a sequence's top logprobs in the shape of OpenAI's chat, or return None if it is not."""
+    if not (isinstance(steps, list) and steps):
         return None
-    listed: list[Any] = [
-        {"token_id": int(key)} if _ID.fullmatch(key) else {"token": key} for key in map(str, step)
-    ]
-    for entry, value in zip(listed, step.values(), strict=True):
-        entry["logprob"] = value.get("logprob") if isinstance(value, dict) else value
-    if not all(isinstance(entry["logprob"], float) for entry in listed):
+    if isinstance(steps[0], dict) and {"token", "logprob"} <= steps[0].keys():
+        return steps
+    # SGLang lists triples of a logprob, an id and a text.
+    if all(isinstance(step, list) for step in steps):
+        if not all(isinstance(x, list) and len(x) in (2, 3) for step in steps for x in step):
+            return None
+        steps = [{str(token): logprob for logprob, token, *_ in step} for step in steps]
+    if not all(isinstance(step, dict) and step for step in steps):
         return None
-    # vLLM lists the token that it chose first, whatever its rank.
-    ranked = any(isinstance(value, dict) for value in step.values())
-    chosen = listed[0] if ranked else max(listed, key=lambda entry: entry["logprob"])
-    return chosen | {"top_logprobs": listed}
+    # Among keys that are texts, "7" is a text too.
+    by_id = all(_ID.fullmatch(key) for step in steps for key in step)
+    entries = []
+    for step in steps:
+        listed: list[dict[str, Any]] = []
+        for key, value in step.items():
+            logprob = value.get("logprob") if isinstance(value, dict) else value
+            if not (isinstance(logprob, float) or (type(logprob) is int and logprob <= 0)):
+                return None
+            listed.append(
+                ({"token_id": int(key)} if by_id else {"token": key}) | {"logprob": logprob}
+            )
+        # vLLM lists the token that it chose first, whatever its rank.
+        ranked = any(isinstance(value, dict) for value in step.values())
+        chosen = listed[0] if ranked else max(listed, key=lambda entry: entry["logprob"])
+        entries.append(chosen | {"top_logprobs": listed})
+    return entries

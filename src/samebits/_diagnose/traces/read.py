@@ -34,7 +34,7 @@ TEXT_LIMIT_MIB = 128
 PLAIN_TEXT = "plain text"
 
 _IDS = "token ids"
-# A lowest value is a server's own clamp if it is this frequent and this low. Chosen, not fitted.
+# A lowest value is a server's own clamp if it is this frequent and this low.
 _CLAMP_COUNT, _CLAMP_SHARE, _HIGHEST_CLAMP = 5, 0.01, -10
 _CODE_FENCE = re.compile("^```.*", re.MULTILINE)  # as when a reply is pasted from a report
 # Server-sent events, less the JSON that they carry.
@@ -67,6 +67,7 @@ def read_trace(path: Path, width: int | None = None) -> Trace:
 
 
 def _read_text(path: Path) -> tuple[str, list[Generation]]:
+    """Return the format's name and the sequences. What is in no other format is generated text."""
     whole = read_text(path, TEXT_LIMIT_MIB)
     text = _CODE_FENCE.sub("", whole)
     if streamed := bool(re.search(r"^data: ?\{", text, re.MULTILINE)):
@@ -89,7 +90,7 @@ def _read_text(path: Path) -> tuple[str, list[Generation]]:
 
 
 def _python_items(text: str) -> list[tuple[int, Any]]:
-    """Give a list's items, as `json_values` does."""
+    """Parse what Python printed, giving a list's items one by one as `json_values` does."""
     return [
         (line, item)
         for line, value in pasted.python_values(text)
@@ -97,13 +98,14 @@ def _python_items(text: str) -> list[tuple[int, Any]]:
     ]
 
 
-def _top_logprobs(values: list[tuple[int, Any]], one_sequence: bool) -> list[list[Any]]:
+def _top_logprobs(values: list[tuple[int, Any]], one_sequence: bool) -> list[Any]:
     """Return each sequence's steps, if the values are nothing but steps' top logprobs."""
     lines = groupby(values, lambda value: one_sequence or value[0])
     by_line = [[item for _, item in items] for _, items in lines]
     for lists in (by_line, [item for _, item in values]):
-        if all(isinstance(steps, list) and steps and pasted.as_entry(steps[0]) for steps in lists):
-            return [[pasted.as_entry(step) or step for step in steps] for steps in lists]
+        sequences = [pasted.top_logprobs(steps) for steps in lists]
+        if all(sequences):
+            return sequences
     return []
 
 
@@ -131,6 +133,7 @@ def _read_objects(
 
 @contextmanager
 def _placed(place: str) -> Iterator[None]:
+    """Name the place in the file in any error."""
     try:
         yield
     except (ValueError, ValidationError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""From JSON objects to sequences: unwrapping logs, joining streams, and missing nothing."""
+"""From JSON objects to sequences: unwrapping logs, joining streams, and noting what is unread."""
 
 import re
 from collections.abc import Iterator
@@ -9,6 +9,8 @@ from typing import Any
 from msgspec import Struct, convert
 
 from samebits._core.errors import UsageError
+from samebits._core.files import is_token_ids
+from samebits._diagnose.traces.arrays import with_arrays
 from samebits._diagnose.traces.batches import is_batch, native_lines
 from samebits._diagnose.traces.engines.base import ChatLogprob, EngineReply
 from samebits._diagnose.traces.engines.native import NativeLine, TextLine, VllmOutput
@@ -20,7 +22,7 @@ from samebits._diagnose.traces.engines.others import (
     TgiReply,
 )
 from samebits._diagnose.traces.request import PROMPT_KEYS, SETTINGS_KEYS, STEERING_KEYS, stated_in
-from samebits._diagnose.traces.trace import Generation, Sampling
+from samebits._diagnose.traces.trace import Generation
 
 _SHAPES: tuple[type[EngineReply], ...] = (
     *(OpenAiReply, SgLangReply, LlamaCppReply, NativeLine),
@@ -76,23 +78,25 @@ class Exchange:
         told = self.request | self.said
         weights = " ".join(str(told[key]) for key in ("model", "quantization_level") if key in told)
         endings = [self.said.get(key) for key in ("finish_reason", "done_reason", "stop_type")]
-        return [
-            replace(
+        generations = []
+        for number, generation in enumerate(self.reply.generations(stated)):
+            prompt = generation.prompt or stated.prompt()
+            unused = inputs + (split_off if generation.only_text else ())
+            unused += () if is_token_ids(prompt) else stated.template_options
+            generation = replace(
                 generation,
-                prompt=generation.prompt or stated.prompt(),
+                prompt=prompt,
                 prompt_text=stated.text,
                 ended=self.reply.ended,
                 hit_limit=generation.hit_limit or "length" in endings or "limit" in endings,
                 name=self.name and f"{self.name}, choice {number}",
                 weights=weights,
-                sampling=stated.sampling
-                if generation.sampling == Sampling()
-                else generation.sampling,
+                sampling=self.reply.sampling(stated.sampling),
                 unread=generation.unread | unread,
-                unused=generation.unused + inputs + split_off * generation.only_text,
+                unused=generation.unused + unused,
             )
-            for number, generation in enumerate(self.reply.generations(stated))
-        ]
+            generations.append(generation)
+        return generations
 
 
 def exchanges(value: _Object) -> Iterator[Exchange]:
@@ -119,7 +123,7 @@ def exchanges(value: _Object) -> Iterator[Exchange]:
 
 def _read(request: _Object, value: _Object) -> Iterator[Exchange]:
     shape = next((shape for shape in _SHAPES if shape.recognises(value)), None)
-    if shape in (None, NativeLine, TextLine) and is_batch(value):
+    if shape in (None, NativeLine, TextLine) and is_batch(value := with_arrays(value)):
         yield from (_exchange(request, line, NativeLine) for line in native_lines(value))
         return
     failed = value.get("error") and shape in (None, ResponsesReply, TextLine)
@@ -148,6 +152,7 @@ def _exchange(request: _Object, value: _Object, shape: type[EngineReply]) -> Exc
 
 
 def _keys(value: Any) -> Iterator[str]:
+    """Yield the keys that hold something, at any depth."""
     for holder in value if isinstance(value, list) else [value]:
         for key, item in holder.items() if isinstance(holder, dict) else ():
             if item:

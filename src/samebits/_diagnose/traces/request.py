@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, convert
 
 from samebits._core.errors import UsageError
@@ -22,6 +23,16 @@ SETTINGS_KEYS = (
     "generation_config",
 )
 
+# These change which tokens a request's text or messages become.
+TEMPLATE_KEYS: tuple[str, ...] = (
+    "tools",
+    "documents",
+    "suffix",
+    "truncate_prompt_tokens",
+    "continue_final_message",
+)
+TEMPLATE_KEYS += ("template", "chat_template", "chat_template_kwargs", "add_generation_prompt")
+
 _REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
 _SAMPLING_KEYS = [field.name for field in fields(Sampling) if field.name != "steered_by"]
 STEERING_KEYS = """
@@ -29,6 +40,7 @@ STEERING_KEYS = """
     guided_regex guided_choice guided_grammar allowed_token_ids bad_words bad_words_ids num_beams
     use_beam_search suppress_tokens sequence_bias no_repeat_ngram_size dry_multiplier mirostat
 """.split()  # noqa: SIM905
+_COUNTS = ("top_k", "repeat_last_n")
 _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 
 
@@ -38,6 +50,7 @@ class Stated:
     sampling: Sampling
     text: Prompt | None  # the request's one prompt, unless that is ids
     raw: bool  # Ollama was asked to apply no chat template
+    template_options: tuple[str, ...]  # those of TEMPLATE_KEYS that the request sets
 
     def prompt(self, choice: int = 0, choices: int = 1) -> Prompt | None:
         """Return a choice's prompt. The choices of each come together, in the prompts' order."""
@@ -59,7 +72,10 @@ def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
         prompt = [{"role": "system", "content": system}, *turns]  # type: ignore[misc]
     asked = (request.get(key) for key in (*PROMPT_KEYS, *_REQUEST_PROMPT_KEYS))
     text = next((value for value in asked if isinstance(value, str) or is_chat(value)), None)
-    return Stated(_prompts(key, prompt), _sampling(request, reply), text, bool(request.get("raw")))
+    switched = request | {"add_generation_prompt": request.get("add_generation_prompt") is False}
+    options = tuple(filter(switched.get, TEMPLATE_KEYS))
+    raw = bool(request.get("raw"))
+    return Stated(_prompts(key, prompt), _sampling(request, reply), text, raw, options)
 
 
 def _prompts(key: str, value: Any) -> list[Prompt]:
@@ -78,7 +94,7 @@ def _prompts(key: str, value: Any) -> list[Prompt]:
 def _sampling(*holders: dict[str, Any]) -> Sampling:
     given: dict[str, Any] = {}
     for holder in holders:
-        for settings in (holder, *(holder.get(key) for key in SETTINGS_KEYS)):
+        for settings in (holder, *map(holder.get, (*SETTINGS_KEYS, "meta_info"))):  # as in verl
             if isinstance(settings, dict):
                 given |= {key: value for key, value in settings.items() if value is not None}
     if "repeat_penalty" in given:
@@ -92,7 +108,8 @@ def _sampling(*holders: dict[str, Any]) -> Sampling:
             if key == "top_k":  # SGLang's "all" is 2**30
                 continue
             raise UsageError(f"{key} must be a finite number, not {given[key]!r:.40}") from None
-        stated[key] = int(value) if key in ("top_k", "repeat_last_n") else value
+        # An array file, or llama.cpp, gives 0.7 as the nearest float32.
+        stated[key] = int(value) if key in _COUNTS else float(str(np.float32(value)))
     if "do_sample" in given:  # transformers ignores the temperature without it
         stated["temperature"] = stated.get("temperature", 1.0) if given["do_sample"] else 0.0
     idle = {"response_format": {"type": "text"}, "num_beams": 1}

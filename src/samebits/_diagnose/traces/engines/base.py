@@ -15,6 +15,7 @@ from samebits._diagnose.traces.trace import (
     UNDECODABLE,
     UNLISTED,
     Generation,
+    Sampling,
     Step,
     Token,
 )
@@ -27,7 +28,7 @@ _Byte = Annotated[int, Meta(ge=0, le=255)]
 
 
 class EngineReply(Struct):
-    """One JSON object. Tokens or logprobs that no field takes are reported as unread."""
+    """One JSON object from an engine. Tokens or logprobs in no field here count as unread."""
 
     FORMAT: ClassVar[str]
     STREAMS_HAVE_IDS: ClassVar[bool] = False
@@ -45,6 +46,10 @@ class EngineReply(Struct):
         if streaming := not self.ended:
             absorb(self, piece)
         return streaming
+
+    def sampling(self, stated: Sampling) -> Sampling:
+        """Fill in what this engine does where a request says nothing."""
+        return stated
 
     def generations(self, stated: Stated) -> list[Generation]:
         raise NotImplementedError
@@ -71,7 +76,7 @@ def absorb(whole: Struct, piece: Struct) -> None:
 
 
 class ChatLogprob(Struct):
-    """A token in the shape of OpenAI's chat, which most servers have copied."""
+    """One token's logprobs in the shape of OpenAI's chat API, which most servers have copied."""
 
     id: Id | None = None  # llama.cpp
     token_id: Id | None = None  # vLLM's token API
@@ -130,20 +135,22 @@ def step_of(token: Token, logprob: float | None, listed: Sequence[tuple[Token, A
 
 
 def with_ids(output: Generation, ids: list[int]) -> Generation:
+    """Name the chosen tokens by these ids, and remember how the reply spelt them."""
     top, spellings = [], dict(output.spellings)
     steps = output.top or [{}] * len(ids)
-    for token, known, step in zip(
+    for token, token_id, step in zip(
         output.tokens, per_token(ids, output.tokens, "token_ids"), steps, strict=True
     ):
         if isinstance(token, bytes):
-            spellings[known] = token
-        elif token != known:
+            spellings[token_id] = token
+        elif token != token_id:
             raise UsageError(_DIFFERENT)
-        top.append({known if key == token else key: value for key, value in step.items()})
+        top.append({token_id if key == token else key: value for key, value in step.items()})
     return replace(output, tokens=list(ids), top=output.top and top, spellings=spellings)
 
 
 def _with_gaps(output: Generation, ids: list[int], merged: list[bool]) -> Generation:
+    """Place the logprobs among all ids, where llama.cpp listed only some of the tokens."""
     top: list[Step] = []
     dropped = []
     for token, step, spans in zip(output.tokens, output.top or (), merged, strict=True):
@@ -177,6 +184,7 @@ def per_token(steps: list[Any] | None, tokens: Sequence[Any], name: str) -> list
 
 
 def token_of(text: str) -> Token:
+    """Read a token's text, which vLLM may spell as token_id:N and OpenAI as bytes:\\xNN."""
     if spelt := _SPELT_ID.fullmatch(text):
         return int(spelt[1])
     if spelt := _SPELT_BYTES.fullmatch(text):
@@ -194,8 +202,8 @@ def value_of(logprob: float | None) -> float:
 
 
 def _entry_token(entry: ChatLogprob) -> Token:
-    if (known := entry.token_id if entry.id is None else entry.id) is not None:
-        return known
+    if (token_id := entry.token_id if entry.id is None else entry.id) is not None:
+        return token_id
     if entry.token is None:
         raise UsageError('a step of its logprobs has neither an "id" nor a "token"')
     token = token_of(entry.token)

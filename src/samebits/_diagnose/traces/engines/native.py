@@ -37,6 +37,7 @@ class NativeLine(EngineReply):
     logprobs: ById | int | bool | None = None  # a number is what the request asked for
     prompt_logprobs: ById | int | None = None
     cumulative_logprob: float | None = None
+    finish_reason: Any = None
     logits: Any = None  # these four come from unpadding a batch
     forced: bool = False
     side: str | None = None
@@ -59,6 +60,7 @@ class NativeLine(EngineReply):
         scored = prompt_by_id(self.prompt_logprobs, stated.prompt())
         output = Generation(list(ids), top if any(top) else None, self.logits, scored_prompt=scored)
         output = replace(output, forced=self.forced, side=self.side, unused=self.unused)
+        output = replace(output, hit_limit=self.finish_reason == "length")
         total = sum(step.get(token, math.nan) for token, step in zip(ids, top, strict=True))
         if self.cumulative_logprob is None or math.isclose(total, self.cumulative_logprob):
             return [output]
@@ -139,6 +141,7 @@ def prompt_by_id(values: ById | int | None, prompt: Any) -> Generation | None:
 
 
 def _steps(values: ById | int | None, ids: list[int], name: str) -> list[Step]:
+    """Read a logprob, or logprobs by id, for each token. A step with neither is empty."""
     given = per_token(values if isinstance(values, list) and values else None, ids, name)
     # Among plain numbers, null stands for NaN or infinity.
     lone = any(isinstance(step, float) for step in given) or (

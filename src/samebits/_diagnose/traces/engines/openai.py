@@ -106,10 +106,9 @@ class OpenAiReply(EngineReply):
                 output = _with_scores(output, scored)
             output = output.with_unread(UNLISTED, output.tokens and choice.bare_pieces)
             output = replace(output, text=tuple(choice.pieces), counted=usage.completion_tokens)
-            output = replace(
-                output, prompt=prompt or output.prompt, prompt_length=usage.prompt_tokens
-            )
-            outputs.append(replace(output, chat=chat, hit_limit=choice.finish_reason == "length"))
+            output = replace(output, prompt=prompt or output.prompt, chat=chat)
+            hit_limit = choice.finish_reason == "length"
+            outputs.append(replace(output, prompt_length=usage.prompt_tokens, hit_limit=hit_limit))
         return outputs
 
 
@@ -123,6 +122,7 @@ def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
 def _completion(
     logprobs: _Logprobs, ids: list[int] | None, prompt: list[int] | None, usage: _Usage
 ) -> Generation:
+    """Read logprobs in the shape of OpenAI's completions, splitting off an echoed prompt."""
     tokens = [token_of(text) for text in logprobs.tokens or ()]
     chosen = per_token(logprobs.token_logprobs or None, tokens, "token_logprobs")
     others = per_token(logprobs.top_logprobs or None, tokens, "top_logprobs")

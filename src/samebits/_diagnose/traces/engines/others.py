@@ -17,7 +17,9 @@ from samebits._diagnose.traces.engines.base import (
     text_in,
 )
 from samebits._diagnose.traces.request import REPEAT_LAST_N, Id, Stated
-from samebits._diagnose.traces.trace import Generation
+from samebits._diagnose.traces.trace import Generation, Sampling
+
+_OLLAMA_PENALTY = 1.1
 
 
 class LlamaCppReply(EngineReply):
@@ -81,10 +83,13 @@ class OllamaReply(EngineReply):
             output = replace(output, prompt=self.context[:length], spellings=spellings)
         else:
             output = output.with_unread("context", self.context)
-        output, sampling = replace(output, text=tuple(self.response)), stated.sampling
-        if sampling.repeat_last_n is None:
-            sampling = replace(sampling, repeat_last_n=REPEAT_LAST_N)
-        return [replace(output, prompt_length=length, chat=not stated.raw, sampling=sampling)]
+        text = tuple(self.response)
+        return [replace(output, text=text, prompt_length=length, chat=not stated.raw)]
+
+    def sampling(self, stated: Sampling) -> Sampling:
+        if stated.repeat_last_n is None:
+            stated = replace(stated, repeat_last_n=REPEAT_LAST_N)
+        return replace(stated, repetition_penalty=stated.repetition_penalty or _OLLAMA_PENALTY)
 
 
 class _Scored(Struct):
@@ -132,7 +137,8 @@ class SgLangReply(EngineReply):
 
     @staticmethod
     def recognises(value: dict[str, Any]) -> bool:
-        return "meta_info" in value
+        info = value.get("meta_info")  # a batch from verl has one too
+        return isinstance(info, dict) and not info.keys().isdisjoint(_MetaInfo.__struct_fields__)
 
     @property
     def ended(self) -> bool:
