@@ -8,7 +8,8 @@ from samebits._core.records.record import Record
 
 _HARDWARE = ("device_name", "cpu", "cpu_capability", "threads")
 _FIELDS = ("torch", "triton", "driver", "cuda", *_HARDWARE, "python", "samebits", "commit")
-_values = attrgetter(*_FIELDS)
+_NAMES = ("method", "kernel_version", *_FIELDS)
+_values = attrgetter("method.bits", "kernel_version", *(f"env.{name}" for name in _FIELDS))
 
 
 class EnvChange(NamedTuple):
@@ -41,12 +42,18 @@ def times_comparable(old: Record, new: Record) -> bool:
 
 def env_changes(pairs: Iterable[tuple[Record, Record]]) -> list[EnvChange]:
     """Return each distinct change between the old and new records of these pairs."""
-    values: dict[tuple[str, object, object], None] = {}
-    for old, new in pairs:
-        before, after = old.env.flags, new.env.flags
-        values["method", old.method.bits, new.method.bits] = None
-        values["kernel_version", old.kernel_version, new.kernel_version] = None
-        values |= dict.fromkeys(zip(_FIELDS, _values(old.env), _values(new.env), strict=True))
-        if before != after:
-            values |= {(flag, before.get(flag), after.get(flag)): None for flag in before | after}
-    return [EnvChange(name, before, after) for name, before, after in values if before != after]
+    # Cases of one run mostly share their environment, so the distinct pairs are few.
+    distinct = dict.fromkeys((_settings(old), _settings(new)) for old, new in pairs)
+    changes: dict[EnvChange, None] = {}
+    for old, new in distinct:
+        before, after = (
+            dict(zip(_NAMES, values, strict=True), **dict(flags)) for values, flags in (old, new)
+        )
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                changes[EnvChange(name, before.get(name), after.get(name))] = None
+    return list(changes)
+
+
+def _settings(record: Record) -> tuple[tuple[object, ...], tuple[tuple[str, str], ...]]:
+    return _values(record), tuple(record.env.flags.items())

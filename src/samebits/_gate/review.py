@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from samebits._core.groups import grouped
 from samebits._core.records.record import Record
-from samebits._gate import environment
+from samebits._gate.environment import EnvChange, env_changes, hardware, times_comparable
 from samebits._gate.ledger import Ledger, Pair
 from samebits._gate.rules import Change, Kind, case_changes
 from samebits._gate.scopes import Shortfall
@@ -18,7 +18,7 @@ class Review:
     old: list[Record]
     new: list[Record]
     changes: list[Change]
-    environment: list[environment.EnvChange]
+    environment: list[EnvChange]
     cases: int  # those that vanished too
     compared: int  # of those, with a baseline on like hardware and by the same method
     elsewhere: int  # measured before only on other hardware
@@ -43,12 +43,12 @@ def review(pairs: Iterable[Pair]) -> Review:
     changes = [change for pair in pairs for change in case_changes(*pair)]
     both = [(old, new) for old, new in pairs if old and new]
     ran = [(old.measured or old.last, new) for old, new in both if new.status != "skipped"]
-    alike = [pair for pair in ran if len(set(map(environment.hardware, pair))) == 1]
+    alike = [(old, new) for old, new in ran if hardware(old) == hardware(new)]
     compared = sum(old.method.bits == new.method.bits for old, new in alike)
     timed = [
         (old, new) for old, new in ran if old.status == "ok" and new.timings and not new.server
     ]
-    timed_alike = [pair for pair in timed if environment.times_comparable(*pair)]
+    timed_alike = [pair for pair in timed if times_comparable(*pair)]
     limits = []
     for machine_pairs in grouped(timed_alike, lambda pair: pair[1].machine).values():
         moved, machine_limits = speed_changes(machine_pairs)
@@ -58,7 +58,7 @@ def review(pairs: Iterable[Pair]) -> Review:
         old=[old.last for old, _ in pairs if old],
         new=[new for _, new in pairs if new],
         changes=changes,
-        environment=environment.env_changes((old.last, new) for old, new in both),
+        environment=env_changes((old.last, new) for old, new in both),
         cases=len(pairs),
         compared=compared,
         elsewhere=len(ran) - len(alike),

@@ -8,6 +8,7 @@ Every change here is a logarithm, and positive means slower.
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
@@ -21,7 +22,9 @@ from samebits._gate.rules import Change, Kind, Topic
 # The least slow-down that counts on a perfectly quiet machine: in the ratio, and in the time.
 _CPU_FLOORS = (math.log(1.25), math.log(1.5))
 _GPU_FLOORS = (math.log(1.1), math.log(1.2))
-_ALONE = 6  # one timing's noise has a long tail: page faults alone can triple it in one process
+_SUPPORT = 1.5  # a ratio counts only if the time moved by its limit over this
+_ALONE = 6  # times the noise, for one timing alone: page faults can triple it in one process
+_KINDS: dict[int, Kind] = {1: "regression", -1: "improvement"}  # by the sign of a change
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
 _MODEL_ERROR = 0.05  # a model's few samples are different prompts, so their spread is not noise
 _SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
@@ -48,20 +51,24 @@ class Noise(NamedTuple):
 def speed_changes(pairs: Sequence[tuple[Record, Record]]) -> tuple[list[Change], list[float]]:
     """Return one machine's changes of speed, and the slow-down at which each timing would fail."""
     records, cases = [new for _, new in pairs], [list(_shifts(*pair)) for pair in pairs]
-    seen_as = {sign: _with_torch(records, cases, sign) for sign in (1, -1)}
-    noise = _noise(seen_as[1])
+    noise, rivals = _noise(cases), defaultdict(list)
+    for record, shifts in zip(records, cases, strict=True):
+        rivals[_workload(record)] += shifts
     changes: list[Change] = []
     limits: list[float] = []
-    kinds: dict[int, Kind] = {1: "regression", -1: "improvement"}
-    for sign, kind in kinds.items():
-        for (old, new), shifts in zip(pairs, seen_as[sign], strict=True):
-            if moved := _moved(new, shifts, noise, sign):
-                times = [(shift.label, *shift.seconds) for shift in moved]
-                changes.append(Change(kind, Topic.SPEED, old, new, times=times))
-    for new, shifts in zip(records, seen_as[1], strict=True):
+    for (old, new), shifts in zip(pairs, cases, strict=True):
         by_ratio, by_time = _limits(new, noise, 1)
         either = min(by_ratio, by_time)
         limits += [(by_time if s.ratio is None else either) + s.waits + s.error for s in shifts]
+        if all(_SUPPORT * abs(shift.time) <= either for shift in shifts):  # as most cases are
+            continue
+        for sign, kind in _KINDS.items():
+            judged = shifts
+            if new.kernel == "torch":
+                judged = [_inferred(shift, rivals[_workload(new)], sign) for shift in shifts]
+            if moved := _moved(new, judged, noise, sign):
+                times = [(shift.label, *shift.seconds) for shift in moved]
+                changes.append(Change(kind, Topic.SPEED, old, new, times=times))
     return changes, limits
 
 
@@ -74,7 +81,7 @@ def _moved(record: Record, shifts: Sequence[Shift], noise: Noise, sign: int) -> 
     """Return the timings past their limit: most of the case's, or any one that went far enough."""
     # A ratio also moves when the other kernel gets faster, so the time has to bear it out. torch's
     # ratio is only inferred from the others', and needs all of that support.
-    support = 1.0 if record.kernel == "torch" else 1.5
+    support = 1.0 if record.kernel == "torch" else _SUPPORT
 
     def past(multiple: int) -> Iterator[Shift]:
         ratio_limit, time_limit = _limits(record, noise, multiple)
@@ -93,7 +100,7 @@ def _moved(record: Record, shifts: Sequence[Shift], noise: Noise, sign: int) -> 
 
 
 def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
-    """Estimate noise from disagreement, to which a real slow-down adds little, however wide."""
+    """Estimate noise from how unevenly the timings moved, which a real slow-down barely affects."""
 
     def deviation(groups: Iterable[Sequence[float]]) -> float:
         # Two draws of a unit normal lie within 0.45 of each other a quarter of the time.
@@ -107,57 +114,48 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
     return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
 
 
-def _with_torch(
-    records: Sequence[Record], cases: list[list[Shift]], sign: int
-) -> list[list[Shift]]:
+def _workload(record: Record) -> tuple[str, str, str]:
+    return record.op, record.dtype, shape_of(record)
+
+
+def _inferred(shift: Shift, rivals: Sequence[Shift], sign: int) -> Shift:
     """Give torch the ratio that it lacks: if it slowed, the kernels beside it gained on it."""
-    workloads = [(record.op, record.dtype, shape_of(record)) for record in records]
-    gains: dict[tuple[object, str], list[float]] = {}
-    for record, workload, shifts in zip(records, workloads, cases, strict=True):
-        for shift in shifts if record.kernel != "torch" else ():
-            if shift.ratio is not None:
-                gain = -sign * shift.ratio - shift.waits
-                gains.setdefault((workload, shift.label), []).append(gain)
-
-    def inferred(workload: object, shift: Shift) -> Shift:
-        beside = gains.get((workload, shift.label))
-        return replace(shift, ratio=sign * statistics.median_low(beside) if beside else None)
-
-    return [
-        [inferred(workload, shift) for shift in shifts] if record.kernel == "torch" else shifts
-        for record, workload, shifts in zip(records, workloads, cases, strict=True)
+    gains = [
+        -sign * rival.ratio - rival.waits
+        for rival in rivals
+        if rival.label == shift.label and rival.ratio is not None
     ]
+    return replace(shift, ratio=sign * statistics.median_low(gains)) if gains else shift
 
 
 def _shifts(old: Record, new: Record) -> Iterator[Shift]:
+    is_model = new.op == "model"
+    if is_model and old.input_digest != new.input_digest:  # other prompts take another time
+        return
     earlier = {timing.label: timing for timing in old.timings}
     for after in new.timings:
         before = earlier.get(after.label)
         if not before or after.disturbed or before.seconds <= 0 or after.seconds <= 0:
             continue
-        if new.op == "model":
-            if old.input_digest == new.input_digest:  # other prompts take another time
-                yield replace(_shift(before, after), error=_MODEL_ERROR)
+        if is_model:
+            error = _MODEL_ERROR
         elif before.samples >= _MIN_SAMPLES and after.samples >= _MIN_SAMPLES:
-            yield _shift(before, after)
-
-
-def _shift(old: Timing, new: Timing) -> Shift:
-    seconds = old.seconds, new.seconds
-    before, after = old.vs_torch or 0, new.vs_torch or 0
-    graphs = old.graph_seconds or 0, new.graph_seconds or 0
-    if graphs[0] > 0 and graphs[1] > 0:  # a graph's replay leaves out the host, and its noise
-        seconds = graphs
-        before, after = old.graph_vs_torch or 0, new.graph_vs_torch or 0
-    return Shift(
-        new.label,
-        seconds,
-        math.log(seconds[1]) - math.log(seconds[0]),
-        math.log(before) - math.log(after) if before > 0 and after > 0 else None,
-        # A median's standard error is about its interquartile range over √n.
-        math.hypot(old.spread / math.sqrt(old.samples), new.spread / math.sqrt(new.samples)),
-        _cost_of_waiting(old) + _cost_of_waiting(new),
-    )
+            # A median's standard error is about its interquartile range over √n.
+            error = math.hypot(
+                before.spread / before.samples**0.5, after.spread / after.samples**0.5
+            )
+        else:
+            continue
+        times, ratios = (before.seconds, after.seconds), (before.vs_torch or 0, after.vs_torch or 0)
+        graphs = before.graph_seconds or 0, after.graph_seconds or 0
+        if graphs[0] > 0 and graphs[1] > 0:  # a graph's replay leaves out the host, and its noise
+            times, ratios = graphs, (before.graph_vs_torch or 0, after.graph_vs_torch or 0)
+        has_ratio = ratios[0] > 0 and ratios[1] > 0 and new.kernel != "torch"
+        ratio = math.log(ratios[0]) - math.log(ratios[1]) if has_ratio else None
+        waits = _cost_of_waiting(before) + _cost_of_waiting(after)
+        yield Shift(
+            after.label, times, math.log(times[1]) - math.log(times[0]), ratio, error, waits
+        )
 
 
 def _cost_of_waiting(timing: Timing) -> float:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from functools import lru_cache
 from itertools import starmap
 from pathlib import Path
 from secrets import token_hex
@@ -10,7 +11,7 @@ from secrets import token_hex
 import msgspec
 
 from samebits._core.errors import UsageError
-from samebits._core.records.record import FORMAT, Record
+from samebits._core.records.record import FORMAT, CheckResult, Record
 from samebits._core.records.upgrade import upgraded
 
 Warn = Callable[[str], None]
@@ -19,11 +20,19 @@ RESULTS = Path("samebits-results")
 MAX_LINE = 2**24
 _OPENING = b'{"format":'
 _BOM = b"\xef\xbb\xbf"
-_decode = msgspec.json.Decoder(Record).decode
 
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+class _Outline(Record, frozen=True, kw_only=True):
+    checks: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+
+
+_decode_outline = msgspec.json.Decoder(_Outline).decode
+# Checks are most of a record, and on most nights they are exactly last night's.
+_decode_checks = lru_cache(2048)(msgspec.json.Decoder(dict[str, CheckResult]).decode)
 
 
 def read_records(path: Path, warn: Warn) -> Iterator[Record]:
@@ -152,6 +161,12 @@ def _half_written(line: bytes) -> bool:
     except RecursionError:
         pass
     return False
+
+
+def _decode(line: bytes) -> Record:
+    fields = msgspec.structs.asdict(_decode_outline(line))
+    fields["checks"] = dict(_decode_checks(bytes(fields["checks"])))
+    return Record(**fields)
 
 
 def parse_record(line: bytes, place: str) -> Record:
