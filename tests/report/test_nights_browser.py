@@ -121,6 +121,7 @@ def test_a_healthy_machines_page_holds_nothing_of_the_one_that_regressed(visit):
     upgraded = night(2, {"matmul/portable": BROKEN}, machine="box-a", env=A100 | {"torch": "9.9"})
     page = visit([*fleet(1)[0], *fleet(1)[1], *upgraded, *fleet(2)[1]])
     assert text(page, ".answer") == "box-a regressed. No regression on box-b."
+    assert text(page, ".card:has-text('box-a') .tallies") == "portable = 6 ✕ 2 torch = 8"
     page.get_by_text("portable breaks a claim", exact=True).click()
     assert "night-2 on box-a" in dialog(page) and WITNESS.text in dialog(page)
     page.keyboard.press("Escape")
@@ -176,6 +177,7 @@ def test_trust_must_be_earned_in_every_check_and_shape(visit):
         record("declined", checks={"batch": SKIPPED}),
         record("thin", checks={"batch": replace(SAME, trials=9, declined=5)}),
         record("good"),
+        record("few", checks={"layout": None}),
         record("half"),
         unmeasured("skipped", "half", k=9),
         unmeasured("skipped", "absent"),
@@ -185,9 +187,10 @@ def test_trust_must_be_earned_in_every_check_and_shape(visit):
     page = visit([record("dropped"), *later])
     assert "dropped from 2026-01-01" in text(page, "#trust tbody th")
     assert text(page, "#trust .answer") == (
-        "good gave the same bits in every check. crashes and zeros failed. half gave the same bits "
-        "wherever enough was tried. Too little was tried to tell for declined, not-chosen and "
-        "thin. The last run has no record of dropped. Every case of absent was skipped."
+        "good gave the same bits in every check. crashes and zeros failed. few gave the same bits "
+        "in the checks that ran, but some did not run. half gave the same bits wherever enough was "
+        "tried. Too little was tried to tell for declined, not-chosen and thin. The last run has "
+        "no record of dropped. Bits differ for varies. Every case of absent was skipped."
     )
 
 

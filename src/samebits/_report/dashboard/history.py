@@ -19,7 +19,9 @@ from samebits._report.gate.changes import env_text
 from samebits._report.gate.public import Publisher, public_text
 from samebits._report.gate.summary import worst_first
 
-State = Literal["failed", "differs", "partial", "same", "skipped"]
+# "partial": too little was tried. "narrow": same in `batch` and all else that was chosen, but
+# some checks were not chosen.
+State = Literal["failed", "differs", "partial", "narrow", "same", "skipped"]
 STATES: tuple[State, ...] = get_args(State)  # from the worst news down
 KEPT_RECORDS = 3  # of each case, so that a link to a recent night's cell still opens that night's
 
@@ -68,8 +70,12 @@ def state_of(record: Record) -> State:
         return "skipped"
     if with_verdict(record, "differs"):
         return "differs"
-    thin = untried(record) or without_bits(record) or (record.causes and inconclusive(record))
-    return "same" if with_verdict(record, "same") and not thin else "partial"
+    same, missed = with_verdict(record, "same"), untried(record)
+    if not same or without_bits(record) or (record.causes and inconclusive(record)):
+        return "partial"
+    if not missed:
+        return "same"
+    return "narrow" if "batch" in same and record.checks.keys().isdisjoint(missed) else "partial"
 
 
 def read_history(runs: Iterable[list[Record]]) -> History:

@@ -34,7 +34,7 @@ function drawPrice(cases) {
     return {
       name,
       mode: "markers+text",
-      marker: { ...marker, size: 12, symbol: marker.symbol + (hollow ? "-open" : ""), opacity: thin ? 0.4 : 1, line: { width: hollow ? 2 : 0 } },
+      marker: { ...marker, size: 12, symbol: marker.symbol + (hollow ? "-open" : ""), opacity: thin || point.state === "narrow" ? 0.4 : 1, line: { width: hollow ? 2 : 0 } },
       text: [thin || point.state === "failed" ? GLYPHS[point.state] : ""],
       textposition: "top center",
       x: [point.speed],

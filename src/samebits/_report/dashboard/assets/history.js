@@ -40,8 +40,8 @@ function environmentMarks({ runs }, named) {
 }
 
 function verdictChart(group, time) {
-  const fills = ["failed", "differs-fill", "plain-fill", "same-fill", "line"].map(themeColour);
-  const glyphs = ["✕", "≠", "?", "=", "–"];
+  const fills = ["failed", "differs-fill", "plain-fill", "same-fill", "same-fill", "line"].map(themeColour);
+  const glyphs = ["✕", "≠", "?", "(=)", "=", "–"];
   const rows = group.map((c) => {
     const { runs, states } = HISTORY.cases[c.number];
     const row = time.runs.map(() => null);
@@ -65,7 +65,7 @@ function verdictChart(group, time) {
         text: rows.map((row) => row.map((state) => (state === null ? "" : glyphs[state]))),
         texttemplate: roomy ? "%{text}" : "",
         textfont: { size: 14 },
-        hovertext: rows.map((row) => row.map((s, x) => `${HISTORY.states[s]}<br>${time.text(x)}`)),
+        hovertext: rows.map((row) => row.map((s, x) => `${STATE_WORDS[HISTORY.states[s]]}<br>${time.text(x)}`)),
       },
       {
         mode: "markers",

@@ -1,18 +1,19 @@
 // Which kernels can be trusted: a square for each case that the filters let through.
 "use strict";
 
-const GLYPHS = { failed: "✕", differs: "≠", partial: "?", same: "=", skipped: "–" };
-const STATE_WORDS = { failed: "failed", differs: "differs", partial: "too little was tried", same: "same bits", skipped: "skipped" };
+const GLYPHS = { failed: "✕", differs: "≠", partial: "?", narrow: "=", same: "=", skipped: "–" };
+const STATE_WORDS = { failed: "failed", differs: "differs", partial: "too little was tried", narrow: "same, but only some checks ran", same: "same bits", skipped: "skipped" };
 const DTYPE_ORDER = ["fp32", "fp16", "bf16", "fp8"];
 const LAST_DAY = CASES.map((c) => c.day).sort().at(-1);
 // A kernel's verdict over its cases. The table's rows and the sentence above it come in this order.
 const VERDICTS = {
   same: (names, whole) => `${names} gave the same bits in ${whole ? "every check" : "all that was tried"}.`,
   failed: (names) => `${names} failed.`,
+  narrow: (names) => `${names} gave the same bits in the checks that ran, but some did not run.`,
   mostly: (names) => `${names} gave the same bits wherever enough was tried.`,
   partial: (names) => `Too little was tried to tell for ${names}.`,
   absent: (names) => `The last run has no record of ${names}.`,
-  differs: () => "",
+  differs: (names) => `Bits differ for ${names}.`,
   skipped: (names) => `Every case of ${names} was skipped.`,
 };
 
@@ -21,13 +22,17 @@ function some(names) {
   return shown.length > 1 ? `${shown.slice(0, -1).join(", ")} and ${shown.at(-1)}` : shown[0];
 }
 
+const agreed = (c) => c.state === "same" || c.state === "narrow";
+
 function verdictOf(cases) {
   const count = (state) => cases.filter((c) => c.state === state).length;
   if (count("failed")) return "failed";
   if (count("differs")) return "differs";
-  if (!count("same")) return count("partial") ? "partial" : "skipped";
-  if (cases.every((c) => c.state !== "same" || c.absence)) return "absent";
-  return count("partial") || count("skipped") >= count("same") ? "mostly" : "same";
+  const same = cases.filter(agreed);
+  if (!same.length) return count("partial") ? "partial" : "skipped";
+  if (same.every((c) => c.absence)) return "absent";
+  if (count("partial") || count("skipped") >= same.length) return "mostly";
+  return count("narrow") ? "narrow" : "same";
 }
 
 // A long name breaks after its punctuation, rather than in the middle of a word.
@@ -43,7 +48,7 @@ function speedRange(cases) {
 
 // How far the agreement goes, from the case that was tried least to the one that was tried most.
 function reachOf(cases) {
-  const sizes = cases.filter((c) => c.state === "same").flatMap((c) => Object.entries(c.largest));
+  const sizes = cases.filter(agreed).flatMap((c) => Object.entries(c.largest));
   const ranges = [...Map.groupBy(sizes, ([what]) => what)].map(([what, pairs]) => {
     const ends = [Math.min, Math.max].map((end) => end(...pairs.map(([, size]) => size)).toLocaleString("en"));
     return `${what} ≤ ${distinct(ends).join(" to ")}`;
@@ -54,7 +59,7 @@ function reachOf(cases) {
 const caseWords = (c) => `${c.op} ${c.dtype}, ${c.shape}`;
 
 function square(c) {
-  const details = [STATE_WORDS[c.state], c.state === "same" && c.reach && `for ${c.reach}`, c.omissions, c.absence, `measured ${c.day}`];
+  const details = [STATE_WORDS[c.state], agreed(c) && c.reach && `for ${c.reach}`, c.omissions, c.absence, `measured ${c.day}`];
   const title = `${c.kernel}, ${caseWords(c)}: ${details.filter(Boolean).join("; ")}`;
   const className = `cell ${c.state}${c.absence ? " absent" : ""}`;
   return withData(element("button", { className, title, ariaLabel: title }, GLYPHS[c.state]), { case: c.number });
@@ -82,17 +87,17 @@ function kernelRow({ cases, control }, columns) {
     {},
     element("th", { scope: "row" }, ...breakable(name), ...notes.filter(Boolean).flatMap((note) => [" ", note])),
     ...cells,
-    element("td", { className: "tally" }, `${cases.filter((c) => c.state === "same").length} of ${cases.length}`),
+    element("td", { className: "tally" }, `${cases.filter(agreed).length} of ${cases.length}`),
     element("td", { className: "figure" }, speedRange(cases)),
   );
 }
 
 // Lists the cases in which something was left out, each with the reason.
-function showThin(cases) {
-  const thin = cases.filter((c) => c.absence || c.state === "partial" || (c.omissions && ["same", "skipped"].includes(c.state)));
+function showThin(cases, nameOf) {
+  const thin = cases.filter((c) => c.absence || c.state === "partial" || (c.omissions && ["same", "narrow", "skipped"].includes(c.state)));
   thin.sort((a, b) => (b.state === "partial") - (a.state === "partial"));
   const entry = (c) => {
-    const name = withData(element("button", { className: "link" }, element("b", {}, c.kernel), ` ${caseWords(c)}`), { case: c.number });
+    const name = withData(element("button", { className: "link" }, element("b", {}, nameOf(c)), ` ${caseWords(c)}`), { case: c.number });
     const why = [c.state === "skipped" && "skipped", c.omissions, c.absence].filter(Boolean).join("; ");
     return element("li", {}, element("b", { className: `chip ${c.state}` }, GLYPHS[c.state]), " ", name, element("small", {}, why));
   };
@@ -112,9 +117,9 @@ function showTrust(cases) {
   const whole = groups.get("same")?.every((row) => row.cases.every((c) => !c.omissions && !c.absence));
   const [gpu, ...others] = distinct(cases.map((c) => c.emulated));
   const allEmulated = gpu && !others.length;
-  const nameOf = (row) => (allEmulated ? row.cases[0].bare_kernel : row.kernel);
-  const sentences = [...groups].map(([verdict, group]) => VERDICTS[verdict](some(group.map(nameOf)), whole));
-  if (!["same", "mostly", "partial", "absent"].some((verdict) => groups.has(verdict))) {
+  const nameOf = (c) => (allEmulated ? c.bare_kernel : c.kernel);
+  const sentences = [...groups].map(([verdict, group]) => VERDICTS[verdict](some(group.map((row) => nameOf(row.cases[0]))), whole));
+  if (!["same", "narrow", "mostly", "partial", "absent"].some((verdict) => groups.has(verdict))) {
     sentences.unshift(cases.length ? "No kernel gave the same bits in all its cases." : "No case matches the filters.");
   }
   if (allEmulated) sentences.unshift(`On an emulated ${gpu}:`);
@@ -142,5 +147,5 @@ function showTrust(cases) {
   ]);
   document.querySelector("#shapes dl").replaceChildren(...lists);
   document.getElementById("reach").textContent = reachOf(cases);
-  showThin(cases);
+  showThin(cases, nameOf);
 }
