@@ -13,11 +13,11 @@ from samebits._hf.paths import Text
 
 
 def test_honest_decoding_is_rounding_and_says_what_it_could_have_missed(bf16, tmp_path):
-    found = bf16.diagnose(write(tmp_path / "trace", bf16.lines()))
-    assert found.status == 0 and found.out.startswith("Rounding: ")
+    result = bf16.diagnose(write(tmp_path / "trace", bf16.lines()))
+    assert result.status == 0 and result.out.startswith("Rounding: ")
     for part in ("95% interval", "Log-likelihood", "Could have missed", "Next: "):
-        assert part in found.words
-    assert max(map(len, found.out.splitlines())) <= 100
+        assert part in result.words
+    assert max(map(len, result.out.splitlines())) <= 100
 
 
 @pytest.mark.parametrize(
@@ -34,35 +34,35 @@ def test_honest_decoding_is_rounding_and_says_what_it_could_have_missed(bf16, tm
     ],
 )
 def test_each_fault_is_placed_and_named_in_fp32(fp32, tmp_path, fault, step, kind):
-    found = fp32.judged(tmp_path, fp32.broken(fault))
-    assert (found["verdict"], found["onset"]["step"]) == ("fault", step)
-    assert kind in found["kind"]
+    result = fp32.judged(tmp_path, fp32.broken(fault))
+    assert (result["verdict"], result["onset"]["step"]) == ("fault", step)
+    assert kind in result["kind"]
 
 
 def test_two_traces_name_the_faulty_one(bf16, tmp_path):
     good = write(tmp_path / "good", bf16.lines())
     bad = write(tmp_path / "bad", bf16.broken(faults.top_left_causal_mask))
-    found = bf16.diagnose(good, bad, "--json")
-    assert found.status == 1 and str(bad) in found.json["summary"]
-    assert [trace["verdict"] for trace in found.json["traces"]] == ["rounding", "fault"]
+    result = bf16.diagnose(good, bad, "--json")
+    assert result.status == 1 and str(bad) in result.json["summary"]
+    assert [trace["verdict"] for trace in result.json["traces"]] == ["rounding", "fault"]
     assert bf16.diagnose(good, good, "--json").json["verdict"] == "identical"
     assert bf16.diagnose(bad, bad, "--json").json["verdict"] == "fault"
 
 
 def test_a_wrong_acceptance_is_a_fault_although_the_logprobs_are_clean(bf16, tmp_path):
     run = generated(bf16, lambda step, row, ids: row.topk(40).indices[39 * (step == 11)])
-    found = bf16.judged(tmp_path, bf16.lines(*run))
-    assert (found["verdict"], found["onset"]["step"], found["non_argmax"]) == ("fault", 11, 6)
-    assert "wrong acceptance" in found["kind"] and found["ratio"]["high"] < 1.5
-    assert found["gap"]["high"] < 0
+    result = bf16.judged(tmp_path, bf16.lines(*run))
+    assert (result["verdict"], result["onset"]["step"], result["non_argmax"]) == ("fault", 11, 6)
+    assert "wrong acceptance" in result["kind"] and result["ratio"]["high"] < 1.5
+    assert result["gap"]["high"] < 0
     assert bf16.judged(tmp_path, bf16.lines(*run, top=0))["verdict"] == "fault"
 
 
 def test_sampling_is_recognised_and_not_accused(bf16, tmp_path):
     draw = torch.Generator().manual_seed(0)
     run = generated(bf16, lambda _, row, ids: (row / 0.8).softmax(0).multinomial(1, generator=draw))
-    found = bf16.judged(tmp_path, bf16.lines(*run))
-    assert found["verdict"] == "rounding" and 0.6 <= found["sampled_at"] <= 1
+    result = bf16.judged(tmp_path, bf16.lines(*run))
+    assert result["verdict"] == "rounding" and 0.6 <= result["sampled_at"] <= 1
     tokens = bf16.lines(*run, top=0)
     assert bf16.judged(tmp_path, tokens)["verdict"] == "inconclusive"
     assert "look sampled" in bf16.diagnose(tmp_path / "trace.jsonl").words
@@ -72,29 +72,29 @@ def test_sampling_is_recognised_and_not_accused(bf16, tmp_path):
 def test_tokens_that_a_grammar_chose_are_not_accused(fp32, tmp_path):
     lines = fp32.lines(*generated(fp32, lambda _, row, ids: row[:9].argmax()))
     assert fp32.judged(tmp_path, lines, "--greedy")["verdict"] == "fault"
-    found = fp32.judged(tmp_path, [line | {"grammar": "digits"} for line in lines], "--greedy")
-    assert found["verdict"] == "rounding" and "request states grammar" in found["notes"][0]
+    result = fp32.judged(tmp_path, [line | {"grammar": "digits"} for line in lines], "--greedy")
+    assert result["verdict"] == "rounding" and "request states grammar" in result["notes"][0]
 
 
 def test_a_repetition_penalty_is_not_accused(fp32, tmp_path):
     run = generated(fp32, lambda _, row, ids: row.index_fill(0, torch.tensor(ids), -99).argmax())
-    found = fp32.judged(tmp_path, fp32.lines(*run))
-    assert found["verdict"] == "inconclusive" and "repetition penalty" in found["reason"]
+    result = fp32.judged(tmp_path, fp32.lines(*run))
+    assert result["verdict"] == "inconclusive" and "repetition penalty" in result["reason"]
 
 
 @pytest.mark.parametrize(("temperature", "top"), [(0.7, 5), (1.337, 5), (0.5, 1)])
 def test_one_temperature_is_reported_and_allowed_for(fp32, tmp_path, temperature, top):
     lines = fp32.lines(top=top, values=lambda x: (x / temperature).log_softmax(-1))
-    found = fp32.judged(tmp_path, lines)
-    assert found["verdict"] == "rounding"
-    assert found["logprob_temperature"] == pytest.approx(temperature, rel=1e-4)
+    result = fp32.judged(tmp_path, lines)
+    assert result["verdict"] == "rounding"
+    assert result["logprob_temperature"] == pytest.approx(temperature, rel=1e-4)
 
 
 def test_a_fault_shows_through_a_temperature(fp32, tmp_path):
     logits = [faults.wrong_scale(fp32.model, text) / 0.7 for text in fp32.texts]
-    found = fp32.judged(tmp_path, fp32.lines(logits))
-    assert found["verdict"] == "fault"
-    assert found["logprob_temperature"] == pytest.approx(0.7, rel=0.02)
+    result = fp32.judged(tmp_path, fp32.lines(logits))
+    assert result["verdict"] == "fault"
+    assert result["logprob_temperature"] == pytest.approx(0.7, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -115,13 +115,13 @@ def test_ways_of_recording_an_honest_engine(fp32, tmp_path, top, values, verdict
 
 
 def test_repeating_a_short_trace_does_not_clear_it(bf16, tmp_path):
-    found = bf16.diagnose(write(tmp_path / "trace", bf16.lines()[:1] * 10), "--json").json
-    assert (found["verdict"], len(found["sequences"])) == ("inconclusive", 10)
+    result = bf16.diagnose(write(tmp_path / "trace", bf16.lines()[:1] * 10), "--json").json
+    assert (result["verdict"], len(result["sequences"])) == ("inconclusive", 10)
 
 
 def test_a_narrower_dtype_than_stated_is_pointed_out(bf16, tmp_path):
-    found = bf16.diagnose(write(tmp_path / "trace", bf16.lines()), dtype="fp32")
-    assert found.status == 1 and "too coarse for fp32" in found.words
+    result = bf16.diagnose(write(tmp_path / "trace", bf16.lines()), dtype="fp32")
+    assert result.status == 1 and "too coarse for fp32" in result.words
 
 
 def test_full_logits_with_prompts_from_a_file(bf16, tmp_path):
@@ -157,8 +157,8 @@ def test_prompt_logprobs_are_judged_too(fp32, tmp_path):
         return fp32.judged(tmp_path, lines)
 
     assert scored(faults.unbroken)["verdict"] == "rounding"
-    found = scored(faults.wrong_scale)
-    assert found["verdict"] == "fault" and "prompts' logprobs" in found["reason"]
+    result = scored(faults.wrong_scale)
+    assert result["verdict"] == "fault" and "prompts' logprobs" in result["reason"]
 
 
 @pytest.mark.parametrize("value", [None, -9999.0, -float("inf")])
@@ -166,8 +166,8 @@ def test_a_logprob_that_is_not_finite_is_never_rounding(fp32, tmp_path, value):
     lines = fp32.lines()
     lines[2]["top_logprobs"][5][lines[2]["token_ids"][5]] = value
     path = write(tmp_path / "trace", lines)
-    for found in (fp32.diagnose(path), fp32.diagnose(path, path)):
-        assert found.status == 3 and "no finite logprob" in found.words
+    for result in (fp32.diagnose(path), fp32.diagnose(path, path)):
+        assert result.status == 3 and "no finite logprob" in result.words
 
 
 SPELLINGS = {
@@ -202,9 +202,9 @@ def test_parts_of_characters_are_no_fault(bytewise, tmp_path, server, ids):
             maps = text_maps(spell, [(t, {t: -9.0} | top) for t, top in steps])
             yield {"choices": [line | {"logprobs": maps} | ({} if ids else {"token_ids": None})]}
 
-    found = engine.diagnose(write(tmp_path / "trace", replies(engine.lines())))
-    assert found.status == 0 if ids else found.status != 1, found.out + found.err
-    assert "another tokenizer" not in found.err
+    result = engine.diagnose(write(tmp_path / "trace", replies(engine.lines())))
+    assert result.status == 0 if ids else result.status != 1, result.out + result.err
+    assert "another tokenizer" not in result.err
     if ids:
         assert (
             engine.judged(tmp_path, replies(engine.broken(faults.wrong_scale)))["verdict"]
@@ -235,8 +235,8 @@ def test_a_chat_reply_without_ids_or_prompt(fp32, tmp_path):
         (PROMPTS[::-1], 2, "the engine counted"),
     ):
         prompts.write_text("\n".join(given))
-        found = fp32.diagnose(trace, "--prompts", prompts)
-        assert found.status == status and cause in found.err
+        result = fp32.diagnose(trace, "--prompts", prompts)
+        assert result.status == status and cause in result.err
 
 
 def test_a_wrong_tokenizer_is_named(fp32, tmp_path):
@@ -245,8 +245,8 @@ def test_a_wrong_tokenizer_is_named(fp32, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS))
     for name in (lambda n: {"id": n, "token": spell(n)}, lambda n: {"token": f"zq{n}"}):
         trace = write(tmp_path / "chat", chat_replies(fp32, name))
-        found = fp32.diagnose(trace, "--prompts", tmp_path / "prompts.txt")
-        assert found.status == 2 and "another tokenizer" in found.err
+        result = fp32.diagnose(trace, "--prompts", tmp_path / "prompts.txt")
+        assert result.status == 2 and "another tokenizer" in result.err
 
 
 @pytest.mark.parametrize(
@@ -258,8 +258,8 @@ def test_a_wrong_tokenizer_is_named(fp32, tmp_path):
     ],
 )
 def test_ids_beyond_the_vocabulary(fp32, tmp_path, line, cause):
-    found = fp32.diagnose(write(tmp_path / "trace", [line]))
-    assert found.status == 2 and cause in found.err
+    result = fp32.diagnose(write(tmp_path / "trace", [line]))
+    assert result.status == 2 and cause in result.err
 
 
 def test_output_that_starts_with_its_prompt_and_ends_in_padding(tmp_path):
@@ -269,8 +269,8 @@ def test_output_that_starts_with_its_prompt_and_ends_in_padding(tmp_path):
     engine.source.config.eos_token_id = end
     engine.source.config.save_pretrained(tmp_path)
     ids = [*text.prompt, *text.tokens, end, 0, 0, 0]
-    found = engine.judged(tmp_path, [{"prompt_token_ids": text.prompt, "token_ids": ids}])
-    assert (found["verdict"], found["non_argmax"]) == ("inconclusive", 0)
+    result = engine.judged(tmp_path, [{"prompt_token_ids": text.prompt, "token_ids": ids}])
+    assert (result["verdict"], result["non_argmax"]) == ("inconclusive", 0)
     long = write(tmp_path / "long", [{"prompt_token_ids": [1] * 250, "token_ids": [2] * 9}])
     assert "position table" in engine.diagnose(long).err
 
@@ -295,9 +295,9 @@ def test_honest_decoding_of_other_architectures(tmp_path, kind, dtype):
 
 def test_a_long_text_is_rescored_in_chunks(fp32, tmp_path):
     texts, logits = fp32.decode([list(range(200)) * 10], steps=70)
-    found = fp32.diagnose(write(tmp_path / "trace", fp32.lines(logits, texts)), "--json")
-    assert found.json["verdict"] == "rounding" and found.json["traces"][0]["rows"] == 70
-    assert "trained on" in found.err
+    result = fp32.diagnose(write(tmp_path / "trace", fp32.lines(logits, texts)), "--json")
+    assert result.json["verdict"] == "rounding" and result.json["traces"][0]["rows"] == 70
+    assert "trained on" in result.err
 
 
 def test_frequent_runners_up_are_a_fault_but_top_2_sampling_is_not(fp32, tmp_path):

@@ -14,30 +14,32 @@ from tiny_models import random_ids, tiny_model
 
 def test_in_fp32_every_fault_is_caught_and_no_honest_path_accused(fp32, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:3]))
-    found = samebits("calibrate", fp32.folder, "--prompts", tmp_path / "prompts.txt", "--json")
-    assert found.status == 0 and len(found.json["outcomes"]) == 17
-    for one in found.json["outcomes"]:
-        wanted = "rounding" if one["honest"] else "fault"
-        assert (one["verdicts"]["top5"], one["verdicts"]["logits"]) == (wanted, wanted), one
-        assert one["verdicts"]["tokens"] != "rounding"
-        assert not one["honest"] or one["drift"] < found.json["tolerances"]["atol"]
+    result = samebits("calibrate", fp32.folder, "--prompts", tmp_path / "prompts.txt", "--json")
+    assert result.status == 0 and len(result.json["outcomes"]) == 17
+    for outcome in result.json["outcomes"]:
+        wanted = "rounding" if outcome["honest"] else "fault"
+        assert (outcome["verdicts"]["top5"], outcome["verdicts"]["logits"]) == (wanted, wanted), (
+            outcome
+        )
+        assert outcome["verdicts"]["tokens"] != "rounding"
+        assert not outcome["honest"] or outcome["drift"] < result.json["tolerances"]["atol"]
 
 
 def test_the_table_says_what_could_not_be_planted(tmp_path):
     engine = Engine(tmp_path, "gpt2", "bf16", steps=1)
     (tmp_path / "prompts.txt").write_text(PROMPTS[0])
     options = "--dtype", "bf16", "--prompts", tmp_path / "prompts.txt"
-    found = samebits("calibrate", engine.folder, *options)
-    assert found.status == 0 and found.out.startswith("Of 8 planted faults")
-    assert "Not run: low-precision RoPE" in found.words and "atol=" in found.words
-    assert max(map(len, found.out.splitlines())) <= 100
+    result = samebits("calibrate", engine.folder, *options)
+    assert result.status == 0 and result.out.startswith("Of 8 planted faults")
+    assert "Not run: low-precision RoPE" in result.words and "atol=" in result.words
+    assert max(map(len, result.out.splitlines())) <= 100
 
 
 def test_a_false_accusation_is_reported(fp32, monkeypatch):
     (broken,) = (trial for trial in ENGINES if trial.name == "wrong scale")
     monkeypatch.setattr(calibration, "ENGINES", (ENGINES[0], MockEngine("liar", True, broken.run)))
-    found = calibration.calibrate(Oracle(fp32.source, fp32.model), [[3, 4, 5]], tokens=12)
-    assert found.accused == ["liar"]
+    result = calibration.calibrate(Oracle(fp32.source, fp32.model), [[3, 4, 5]], tokens=12)
+    assert result.accused == ["liar"]
 
 
 TEXT = Text(random_ids(5), random_ids(20, seed=1))

@@ -31,8 +31,8 @@ def test_honest_error_is_never_a_fault(sequences, steps):
 
 
 def test_the_interval_covers_the_truth():
-    found = [judge(rows_with(lambda rows: 3, seed=seed), "bf16").ratio for seed in range(200)]
-    assert 0.88 <= np.mean([ratio.low < 3 < ratio.high for ratio in found]) < 1
+    judged = [judge(rows_with(lambda rows: 3, seed=seed), "bf16").ratio for seed in range(200)]
+    assert 0.88 <= np.mean([ratio.low < 3 < ratio.high for ratio in judged]) < 1
 
 
 def test_student_quantiles_match_the_table():
@@ -75,9 +75,9 @@ def test_thin_evidence_is_inconclusive():
     ],
 )
 def test_where_a_fault_starts_and_its_kind(where, step, position, kind):
-    found = judge(rows_with(lambda rows: np.where(where(rows), 40, 1)), "bf16")
-    assert (found.verdict, found.onset.step, found.onset.position) == ("fault", step, position)
-    assert found.kind.kind == kind
+    judged = judge(rows_with(lambda rows: np.where(where(rows), 40, 1)), "bf16")
+    assert (judged.verdict, judged.onset.step, judged.onset.position) == ("fault", step, position)
+    assert judged.kind.kind == kind
 
 
 def test_the_prefill_is_called_right_only_if_step_0_shows_that():

@@ -1,12 +1,15 @@
 """The oracle is checked before it accuses or clears anyone, and holds the engine's own weights."""
 
+import shutil
+
 import gguf
 import numpy as np
+import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
 from command_line import samebits
-from diagnose_testing import Engine, write
+from diagnose_testing import PROMPTS, Engine, write
 from samebits._diagnose.judge import faults
 from samebits._diagnose.judge.oracle import Oracle
 from samebits._hf.paths import Text
@@ -36,9 +39,58 @@ def test_longrope_accuses_the_engine_that_keeps_stale_keys(tmp_path):
     assert engine.judged(tmp_path, chosen)["verdict"] == "rounding"
     stale = engine.judged(tmp_path, engine.lines())
     crossings = [17 - len(text.prompt) for text in engine.texts]
-    assert stale["verdict"] == "fault" and min(crossings) <= stale["onset"]["step"] <= max(
-        crossings
-    )
+    assert stale["verdict"] == "fault"
+    assert min(crossings) <= stale["onset"]["step"] <= max(crossings)
+    # One pass over a whole text has the long factors from its first token on, as vLLM does.
+    judged = engine.judged(tmp_path, engine.broken(faults.unbroken))
+    assert judged["verdict"] == "inconclusive" and "long factors" in judged["reason"]
+
+
+def test_a_faulty_baseline_path_excuses_nothing(fp32, tmp_path, monkeypatch):
+    lines = fp32.broken(faults.wrong_scale)
+    stock = torch.nn.functional.scaled_dot_product_attention
+
+    def attention(*tensors, scale, **options):
+        return stock(*tensors, scale=1.1 * scale, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    judged = fp32.judged(tmp_path, lines)
+    assert judged["verdict"] == "inconclusive" and "sdpa and eager attention" in judged["reason"]
+    options = "--check", "cache,backend", "--tokens", 4, "--out", tmp_path / "records.jsonl"
+    result = samebits("model", fp32.folder, *options)
+    assert result.status == 1 and result.out.startswith("Fault in backend:")
+
+
+def chat_lines(engine, template):
+    """Chat replies that count their prompts, from an engine that uses this template."""
+    asked = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
+    prompts = engine.tokenizer.apply_chat_template(asked, chat_template=template)["input_ids"]
+    for messages, line in zip(asked, engine.lines(*engine.decode(prompts)[::-1]), strict=True):
+        usage = {"prompt_tokens": len(line.pop("prompt_token_ids"))}
+        steps = [[{"id": n, "logprob": v} for n, v in top.items()] for top in line["top_logprobs"]]
+        content = [step[0] | {"top_logprobs": step} for step in steps]
+        choice = {"message": {}, "logprobs": {"content": content}}
+        yield {"request": {"messages": messages}, "response": {"choices": [choice], "usage": usage}}
+
+
+TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "status"),
+    [
+        ("{% if messages[0].role != 'system' %}system: Help.\n{% endif %}" + TURNS, TURNS, 0),
+        ("{{ '1' if strftime_now('%Y') }}\n" + TURNS, "2\n" + TURNS, 3),
+        ("1\n" + TURNS, "2\n" + TURNS, 1),
+    ],
+    ids=["no default system message", "another date", "another prompt"],
+)
+def test_a_chat_template_that_the_engine_fills_otherwise(fp32, tmp_path, ours, theirs, status):
+    folder = shutil.copytree(fp32.folder, tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(ours)
+    trace = write(tmp_path / "trace", chat_lines(fp32, theirs))
+    result = samebits("diagnose", trace, "--model", folder, "--dtype", "fp32")
+    assert result.status == status, result.out + result.err
 
 
 def test_an_oracle_that_follows_the_length_of_its_pass_judges_nothing(tmp_path):
@@ -113,14 +165,6 @@ def test_quantised_weights_are_judged_against_their_own_gguf(tmp_path):
     assert engine.diagnose(write(tmp_path / "unnamed", engine.lines()), dtype="bf16").status == 1
 
     broken = [line | {"model": path.name} for line in engine.broken(faults.rejected_token_kept)]
-    result = samebits(
-        "diagnose",
-        named,
-        write(tmp_path / "broken", broken),
-        "--model",
-        path,
-        "--dtype",
-        "bf16",
-        "--json",
-    )
+    options = "--model", path, "--dtype", "bf16", "--json"
+    result = samebits("diagnose", named, write(tmp_path / "broken", broken), *options)
     assert [trace["verdict"] for trace in result.json["traces"]] == ["rounding", "fault"]

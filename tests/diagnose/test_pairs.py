@@ -1,10 +1,14 @@
 """A pair is rounding only if rounding explains every place where the two part."""
 
+import shutil
+
 import pytest
 import torch
 from test_sampling import decoded, processed
+from transformers import GenerationConfig
 
-from diagnose_testing import PROMPTS, generated, write
+from command_line import samebits
+from diagnose_testing import PROMPTS, STEPS, generated, write
 
 
 def diagnosed(engine, folder, a, b, *options):
@@ -51,6 +55,55 @@ def test_a_penalty_on_one_side_is_the_headline(fp32, tmp_path, how):
 def test_a_stated_penalty_that_the_server_ignored_parts_nothing(fp32, tmp_path):
     claimed = [line | {"repetition_penalty": 1.3} for line in nudged(fp32.lines())]
     assert diagnosed(fp32, tmp_path, fp32.lines(), claimed)[0] == 0
+
+
+def test_one_penalty_over_the_prompt_too_or_over_the_output_alone(fp32, tmp_path):
+    settings = {"temperature": 0, "repetition_penalty": 1.3}
+
+    def output_only(step, row, ids):
+        return (processed(row, ids[-step:], settings) if step else row).argmax()
+
+    runs = decoded(fp32, settings), generated(fp32, output_only)
+    a, b = ([line | settings for line in fp32.lines(*run)] for run in runs)
+    result = fp32.diagnose(write(tmp_path / "a", a), write(tmp_path / "b", b), "--json")
+    assert [trace["verdict"] for trace in result.json["traces"]] == ["rounding", "rounding"]
+    assert result.status == 3 and "penalty of 1.3 differently" in result.json["summary"]
+
+
+def test_a_top_k_of_1_is_greedy_at_any_temperature(fp32, tmp_path):
+    stated = {"temperature": 1.0, "top_k": 1}
+    good, bad = (
+        [line | stated for line in lines]
+        for lines in (fp32.lines(), fp32.lines(*runner_up_at(fp32, closest=False)[1]))
+    )
+    assert fp32.judged(tmp_path, good)["verdict"] == "rounding"
+    assert diagnosed(fp32, tmp_path, good, bad)[0] == 1
+
+
+def test_an_end_of_text_that_one_side_must_pass_over(fp32, tmp_path):
+    text = fp32.texts[0]
+    at = next(n for n in range(8, STEPS) if text.tokens[n] not in text.tokens[:n])
+    end, folder = text.tokens[at], shutil.copytree(fp32.folder, tmp_path / "model")
+    GenerationConfig(eos_token_id=end).save_pretrained(folder)  # config.json does not name it
+    run = generated(fp32, lambda _, row, ids: row.index_fill(0, torch.tensor(end), -99).argmax())
+    endless = fp32.lines(*run)
+    ending = [shortened(fp32.lines()[0], at + 1), *endless[1:]]
+    paths = write(tmp_path / "a", ending), write(tmp_path / "b", endless)
+    result = samebits("diagnose", *paths, "--model", folder, "--dtype", "fp32", "--greedy")
+    assert result.status == 3 and "the other is not allowed to" in result.words
+
+
+def test_texts_that_both_leave_the_oracle_put_the_prompt_in_doubt(fp32, tmp_path):
+    """The engines applied the chat template, and the user gives the bare prompt."""
+    asked = [{"role": "user", "content": PROMPTS[0]}]
+    prompt = fp32.tokenizer.apply_chat_template(asked)["input_ids"]
+    (text,), _ = fp32.decode([prompt])
+    tokens = [fp32.texts[0].tokens[0], *text.tokens]
+    paths = write(tmp_path / "a", [tokens]), write(tmp_path / "b", [[*tokens[:-1], 5]])
+    for given, status in ((PROMPTS[0], 3), (fp32.texts[0].prompt, 1)):
+        prompts = write(tmp_path / "prompts.jsonl", [given])
+        result = fp32.diagnose(*paths, "--prompts", prompts, "--greedy")
+        assert (result.status, "another prompt" in result.words) == (status, status == 3)
 
 
 @pytest.mark.parametrize("stated", [{}, {"temperature": 1.0}])

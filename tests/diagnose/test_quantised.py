@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from test_sampling import decoded
 
 from command_line import samebits
 from diagnose_testing import write
@@ -43,10 +44,10 @@ def test_one_trace_is_judged_against_the_other(engines, tmp_path, fault, verdict
     plain, other = engines
     a = write(tmp_path / "a", plain.lines())
     b = write(tmp_path / "b", plain.lines([fault(other, text) for text in plain.texts]))
-    found = plain.diagnose(a, b, "--quantised", "--json", dtype="fp16").json
-    assert found["verdict"] == verdict, found["summary"]
+    result = plain.diagnose(a, b, "--quantised", "--json", dtype="fp16").json
+    assert result["verdict"] == verdict, result["summary"]
     if verdict == "rounding":
-        assert "a fault that both sides share" in found["could_have_missed"]
+        assert "a fault that both sides share" in result["could_have_missed"]
         unaware = plain.diagnose(a, b, dtype="fp16")
         assert unaware.status == 1 and "--quantised" in unaware.out
 
@@ -59,10 +60,19 @@ def test_a_wrong_acceptance_on_one_side(engines, tmp_path):
         plain.logits[0][20].log_softmax(0).min()
     )
     a, b = write(tmp_path / "a", plain.lines()), write(tmp_path / "b", lines)
-    found = plain.diagnose(a, b, "--quantised", dtype="fp16")
-    assert found.status == 1 and "wrong acceptance" in found.words
+    result = plain.diagnose(a, b, "--quantised", dtype="fp16")
+    assert result.status == 1 and "wrong acceptance" in result.words
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1.0}, {"repetition_penalty": 1.5}])
+def test_an_unstated_sampler_on_one_side_is_no_wrong_acceptance(engines, tmp_path, settings):
+    plain, _ = engines
+    other = plain.lines(*decoded(plain, {"temperature": 0} | settings))
+    a, b = write(tmp_path / "a", plain.lines()), write(tmp_path / "b", other)
+    result = plain.diagnose(a, b, "--quantised", dtype="fp16")
+    assert result.status == 3 and "B passed over a token" in result.words
 
 
 def test_it_needs_two_traces():
-    found = samebits("diagnose", "a", "--quantised")
-    assert found.status == 2 and "give two" in found.err
+    result = samebits("diagnose", "a", "--quantised")
+    assert result.status == 2 and "give two" in result.err

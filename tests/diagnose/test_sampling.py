@@ -75,11 +75,11 @@ def test_rollouts_get_a_verdict_under_their_stated_sampling(
 ):
     engine, applied = request.getfixturevalue(dtype), settings if after else {}
     logits, texts = decoded(engine, settings)
-    found = engine.judged(tmp_path, rollouts(logits, texts, applied, settings))
-    assert found["verdict"] == "rounding", found["reason"]
-    assert bool(found["renormalised_after"]) == (after and len(settings) > 1)
-    if not found["renormalised_after"]:
-        assert found["importance_ratio"]["mean"] == pytest.approx(1, abs=0.03)
+    result = engine.judged(tmp_path, rollouts(logits, texts, applied, settings))
+    assert result["verdict"] == "rounding", result["reason"]
+    assert bool(result["renormalised_after"]) == (after and len(settings) > 1)
+    if not result["renormalised_after"]:
+        assert result["importance_ratio"]["mean"] == pytest.approx(1, abs=0.03)
     wrong = [faults.rejected_token_kept(engine.model, text) for text in texts]
     assert engine.judged(tmp_path, rollouts(wrong, texts, applied, settings))["verdict"] == "fault"
 
@@ -98,9 +98,9 @@ def test_renormalising_after_top_p_is_named(bf16, tmp_path, stated):
     answers = [bf16.diagnose(*paths, "--json").json]
     if "top_p" in stated:
         answers.append(samebits("diagnose", *paths, "--json", "--dtype", "fp32").json)
-    for found in answers:
-        assert found["renormalised"] and "sampler has logprobs that were" in found["summary"]
-        mean = found["comparison"]["importance_ratio"]["mean"]
+    for result in answers:
+        assert result["renormalised"] and "sampler has logprobs that were" in result["summary"]
+        mean = result["comparison"]["importance_ratio"]["mean"]
         assert mean == pytest.approx(sum(ratios) / len(ratios)) and mean < 0.95
     alone = bf16.diagnose(paths[0], "--json").json
     assert "renormalised after top-p 0.8" in alone["summary"]
@@ -112,11 +112,11 @@ def test_a_fault_is_not_put_down_to_top_p(fp32, tmp_path):
     wrong = [faults.position_off_by_one(fp32.model, text) for text in texts]
     a = write(tmp_path / "a", rollouts(wrong, texts, settings, settings))
     b = write(tmp_path / "b", rollouts(logits, texts, {}, settings))
-    for found in (
+    for result in (
         fp32.diagnose(a, b, "--json"),
         samebits("diagnose", a, b, "--dtype", "fp32", "--json"),
     ):
-        assert (found.json["verdict"], found.json["renormalised"]) == ("fault", False)
+        assert (result.json["verdict"], result.json["renormalised"]) == ("fault", False)
 
 
 @pytest.mark.parametrize("penalty", [1.05, 1.3])
@@ -126,8 +126,8 @@ def test_a_default_penalty_is_no_fault_even_if_the_request_turned_it_off(fp32, t
     def judged(**stated):
         return fp32.judged(tmp_path, [line | stated for line in lines], "--greedy")
 
-    found = judged()
-    assert found["verdict"] == "inconclusive" and "repetition penalty of 1." in found["reason"]
+    result = judged()
+    assert result["verdict"] == "inconclusive" and "repetition penalty of 1." in result["reason"]
     assert judged(repetition_penalty=penalty)["verdict"] == "rounding"
     off = judged(repetition_penalty=1, presence_penalty=0, frequency_penalty=0)
     assert off["verdict"] == "inconclusive" and "ignored the request" in off["reason"]
@@ -135,6 +135,6 @@ def test_a_default_penalty_is_no_fault_even_if_the_request_turned_it_off(fp32, t
 
 def test_a_default_penalty_that_shows_in_the_logprobs(fp32, tmp_path):
     settings = {"temperature": 0, "repetition_penalty": 1.1}
-    found = fp32.judged(tmp_path, rollouts(*decoded(fp32, settings), settings, {"temperature": 0}))
-    assert found["verdict"] == "rounding"
-    assert any("repetition penalty of 1.1;" in note for note in found["notes"])
+    result = fp32.judged(tmp_path, rollouts(*decoded(fp32, settings), settings, {"temperature": 0}))
+    assert result["verdict"] == "rounding"
+    assert any("repetition penalty of 1.1;" in note for note in result["notes"])

@@ -23,20 +23,20 @@ B = line([3, 9, 5], [{4: -1.55, 3: -0.3}, {9: -0.6, 4: -0.85, 1: -2.225}, {5: -5
 
 
 def test_first_divergence_margins_and_drift_over_the_common_prefix(tmp_path):
-    found = diagnose(tmp_path, [A, A], [B, A], "--json")
-    flip, aligned = found.json["sequences"]
-    assert (found.status, found.json["verdict"]) == (3, "inconclusive")
+    result = diagnose(tmp_path, [A, A], [B, A], "--json")
+    flip, aligned = result.json["sequences"]
+    assert (result.status, result.json["verdict"]) == (3, "inconclusive")
     assert (flip["first_divergence"], aligned["first_divergence"]) == (1, None)
     assert (flip["tokens"], flip["ulp"], flip["margins_ulp"]) == ([4, 9], 0.125, [1, 2])
-    assert found.json["comparison"]["aligned_share"] == 0.5
-    assert found.json["comparison"]["max_drift"] == pytest.approx(0.225)  # not step 2's 9.0
+    assert result.json["comparison"]["aligned_share"] == 0.5
+    assert result.json["comparison"]["max_drift"] == pytest.approx(0.225)  # not step 2's 9.0
 
 
 def test_the_answer_comes_first_and_fits_the_screen(tmp_path):
-    found = diagnose(tmp_path, [A], [B])
-    assert found.out.startswith("Inconclusive: 1 of 1 sequence")
-    assert "0.25 = 2 ULP" in found.out and "--model" in found.out
-    assert max(map(len, found.out.splitlines())) <= 100
+    result = diagnose(tmp_path, [A], [B])
+    assert result.out.startswith("Inconclusive: 1 of 1 sequence")
+    assert "0.25 = 2 ULP" in result.out and "--model" in result.out
+    assert max(map(len, result.out.splitlines())) <= 100
 
 
 def test_identical_means_everything_recorded(tmp_path):
@@ -46,14 +46,14 @@ def test_identical_means_everything_recorded(tmp_path):
         (nudged, "inconclusive", 3),
         (line(A["token_ids"]), "inconclusive", 3),
     ):
-        found = diagnose(tmp_path, [A], [other], "--json")
-        assert (found.json["verdict"], found.status) == (verdict, status)
+        result = diagnose(tmp_path, [A], [other], "--json")
+        assert (result.json["verdict"], result.status) == (verdict, status)
 
 
 def test_tokens_alone_never_clear_an_engine(tmp_path):
     assert "never clear" in diagnose(tmp_path, [line([3, 4])], [line([3, 4])]).words
-    found = diagnose(tmp_path, [line([3, 4])], [line([3, 4, 5])], "--json").json
-    assert (found["verdict"], found["sequences"][0]["first_divergence"]) == ("inconclusive", 2)
+    result = diagnose(tmp_path, [line([3, 4])], [line([3, 4, 5])], "--json").json
+    assert (result["verdict"], result["sequences"][0]["first_divergence"]) == ("inconclusive", 2)
 
 
 def test_drift_that_no_fp32_path_has_is_a_fault(tmp_path):
@@ -80,35 +80,38 @@ def many(count=4, steps=9):
 
 def changed(lines, change):
     return [
-        one | {"top_logprobs": [{t: change(v) for t, v in s.items()} for s in one["top_logprobs"]]}
-        for one in lines
+        reply
+        | {"top_logprobs": [{t: change(v) for t, v in s.items()} for s in reply["top_logprobs"]]}
+        for reply in lines
     ]
 
 
 @pytest.mark.parametrize("key", ["custom_id", "request_id", "prompt_token_ids"])
 def test_replies_in_another_order_are_paired(tmp_path, key):
-    a = [one | {"prompt_token_ids": None, key: one["prompt_token_ids"]} for one in many()]
-    found = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
-    assert found.status == 0 and "paired by" in found.err
+    a = [reply | {"prompt_token_ids": None, key: reply["prompt_token_ids"]} for reply in many()]
+    result = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
+    assert result.status == 0 and "paired by" in result.err
     assert (
         diagnose(tmp_path, a, changed(a[::-1], lambda v: v - 0.05), "--dtype", "fp32").status == 1
     )
 
 
 def test_ids_that_only_count_requests_do_not_overrule_prompts(tmp_path):
-    a, b = ([one | {"id": n} for n, one in enumerate(lines)] for lines in (many(), many()[::-1]))
+    a, b = (
+        [reply | {"id": n} for n, reply in enumerate(lines)] for lines in (many(), many()[::-1])
+    )
     assert diagnose(tmp_path, a, b).status == 0
 
 
 def test_a_requests_text_pairs_it_although_one_reply_has_ids(tmp_path):
-    b = [{"request": {"prompt": f"p{n}"}, "response": one} for n, one in enumerate(many())]
-    a = [one | {"response": one["response"] | {"prompt_token_ids": None}} for one in b]
+    b = [{"request": {"prompt": f"p{n}"}, "response": reply} for n, reply in enumerate(many())]
+    a = [reply | {"response": reply["response"] | {"prompt_token_ids": None}} for reply in b]
     assert diagnose(tmp_path, a, b[::-1]).status == 0
     assert "prompts of sequence 0 differ" in diagnose(tmp_path, a[:1], b[1:2]).err
 
 
 def test_requests_that_only_one_trace_has_are_no_fault(tmp_path):
-    a = [one | {"prompt_token_ids": None, "custom_id": n} for n, one in enumerate(many(2, 20))]
+    a = [reply | {"prompt_token_ids": None, "custom_id": n} for n, reply in enumerate(many(2, 20))]
     (other,) = changed(a[1:], lambda v: v - 0.3)
     for name, status in ((1, 1), (2, 3)):
         b = [a[0], other | {"custom_id": name}]
@@ -125,11 +128,11 @@ def test_probabilities_with_few_decimals_are_no_fault(tmp_path):
 @pytest.mark.parametrize("opening", [0, 12])
 def test_another_order_with_nothing_to_pair_by_is_no_fault(tmp_path, opening):
     a = [
-        line([9] * opening + one["token_ids"][opening:], one["top_logprobs"], prompt=())
-        for one in many(steps=20)
+        line([9] * opening + reply["token_ids"][opening:], reply["top_logprobs"], prompt=())
+        for reply in many(steps=20)
     ]
-    found = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
-    assert found.status == 3 and "another order" in found.words
+    result = diagnose(tmp_path, a, a[::-1], "--dtype", "fp32")
+    assert result.status == 3 and "another order" in result.words
 
 
 @pytest.mark.parametrize(
@@ -137,8 +140,8 @@ def test_another_order_with_nothing_to_pair_by_is_no_fault(tmp_path, opening):
 )
 def test_few_digits_are_no_fault_and_hide_none(tmp_path, spec, name):
     printed = changed(many(), lambda v: float(format(v, spec)))
-    found = diagnose(tmp_path, many(), printed, "--dtype", "fp32")
-    assert found.status == 3 and f"printing them to {name} " in found.words
+    result = diagnose(tmp_path, many(), printed, "--dtype", "fp32")
+    assert result.status == 3 and f"printing them to {name} " in result.words
     wrong = changed(many(), lambda v: float(format(v * 1.2, spec)))
     assert diagnose(tmp_path, many(), wrong, "--dtype", "fp32").status == 1
 
@@ -146,12 +149,14 @@ def test_few_digits_are_no_fault_and_hide_none(tmp_path, spec, name):
 def test_other_stated_settings_are_no_fault(tmp_path):
     a, b = many(), changed(many(), lambda v: v * 1.2)
     for stated, status in ((1.0, 1), (1.2, 3)):
-        sides = ([one | {"repetition_penalty": x} for one in s] for s, x in ((a, 1), (b, stated)))
+        sides = (
+            [reply | {"repetition_penalty": x} for reply in s] for s, x in ((a, 1), (b, stated))
+        )
         assert diagnose(tmp_path, *sides, "--dtype", "fp32").status == status
 
 
 def test_a_logit_bias_on_one_side_is_no_fault(tmp_path):
-    biased = [one | {"logit_bias": {"7": 3}} for one in changed(many(), lambda v: v * 1.2)]
+    biased = [reply | {"logit_bias": {"7": 3}} for reply in changed(many(), lambda v: v * 1.2)]
     assert diagnose(tmp_path, many(), biased, "--dtype", "fp32").status == 3
 
 
@@ -173,8 +178,8 @@ def test_full_logits_against_logprobs(tmp_path):
     ],
 )
 def test_traces_that_cannot_be_paired(tmp_path, b, cause):
-    found = diagnose(tmp_path, [A, line([3], prompt=(7,))], b)
-    assert found.status == 2 and cause in found.err
+    result = diagnose(tmp_path, [A, line([3], prompt=(7,))], b)
+    assert result.status == 2 and cause in result.err
 
 
 def test_options_that_make_no_sense(tmp_path):

@@ -115,7 +115,7 @@ TEXTS = [
 def differing_checks(model, checks=MODEL_CHECKS):
     """Of the checks that the model can take, those that lack plain decoding's bits."""
     plain = {(row.text, row.step): row.logits.cpu() for row in decode(model, TEXTS)}
-    found = []
+    differing = []
     for check in checks:
         if check == "backend" and getattr(model.config, "attn_logit_softcapping", None):
             continue  # SDPA has no cap, and not every version of transformers says so
@@ -123,15 +123,15 @@ def differing_checks(model, checks=MODEL_CHECKS):
             rows = list(paths_of(check)[0](model, TEXTS))
             assert sorted((row.text, row.step) for row in rows) == sorted(plain)
             if not all(same_bits(row.logits.cpu(), plain[row.text, row.step]) for row in rows):
-                found.append(check)
-    return found
+                differing.append(check)
+    return differing
 
 
 def generated(model, prompt, count=9, beside=None, **options):
     """The logits of transformers' own generate, alone or left-padded beside another prompt."""
     prompts = [prompt] if beside is None else [prompt, beside]
     width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(own)) + own for own in prompts], device=model.device)
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in prompts], device=model.device)
     output = model.generate(
         ids,
         attention_mask=(ids != 0).long(),

@@ -29,9 +29,8 @@ def command(
 
     source = open_model(model, trust_remote_code)
     dtype = choose_dtype(source, dtype)
-    ids = model_options.prompt_ids(
-        source, given, PROMPTS, TOKENS + 1, warn
-    )  # a fault adds a position
+    # One planted fault needs a position more than its tokens.
+    ids = model_options.prompt_ids(source, given, PROMPTS, TOKENS + 1, warn)
     with progress() as on_progress:
         on_progress(f"loading {source.name}")
         try:

@@ -63,14 +63,13 @@ def command(
         with progress() as on_progress:
             on_progress(f"loading {source.name} in {precision}")
             loaded = loading.load_model(source, precision, place)
-            location = worded_location(
-                locate_check(source, loaded, check, batching, ids, tokens, on_progress)
-            )
+            located = locate_check(source, loaded, check, batching, ids, tokens, on_progress)
     except UsageError:
         raise
     except Exception as error:
         warn(f"{source.name} failed in {precision}: {describe(error)}")
         raise typer.Exit(1) from None
+    location = worded_location(located)
     if as_json:
         write_output(f"{msgspec.json.encode(location).decode()}\n")
     else:

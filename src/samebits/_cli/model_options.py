@@ -1,4 +1,4 @@
-"""The options that the commands for real models share, and what they ask for."""
+"""The options that `model`, `locate`, `calibrate` and `diagnose` share."""
 
 from collections.abc import Callable
 from pathlib import Path

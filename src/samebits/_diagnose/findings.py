@@ -17,20 +17,22 @@ Kind = (
     # Of what else could have caused that error.
     | Literal["experts", "penalty", "avoids_repeats", "ignored_settings", "lenient_acceptance"]
     | Literal["maybe_sampled", "maybe_cut", "steered", "unlisted_tokens", "masked_logits"]
-    | Literal["quantised_weights", "oracle_neighbours", "oracle_length"]
+    | Literal["quantised_weights", "rope_switch", "dated_template"]
+    # Of the oracle itself.
+    | Literal["oracle_neighbours", "oracle_length", "oracle_backends", "shared_departure"]
     # Of where an error starts.
     | Literal["planted", "wrong_choice", "wrong_logits_or_choice", "one_length", "single_steps"]
     | Literal["some_requests", "every_step", "decoding_only", "along_the_way"]
     # Of what was allowed for.
     | Literal["stated_settings", "shown_settings", "raw_logits", "not_chosen", "repeats"]
-    | Literal["passed_over_end", "narrower_dtype", "printed_values", "wider_dtype", "rope_switch"]
+    | Literal["passed_over_end", "narrower_dtype", "printed_values", "wider_dtype"]
     # Of two traces.
-    | Literal["identical", "identical_tokens", "lone_trace", "parted", "aligned", "shuffled"]
+    | Literal["identical", "lone_trace", "parted", "aligned", "shuffled"]
     | Literal["fp32_drift", "unread_differs", "no_values", "one_sided_values", "printed_drift"]
     | Literal["no_baseline", "no_shared_step", "both_rounding", "near_ties", "distant_flip"]
     | Literal["prompts_differ", "settings_differ", "one_sided", "logprobs_differ", "renormalised"]
     | Literal["sampled_apart", "given_apart", "stops_early", "texts_differ", "not_its_best"]
-    | Literal["neither_greedy"]
+    | Literal["prompt_lengths_differ", "penalised_apart", "end_ignored", "cut_short", "not_greedy"]
     # Of a check of `samebits model`.
     | Literal["same_bits", "nonfinite_rows", "logic_differs", "no_oracle", "growing_error"]
     | Literal["does_not_shrink", "rerouted", "padding_leak", "neighbour_leak", "draft_leak"]
@@ -38,11 +40,10 @@ Kind = (
     | Literal["router"]
     # Of `locate`.
     | Literal["unsteady", "hidden_by_hooks", "offset", "positions_differ", "unpaired_tokens"]
-    | Literal["unpaired_modules", "one_sided_modules", "no_output", "masked_outputs"]
+    | Literal["unpaired_modules", "no_output", "masked_outputs"]
     # These hold other findings.
     | Literal["but", "also", "in_trace", "in_both", "in_prompts", "between", "in_plain_decoding"]
-    | Literal["at_context", "also_at_context", "in_fp32", "only_in", "likely"]
-    | Literal["and", "after_rerouting"]
+    | Literal["and", "at_context", "in_fp32", "only_in", "likely", "after_rerouting"]
 )
 
 
@@ -57,6 +58,7 @@ class Finding:
         self.kind, self.facts = kind, facts
 
     def includes(self, *kinds: Kind) -> bool:
+        """Tell whether this finding, or one inside it, is of one of these kinds."""
         inner = (fact for fact in self.facts.values() if isinstance(fact, Finding))
         return self.kind in kinds or any(finding.includes(*kinds) for finding in inner)
 

@@ -27,9 +27,8 @@ class GgufFile:
         scalings = [field for key, field in self.reader.fields.items() if "scaling.type" in key]
         scaled = any(field.contents() != "none" for field in scalings)
         rope = getattr(self.config, "rope_parameters", None) or {}
-        if (scaled or "rope_factors_long.weight" in self.tensors) and rope.get(
-            "rope_type"
-        ) == "default":
+        scaled |= "rope_factors_long.weight" in self.tensors
+        if scaled and rope.get("rope_type") == "default":
             raise UsageError(f"{path} scales its RoPE in a way that transformers does not load")
 
     def model(self, dtype: torch.dtype, **options: Any) -> tuple[Any, Any]:
@@ -50,12 +49,10 @@ class GgufFile:
     def _weights(self) -> dict[str, torch.Tensor]:
         # Newer releases would otherwise keep the blocks packed, and fetch kernels for them.
         unpacked = getattr(transformers, "GgufConfig", lambda dequantize: None)(dequantize=True)
-        options = {
-            "dtype": torch.float32,
-            "quantization_config": unpacked,
-            "output_loading_info": True,
-        }
-        model, report = self._load(transformers.AutoModelForCausalLM, **options)
+        options = {"quantization_config": unpacked, "output_loading_info": True}
+        model, report = self._load(
+            transformers.AutoModelForCausalLM, dtype=torch.float32, **options
+        )
         return {k: x for k, x in model.state_dict().items() if k not in report["missing_keys"]}
 
     def _load(self, kind: Any, **options: Any) -> Any:

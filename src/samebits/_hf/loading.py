@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -38,6 +38,7 @@ class Source:
     tokenizer: Any | None  # None for a folder that has no tokenizer files
     trust_remote_code: bool
     gguf: Any | None = None  # the GgufFile, if it is one
+    generation_config: Any | None = None  # which may list more end-of-text tokens
 
     @property
     def text_config(self) -> Any:
@@ -63,11 +64,13 @@ class Source:
     def rope_switch(self) -> int | None:
         """The length past which longrope changes the angles of every position in a pass."""
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        return (
-            rope.get("original_max_position_embeddings")
-            if rope.get("rope_type") == "longrope"
-            else None
-        )
+        longrope = rope.get("rope_type") == "longrope"
+        return rope.get("original_max_position_embeddings") if longrope else None
+
+    @property
+    def template_has_date(self) -> bool:
+        """Whether the chat template writes today's date into each prompt, as Llama 3.2's does."""
+        return "strftime_now" in str(getattr(self.tokenizer, "chat_template", None))
 
     @property
     def is_moe(self) -> bool:
@@ -80,9 +83,8 @@ class Source:
 
     @property
     def end_tokens(self) -> set[int]:
-        ids = [
-            getattr(holder, "eos_token_id", None) for holder in (self.text_config, self.tokenizer)
-        ]
+        holders = self.text_config, self.tokenizer, self.generation_config
+        ids = [getattr(holder, "eos_token_id", None) for holder in holders]
         flat = (token for x in ids for token in (x if isinstance(x, list) else [x]))
         return {token for token in flat if token is not None and 0 <= token < self.vocabulary}
 
@@ -132,7 +134,11 @@ def open_model(name: str, trust_remote_code: bool = False) -> Source:
     with _explained(name, "find the model"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     _require_causal(name, config, trust_remote_code)
-    return Source(name, config, _tokenizer(name, trust_remote_code), trust_remote_code)
+    generation_config = None
+    with suppress(OSError, ValueError):  # many models have none
+        generation_config = transformers.GenerationConfig.from_pretrained(name)
+    tokenizer = _tokenizer(name, trust_remote_code)
+    return Source(name, config, tokenizer, trust_remote_code, None, generation_config)
 
 
 def _open_gguf(path: Path) -> Source:
@@ -181,11 +187,10 @@ def load_model(source: Source, dtype: str | torch.dtype, device: object | None =
 
 
 def model_env(device: torch.device, model: object = None) -> Env:
-    """Describe the machine, with transformers' version unless `model` owes it nothing."""
+    """Describe the machine, with transformers' version unless `model` does not come from it."""
     env = describe_env(device)
-    if model is None or any(
-        kind.__module__.startswith("transformers.") for kind in type(model).__mro__
-    ):
+    modules = (kind.__module__ for kind in type(model).__mro__)
+    if model is None or any(module.startswith("transformers.") for module in modules):
         flags = env.flags | {"transformers": sys.modules["transformers"].__version__}
         return msgspec.structs.replace(env, flags=flags)
     return env

@@ -39,7 +39,7 @@ class Text:
 
     @property
     def fed(self) -> list[int]:
-        """All that the model reads: the last token is only predicted."""
+        """Return the ids that the model reads. The last token is only predicted."""
         return [*self.prompt, *self.tokens[:-1]]
 
 

@@ -46,15 +46,9 @@ def read_prompts(path: Path) -> list[Prompt]:
     """Read a prompt from each line of plain text, or from JSON. Blank lines are skipped."""
     text = read_text(path, LIMIT_MIB)
     opening = "".join(text[:200].split())
-    prompts: list[Prompt]
-    if (
-        path.suffix.lower() in _JSON_SUFFIXES
-        or opening.startswith(('{"', '[{"'))
-        or _is_array(text)
-    ):
-        prompts = [
-            _prompt(value, f"{path}, line {line}") for line, value in json_values(text, path)
-        ]
+    named_json = path.suffix.lower() in _JSON_SUFFIXES
+    if named_json or opening.startswith(('{"', '[{"')) or _is_array(text):
+        prompts = [_prompt(value, f"{path}, line {n}") for n, value in json_values(text, path)]
     else:
         prompts = [line for line in text.split("\n") if line.strip()]
     if not prompts:

@@ -26,6 +26,8 @@ Depth = Literal["all", "layers", "root"]
 
 
 class Boundary(NamedTuple):
+    """The input of a module, or one of its outputs."""
+
     module: str
     entering: bool
     part: int  # among the outputs. Only an outermost call has more than its first recorded
@@ -39,7 +41,7 @@ class Values(IntEnum):
 
 
 class Seen(NamedTuple):
-    """One token's row at one boundary."""
+    """What is kept of one token's values at one boundary."""
 
     size: int
     digest: int
@@ -73,8 +75,9 @@ class Recording:
 
 
 class Recorder:
-    """A step starts at each outermost call of the model, or of the module that the run began with.
+    """Hooks a model's modules, and records what passes their boundaries in each step.
 
+    A step starts at each outermost call of the model, or of the module that the run began with.
     Other outermost calls, such as of a head apart from its trunk, belong to the step before.
     """
 
@@ -151,6 +154,7 @@ class Recorder:
     def _cross(
         self, name: str, entering: bool, parts: dict[int, Tensor], running: str, known: Layouts
     ) -> None:
+        """Record the tensors that cross a boundary, token by token."""
         if self._splitter is None:
             return
         recording, ops = self.recording, tuple(self.ops)

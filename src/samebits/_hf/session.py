@@ -147,6 +147,8 @@ class Session:
 
 
 class Batching(NamedTuple):
+    """A batch size, and the left padding of the text under test."""
+
     size: int = 1
     padding: int = 0
 
@@ -175,7 +177,7 @@ def padding_mask(model: Any, padding: Sequence[int], slots: range) -> Tensor:
 
 
 class _BatchedSession(Session):
-    """The other rows hold other tokens and no padding, so their positions run ahead."""
+    """Feeds a text as the last row of a batch. The other rows are made up, and have no padding."""
 
     def __init__(self, model: Any, watch: Watch | None, batching: Batching, editable: bool) -> None:
         super().__init__(model, watch, editable)

@@ -82,6 +82,7 @@ def differing(compared: Compared) -> Compared:
 
 
 def culprit_at(b: Recording, boundary: Boundary, guilty: Compared, compared: Compared) -> Culprit:
+    """Describe the code that ran last before a boundary at which the `guilty` rows differ."""
     name = b.running[boundary]
     after = None
     for earlier in reversed(b.order[: b.order.index(boundary)]):

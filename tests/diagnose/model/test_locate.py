@@ -50,20 +50,25 @@ def culprit_of(model, check, planting):
 )
 def test_a_planted_op_is_found(kind, check, module, layer):
     model = tiny_model(kind, num_hidden_layers=3)
-    found = culprit_of(model, check, lambda: plant(model.get_submodule(module)))
-    assert (found.module, found.layer, found.after, found.before) == (module, layer, None, None)
+    located = culprit_of(model, check, lambda: plant(model.get_submodule(module)))
+    assert (located.module, located.layer, located.after, located.before) == (
+        module,
+        layer,
+        None,
+        None,
+    )
     if check in ("cache", "batch", "tree", "chain"):
-        assert found.place == (0, len(TEXTS[0].prompt))  # the first token that was decoded alone
+        assert located.place == (0, len(TEXTS[0].prompt))  # the first token that was decoded alone
 
 
 def test_code_between_modules_is_blamed_on_their_parent():
     model = tiny_model("llama")
     projection = model.model.layers[1].self_attn.o_proj
-    found = culprit_of(
+    located = culprit_of(
         model, "cache", lambda: projection.register_forward_pre_hook(lambda _, x: variant(x[0]))
     )
-    assert (found.module, found.kind) == ("model.layers.1.self_attn", "LlamaAttention")
-    assert found.before == "model.layers.1.self_attn.o_proj"
+    assert (located.module, located.kind) == ("model.layers.1.self_attn", "LlamaAttention")
+    assert located.before == "model.layers.1.self_attn.o_proj"
 
 
 def test_with_nothing_planted_nothing_is_found():
@@ -75,11 +80,11 @@ def test_drift_is_attributed_and_a_planted_op_remains():
     prompts = [text.prompt for text in TEXTS]
     given = (Source("tiny", model.config, None, False), model, "cache", None, prompts, 3)
     plant(model.model.layers[2].mlp.down_proj)
-    found = locate_check(*given)
-    assert found.culprit.layer == 0
-    assert [drift.layer for drift in found.layers if drift.differing] == ["0", "1", "2", "output"]
-    assert found.families["none"].identical_rows < found.families["none"].rows
-    assert found.remaining.module == "model.layers.2.mlp.down_proj"
+    located = locate_check(*given)
+    assert located.culprit.layer == 0
+    assert [drift.layer for drift in located.layers if drift.differing] == ["0", "1", "2", "output"]
+    assert located.families["none"].identical_rows < located.families["none"].rows
+    assert located.remaining.module == "model.layers.2.mlp.down_proj"
 
 
 @pytest.mark.parametrize(
@@ -126,12 +131,12 @@ def test_json_and_the_heatmap(commands, monkeypatch):
     )
     path = commands.save("llama").rename(commands.folder / "<b>&")
     ran = command_line("locate", path, "--tokens", 2, "--batch", 2, "--json", "--out", "map.html")
-    found, page = ran.json, (commands.folder / "map.html").read_text()
-    assert (ran.status, found["verdict"]) == (1, "nonfinite")
-    assert found["nonfinite"]["module"] == "model.layers.0.mlp"
-    assert found["env"]["threads"] == torch.get_num_threads()
-    assert page.count("<td ") == len(found["layers"]) * len(found["tokens"]) == 3 * 19
-    cells = [cell for layer in found["layers"] for cell in layer["by_token"]]
+    located, page = ran.json, (commands.folder / "map.html").read_text()
+    assert (ran.status, located["verdict"]) == (1, "nonfinite")
+    assert located["nonfinite"]["module"] == "model.layers.0.mlp"
+    assert located["env"]["threads"] == torch.get_num_threads()
+    assert page.count("<td ") == len(located["layers"]) * len(located["tokens"]) == 3 * 19
+    cells = [cell for layer in located["layers"] for cell in layer["by_token"]]
     assert page.count('<td class="nonfinite') == cells.count("nonfinite") == 2 * 19 + 4
     assert ("<b>" in page, "&lt;b&gt;&amp;" in page) == (False, True)
 
@@ -140,8 +145,8 @@ def test_json_and_the_heatmap(commands, monkeypatch):
 @pytest.mark.parametrize(("check", "op"), [("cache", "matmul"), ("backend", "attention")])
 def test_the_commands_that_it_suggests_run(commands, check, op):
     path = commands.save("llama")
-    found = command_line("locate", path, "--check", check, "--tokens", 3, "--json").json
-    run, explain = (shlex.split(line)[1:] for line in found["commands"])
+    located = command_line("locate", path, "--check", check, "--tokens", 3, "--json").json
+    run, explain = (shlex.split(line)[1:] for line in located["commands"])
     assert run[:3] == ["run", "--op", op]
     assert command_line(*run, "--check", "batch").status == 0
     assert command_line(*explain, "--time-limit", 20, "--json").json["regimes"]

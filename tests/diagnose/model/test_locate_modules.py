@@ -15,8 +15,8 @@ from plain_models import cached, gpt_fast, litgpt, token_ids
 IDS = token_ids(1, 9)
 
 
-def words(found):
-    return " ".join(str(found).split())
+def words(located):
+    return " ".join(str(located).split())
 
 
 def plant(module, change=lambda x: x * 1.01):
@@ -38,29 +38,32 @@ def plant(module, change=lambda x: x * 1.01):
 )
 def test_a_static_cache_against_one_pass(make, name):
     model = make()
-    runs = (lambda: model(IDS), lambda own: cached(own, IDS, prefill=4))
-    found = samebits.locate(model, *runs)
-    assert (found.verdict, found.culprit.layer, found.remaining) == ("differs", 0, None)
-    assert [token.id for token in found.tokens] == IDS[0].tolist()
-    assert found.families["none"].identical_rows == 9 > found.families["all"].identical_rows
-    assert found.error is None
-    assert "use samebits.invariant" in words(found)
+    runs = (lambda: model(IDS), lambda module: cached(module, IDS, prefill=4))
+    located = samebits.locate(model, *runs)
+    assert (located.verdict, located.culprit.layer, located.remaining) == ("differs", 0, None)
+    assert [token.id for token in located.tokens] == IDS[0].tolist()
+    assert located.families["none"].identical_rows == 9 > located.families["all"].identical_rows
+    assert located.error is None
+    assert "use samebits.invariant" in words(located)
 
     with samebits.invariant(model):
         assert samebits.locate(model, *runs).verdict == "same"
         plant(model.get_submodule(name))
-        found = samebits.locate(model, *runs)
-    assert (found.culprit.module, found.culprit.place) == (name, (0, 4))
-    assert (found.culprit.differing, found.culprit.compared) == (5, 9)
-    assert [layer.differing for layer in found.layers] == [0, 5, 5]
-    assert found.remaining.module == name
+        located = samebits.locate(model, *runs)
+    assert (located.culprit.module, located.culprit.place) == (name, (0, 4))
+    assert (located.culprit.differing, located.culprit.compared) == (5, 9)
+    assert [layer.differing for layer in located.layers] == [0, 5, 5]
+    assert located.remaining.module == name
 
 
 def test_the_documented_example():
     page = (Path(__file__).parents[3] / "docs/guides/model.md").read_text()
     names = {"samebits": samebits, "torch": torch, "model": litgpt(), "ids": IDS[:, :4]}
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
-    assert (names["found"].culprit.layer, names["found"].families["none"].identical_rows) == (0, 4)
+    assert (names["located"].culprit.layer, names["located"].families["none"].identical_rows) == (
+        0,
+        4,
+    )
 
 
 def without_cache(model, ids):
@@ -87,8 +90,8 @@ def test_tokens_are_paired_however_they_are_fed(way):
     model = gpt_fast()
     runs = (lambda: cached(model, IDS), WAYS[way])
     with samebits.invariant(model):
-        found = samebits.locate(model, *runs)
-        assert (found.verdict, found.layers[-1].tokens) == ("same", 9)
+        located = samebits.locate(model, *runs)
+        assert (located.verdict, located.layers[-1].tokens) == ("same", 9)
         plant(model.layers[1].ffn_norm)
         assert samebits.locate(model, *runs).culprit.module == "layers.1.ffn_norm"
 
@@ -102,9 +105,9 @@ def test_code_between_modules_is_blamed_on_their_parent(monkeypatch):
     model = gpt_fast()
     with samebits.invariant(model):
         monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", attention)
-        found = samebits.locate(model, lambda: model(IDS), lambda: cached(model, IDS, 4))
-    assert found.culprit.module == "layers.0.attention"
-    assert found.culprit.before == "layers.0.attention.wo"
+        located = samebits.locate(model, lambda: model(IDS), lambda: cached(model, IDS, 4))
+    assert located.culprit.module == "layers.0.attention"
+    assert located.culprit.before == "layers.0.attention.wo"
 
 
 class Flawed(nn.Linear):
@@ -114,12 +117,18 @@ class Flawed(nn.Linear):
 
 def test_vectors_alone_and_in_a_batch():
     model, x = nn.Sequential(nn.Tanh(), Flawed(24, 16), nn.LayerNorm(16)), torch.randn(6, 24)
-    found = samebits.locate(model, lambda: model(x), lambda: [model(row[None]) for row in x])
-    assert (found.culprit.module, found.culprit.kind, found.culprit.compared) == ("1", "Flawed", 6)
-    assert "run_a: linear([6,24], [16,24], [16]) in fp32 run_b: linear([1,24]," in words(found)
-    assert "samebits run --op matmul --kernel torch --dtype fp32 --shape k=24,n=16" in words(found)
-    assert "transformers" not in words(found)
-    assert f"torch {torch.__version__}" in words(found)
+    located = samebits.locate(model, lambda: model(x), lambda: [model(row[None]) for row in x])
+    assert (located.culprit.module, located.culprit.kind, located.culprit.compared) == (
+        "1",
+        "Flawed",
+        6,
+    )
+    assert "run_a: linear([6,24], [16,24], [16]) in fp32 run_b: linear([1,24]," in words(located)
+    assert "samebits run --op matmul --kernel torch --dtype fp32 --shape k=24,n=16" in words(
+        located
+    )
+    assert "transformers" not in words(located)
+    assert f"torch {torch.__version__}" in words(located)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -128,16 +137,16 @@ def test_values_that_are_not_finite_never_pass(value, both):
     model = gpt_fast()
     plant(model.layers[1].attention.wo, lambda x: x * value)
     first = (lambda: cached(model, IDS, 4)) if both else (lambda: model(IDS))
-    found = samebits.locate(model, first, lambda: cached(model, IDS, 4))
-    assert (found.verdict, found.nonfinite.module) == ("nonfinite", "layers.1.attention.wo")
-    assert found.nonfinite_runs == ("run_a", "run_b")[not both :]
+    located = samebits.locate(model, first, lambda: cached(model, IDS, 4))
+    assert (located.verdict, located.nonfinite.module) == ("nonfinite", "layers.1.attention.wo")
+    assert located.nonfinite_runs == ("run_a", "run_b")[not both :]
 
 
 def test_a_run_that_differs_from_itself_blames_no_op():
     model, x = nn.Sequential(nn.Linear(8, 64), nn.Dropout()), torch.randn(3, 8)
-    found = samebits.locate(model, lambda: model(x), lambda: model(x))
-    assert (found.culprit.module, found.commands) == ("1", ())
-    assert "when it is run again" in words(found)
+    located = samebits.locate(model, lambda: model(x), lambda: model(x))
+    assert (located.culprit.module, located.commands) == ("1", ())
+    assert "when it is run again" in words(located)
 
 
 def test_a_fused_path_that_hooks_turn_off_is_still_seen():
@@ -146,22 +155,24 @@ def test_a_fused_path_that_hooks_turn_off_is_still_seen():
             return super().forward(x) + (len(x) > 1 and not self[0]._forward_hooks)
 
     model, x = Fused(nn.ReLU()), torch.randn(3, 8)
-    found = samebits.locate(model, lambda: model(x), lambda: model(x[:1]))
-    assert (found.verdict, found.culprit.module) == ("differs", "")
-    assert "suspect fused or compiled code" in words(found)
+    located = samebits.locate(model, lambda: model(x), lambda: model(x[:1]))
+    assert (located.verdict, located.culprit.module) == ("differs", "")
+    assert "suspect fused or compiled code" in words(located)
 
 
 def test_a_run_may_train():
     model = gpt_fast().train()
-    found = samebits.locate(model, lambda: model(IDS).sum().backward(), lambda: cached(model, IDS))
-    assert (found.verdict, found.error, found.remaining) == ("differs", None, None)
+    located = samebits.locate(
+        model, lambda: model(IDS).sum().backward(), lambda: cached(model, IDS)
+    )
+    assert (located.verdict, located.error, located.remaining) == ("differs", None, None)
 
 
 def test_texts_that_part_are_not_called_the_same():
     model, other = gpt_fast(), torch.cat([IDS[:, :3], OTHERS[:1, 3:]], 1)
-    found = samebits.locate(model, lambda: model(IDS), lambda: model(other))
-    assert (found.verdict, len(found.tokens)) == ("inconclusive", 3)
-    assert "6 of the 9 tokens of run_a" in words(found)
+    located = samebits.locate(model, lambda: model(IDS), lambda: model(other))
+    assert (located.verdict, len(located.tokens)) == ("inconclusive", 3)
+    assert "6 of the 9 tokens of run_a" in words(located)
 
 
 def test_bad_arguments_leave_no_hook_behind():
@@ -177,7 +188,7 @@ def test_bad_arguments_leave_no_hook_behind():
             samebits.locate(model, *runs)
     with pytest.raises(ValueError, match=r"torch\.nn\.Module"):
         samebits.locate(model.forward, print, print)
-    assert not any(own._forward_hooks or own._forward_pre_hooks for own in model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
 @pytest.mark.slow
@@ -186,8 +197,8 @@ def test_it_needs_no_transformers():
         "import sys; sys.modules['transformers'] = None\n"
         "import samebits; from plain_models import *\n"
         "model, ids = gpt_fast(), token_ids(1, 5)\n"
-        "found = samebits.locate(model, lambda: model(ids), lambda: cached(model, ids))\n"
-        "assert found.families['none'].identical_rows == 5, found"
+        "located = samebits.locate(model, lambda: model(ids), lambda: cached(model, ids))\n"
+        "assert located.families['none'].identical_rows == 5, located"
     )
     subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2] / "support", check=True

@@ -27,9 +27,9 @@ def test_stock_differs_by_rounding_and_invariant_does_not(commands):
     assert "by rounding alone" in text
     # The prefill that `chain` shares with plain decoding is not counted.
     cache, chain = (stock.checks[name].decoding for name in ("cache", "chain"))
-    assert [own.rows for own in chain.schedules] == [14, 8, 8, 8, 8, 8]
+    assert [schedule.rows for schedule in chain.schedules] == [14, 8, 8, 8, 8, 8]
     grid = [(size, padding) for size in (1, 2, 5) for padding in (0, 5)]
-    assert [(own.batch, own.padding) for own in cache.schedules] == grid
+    assert [(schedule.batch, schedule.padding) for schedule in cache.schedules] == grid
     assert (cache.rows, stock.checks["cache"].compared) == (56, 56 * VOCABULARY)
     assert f"{stock.env.cpu_capability}; samebits" in text
     assert f"transformers {transformers.__version__}" in text
@@ -53,8 +53,8 @@ def test_stock_differs_by_rounding_and_invariant_does_not(commands):
 )
 def test_no_honest_path_is_a_fault(commands, kind, dtype, checks, skipped):
     status, _, record = commands.model(commands.save(kind), "--dtype", dtype, "--check", checks)
-    found = diagnoses(record)
-    assert [name for name in found if found[name] not in ("rounding", "identical")] == skipped
+    result = diagnoses(record)
+    assert [name for name in result if result[name] not in ("rounding", "identical")] == skipped
     assert status == 0
 
 
@@ -164,10 +164,10 @@ def test_the_figures_of_a_flip_and_a_tie():
     q, p = torch.tensor([0.6, 0.4]).log(), torch.tensor([0.45, 0.55]).log()
     tally.compare(q, p, 0, 0, 0)
     tally.verify(q, p)
-    found = tally.drafting()
+    result = tally.drafting()
     assert tally.max_kl == pytest.approx(0.045228, abs=1e-6)
-    assert (found.drafted, found.accepted) == (1, 0)
-    assert (found.max_ratio_error, found.acceptance_lost) == pytest.approx((0.25, 0.15))
+    assert (result.drafted, result.accepted) == (1, 0)
+    assert (result.max_ratio_error, result.acceptance_lost) == pytest.approx((0.25, 0.15))
 
 
 @pytest.mark.parametrize("busy", [False, True])

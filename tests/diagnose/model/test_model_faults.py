@@ -64,8 +64,8 @@ def test_minus_infinity_passes_only_where_the_oracle_has_it(commands, monkeypatc
 
     monkeypatch.setattr(Session, "feed", feed)
     words = ["--dtype", "fp16", "--check", "cache", "--quick"]
-    found, text, _ = commands.model(commands.save("llama"), *words, tokens=16)
-    assert found == status
+    result, text, _ = commands.model(commands.save("llama"), *words, tokens=16)
+    assert result == status
     assert ("NaN or infinite" if status else "logits that are -inf in a wider dtype too") in text
 
 

@@ -35,6 +35,8 @@ _Run = Callable[[Oracle, Sequence[Text], Sequence[Tensor]], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class MockEngine:
+    """A way to compute logits and choose tokens, which is correct or has a planted fault."""
+
     name: str
     honest: bool
     run: _Run
@@ -69,7 +71,7 @@ def _planted(fault: faults.Fault, mode: Any = nullcontext) -> _Run:
 
 
 class _SplitK(TorchFunctionMode):
-    """Sloppy but legal: each half of K is rounded to the dtype before the halves are added."""
+    """Rounds each half of K to the dtype before it adds the halves, which is sloppy but legal."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is linear and len(args) == 3:
@@ -162,7 +164,7 @@ def calibrate(
         runs = [list(greedy(oracle.model, prompt, tokens)) for prompt in group]
         texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
         decoded = [torch.stack([logits for _, logits in run]) for run in runs]
-        blocks = list(oracle.rescore(texts, range(SUSPECT_ROWS // tokens - first)))
+        blocks = list(oracle.rescore(texts, [texts[: max(SUSPECT_ROWS // tokens - first, 0)]]))
         if oracle.flaw:
             return oracle.flaw
         for engine in (engine for engine in ENGINES if engine.name not in skipped):
@@ -186,14 +188,10 @@ def calibrate(
         if engine.name in skipped:
             return EngineResult(engine.name, engine.honest, skipped[engine.name])
         top5, full, drifts = zip(*scored[engine.name], strict=True)
-        evidence = dict(
-            zip(EVIDENCE, (join(top5).tokens_only(), join(top5), join(full)), strict=True)
-        )
+        evidence = {"tokens": join(top5).tokens_only(), "top5": join(top5), "logits": join(full)}
         verdicts: dict[str, str] = {name: judged(rows).verdict for name, rows in evidence.items()}
         unaided = {name: judged(replace(r, signatures={})).verdict for name, r in evidence.items()}
-        by_signature = tuple(
-            name for name in EVIDENCE if verdicts[name] == "fault" != unaided[name]
-        )
+        by_signature = tuple(n for n in EVIDENCE if verdicts[n] == "fault" != unaided[n])
         whole = judged(evidence["logits"])
         figures = whole.ratio.value if whole.ratio else None, whole.error, max(drifts)
         return EngineResult(engine.name, engine.honest, None, verdicts, by_signature, *figures)

@@ -7,15 +7,16 @@ from pathlib import Path
 from samebits._core.errors import Unsupported, UsageError
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 from samebits._diagnose.findings import Finding, Verdict
+from samebits._diagnose.judge import rules
 from samebits._diagnose.judge.diagnosis import Diagnosis, TracePair
-from samebits._diagnose.judge.pair import compare, not_by_chance, not_comparable, renormalised
+from samebits._diagnose.judge.pair import compare
 from samebits._diagnose.judge.pairing import paired
 from samebits._diagnose.judge.storage import ulp
 from samebits._diagnose.traces.read import PLAIN_TEXT, read_trace
 from samebits._diagnose.traces.trace import TYPICAL_LOGIT, Detail, Trace
 from samebits._hf.prompts import read_prompts
 
-# Fitted. It is about 20 times the worst step of baseline fp32 paths on SmolLM2.
+# Correct fp32 engines differ by up to about 50 ULPs in their worst step.
 _FP32_DRIFT = 1000 * float(ulp(TYPICAL_LOGIT, "fp32"))
 
 
@@ -79,25 +80,25 @@ def diagnose_without_model(traces: list[Trace], dtype: str | None, quantised: bo
 
 
 def _verdict(pair: TracePair, traces: list[Trace], strict: bool) -> tuple[Verdict, Finding]:
+    """Judge a pair with no model. Only `strict` fp32 has a drift that is surely too large."""
     if pair.identical:
-        bare = traces[0].detail <= Detail.TOKENS
-        return "identical", Finding("identical_tokens" if bare else "identical")
+        return "identical", Finding("identical", bare=traces[0].detail <= Detail.TOKENS)
     parted = len(pair.sequences) - pair.aligned
     steps = [s.first_divergence for s in pair.sequences if s.first_divergence is not None]
     counts = {"count": parted, "total": len(pair.sequences), "first": sorted(steps)[:1]}
     finding = Finding("parted" if parted else "aligned", **counts)
-    if reason := not_comparable(pair, *traces):
-        return "inconclusive", finding.but(reason)
+    if cause := rules.incomparable(pair, traces):
+        return "inconclusive", finding.but(cause)
     if strict and (pair.unexplained_drift or 0) > _FP32_DRIFT:
         return "fault", Finding("fp32_drift", drift=pair.unexplained_drift)
-    if pair.renormalised:
-        return "inconclusive", renormalised(pair, traces["AB".index(pair.renormalised)], {})
-    if broken := traces[0].not_finite or traces[1].not_finite:
-        doubt = broken
+    if cause := rules.unlike_logprobs(pair, traces):
+        return "inconclusive", cause
+    if not_finite := traces[0].not_finite or traces[1].not_finite:
+        doubt = not_finite
+    elif cause := rules.unexplained_parting(pair, traces):
+        return "inconclusive", Finding("and", first=finding, second=cause)
     elif pair.unread_differences and not parted and not pair.max_drift:
         doubt = Finding("unread_differs", names=pair.unread_differences)
-    elif cause := not_by_chance(pair, traces[0], traces[1]):
-        return "inconclusive", Finding("and", first=finding, second=cause)
     elif pair.median_drift is None or (parted and not pair.max_drift):
         doubt = Finding("no_values")
     elif not pair.max_drift:

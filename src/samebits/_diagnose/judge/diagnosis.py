@@ -9,10 +9,10 @@ import numpy as np
 from samebits._diagnose.findings import Finding, Verdict
 from samebits._diagnose.traces.trace import Floats, Trace
 
-# Error ratios: up to the first is rounding, and beyond the second is a fault. Fitted.
+# Error ratios: up to the first is rounding, and beyond the second is a fault.
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
-LIMITS |= dict.fromkeys(("int8", "fp8"), LIMITS["bf16"])  # borrowed: these round activations too
-MIN_ROWS, MIN_SHARE = 32, 0.5  # of steps with logprobs, to clear an engine. Chosen by judgement
+LIMITS |= dict.fromkeys(("int8", "fp8"), LIMITS["bf16"])  # these round activations, as bf16 does
+MIN_ROWS, MIN_SHARE = 32, 0.5  # of steps with logprobs, to clear an engine
 
 _LARGEST_EXPONENT = 300  # keeps a mean of ratios finite
 
@@ -30,7 +30,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class ImportanceRatio:
-    """One probability of each generated token over another, as RL weighs its samples."""
+    """The ratio of two probabilities of each generated token, by which RL weighs its samples."""
 
     mean: float
     lowest: float
@@ -51,6 +51,8 @@ def importance_ratio(log_ratios: Sequence[Sequence[float] | Floats]) -> Importan
 
 @dataclass(frozen=True)
 class Onset:
+    """Where an error starts."""
+
     step: int  # among the generated tokens, from 0
     sequences: tuple[int, ...]  # that are affected
     position: int | None = None  # if the sequences agree on a position better than on a step
@@ -80,12 +82,15 @@ class Judgement:
 
 
 class Choice(NamedTuple):
-    """How the oracle sees the token of one step, in nats and after any penalty."""
+    """How the oracle sees one step, in nats and under the engine's penalties."""
 
-    gap: float  # below the best token
-    allowed: float  # by rounding
-    end_gap: float  # of end-of-text, below the best token
-    passed_over_end: bool
+    token: int
+    gaps: dict[int, float]  # below the best token, of this one and of the oracle's leaders
+    allowed: float  # the gap that rounding explains
+
+    @property
+    def gap(self) -> float:
+        return self.gaps[self.token]
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,8 @@ class SequencePair:
 
 @dataclass(frozen=True)
 class TracePair:
+    """Two traces side by side. These are the keys of `comparison` in `diagnose --json`."""
+
     sequences: list[SequencePair]
     aligned: int
     aligned_share: float
@@ -139,7 +146,7 @@ class TracePair:
     max_prompt_drift: float | None
     importance_ratio: ImportanceRatio | None  # B's probability of each shared token over A's
     renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
-    unexplained_drift: float | None  # in a typical step, less that and less coarse storage
+    unexplained_drift: float | None  # of a typical step, beyond renormalising and coarse storage
     printed_to: str | None  # such as "2 decimals", if that explains all of the drift
     unread_differences: list[str]
     shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong

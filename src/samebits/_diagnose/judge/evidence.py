@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from samebits._diagnose.findings import Finding
-from samebits._diagnose.judge.choices import TEMPERATURES, Choices, gaps_under, judge_decoding
+from samebits._diagnose.judge import rules
+from samebits._diagnose.judge.choices import (
+    Choices,
+    Decoding,
+    gaps_of,
+    judge_decoding,
+    normalisers,
+    penalised,
+)
 from samebits._diagnose.judge.diagnosis import (
     LIMITS,
     Choice,
@@ -27,35 +35,26 @@ from samebits._diagnose.judge.sampler import (
     LogprobTransform,
     Repeats,
     Sample,
-    contradicted,
     fit_transform,
     stated_penalties,
 )
 from samebits._diagnose.judge.scoring import (
+    Integers,
     Recorded,
     Rows,
     grain_of,
     join,
-    kept,
     recorded_in,
     score,
+    to_numpy,
 )
 from samebits._diagnose.judge.storage import MANTISSA_BITS, storage_of, usual_grid
-from samebits._diagnose.traces.trace import (
-    BLOCK,
-    CUTS,
-    PENALTIES,
-    UNLISTED,
-    Detail,
-    Floats,
-    Sampling,
-    Trace,
-)
+from samebits._diagnose.traces.trace import BLOCK, CUTS, PENALTIES, Detail, Floats, Sampling, Trace
 
 _RIVALS = 32  # of the oracle's best tokens, among which a penalty is taken to find the winner
-_PASSED_OVER = 6  # times the baseline error: end-of-text led by more than rounding. Fitted
-_FIT_ROWS, _HELD_ROWS = 48, 4 * BLOCK  # with values, that a transform is fitted to; and in all
-# Chosen by judgement:
+_PASSED_OVER = 6  # times the baseline error: end-of-text led by more than rounding explains
+_FIT_ROWS = 48  # with values, that a transform is fitted to
+_HELD_ROWS = 4 * BLOCK  # that may wait for that in memory
 _TOO_FEW_TO_FIT = 4  # any transform would fit fewer rows
 _FAR_MORE_EXACT = 0.2  # an error ratio that is worth a note
 _NO_CUT_EXPLAINS = 0.25  # of the error; about half of a fault's has the wrong sign
@@ -69,32 +68,72 @@ class Evidence:
         self.ends = sorted(oracle.source.end_tokens)
         self.lone = trace.detail is Detail.CHOSEN_LOGPROB
         self.stated = list(dict.fromkeys(generation.sampling for generation in trace.generations))
-        self.steering = [key for sampling in self.stated for key, _ in sampling.steered_by]
         self.twins: dict[int, int] = {}  # the earlier sequence that each repeats exactly
         self.transforms: dict[_Group, LogprobTransform] = {}
         self.masked = 0  # rows of full logits that lack a token which no cut of the tail would take
         self.held: dict[_Group, list[tuple[int, Sample]]] = defaultdict(list)
-        self.parts: dict[tuple[int, int], tuple[Rows, Choices]] = {}
+        self.parts: dict[tuple[int, int], tuple[Rows, Choices]] = {}  # by sequence and first step
 
     def add(self, block: Block, sequence: int) -> None:
         """Score a block, or hold it until there are enough rows to fit its group's transform."""
         generation = self.trace.generations[sequence]
-        sample = recorded_in(generation, block), block, Repeats.before(block, generation.sampling)
+        repeats = Repeats.before(block, generation.sampling)
         group = generation.sampling, generation.side
-        self.held[group].append((sequence, sample))
-        counts = [values.counts for held in self.held.values() for _, (values, _, _) in held]
-        if group in self.transforms or _valued(self.held[group]) >= _FIT_ROWS:
+        self.held[group].append((sequence, Sample(recorded_in(generation, block), block, repeats)))
+        waiting = sum(len(sample.block.oracle) for held in self.held.values() for _, sample in held)
+        if group in self.transforms or _valued_rows(self.held[group]) >= _FIT_ROWS:
             self._score_held(group)
-        elif sum(map(len, counts)) > _HELD_ROWS:
+        elif waiting > _HELD_ROWS:
             self._score_held(next(iter(self.held)))
+
+    def finding(self, greedy: bool) -> TraceFinding | None:
+        """Judge all that was added. With `greedy`, the user vouches that nothing was sampled."""
+        for group in list(self.held):
+            self._score_held(group)
+        if not self.parts:
+            return None
+        parts = [self.parts[key] for key in sorted(self.parts)]
+        rows = join([rows for rows, _ in parts])
+        columns = ([getattr(part, f.name) for _, part in parts] for f in fields(Choices))
+        choices = Choices(*map(np.concatenate, columns))
+        dtype, is_moe = self.oracle.yardstick, self.oracle.source.is_moe
+        applied = {k: v for shown in self.transforms.values() for k, v in shown.settings().items()}
+        temperature, tempered = self._stated_temperature(greedy), "temperature" in applied
+        decoding = judge_decoding(rows, choices, dtype, is_moe, temperature, greedy, tempered)
+        judged, sampled_at = decoding.judgement, decoding.sampled_at
+        # Clean logprobs vouch for the prompts and the tokenizer, whatever was chosen.
+        if judged.ratio is None or judged.ratio.value > LIMITS[dtype][1]:
+            refuse_mismatch(self.trace, rows, self.oracle, sampled=bool(sampled_at))
+        if doubt := self._doubt(decoding, choices, temperature):
+            if doubt.kind == "ignored_settings" and judged.reason.includes("penalty"):
+                judged = replace(judged, reason=judged.reason.facts["claim"])  # it names that too
+            judged = judged.mark_inconclusive(doubt)
+
+        stated = {k: v for s in self.stated for k, v in stated_penalties(s)[0].settings().items()}
+        shown = {key: size for key, size in applied.items() if key in PENALTIES}
+        penalties = decoding.guess.settings() or shown or (stated if decoding.penalised else {})
+        by_sequence = _by_sequence(rows, choices.ids, decoding.logits, dtype)
+        log_ratios = [choices.log_ratio[rows.sequence == number] for number in by_sequence]
+        return TraceFinding(
+            judged,
+            longest=int(rows.position.max()),
+            greedy=not sampled_at,
+            sampled_at=None if sampled_at == math.inf else sampled_at,
+            applied=applied,
+            penalties=penalties,
+            guessed=decoding.guess is not UNCHANGED,
+            choices={**by_sequence, **{n: by_sequence[twin] for n, twin in self.twins.items()}},
+            importance_ratio=importance_ratio(log_ratios),
+            notes=tuple(self._notes(judged, stated if penalties else {}, choices)),
+        )
 
     def _score_held(self, group: _Group) -> None:
         held = self.held.pop(group)
-        if group not in self.transforms and _valued(held) >= _TOO_FEW_TO_FIT:
+        if group not in self.transforms and _valued_rows(held) >= _TOO_FEW_TO_FIT:
             self.transforms[group] = fit_transform([sample for _, sample in held], group[0])
         for sequence, sample in held:
             scored = self._score(sequence, sample, self.transforms.get(group, UNCHANGED))
-            self.parts[sequence, sample[1].start] = scored
+            self.parts[sequence, sample.block.start] = scored
 
     def _score(
         self, sequence: int, sample: Sample, transform: LogprobTransform
@@ -111,36 +150,35 @@ class Evidence:
         oracle = transform.penalised_rows(block.oracle, seen)
         baseline = [transform.penalised_rows(path, seen) for path in block.baseline]
         chosen = block.text.tokens[block.steps]
-        penalised = replace(block, oracle=oracle, baseline=baseline)
-        rows = score(transform.read(recorded, oracle), penalised, sequence, chosen)
+        expected = replace(block, oracle=oracle, baseline=baseline)
+        rows = score(transform.read(recorded, oracle), expected, sequence, chosen)
         if generation.logits:
             self._count_masked(recorded, oracle, rows, generation.logits.width)
 
         tokens = torch.tensor(chosen, device=oracle.device)[:, None]
         ids = torch.cat([tokens, block.oracle.topk(min(_RIVALS, oracle.shape[1])).indices], 1)
-        logits, repeats = kept(block.oracle.gather(1, ids)), seen.of(ids).cpu().numpy()
+        logits, repeats = to_numpy(block.oracle.gather(1, ids)), seen.of(ids).cpu().numpy()
         # A minimum length or ignore_eos passes over end-of-text on purpose.
         ending = np.isin(ids.cpu().numpy(), self.ends)
-        end_gap = logits[:, 1] - np.where(ending, logits, -np.inf).max(1)
         passed = ending[:, 1] & ~ending[:, 0] & (rows.logit_gap > _PASSED_OVER * rows.scale.mean())
         logits = np.where(ending & passed[:, None], -np.inf, logits)
         shown = transform.settings(PENALTIES)
         ways = [*([transform] * 2 if shown else stated_penalties(generation.sampling)), UNCHANGED]
-        gaps = np.stack([gaps_under(way, logits, repeats) for way in ways], 1)
         value = recorded.value_of(tokens)
-        raised = _against_sampler(value, oracle, tokens, transform)
-        plain = _against_sampler(value, block.oracle, tokens, transform) if shown else raised
-        may_be_sampled = not (generation.sampling.sampled or generation.forced)
-        return replace(rows, logit_gap=np.where(passed, gaps[:, -1], rows.logit_gap)), Choices(
-            _normalisers(block.oracle, may_be_sampled and bool(gaps.any())),
-            logits,
-            repeats,
-            gaps,
-            ranked=kept(recorded.counts) > 1,
-            off_top=(kept(value) < kept(recorded.best()[0]))[:, 0] & ~passed,
+        raised = _above_oracle(value, oracle, tokens, transform)
+        unpenalised = _above_oracle(value, block.oracle, tokens, transform) if shown else raised
+        # Only a test for unstated sampling needs sums over the whole vocabulary.
+        settled = rules.is_drawn(generation.sampling) or generation.forced
+        whole = not settled and gaps_of(logits).any()
+        return replace(rows, logit_gap=np.where(passed, gaps_of(logits), rows.logit_gap)), Choices(
+            ids=ids.cpu().numpy(),
+            logits=np.stack([penalised(logits, repeats, way) for way in ways], 1),
+            repeats=repeats,
+            normalisers=normalisers(block.oracle if whole else block.oracle.gather(1, ids[:, 1:])),
+            ranked=to_numpy(recorded.counts) > 1,
+            off_top=(to_numpy(value) < to_numpy(recorded.best()[0]))[:, 0] & ~passed,
             passed_over_end=passed,
-            end_gap=end_gap,
-            log_ratio=-plain[:, 0],
+            log_ratio=-unpenalised[:, 0],
             raised=raised,
         )
 
@@ -149,87 +187,36 @@ class Evidence:
         hidden = oracle.masked_fill(present, -torch.inf)
         hidden[:, min(width, len(tokenizer) if tokenizer else width) :] = -torch.inf
         hidden[:, self.ends] = -torch.inf
-        leads = kept(hidden.amax(1) - oracle.masked_fill(~present, torch.inf).amin(1))
+        leads = to_numpy(hidden.amax(1) - oracle.masked_fill(~present, torch.inf).amin(1))
         self.masked += int((leads > allowed_logit_gaps(rows, self.oracle.yardstick)).sum())
-
-    def finding(self, greedy: bool) -> TraceFinding:
-        """Judge all that was added. With `greedy`, the user vouches that nothing was sampled."""
-        for group in list(self.held):
-            self._score_held(group)
-        parts = [self.parts[key] for key in sorted(self.parts)]
-        rows = join([rows for rows, _ in parts])
-        columns = ([getattr(part, f.name) for _, part in parts] for f in fields(Choices))
-        choices = Choices(*map(np.concatenate, columns))
-        dtype, is_moe = self.oracle.yardstick, self.oracle.source.is_moe
-        applied = {k: v for shown in self.transforms.values() for k, v in shown.settings().items()}
-        temperature, tempered = self._stated_temperature(greedy), "temperature" in applied
-        decoding = judge_decoding(rows, choices, dtype, is_moe, temperature, greedy, tempered)
-        judged, gaps, penalised, guess, sampled_at = decoding
-        # Clean logprobs vouch for the prompts and the tokenizer, whatever was chosen.
-        if judged.ratio is None or judged.ratio.value > LIMITS[dtype][1]:
-            refuse_mismatch(self.trace, rows, self.oracle, sampled=bool(sampled_at))
-
-        known = {k: v for s in self.stated for k, v in stated_penalties(s)[0].settings().items()}
-        shown = {key: size for key, size in applied.items() if key in PENALTIES}
-        penalties = guess.settings() or shown or (known if penalised or sampled_at else {})
-        ignored = {k: v for s in self.stated for k, v in contradicted(s, guess.settings()).items()}
-        for (sampling, _), transform in self.transforms.items():
-            ignored |= contradicted(sampling, transform.settings())
-        cut_may_explain = sampled_at and self._cut_may_explain(choices, temperature)
-        if doubt := self._doubt(judged, ignored, bool(cut_may_explain)):
-            if doubt.kind == "ignored_settings" and judged.reason.includes("penalty"):
-                judged = replace(judged, reason=judged.reason.facts["claim"])  # it names that too
-            judged = judged.mark_inconclusive(doubt)
-
-        allowed = allowed_logit_gaps(rows, dtype)
-        steps = np.stack([gaps, allowed, choices.end_gap, choices.passed_over_end], 1).tolist()
-        by_sequence = defaultdict(list)
-        for sequence, step in zip(rows.sequence.tolist(), steps, strict=True):
-            by_sequence[sequence].append(Choice(*step))
-        log_ratios = [choices.log_ratio[rows.sequence == number] for number in by_sequence]
-        return TraceFinding(
-            judged,
-            longest=int(rows.position.max()),
-            greedy=not sampled_at,
-            sampled_at=None if sampled_at == math.inf else sampled_at,
-            applied=applied,
-            penalties=penalties,
-            guessed=guess is not UNCHANGED,
-            choices={**by_sequence, **{n: by_sequence[twin] for n, twin in self.twins.items()}},
-            importance_ratio=importance_ratio(log_ratios),
-            notes=tuple(self._notes(judged, known if penalties else {}, choices)),
-        )
 
     def _stated_temperature(self, greedy: bool) -> float | None:
         """Return the hottest that is stated, or infinity if the model did not choose the tokens."""
-        if self.steering or any(generation.forced for generation in self.trace.generations):
+        if rules.steered_by(self.trace) or any(g.forced for g in self.trace.generations):
             return math.inf
-        stated = [sampling.temperature for sampling in self.stated]
-        hottest = 0.0 if greedy else max(max(temperature or 0, 0) for temperature in stated)
-        return None if None in stated and not (greedy or hottest) else hottest
+        stated = [0.0 if greedy or s.top_k == 1 else s.temperature for s in self.stated]
+        hottest = max(0.0, *(temperature or 0 for temperature in stated))
+        return None if None in stated and not hottest else hottest
 
-    def _doubt(self, judged: Judgement, ignored: Settings, cut_may_explain: bool) -> Finding | None:
-        """Find a reason why this verdict may be down to something other than the engine's sums."""
+    def _doubt(
+        self, decoding: Decoding, choices: Choices, temperature: float | None
+    ) -> Finding | None:
+        """Find a reason why the verdict may be due to something other than the engine's sums."""
+        judged = decoding.judgement
+        shown = [(stated, decoding.guess) for stated in self.stated]
+        shown += [(stated, transform) for (stated, _), transform in self.transforms.items()]
+        ignored: Settings = {}
+        for stated, transform in shown:
+            ignored |= rules.ignored_settings(stated, transform.settings())
         if judged.verdict != "fault" and ignored:
             return Finding("ignored_settings", settings=ignored)
         if judged.verdict == "rounding":
             return Finding("masked_logits", count=self.masked) if self.masked else None
-        for name in dict.fromkeys(generation.weights for generation in self.trace.generations):
-            if self.oracle.source.lacks_weights_of(name):
-                return Finding("quantised_weights", name=name)
-        if judged.verdict != "fault":
-            return None
-        if self.steering:
-            return Finding("steered", names=self.steering)
-        if UNLISTED in self.trace.unread:
-            return Finding("unlisted_tokens")
-        switch = self.oracle.source.rope_switch or math.inf
-        if any(
-            g.forced and len(g.prompt or ()) <= switch < len(g.prompt or ()) + g.length
-            for g in self.trace.generations
-        ):
-            return Finding("rope_switch", length=switch)
-        return Finding("maybe_cut") if cut_may_explain else None
+        if excuse := rules.excuse(judged, self.trace, self.oracle.source):
+            return excuse
+        if judged.verdict == "fault" and decoding.sampled_at:
+            return Finding("maybe_cut") if self._cut_may_explain(choices, temperature) else None
+        return None
 
     def _cut_may_explain(self, choices: Choices, temperature: float | None) -> bool:
         """Tell whether lone logprobs may be off through a top-p or top-k that is not stated."""
@@ -239,19 +226,20 @@ class Evidence:
         raised, unexplained = np.nansum(np.abs(choices.raised), 0)
         return temperature is None or bool(unexplained <= _NO_CUT_EXPLAINS * raised)
 
-    def _notes(self, judged: Judgement, known: Settings, choices: Choices) -> Iterator[Finding]:
-        for (stated, _), transform in self.transforms.items():
+    def _notes(self, judged: Judgement, stated: Settings, choices: Choices) -> Iterator[Finding]:
+        """Say what was allowed for, and what the values reveal of the engine's dtype."""
+        for (sampling, _), transform in self.transforms.items():
             shown = transform.settings(("temperature", *PENALTIES))
-            said = {key: size for key, size in shown.items() if getattr(stated, key) == size}
-            known = known | said
-            if unstated := {key: size for key, size in shown.items() if key not in said}:
+            as_stated = {key: size for key, size in shown.items() if getattr(sampling, key) == size}
+            stated = stated | as_stated
+            if unstated := {key: size for key, size in shown.items() if key not in as_stated}:
                 yield Finding("shown_settings", settings=unstated)
             if transform.raw and self.trace.detail is not Detail.LOGITS:
                 yield Finding("raw_logits")
-        if known:
-            yield Finding("stated_settings", settings=known)
-        if self.steering:
-            yield Finding("not_chosen", names=self.steering)
+        if stated:
+            yield Finding("stated_settings", settings=stated)
+        if steering := rules.steered_by(self.trace):
+            yield Finding("not_chosen", names=steering)
         if self.twins:
             yield Finding("repeats", count=len(self.twins))
         if choices.passed_over_end.any():
@@ -259,32 +247,31 @@ class Evidence:
         dtype, stored = self.oracle.yardstick, self.storage.name
         if judged.ratio is None or dtype not in MANTISSA_BITS:
             return
-        narrower = MANTISSA_BITS.get(stored, math.inf) < MANTISSA_BITS[dtype]
         if judged.ratio.value < _FAR_MORE_EXACT and dtype != "fp32":
             yield Finding("wider_dtype", dtype=dtype)
         elif judged.ratio.value > LIMITS[dtype][0]:
-            if narrower or (dtype == "fp32" and usual_grid(self.trace)):
-                yield Finding(
-                    "narrower_dtype", dtype=dtype, stored=stored if narrower else "bf16 or fp16"
-                )
+            if MANTISSA_BITS.get(stored, math.inf) < MANTISSA_BITS[dtype]:
+                yield Finding("narrower_dtype", dtype=dtype, stored=stored)
+            elif dtype == "fp32" and usual_grid(self.trace):
+                yield Finding("narrower_dtype", dtype=dtype, stored="bf16 or fp16")
             elif stored not in MANTISSA_BITS:
                 yield Finding("printed_values", storage=stored)
 
 
-def _valued(held: list[tuple[int, Sample]]) -> int:
-    return sum(int((values.counts > 0).sum()) for _, (values, _, _) in held)
+def _by_sequence(rows: Rows, ids: Integers, logits: Floats, dtype: str) -> dict[int, list[Choice]]:
+    choices = defaultdict(list)
+    gaps, allowed = logits.max(1, keepdims=True) - logits, allowed_logit_gaps(rows, dtype)
+    for row, sequence in enumerate(rows.sequence.tolist()):
+        by_token = dict(zip(ids[row].tolist(), gaps[row].tolist(), strict=True))
+        choices[sequence].append(Choice(int(ids[row, 0]), by_token, float(allowed[row])))
+    return choices
 
 
-def _normalisers(oracle: Tensor, needed: bool) -> Floats:
-    gaps = (oracle - oracle.amax(1, keepdim=True)).float()
-    if not needed:  # the leaders hold enough of the sum where every choice is the best
-        gaps = gaps.topk(min(_RIVALS, gaps.shape[1])).values
-    # Clamped, because exp is slow where its result is subnormal.
-    sums = [(gaps / t).clamp_(min=-80).exp_().sum(1) for t in TEMPERATURES.tolist()]
-    return kept(torch.stack(sums, 1).log())
+def _valued_rows(held: list[tuple[int, Sample]]) -> int:
+    return sum(int((sample.recorded.counts > 0).sum()) for _, sample in held)
 
 
-def _against_sampler(
+def _above_oracle(
     value: Tensor, oracle: Tensor, tokens: Tensor, transform: LogprobTransform
 ) -> Floats:
     """Return [R, 2]: how much higher the engine puts its token, and the part no cut explains."""
@@ -293,4 +280,4 @@ def _against_sampler(
     raised = (value - truth).where(value.isfinite() & (not transform.raw), torch.nan)
     # A cut that keeps a token keeps all that are likelier.
     most = -logprobs.masked_fill_(logprobs < truth, -torch.inf).logsumexp(1, keepdim=True)
-    return kept(torch.cat([raised, raised - raised.clamp(min=0).minimum(most)], 1))
+    return to_numpy(torch.cat([raised, raised - raised.clamp(min=0).minimum(most)], 1))

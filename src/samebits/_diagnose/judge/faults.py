@@ -64,7 +64,7 @@ def top_left_causal_mask(model: Any, text: Text) -> Tensor:
 
 
 def window_off_by_one(model: Any, text: Text) -> Tensor:
-    """A window one too short. If the text is shorter than the model's, it just fills this one."""
+    """The window is one too short. If the text does not fill the model's, its length is used."""
     length = len(text.fed)
     return _masked(model, text, text.fed, range(length), _causal(length), shrink_window=True)
 

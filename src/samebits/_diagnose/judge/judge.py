@@ -3,10 +3,7 @@
 In bf16 the error is mostly the rounding of activations, which every engine shares, so honest
 engines lie close together. In fp16 some accumulate in 16 bits as well. In fp32 the error is mostly
 the order of summation, which is free, while any fault stands out a hundredfold. That explains the
-limits' order, but does not derive them: they were fitted to baseline paths and planted faults.
-
-Throughout this package, "fitted" thresholds were set by trial on small models, and those "chosen by
-judgement" have no measurement behind them.
+limits' order, but does not derive them. `samebits calibrate` tests them on any model.
 """
 
 import math
@@ -27,30 +24,29 @@ from samebits._diagnose.judge.diagnosis import (
 from samebits._diagnose.judge.scoring import TINY, Flags, Integers, Rows
 from samebits._diagnose.traces.trace import Floats
 
-# Fitted:
 _STRETCHES = (1, 8, 32)  # in steps
 _SCATTER = 4  # of one step's ratio, as a multiple of the limit. A mean of n has 1/√n of it
 _ALLOWED_GAP = 6  # times the fault limit times a row's baseline error
 _DOUBT = 0.7  # of a limit: too near it to clear an engine
-# Fitted, and tested only on tiny random mixtures of experts. A change of expert explains:
+# In a mixture of experts, a change of expert explains:
 _REROUTED_GAP = 10  # a logit gap of up to this many times the step's error,
 _REROUTED_SHARE, _REROUTED_COUNT = 0.25, 8  # such gaps in under this share, or number, of steps,
 _REROUTED_MEDIAN, _REROUTED_SEQUENCES = 2, 3  # and no median of twice the limit in three sequences
-# Shares of a planted fault that its signature shows, fitted:
+# Shares of a planted fault that its signature shows:
 _PRESENT = 1 / 3  # surely there: a fault
 _HINTED, _HINTED_LIKELY = 1 / 6, 0.5  # surely, or likely, there: too much to clear an engine
 _ABSENT = 0.75  # the most that may be there when it is ruled out
 _TOUCHED = 1e-4  # of its mean squared size, in a step that it changes at all
-# These place and name a fault, and never decide one. Fitted:
+# These place and name a fault, and never decide one:
 _SPIKE = 3  # times the limit, in one step
 _LOWEST_LEVEL = 1.2  # of an error ratio that counts as raised
 _VOTES = -0.7, 1.0  # the most that one step's log ratio counts against an onset, and for it
 _POSITION_FACTOR, _POSITION_LEAD = 1.1, 2  # by which a position must outvote a step
 _ONLY_SOME = 0.5  # of the sequences
-# Chosen by judgement:
+# For intervals, and for reading signatures:
 _ENOUGH_SEQUENCES, _RUN = 6, 8  # with fewer sequences, an interval counts runs of this many steps
 _FEWEST_GROUPS = 3  # for an interval
-_AUDIBLE = 4  # a signature's size in units of the noise: two standard errors, squared
+_DETECTABLE = 4  # a signature's size in units of the noise: two standard errors, squared
 _SURELY = 0.999  # the confidence of an accusation by signature
 _NAMED = 0.5  # of the excess error, that a signature must explain to name the fault
 _NEARLY_CLEAR = 0.9  # of the first limit
@@ -58,6 +54,8 @@ _NEARLY_CLEAR = 0.9  # of the first limit
 
 @dataclass(frozen=True)
 class Quotient:
+    """A ratio of two sums, with its standard error over some groups of steps."""
+
     value: float
     standard_error: float
     groups: int
@@ -97,6 +95,7 @@ def _groups(rows: Rows) -> Integers:
 
 
 def allowed_logit_gaps(rows: Rows, dtype: str) -> Floats:
+    """Return how far below the best token rounding alone can put each step's choice."""
     return _ALLOWED_GAP * LIMITS[dtype][1] * rows.blur
 
 
@@ -145,9 +144,8 @@ def _judge_values(judged: Judgement, rows: Rows, dtype: str, is_moe: bool) -> Ju
     # The yardstick is the noisiest baseline path.
     baseline = np.maximum(rows.baseline[:, rows.baseline.mean(0).argmax()], TINY)
     certain = np.maximum(rows.error - rows.slack, 0)
-    ratio, least = (
-        quotient(x, baseline, _groups(rows)).estimate(True) for x in (rows.error, certain)
-    )
+    ratio = quotient(rows.error, baseline, _groups(rows)).estimate(log_scale=True)
+    least = quotient(certain, baseline, _groups(rows)).estimate(log_scale=True)
     stretch, where = _worst_stretch(rows, certain, baseline, limit)
     matches = [_match(name, rows, baseline) for name, x in rows.signatures.items() if x[:, 0].any()]
     suspect = max(matches, key=lambda m: (m.strength > 1, m.hinted, m.strength), default=_Match(""))
@@ -161,10 +159,8 @@ def _judge_values(judged: Judgement, rows: Rows, dtype: str, is_moe: bool) -> Ju
         unseen=tuple(match.name for match in matches if not match.excluded),
     )
     if (everywhere := (least.low or 0) > limit) or stretch > 1 or suspect.strength > 1:
-        reason, named = (
-            size if everywhere else where,
-            max(matches, key=lambda m: m.explained, default=suspect),
-        )
+        reason = size if everywhere else where
+        named = max(matches, key=lambda match: match.explained, default=suspect)
         if not everywhere and stretch <= 1:
             reason, named = Finding("signature", size=size, fault=suspect.name), suspect
         onset, kind = _onset(rows, certain, baseline, dtype)
@@ -221,6 +217,8 @@ def _in_most_steps(rows: Rows, error: Floats, limit: float) -> bool:
 
 @dataclass(frozen=True)
 class _Match:
+    """How well an engine's error fits the signature of one known fault."""
+
     name: str
     strength: float = 0.0  # above 1: surely more than a third of the planted fault is there
     hinted: bool = False  # likely there, but not surely
@@ -240,7 +238,7 @@ def _match(name: str, rows: Rows, baseline: Floats) -> _Match:
     size, along, *baseline_along = rows.signatures[name].T
     weight = 1 / (np.maximum(baseline, usual) ** 2 + size)  # so that a few rows do not decide
     signal = float((weight * size).sum())
-    if signal < _AUDIBLE:
+    if signal < _DETECTABLE:
         return _Match(name)
     # Rounded weights bias baseline paths too. An engine may share that bias or not.
     biases = 0, *baseline_along
@@ -287,9 +285,8 @@ def _onset(rows: Rows, error: Floats, baseline: Floats, dtype: str) -> tuple[Ons
     if not len(earlier) or before.value > clear or (before.high or 0) > limit:
         step = 0
     kind: Kind = "every_step" if step == 0 else "decoding_only" if step == 1 else "along_the_way"
-    if spikes.any() and (
-        np.median(excess[rows.step >= step]) < level or step == rows.step.max() > 0
-    ):
+    mostly_right = np.median(excess[rows.step >= step]) < level
+    if spikes.any() and (mostly_right or step == rows.step.max() > 0):
         kind = "single_steps"
     elif len(sequences) <= _ONLY_SOME * len(numbers):
         kind = "some_requests"

@@ -3,7 +3,7 @@
 `Oracle.rescore` is the one loop that feeds them, for `diagnose`, `model` and `calibrate` alike.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -78,22 +78,25 @@ class Oracle:
     def rescore(
         self,
         texts: Sequence[Text],
-        with_suspects: Collection[int] = (),
+        suspected: Sequence[Sequence[Text]] = (),
         on_progress: Callable[[str], None] = lambda text: None,
     ) -> Iterator[Block]:
-        """Check the oracle, and yield each text's blocks. Faults are planted in those named."""
+        """Test the oracle, and then yield the blocks of each text.
+
+        The known faults are planted in the first few texts of each list in `suspected`.
+        """
         if texts and not self.flaw:
-            self.flaw = self._flaw(texts)
+            self.flaw = self._find_flaw(texts)
+        planted = [text for group in suspected for text in _first_texts(group)]
         for number, text in enumerate(texts):
             on_progress(f"rescoring text {number + 1} of {len(texts)}")
-            paths = [
-                self._pass(self.model, text, partial(self._baseline, b)) for b in self.backends
-            ]
+            contexts = [partial(self._baseline, backend) for backend in self.backends]
+            paths = [self._pass(self.model, text, context) for context in contexts]
             for at, (oracle, *baseline) in enumerate(zip(self.logits(text), *paths, strict=True)):
                 self._finite([oracle], self.dtype)
                 baseline = self._finite(baseline, self.yardstick)
-                planted = number in with_suspects and not at
-                suspects = self._suspects(text, oracle, baseline[0]) if planted else {}
+                plant = at == 0 and text in planted
+                suspects = self._suspects(text, oracle, baseline[0]) if plant else {}
                 yield Block(number, text, at * BLOCK, oracle, baseline, suspects)
 
     def logits(self, text: Text) -> Iterator[Tensor]:
@@ -102,18 +105,14 @@ class Oracle:
             yield block.to(self.model.device)
 
     def _pass(self, model: Any, text: Text, context: _Context) -> Iterator[Tensor]:
-        switch = self.source.rope_switch
-        if switch:  # rows before it must not share a pass, or a cache, with rows after it
+        long = len(text.fed) > _ONE_PASS or len(text.tokens) > _ONE_PASS_STEPS
+        if switch := self.source.rope_switch:
+            # Rows before the switch must not share a pass, or a cache, with rows after it.
             early = text.tokens[: max(switch - len(text.prompt) + 1, 0)]
-            parts = (
-                Text(text.prompt, early),
-                Text([*text.prompt, *early], text.tokens[len(early) :]),
-            )
-            rows = no_cache(model, parts)
-        elif len(text.fed) > _ONE_PASS or len(text.tokens) > _ONE_PASS_STEPS:
-            rows = (partial(chunk, size=2 * BLOCK) if has_plain_cache(model) else no_cache)(
-                model, [text]
-            )
+            late = Text([*text.prompt, *early], text.tokens[len(early) :])
+            rows = no_cache(model, [Text(text.prompt, early), late])
+        elif long and has_plain_cache(model):
+            rows = chunk(model, [text], size=2 * BLOCK)
         else:
             rows = no_cache(model, [text])
         for _ in range(0, len(text.tokens), BLOCK):
@@ -144,6 +143,7 @@ class Oracle:
         return [x if ok else paths[sound.index(True)] for x, ok in zip(paths, sound, strict=True)]
 
     def _suspects(self, text: Text, oracle: Tensor, baseline: Tensor) -> dict[str, Tensor]:
+        """Return the change that each known fault makes to the logits of a text's first block."""
         text = Text(text.prompt, text.tokens[: len(oracle)])
         limits = _ONE_PASS, self.source.position_limit, self.source.rope_switch
         if len(text.fed) >= min(filter(None, limits)):
@@ -158,15 +158,20 @@ class Oracle:
                 continue
         return changes
 
-    def _flaw(self, texts: Sequence[Text]) -> Finding | None:
-        """Test that a row depends only on the tokens up to it, as the rest of the judge assumes."""
+    def _find_flaw(self, texts: Sequence[Text]) -> Finding | None:
+        """Test that a row depends only on the tokens up to it, as the rest of the judge assumes.
+
+        It must not move with the other rows of a batch, with the length of the pass, or with the
+        attention backend. If it did, the oracle would share an engine's fault, or a faulty baseline
+        path would excuse any error.
+        """
         ids = max((text.fed for text in texts), key=len)
         opening, vocabulary = ids[:_PROBE_TOKENS], self.source.vocabulary
         at = len(opening) // 2
         others = [[(token + n) % vocabulary for token in opening] for n in range(_PROBE_ROWS)]
         others[0][at + 1 :] = others[1][at + 1 :]
         batches = [opening] * _PROBE_ROWS, others
-        if drift := self._drift(*batches, at):
+        if drift := self._drift(*(self._row(rows, at) for rows in batches)):
             paths: Any = (partial(_feed, rows, at) for rows in batches)
             a, b = (trace(self.wide, path, []) for path in paths)
             culprit = first_culprit(a, b)
@@ -175,17 +180,34 @@ class Oracle:
         shortest = max(min(len(text.prompt) for text in texts), len(opening))
         switch = self.source.rope_switch or len(ids)
         for low, high in ((shortest, min(switch, len(ids))), (max(shortest, switch + 1), len(ids))):
-            if low < high and (drift := self._drift([ids[:low]], [ids[:high]], low - 1)):
+            rows = (self._row([ids[:length]], low - 1) for length in (low, high))
+            if low < high and (drift := self._drift(*rows)):
                 return Finding("oracle_length", dtype=self.dtype, drift=drift, low=low, high=high)
+        ids = ids[:_ONE_PASS]
+        rows = (self._row([ids], len(ids) - 1, backend) for backend in self.backends)
+        if len(self.backends) == 2 and (drift := self._drift(*rows)):
+            return Finding("oracle_backends", dtype=self.dtype, drift=drift, name=self.backends[0])
         return None
 
-    def _drift(self, a: list[list[int]], b: list[list[int]], at: int) -> float:
-        """Return how far the first text's row `at` moves between two batches, beyond rounding."""
-        with self._exact(self.backends[0]):
-            first, second = (_feed(ids, at, self.wide)[0] for ids in (a, b))
+    def _row(self, ids: list[list[int]], at: int, backend: str | None = None) -> Tensor:
+        with self._exact(backend or self.backends[0]):
+            return _feed(ids, at, self.wide)[0]
+
+    def _drift(self, *rows: Tensor) -> float:
+        """Return the largest difference of two rows, or 0 if the oracle's rounding explains it."""
+        first, second = rows
         finite = first.isfinite() & second.isfinite()
         drift = float((first - second).where(finite, 0).abs().max())
         return drift if drift > _STEADY[self.dtype] * first.where(finite, 0).std() else 0.0
+
+
+def _first_texts(texts: Sequence[Text]) -> Iterator[Text]:
+    rows = 0
+    for text in texts:
+        if rows >= SUSPECT_ROWS:
+            return
+        rows += min(len(text.tokens), BLOCK)
+        yield text
 
 
 def _feed(ids: list[list[int]], at: int, model: Any, _: Any = None, watch: Any = None) -> Tensor:
@@ -216,7 +238,7 @@ def _slow_products(model: Any) -> bool:
 
 
 class _ProductsInFp32(TorchFunctionMode):
-    """The roundings of a 16-bit matmul: exact products, sums in fp32, and then one rounding."""
+    """Rounds as a 16-bit matmul does: exact products, sums in fp32, and then one rounding."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (linear, torch.addmm, torch.matmul, Tensor.matmul) and not kwargs:
@@ -225,9 +247,9 @@ class _ProductsInFp32(TorchFunctionMode):
 
 
 class _AllFp64(TorchFunctionMode):
-    """transformers takes norms, softmax and RoPE down to fp32 even in an fp64 model.
+    """Keeps norms, softmax and RoPE in fp64, which transformers would take down to fp32.
 
-    Left so, the oracle would share those roundings with the baseline paths, and an engine that
+    Otherwise the oracle would share those roundings with the baseline paths, and an engine that
     rounds RoPE angles in another way would look wrong at long positions.
     """
 

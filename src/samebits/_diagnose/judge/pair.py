@@ -1,4 +1,4 @@
-"""Two traces side by side, with no model: where they part, and what besides rounding is why."""
+"""Measuring two traces against each other: where they part, and how far they drift until then."""
 
 import math
 from collections import Counter
@@ -8,13 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from samebits._core.errors import UsageError
-from samebits._diagnose.findings import Finding
-from samebits._diagnose.judge.diagnosis import SequencePair, Settings, TracePair, importance_ratio
-from samebits._diagnose.judge.pairing import prompt_difference, seem_shuffled
+from samebits._diagnose.judge.diagnosis import SequencePair, TracePair, importance_ratio
+from samebits._diagnose.judge.pairing import different_prompts, seem_shuffled
 from samebits._diagnose.judge.storage import MANTISSA_BITS, grid_of, storage_of, ulp, usual_grid
 from samebits._diagnose.traces.contrast import Contrast, Differs, StepDrift, contrast, rows_of
 from samebits._diagnose.traces.trace import (
-    PENALTIES,
     TYPICAL_LOGIT,
     Detail,
     Generation,
@@ -24,7 +22,6 @@ from samebits._diagnose.traces.trace import (
     shown,
 )
 
-# Chosen by judgement, not fitted:
 _ENOUGH_STEPS = 8  # for a median drift to be typical
 _SURE = 4  # standard deviations by which a renormalised side must be higher more often
 _AGAINST = 0.1  # the most that its steps may move the other way, as a share of the shift
@@ -38,9 +35,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
     storages = [storage_of(a), storage_of(b)]
     grid = max(usual_grid(a) or 0, usual_grid(b) or 0)
     if dtype not in MANTISSA_BITS:
-        stored = [
-            s.name for s, t in zip(storages, (a, b), strict=True) if t.detail is Detail.LOGITS
-        ]
+        stored = [storage_of(trace).name for trace in (a, b) if trace.detail is Detail.LOGITS]
         dtype = next((name for name in MANTISSA_BITS if name in stored), "fp32")
     outputs = [contrast(_comparable(x, y), _comparable(y, x)) for x, y in pairs]
     scored = [contrast(*shared_prompt(x, y)) for x, y in pairs]
@@ -98,8 +93,14 @@ def shared_prompt(a: Generation, b: Generation) -> list[Generation]:
     ]
 
 
+def same_values(a: Generation, b: Generation) -> bool:
+    """Tell whether two sequences with the same tokens also have the same logprobs or logits."""
+    rows = zip(*(rows_of(side, len(side.tokens)) for side in (a, b)), strict=False)
+    return all(np.array_equal(x, y) for x, y in rows)
+
+
 def _comparable(ours: Generation, theirs: Generation) -> Generation:
-    """Leave out what servers report each in their own way, unless there is nothing else."""
+    """Drop the count of tokens, and the text if both sides have tokens. Servers differ in those."""
     return replace(ours, counted=None, text=() if ours.tokens and theirs.tokens else ours.text)
 
 
@@ -114,6 +115,7 @@ def _largest(contrasts: Iterable[Contrast]) -> float | None:
 def _parting(
     sides: tuple[Generation, ...], output: Contrast, dtype: str, grid: float
 ) -> SequencePair:
+    """Describe where a sequence parts. `grid` is the usual ULP of its logits, or 0 if unknown."""
     lengths, parting = (len(sides[0].tokens), len(sides[1].tokens)), output.parting
     if parting and parting.what is Differs.TEXT and any(g.only_text for g in sides):
         return SequencePair(None, lengths, parting.character, parting.values)
@@ -135,6 +137,7 @@ def _parting(
 
 
 def _unread_differences(a: Trace, b: Trace) -> list[str]:
+    """Name the values that cannot be judged, but differ and so rule out `identical`."""
     names: set[str] = set()
     for pair in zip(a.generations, b.generations, strict=True):
         prompts = [generation.scored_prompt or Generation([]) for generation in pair]
@@ -142,18 +145,22 @@ def _unread_differences(a: Trace, b: Trace) -> list[str]:
             names |= {name for name, _ in ours.unread.items() ^ theirs.unread.items()}
             if ours.tokens == theirs.tokens and ours.clamped != theirs.clamped:
                 names.add("clamped or null logprobs")
-        if texts_differ(*pair) and a.format == b.format:
+        if texts_differ(*pair, same_format=a.format == b.format):
             names.add("the generated text")
         if prompts[0].tokens != prompts[1].tokens:
             names.add("which prompt tokens have logprobs")
     return sorted(names)
 
 
-def texts_differ(a: Generation, b: Generation) -> bool:
-    """Tell whether the same tokens came with other text. A stream may spell them otherwise."""
+def texts_differ(a: Generation, b: Generation, same_format: bool) -> bool:
+    """Tell whether the same tokens came with other text.
+
+    Two servers, or a stream and a whole reply, may spell the same tokens differently. So their
+    texts count only where the tokens stop short of the text.
+    """
     texts = {"".join(side.text) for side in (a, b)} - {""}
-    alike = (len(a.text) > 1) == (len(b.text) > 1)
-    return len(texts) > 1 and alike and a.tokens == b.tokens != []
+    spelt_alike = same_format and (len(a.text) > 1) == (len(b.text) > 1)
+    return len(texts) > 1 and (spelt_alike or a.cut or b.cut) and a.tokens == b.tokens != []
 
 
 def _in_common_terms(a: Trace, b: Trace) -> tuple[Trace, Trace]:
@@ -209,59 +216,3 @@ def _renormalised_side(steps: list[StepDrift], stated: Collection[Sampling]) -> 
     within = np.maximum(up - bound, 0).sum() <= _AGAINST * up.sum()
     whole = sign * sum(step.whole for step in steps) >= _WHOLE_SHARE * len(steps)
     return ("A" if sign > 0 else "B") if within or whole else None
-
-
-def renormalised(pair: TracePair, trace: Trace, cut: Settings) -> Finding:
-    ratio = pair.importance_ratio and pair.importance_ratio.mean
-    return Finding("renormalised", trace=trace.name, cut=cut, ratio=ratio)
-
-
-def different_prompts(a: Trace, b: Trace) -> Finding | None:
-    for number, sides in enumerate(zip(a.generations, b.generations, strict=True)):
-        if difference := prompt_difference(*sides):
-            unit, at = difference
-            return Finding("prompts_differ", sequence=number, unit=unit, at=at)
-    return None
-
-
-def different_settings(a: Trace, b: Trace, keys: Collection[str] = ()) -> Finding | None:
-    """Find settings that steer one side only, and those of `keys` that both state differently."""
-    names = []
-    for ours, theirs in zip(a.generations, b.generations, strict=True):
-        names += sorted(k for k, _ in {*ours.sampling.steered_by} ^ {*theirs.sampling.steered_by})
-        for key in keys:
-            stated = {getattr(ours.sampling, key), getattr(theirs.sampling, key)}
-            if len(stated - {None}) > 1 and (key, stated) != ("temperature", {0, 1}):
-                names.append(key)
-    return Finding("settings_differ", names=names) if names else None
-
-
-def unused_fields(*traces: Trace) -> Finding | None:
-    names = [name for trace in traces for part in trace.parts() for name in part.unused]
-    return Finding("unused_fields", names=names) if names else None
-
-
-def not_comparable(pair: TracePair, a: Trace, b: Trace) -> Finding | None:
-    """Find a reason why the two sides' values need not agree, whatever the engines did."""
-    if pair.shuffled:
-        return Finding("shuffled")
-    differ = pair.max_drift or pair.aligned < len(pair.sequences)
-    settings = different_settings(a, b, ("temperature", *PENALTIES)) if differ else None
-    return different_prompts(a, b) or settings or unused_fields(a, b)
-
-
-def not_by_chance(pair: TracePair, a: Trace, b: Trace, stops: bool = True) -> Finding | None:
-    """Find a place where the two part because of a sampler or a limit, and so not by rounding."""
-    for number, sequence in enumerate(pair.sequences):
-        sides = a.generations[number], b.generations[number]
-        place = {"sequence": number, "step": sequence.first_divergence}
-        if sequence.first_divergence is None:
-            continue
-        if None in sequence.tokens:
-            if stops:
-                return Finding("stops_early", side="AB"[sequence.tokens.index(None)], **place)
-        elif any(side.forced for side in sides):
-            return Finding("given_apart", **place)
-        elif drawn := [name for name, g in zip("AB", sides, strict=True) if g.sampling.sampled]:
-            return Finding("sampled_apart", sides=drawn, **place)
-    return None

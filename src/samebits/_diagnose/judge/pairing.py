@@ -16,7 +16,7 @@ from samebits._diagnose.traces.trace import Generation, Token, Trace
 from samebits._hf.prompts import Prompt
 
 _PADDING, _PADDING_SHARE = 512, 0.25  # of a vocabulary: more than engines are known to add
-_OPENING = 8  # tokens; chosen so that answers to different prompts seldom share them
+_OPENING = 8  # tokens, which answers to different prompts seldom share
 
 _Key = Callable[[Generation], Hashable]
 
@@ -55,6 +55,7 @@ def _sides(trace: Trace) -> list[Trace]:
 
 
 def _a_text_a_line(trace: Trace, prompts: int) -> Trace:
+    """Read each line of plain text as a sequence, if there are several prompts."""
     if trace.format != PLAIN_TEXT or prompts < 2:
         return trace
     lines = filter(str.strip, trace.generations[0].text[0].split("\n"))
@@ -141,6 +142,15 @@ def _comparable_prompts(a: Generation, b: Generation) -> tuple[Any, Any]:
     return (), ()
 
 
+def different_prompts(a: Trace, b: Trace) -> Finding | None:
+    for number, sides in enumerate(zip(a.generations, b.generations, strict=True)):
+        if difference := prompt_difference(*sides):
+            unit, at = difference
+            kind: Any = "prompts_differ" if unit else "prompt_lengths_differ"
+            return Finding(kind, sequence=number, unit=unit, at=at)
+    return None
+
+
 def prompt_difference(a: Generation, b: Generation) -> tuple[str, int | str] | None:
     """Return the unit and the place at which two prompts differ, or no unit if only sizes do."""
     x, y = _comparable_prompts(a, b)
@@ -185,6 +195,7 @@ def _with_prompts(trace: Trace, prompts: list[Prompt] | None, path: Path | None)
 
 
 def _borrowing(trace: Trace, lender: Trace) -> Trace:
+    """Give the sequences that lack a prompt those of the other trace."""
     generations = [
         ours if ours.prompt else replace(ours, prompt=theirs.prompt, borrowed=True)
         for ours, theirs in zip(trace.generations, lender.generations, strict=True)

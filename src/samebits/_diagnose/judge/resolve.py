@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from samebits._core.errors import UsageError
+from samebits._core.files import is_chat, is_token_ids
 from samebits._core.text import plural
 from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge.oracle import Oracle
@@ -30,10 +31,9 @@ from samebits._hf.paths import Text
 from samebits._hf.prompts import Prompt, encode_prompt
 
 _WRONG_TOKENIZER = "The engine used another tokenizer or model"
-# Chosen by judgement:
 _MISSPELT = 0.25  # of words; the right tokenizer leaves few, and another leaves nearly all
 _SOME_SPACE = 8  # words, among which one would have a leading space
-# Signs of the wrong model or prompts, fitted, in nats unless they say otherwise:
+# Signs of the wrong model or prompts, in nats unless they say otherwise:
 _UNRELATED = 4.0  # the logit gap in most steps
 _BAD_START_ERROR, _BAD_START_GAP = 1.0, 2.0  # in most sequences' first step,
 _RECOVERED, _RECOVERY = 4, 1.5  # which is this many times worse than those from this step on
@@ -42,7 +42,10 @@ _PROMPTS, _SHORTEST, _LONGEST = 4, 4, 33  # in this many prompts, of so many tok
 
 
 def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
-    """Return the same trace with ids for all prompts, tokens and candidates."""
+    """Return the same trace with ids for all prompts, tokens and candidates.
+
+    Afterwards `prompt_text` and `chat` are set only where the prompt was tokenised here.
+    """
     source, warnings = vocabulary.source, list(trace.warnings)
     _check_spellings(trace, vocabulary)
     spaced = _keeps_spaces(trace, vocabulary)
@@ -51,6 +54,8 @@ def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
         place = trace.place(number)
         resolved = _with_ids(generation, place, vocabulary, spaced)
         prompt = _prompt_ids(generation, place, source)
+        text = None if is_token_ids(generation.prompt) else generation.prompt
+        chat = is_chat(text) or (generation.chat and text is not None)
         if generation.only_text:
             resolved = _tokenised(generation, prompt, place, vocabulary)
         elif len(resolved.tokens) < len(generation.tokens):
@@ -63,10 +68,10 @@ def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
             scored = replace(with_ids(scored, prompt[start:]), prompt=prompt[:start])
             scored = _with_ids(scored, f"the prompt of {place}", vocabulary, spaced)
         if prompt[:2] == [getattr(source.text_config, "pad_token_id", None)] * 2:
-            resolved = replace(
-                resolved, unused=(*resolved.unused, "padding with no attention_mask")
-            )
-        generations.append(replace(resolved, prompt=prompt, scored_prompt=scored))
+            unused = *resolved.unused, "padding with no attention_mask"
+            resolved = replace(resolved, unused=unused)
+        resolved = replace(resolved, prompt=prompt, prompt_text=text, chat=chat)
+        generations.append(replace(resolved, scored_prompt=scored))
     if all(map(_echoes, generations)):
         warnings.append(Finding("echoed_prompt"))
         generations = [replace(g, tokens=g.tokens[len(g.prompt or ()) :]) for g in generations]
@@ -82,9 +87,16 @@ def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
     return replace(trace, warnings=tuple(warnings))
 
 
+def text_of(generation: Generation, steps: int | None = None) -> Text:
+    """Return the ids of a resolved sequence, up to a step if one is given."""
+    ids: Any = tuple(generation.prompt or ()), tuple(generation.tokens[:steps])
+    return Text(*ids)
+
+
 def _tokenised(
     generation: Generation, prompt: list[int], place: str, vocabulary: Vocabulary
 ) -> Generation:
+    """Find the tokens of a sequence that has only its text."""
     text = "".join(generation.text)
     if isinstance(generation.prompt, str):  # transformers' own decode starts with the prompt
         text = text.removeprefix(generation.prompt) or text
@@ -93,7 +105,8 @@ def _tokenised(
     if tokens is None:
         raise UsageError(f"{place}: the model's tokenizer cannot spell this text. Record token ids")
     missing = 0 if broken else (generation.counted or len(tokens)) - len(tokens)
-    return replace(generation, tokens=tokens).with_unread(UNLISTED, missing * (abs(missing) > 1))
+    tokenised = replace(generation, tokens=tokens, cut=bool(broken))
+    return tokenised.with_unread(UNLISTED, missing if abs(missing) > 1 else 0)
 
 
 def _keeps_spaces(trace: Trace, vocabulary: Vocabulary) -> bool:
@@ -106,6 +119,7 @@ def _keeps_spaces(trace: Trace, vocabulary: Vocabulary) -> bool:
 
 
 def _check_spellings(trace: Trace, vocabulary: Vocabulary) -> None:
+    """Refuse a trace whose tokens are spelt otherwise than by this tokenizer."""
     if vocabulary.source.tokenizer is None:
         return
     spelt = {n: text for output in trace.generations for n, text in output.spellings.items()}
@@ -128,6 +142,7 @@ def _check_spellings(trace: Trace, vocabulary: Vocabulary) -> None:
 
 
 def _with_ids(output: Generation, place: str, vocabulary: Vocabulary, spaced: bool) -> Generation:
+    """Replace tokens' texts with ids. The sequence is cut at a chosen token that has none."""
     source = vocabulary.source
     if output.logits and not same_width(output.logits.width, source.vocabulary):
         raise UsageError(
@@ -164,8 +179,9 @@ def _with_ids(output: Generation, place: str, vocabulary: Vocabulary, spaced: bo
             )
         tokens.append(known)
         top.append(named)
-    if len(tokens) < len(output.tokens) and not any(output.text):  # to compare what is cut off
-        output = replace(output, text=(repr(output.tokens),))
+    if len(tokens) < len(output.tokens):  # the rest can still be compared as text
+        text = output.text if any(output.text) else (repr(output.tokens),)
+        output = replace(output, text=text, cut=True)
     output = output.with_unread("tokens whose text gives no id", unnamed)
     return replace(output, tokens=[*tokens], top=top if any(top) else None)
 
@@ -183,9 +199,9 @@ def _prompt_ids(output: Generation, place: str, source: Source) -> list[int]:
         lengths.append(len(ids))
     raise UsageError(
         f"{place}: the engine counted {plural(output.prompt_length or 0, 'token')} in the prompt, "
-        f"but here it has {lengths[0]}. The prompt, its chat template or the tokenizer is not "
-        'the one that the engine used; "prompt_token_ids" in --prompts settles it. Ollama '
-        "adds no default system message, so send it one"
+        f"but here it has {lengths[0]}, so its chat template or tokenizer is not this model's. "
+        'Give the engine\'s own ids as "prompt_token_ids" in --prompts. If it cannot return them, '
+        'record again with plain text and no template, as with Ollama\'s "raw": true'
     )
 
 
@@ -193,16 +209,32 @@ def _encodings(prompt: Prompt, chat: bool, source: Source, name: str) -> Iterato
     """Yield the ways in which an engine may have tokenised the prompt, the likeliest first."""
     tokenizer = source.tokenizer
     if isinstance(prompt, str) and chat and getattr(tokenizer, "chat_template", None):
-        yield encode_prompt(source, [{"role": "user", "content": prompt}], name)
+        yield from _encodings([{"role": "user", "content": prompt}], chat, source, name)
     yield encode_prompt(source, prompt, name)
-    if isinstance(prompt, str) and tokenizer is not None:
+    if tokenizer is not None and isinstance(prompt, str):
         plain = tokenizer(prompt, add_special_tokens=False)["input_ids"]
         yield plain
         if tokenizer.bos_token_id is not None:
             yield [tokenizer.bos_token_id, *plain]
+    elif is_chat(prompt) and (ids := _without_default_system(prompt, source)):
+        yield ids
+
+
+def _without_default_system(messages: Any, source: Source) -> list[int] | None:
+    """Apply the chat template, less the system message that it may add and Ollama does not."""
+    tokenizer: Any = source.tokenizer
+    system = [{"role": "system", "content": "."}]
+    try:
+        head = tokenizer.apply_chat_template(system)["input_ids"]
+        whole = tokenizer.apply_chat_template(system + messages, add_generation_prompt=True)
+    except Exception:  # a template may raise anything at a system message
+        return None
+    ids = whole["input_ids"]
+    return ids[len(head) :] if ids[: len(head)] == head else None
 
 
 def _echoes(output: Generation) -> bool:
+    """Tell whether bare ids start with their prompt, as those of transformers' generate do."""
     prompt: Any = output.prompt or ()
     bare = output.top is None and output.logits is None
     return bare and 1 < len(prompt) < len(output.tokens) and output.tokens[: len(prompt)] == prompt
@@ -215,16 +247,15 @@ def _without_padding(output: Generation, source: Source) -> Generation:
     filler, length = {*ends, *pads, 0}, len(output.tokens)
     while length and output.tokens[length - 1] in filler:
         length -= 1
-    stop = next(
-        (n + 1 for n in range(length, len(output.tokens)) if output.tokens[n] in ends), None
-    )
+    stops = (at + 1 for at in range(length, len(output.tokens)) if output.tokens[at] in ends)
+    stop = next(stops, None)
     rest = output.top[stop:] if output.top and stop else []
     output = output.with_unread("logprobs after end-of-text", any(rest) and rest)
     return replace(output, tokens=output.tokens[:stop], top=output.top and output.top[:stop])
 
 
 def refuse_mismatch(trace: Trace, rows: Rows, oracle: Oracle, sampled: bool) -> None:
-    """Keep a trace with the wrong tokenizer or prompts from passing for a faulty engine."""
+    """Raise UsageError if the trace looks like one of another tokenizer or other prompts."""
     source = oracle.source
     if oracle.flaw or any(generation.unused for generation in trace.generations):
         return  # either may be the reason, and the verdict will say so

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,10 +36,9 @@ _USUAL_CUTS = {
     "top_k": (2, 3, 5, 10, 20, 40, 50, 64, 100),
     "min_p": (0.01, 0.05, 0.1),
 }
-# Noise also flattens a fit, so a setting that is not stated must earn its place. Fitted:
+# Noise also flattens a fit, so a setting that is not stated must earn its place:
 _TEMPERATURE_LEAVES = 0.85  # at most this share of the error,
-_TEMPERATURE_MISSES = 0.25  # and of the error of values that say nothing
-# Chosen by judgement:
+_TEMPERATURE_MISSES = 0.25  # and of the error of values that are all equal
 _SETTING_LEAVES = 0.5  # the same for a penalty or a cut
 _ROUNDER_COSTS = 1.01  # times the error: people set round figures
 _MOSTLY = 0.75  # of logprobs are too high, if the tail was cut off
@@ -125,10 +124,8 @@ class LogprobTransform:
 
     def _survivors(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the leading ids [R, N] in order, and how many of them [R] the cuts keep."""
-        scaled, width = (
-            logits.double() / (1 if self.cut_first else self.temperature),
-            logits.shape[1],
-        )
+        scaled = logits.double() / (1 if self.cut_first else self.temperature)
+        width = logits.shape[1]
         for head in (min(max(_HEAD, self.top_k + 1), width), width):
             values, ids = scaled.topk(head)
             left = values[:, : self.top_k] if self.top_k else scaled
@@ -153,19 +150,17 @@ def stated_penalties(stated: Sampling) -> list[LogprobTransform]:
     return [LogprobTransform(scopes=scopes, **sizes) for scopes in ways]
 
 
-def contradicted(stated: Sampling, shown: Settings) -> Settings:
-    """Return the settings that an engine showed, though its request stated other values."""
-    said = {key: getattr(stated, key) for key in shown if getattr(stated, key) is not None}
-    return {
-        k: shown[k] for k, size in said.items() if not math.isclose(size, shown[k], rel_tol=0.02)
-    }
+class Sample(NamedTuple):
+    """An engine's values for one block, with what is needed to predict them."""
 
-
-Sample = tuple[Recorded, Block, Repeats]
+    recorded: Recorded
+    block: Block
+    repeats: Repeats
 
 
 def fit_transform(samples: list[Sample], stated: Sampling) -> LogprobTransform:
-    samples = [(_narrowed(values), block, seen) for values, block, seen in samples]
+    """Find the steps of sampling that, applied to the oracle, best predict an engine's values."""
+    samples = _with_values(samples, lambda recorded, _: _narrowed(recorded))
     raw, error = _are_raw(samples), partial(_error, samples)
     lone = not any((values.counts > 1).any() for values, _, _ in samples)
     cuts: list[Any] = [{}]
@@ -191,9 +186,15 @@ def fit_transform(samples: list[Sample], stated: Sampling) -> LogprobTransform:
     if lone or raw or stated.temperature == 0:
         return best
     # Among several values a cut changes no difference, so it shows only in their size.
-    tops = [(Recorded(*values.best()), block, seen) for values, block, seen in samples]
+    tops = _with_values(samples, lambda recorded, _: Recorded(*recorded.best()))
     best = min((replace(best, **cut) for cut in cuts), key=partial(_error, tops))
     return min(_other_cuts(best, tops), key=partial(_error, tops), default=best)
+
+
+def _with_values(
+    samples: list[Sample], change: Callable[[Recorded, Block], Recorded]
+) -> list[Sample]:
+    return [Sample(change(recorded, block), block, seen) for recorded, block, seen in samples]
 
 
 def _misses(
@@ -215,21 +216,22 @@ def _error(samples: list[Sample], transform: LogprobTransform) -> float:
 
 
 def _baseline_error(samples: list[Sample], raw: bool) -> float:
+    """Return the error of a baseline path that recorded the same tokens. No fit can beat it."""
+
     def as_baseline(values: Recorded, block: Block) -> Recorded:
         picked = replace(values, raw=raw).picked(block.baseline[0]).double()
         return replace(values, values=picked.where(values.values.isfinite(), -torch.inf))
 
-    return _error([(as_baseline(v, b), b, seen) for v, b, seen in samples], LogprobTransform(raw))
+    return _error(_with_values(samples, as_baseline), LogprobTransform(raw))
 
 
 def _other_temperature(best: LogprobTransform, samples: list[Sample]) -> list[LogprobTransform]:
     other = _fitted(lambda size: replace(best, temperature=size), _TEMPERATURES, samples, math.inf)
-    silent = [(replace(v, values=v.values * 0), block, seen) for v, block, seen in samples]
-    bounds = (
-        _TEMPERATURE_LEAVES * _error(samples, best),
-        _TEMPERATURE_MISSES * _error(silent, other),
+    flat = _with_values(samples, lambda recorded, _: replace(recorded, values=recorded.values * 0))
+    bound = min(
+        _TEMPERATURE_LEAVES * _error(samples, best), _TEMPERATURE_MISSES * _error(flat, other)
     )
-    return [other] if _error(samples, other) < min(bounds) else []
+    return [other] if _error(samples, other) < bound else []
 
 
 def _other_penalties(
@@ -278,6 +280,7 @@ def _are_raw(samples: list[Sample]) -> bool:
 
 
 def _narrowed(recorded: Recorded) -> Recorded:
+    """Keep only the best few of full logits, which are enough for a fit."""
     if recorded.ids is not None:
         return recorded
     return Recorded(*recorded.values.topk(min(_CANDIDATES, recorded.values.shape[1])))

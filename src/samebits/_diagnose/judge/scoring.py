@@ -18,7 +18,7 @@ Flags = NDArray[np.bool_]
 
 TINY = 1e-12  # keeps a quotient finite
 
-_LEADERS = 8
+_LEADERS = 8  # the best tokens of a row, on which the baseline error is also measured
 _BROKEN = 1e6  # the error of a row that is not finite
 
 
@@ -48,7 +48,7 @@ class Rows:
 
     @property
     def blur(self) -> Floats:
-        """How far rounding moves the leading logits of each row: at least as far as is usual."""
+        """Return how far rounding moves each row's leading logits, but no less than the mean."""
         return np.maximum(self.scale, max(self.scale.mean(), TINY))
 
     def where(self, keep: Flags) -> "Rows":
@@ -107,7 +107,7 @@ class Recorded:
         return torch.full_like(like, -torch.inf).scatter_reduce_(1, self.ids, self.values, "amax")
 
     def picked(self, logits: Tensor) -> Tensor:
-        """Return what the engine would record for logits [R, V], less its temperature."""
+        """Return what the engine would record for logits [R, V], times its temperature."""
         picked = logits if self.ids is None else logits.gather(1, self.ids)
         if self.linear:
             return picked
@@ -117,6 +117,7 @@ class Recorded:
         return picked - shift * self.temperature
 
     def moved(self, oracle: Tensor, change: Tensor) -> Tensor:
+        """Return how the recorded values would move if `change` were added to the logits."""
         if self.linear:
             return self.centred(self.picked(change))
         return self.centred(self.picked(oracle + change) - self.picked(oracle))
@@ -149,6 +150,7 @@ class Recorded:
 
 
 def recorded_in(generation: Generation, block: Block) -> Recorded:
+    """Return a sequence's logits or top logprobs at the steps of a block."""
     (count, width), device = block.oracle.shape, block.oracle.device
     if generation.logits:
         rows = torch.from_numpy(generation.logits.read(block.start, block.steps.stop)[:, :width])
@@ -163,6 +165,7 @@ def recorded_in(generation: Generation, block: Block) -> Recorded:
 
 
 def grain_of(values: Tensor, storage: Storage) -> Tensor:
+    """Return the spacing of the stored numbers at each value, or 0 where one is missing."""
     present = values.isfinite()
     spacing = storage.spacing(values.where(present, 1).double().cpu().numpy())
     return torch.from_numpy(spacing).to(present.device) * present
@@ -190,7 +193,7 @@ def score(
     for name, change in block.suspects.items():
         moved = recorded.moved(oracle, change)
         products = [product(moved, other) for other in (moved, error, *baseline_errors)]
-        signatures[name] = np.nan_to_num(kept(torch.stack(products, 1)))
+        signatures[name] = np.nan_to_num(to_numpy(torch.stack(products, 1)))
 
     best, leaders = oracle.topk(min(_LEADERS, oracle.shape[1]))
     scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in baseline]
@@ -206,16 +209,20 @@ def score(
         sequence=np.full(len(steps), sequence),
         step=steps,
         position=steps + len(block.text.prompt),
-        error=kept(size),
-        baseline=kept(torch.stack([(product(e, e) + storage).sqrt() for e in baseline_errors], 1)),
-        slack=kept(slack),
-        scale=kept(torch.stack(scales).amax(0)),
-        logit_gap=np.minimum(kept(logit_gap(tokens)), _BROKEN),
-        baseline_logit_gap=kept(torch.stack([logit_gap(x.argmax(1)) for x in baseline]).mean(0)),
+        error=to_numpy(size),
+        baseline=to_numpy(
+            torch.stack([(product(e, e) + storage).sqrt() for e in baseline_errors], 1)
+        ),
+        slack=to_numpy(slack),
+        scale=to_numpy(torch.stack(scales).amax(0)),
+        logit_gap=np.minimum(to_numpy(logit_gap(tokens)), _BROKEN),
+        baseline_logit_gap=to_numpy(
+            torch.stack([logit_gap(x.argmax(1)) for x in baseline]).mean(0)
+        ),
         signatures=signatures,
     )
 
 
-def kept(x: Tensor) -> Floats:
-    # A copy: small tensors that live on between large ones would fragment the heap.
+def to_numpy(x: Tensor) -> Floats:
+    """Copy to numpy. Small tensors that lived on between large ones would fragment the heap."""
     return x.double().cpu().numpy().copy()

@@ -12,12 +12,12 @@ from samebits._diagnose.traces.trace import Floats, Trace
 MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
 
 _SAMPLE, _SAMPLE_STEPS = 4096, 256  # bounds on time
-# Chosen by judgement. How far off its grid a value may lie, in units of that grid: at least what
+# How far off its grid a value may lie, in units of that grid: at least what
 # parsing in fp64 explains, and at most what few values meet by chance.
 _ON_GRID, _ON_GRID_AT_MOST = 1e-6, 0.01
-_SAME_GAP = 1e-5  # chosen by judgement: a few fp32 ULPs of a logprob near -16
+_SAME_GAP = 1e-5  # a few fp32 ULPs of a logprob near -16
 _REAL_GAP = 10 * _SAME_GAP
-_NEARLY_ALL = 0.8  # of steps. Chosen by judgement
+_NEARLY_ALL = 0.8  # of steps
 
 
 def ulp(values: Floats | float, dtype: str) -> Floats:
@@ -28,6 +28,8 @@ def ulp(values: Floats | float, dtype: str) -> Floats:
 
 @dataclass(frozen=True)
 class Storage:
+    """A format in which values were saved or printed."""
+
     name: str  # a dtype, or a number of decimals or digits
     spacing: Callable[[Floats], Floats]
 

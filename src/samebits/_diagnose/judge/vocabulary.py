@@ -13,13 +13,14 @@ from samebits._hf.loading import Source, check_length
 from samebits._hf.paths import Text
 
 _LONGEST_CHARACTER = 4  # bytes, in UTF-8
-# Chosen by judgement:
 _RIVALS = 3  # of the oracle's best tokens, that are tried as another way to spell a text
-_VAIN_TRIES = 4  # each costs a pass
+_VAIN_TRIES = 4  # spellings that may turn out no likelier. Each costs a pass
 _CUT_SHORT = 1.0  # nats by which a longer token must lead, for a text to have ended inside it
 
 
 class Vocabulary:
+    """A tokenizer's pieces as bytes. `oracle` loads the model, which only whole texts need."""
+
     def __init__(self, source: Source, oracle: Callable[[], Oracle]) -> None:
         self.source, self.oracle = source, oracle
 
@@ -72,7 +73,11 @@ class Vocabulary:
     def chosen_id(
         self, tokens: Sequence[Token], step: int, inside: bool, latin1: bool
     ) -> int | None:
-        """Return a step's id. `inside` says that a character is open, and `latin1` is SGLang."""
+        """Return the id of a step's token, or None if its text is ambiguous.
+
+        `inside` says that the tokens before it end inside a character, and `latin1` that the server
+        spells a lone byte as a Latin-1 character, as SGLang does.
+        """
         readings = self.readings(tokens[step])
         if len(readings) < 2 or inside:
             return readings[-1] if readings else None
@@ -123,9 +128,8 @@ class Vocabulary:
         steps, step, vain = self._scored(prompt, tokens), 0, 0
         while step < len(tokens) and vain < _VAIN_TRIES:
             gap, rivals = steps[step]
-            if other := next(
-                filter(None, (self._respelt(tokens, step, r, gap) for r in rivals)), None
-            ):
+            spellings = (self._respelt(tokens, step, rival, gap) for rival in rivals)
+            if other := next(filter(None, spellings), None):
                 scored = self._scored(prompt, other)
                 if sum(gap for gap, _ in scored) < sum(gap for gap, _ in steps):
                     tokens, steps = other, scored
@@ -146,10 +150,8 @@ class Vocabulary:
     def _respelt(self, tokens: list[int], step: int, rival: int, gap: float) -> list[int] | None:
         """Spell the same text with `rival` at this step, if it fits there."""
         hidden = rival in self.source.tokenizer.all_special_ids  # type: ignore[union-attr]
-        piece, rest = (
-            b"" if hidden else self.texts.get(rival, UNDECODABLE),
-            self.spelt(tokens[step:]),
-        )
+        piece = b"" if hidden else self.texts.get(rival, UNDECODABLE)
+        rest = self.spelt(tokens[step:])
         if rival in self.source.end_tokens:
             return None
         if not self.spelt(tokens[:step]).strip() and not rest.startswith(piece):

@@ -4,15 +4,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from samebits._core.bits import same_bits
 from samebits._core.errors import KernelError, Unsupported, UsageError, describe, traceback_of
 from samebits._core.records.cause import Cause, Kind
 from samebits._diagnose.judge.oracle import Block, Oracle
-from samebits._diagnose.judge.scoring import Rows, join, score
+from samebits._diagnose.judge.scoring import score
 from samebits._diagnose.model.library_paths import batched_path, batchings_of, paths_of
 from samebits._diagnose.model.tally import RowStore, Tally, copied, finite_alike
 from samebits._hf.paths import BATCH, Path, Row, Text, decode, greedy
@@ -27,18 +28,17 @@ class Crash(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Texts whose logits are in the store: plain decoding's, the oracle's and the baseline's."""
+    """Texts that run together. The store has each path's logits, by tally, text and step."""
 
     texts: list[Text]
     first: int  # the number of the first text in the whole comparison
     label: str
     store: RowStore
-    plain_scores: dict[tuple[int, int], Rows]
 
 
 @dataclass
 class PathComparison:
-    """Texts are added a batch at a time, and only one batch's logits exist, on disk."""
+    """Compares each check with plain decoding. Only one batch of texts has its logits kept."""
 
     model: Any
     checks: Sequence[str]
@@ -51,7 +51,7 @@ class PathComparison:
     plain: Tally = field(default_factory=lambda: Tally(decode))
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
 
-    def anew(self, model: Any, oracle: Oracle | None) -> "PathComparison":
+    def restarted(self, model: Any, oracle: Oracle | None) -> "PathComparison":
         """Return the same checks, with no texts yet."""
         return replace(self, model=model, oracle=oracle, texts=[], plain=Tally(decode), tallies={})
 
@@ -80,39 +80,28 @@ class PathComparison:
         further: bool = True,
     ) -> None:
         """Add some texts. Without `further`, each check runs in its first schedule only."""
-        not_finite = KernelError(f"plain decoding gives NaN or infinite logits ({label})")
         with RowStore() as store:
-            group = _Group(texts, len(self.texts), label, store, {})
+            group = _Group(texts, len(self.texts), label, store)
             self.on_progress(f"{label}: plain decoding")
             with self.scope(self.model):
                 for row in _timed(plain(self.model, texts), self.plain):
                     # Only the oracle can vouch for a logit of -inf.
                     if not (row.logits.max() if self.oracle else row.logits).isfinite().all():
-                        raise not_finite
-                    store["plain", row.text, row.step] = row.logits
+                        raise _not_finite(label)
+                    store[self.plain, row.text, row.step] = row.logits
             self.texts += texts
-            self.on_progress(f"{label}: the model in a wider dtype")
-            for block in self.oracle.rescore(texts) if self.oracle else ():
-                for step, rows in enumerate(
-                    zip(block.oracle, *block.baseline, strict=True), block.start
-                ):
-                    key = block.number, step
-                    for side, logits in enumerate(rows):
-                        store[side, *key] = logits
-                    if not finite_alike(store["plain", *key], store[0, *key]):
-                        raise not_finite
-                    group.plain_scores[key] = self._score(store["plain", *key], group, *key)
-            self.plain.evidence += [join([*group.plain_scores.values()])] if self.oracle else []
             for check in (name for name in checks if name not in self.crashes):
                 self.on_progress(f"{label}: {check}")
                 with self.scope(self.model):
                     self._check(check, group, further)
+            self.on_progress(f"{label}: the model in a wider dtype")
+            for block in self.oracle.rescore(texts) if self.oracle else ():
+                self._score(block, group)
 
     def _check(self, check: str, group: _Group, further: bool) -> None:
+        """Run a check on a group. Its further batchings run once, on a single text."""
         batching = None if check == "batch" else ALONE
-        tallies = self.tallies.setdefault(
-            check, [Tally(path, batching) for path in paths_of(check)]
-        )
+        tallies = self.tallies.setdefault(check, [Tally(p, batching) for p in paths_of(check)])
         for tally in (tally for tally in tallies if not tally.further):
             self._take(check, tally, group, group.texts)
         # The shortest text on which the check made calls of its own.
@@ -132,23 +121,19 @@ class PathComparison:
     def _take(
         self, check: str, tally: Tally, group: _Group, texts: Sequence[Text], first: int = 0
     ) -> None:
+        """Run one path, and count its rows. `first` is the place of its first text in the group."""
         if tally.skipped or check in self.crashes:
             return
-        evidence = []
         for row in _timed(self._rows(check, tally, texts, group.label), tally):
-            number, step = key = first + row.text, row.step
-            plain = group.store["plain", *key]
-            same = same_bits(plain, row.logits)
-            if not (row.shared and same):
+            number, step = first + row.text, row.step
+            plain = group.store[self.plain, number, step]
+            if not (row.shared and same_bits(plain, row.logits)):
                 position = len(texts[row.text].prompt) + step
                 tally.compare(plain, row.logits, group.first + number, step, position)
             if row.draft is not None:
                 tally.verify(row.draft, row.logits)
             if self.oracle:
-                evidence.append(
-                    group.plain_scores[key] if same else self._score(row.logits, group, *key)
-                )
-        tally.evidence += [join(evidence)] if evidence else []
+                group.store[tally, number, step] = row.logits
 
     def _rows(self, check: str, tally: Tally, texts: Sequence[Text], label: str) -> Iterator[Row]:
         try:
@@ -162,12 +147,22 @@ class PathComparison:
             cause = Cause(kind=Kind.RAISED, detail=describe(error), stage=stage)
             self.crashes[check] = Crash(cause, traceback_of(error))
 
-    def _score(self, logits: Tensor, group: _Group, text: int, step: int) -> Rows:
-        assert self.oracle is not None
-        sides = range(1 + len(self.oracle.backends))
-        oracle, *baseline = (group.store[side, text, step][None] for side in sides)
-        block = Block(text, group.texts[text], step, oracle, baseline, {})
-        return score(logits[None], block, group.first + text)
+    def _score(self, block: Block, group: _Group) -> None:
+        """Score every path's logits against a block of the oracle's. A path may have fewer rows."""
+        for tally in chain([self.plain], *self.tallies.values()):
+            keys = ((tally, block.number, block.start + at) for at in range(len(block.oracle)))
+            if not (rows := [group.store[key] for key in keys if key in group.store.index]):
+                continue
+            logits, count = torch.stack(rows).to(block.oracle.device), len(rows)
+            baseline = [path[:count] for path in block.baseline]
+            head = replace(block, oracle=block.oracle[:count], baseline=baseline)
+            if tally is self.plain and not finite_alike(logits, head.oracle):
+                raise _not_finite(group.label)
+            tally.evidence.append(score(logits, head, group.first + block.number))
+
+
+def _not_finite(label: str) -> KernelError:
+    return KernelError(f"plain decoding gives NaN or infinite logits ({label})")
 
 
 def _timed(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:

@@ -21,12 +21,12 @@ from samebits._hf.session import Batching, Places, cache_argument, is_recurrent
 from samebits._hf.tracing import Rerouting, rerouting, trace
 
 _FP32_ROUNDING = 1e-3  # relative; thousands of times what fp32's rounding does to a hidden state
-# As shares of the fault's own size, chosen by judgement. Where nothing leaks, logits move by 0.
+# As shares of the fault's own size. Where nothing leaks, logits move by 0.
 _MOVED, _CURED = 0.05, 0.25
 _STATES = ("recurrent_states", "ssm_states")  # in transformers' caches
 _LEAKS: tuple[Kind, ...] = ("padding_leak", "neighbour_leak", "draft_leak")
 
-Meddling = Callable[[dict[str, Any], Places], None]  # changes the arguments of a call in place
+_Experiment = Callable[[dict[str, Any], Places], None]  # changes the arguments of a call in place
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class CheckDiagnosis:
     verdict: Verdict
     evidence: Finding
     faulty: tuple[Batching | None, ...] = ()  # the schedules that went wrong
+
+    def within(self, kind: Kind, **facts: Any) -> "CheckDiagnosis":
+        """Wrap the evidence in a finding that says more about it."""
+        return replace(self, evidence=Finding(kind, finding=self.evidence, **facts))
 
 
 SAME_BITS = CheckDiagnosis("identical", Finding("same_bits"))
@@ -55,15 +59,17 @@ class Examiner:
             path = f"{other_backend(self.run.model)} attention" if check == "backend" else check
             return _fault(Finding("nonfinite_rows", path=path, count=count), broken, tallies)
         if self.promised:
-            return (
-                self._explained(Finding("logic_differs"), differing, tallies)
-                if differing
-                else SAME_BITS
-            )
+            if not differing:
+                return SAME_BITS
+            return self._explained(Finding("logic_differs"), differing, tallies)
         if self.run.oracle is None:
             return CheckDiagnosis("inconclusive", Finding("no_oracle"))
-        if flaw := self.run.oracle.flaw:  # it has seen the model itself do more than round
-            return CheckDiagnosis("fault", flaw) if differing else SAME_BITS
+        if flaw := self.run.oracle.flaw:
+            # The model itself does more than round. That accuses the checks which vary the same
+            # thing as the oracle's test did, and leaves nothing to judge the others by.
+            reached = (flaw.kind == "oracle_backends") == (check == "backend")
+            verdict: Verdict = "fault" if reached else "inconclusive"
+            return CheckDiagnosis(verdict, flaw) if differing else SAME_BITS
 
         judged = [(tally, self._judged(tally)) for tally in tallies]
         if faults := [(tally, result) for tally, result in judged if result.verdict == "fault"]:
@@ -80,6 +86,7 @@ class Examiner:
 
     @cached_property
     def _plain(self) -> CheckDiagnosis:
+        """Diagnose plain decoding itself, since a check may be the side that is right."""
         plain = self.run.plain
         judged = self._judged(plain)
         reason = Finding("in_plain_decoding", finding=judged.reason)
@@ -89,6 +96,7 @@ class Examiner:
 
     @property
     def _exact(self) -> bool:
+        """Tell whether rounding is too small to reroute tokens to other experts often."""
         return self.promised or self.run.model.dtype == torch.float32
 
     def _judge(self, evidence: list[Rows], is_moe: bool) -> Judgement:
@@ -97,11 +105,8 @@ class Examiner:
     def _judged(self, tally: Tally) -> Judgement:
         """Judge a tally. In fp32, experts excuse an error only if rounding rerouted a token."""
         judged = self._judge(tally.evidence, self.is_moe)
-        if (
-            self._exact
-            and judged.reason.includes("experts")
-            and not self._rerouted_by_rounding(tally)
-        ):
+        excused = self._exact and judged.reason.includes("experts")
+        if excused and not self._rerouted_by_rounding(tally):
             return self._judge(tally.evidence, False)
         return judged
 
@@ -128,6 +133,7 @@ class Examiner:
     def _explained(
         self, reason: Finding, faulty: list[Tally], tallies: list[Tally]
     ) -> CheckDiagnosis:
+        """Diagnose a fault, and add its likely kind if an experiment finds one."""
         diagnosis = _fault(reason, faulty, tallies)
         if self.is_moe and not self._exact:  # any change may reroute a token, so none proves much
             return diagnosis
@@ -139,9 +145,7 @@ class Examiner:
                 if (kind := self._cause(tally)) is None:
                     return diagnosis
             cause = Finding(kind)
-        return replace(
-            diagnosis, evidence=Finding("likely", finding=diagnosis.evidence, cause=cause)
-        )
+        return diagnosis.within("likely", cause=cause)
 
     def _cause(self, tally: Tally) -> Kind | None:
         """Change one thing at a time, and see whether the wrong logits move."""
@@ -183,12 +187,12 @@ def _fault(reason: Finding, faulty: Sequence[Tally], tallies: Sequence[Tally]) -
     return CheckDiagnosis("fault", reason, tuple(tally.batching for tally in faulty))
 
 
-def _logits(model: Any, path: Path, text: Text, meddling: Meddling | None = None) -> Tensor:
+def _logits(model: Any, path: Path, text: Text, experiment: _Experiment | None = None) -> Tensor:
     told: list[Places] = []
 
     def before(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        if meddling:
-            meddling(inputs, told[-1])
+        if experiment:
+            experiment(inputs, told[-1])
         return args, inputs
 
     with model.register_forward_pre_hook(before, with_kwargs=True):
@@ -200,11 +204,13 @@ def _gaps(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _replace_tokens(leak: Kind, inputs: dict[str, Any], places: Places) -> None:
+    """Change the tokens of one kind that should be invisible: padding, neighbours or drafts."""
     ids = inputs["input_ids"] = inputs["input_ids"].clone()
     for row, slots in enumerate(places):
         real = [slot for slot, place in enumerate(slots) if place]
         for slot in (slot for slot, place in enumerate(slots) if not place):
-            kind = "neighbour_leak" if not real else _LEAKS[0 if slot < real[0] else 2]
+            in_row = "padding_leak" if real and slot < real[0] else "draft_leak"
+            kind = in_row if real else "neighbour_leak"
             if kind == leak:
                 ids[row, slot] = ids[row, slot] // 2 if ids[row, slot] else 1
 

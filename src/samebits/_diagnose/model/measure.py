@@ -7,7 +7,7 @@ fp32, where a fault stands out a thousandfold, and a long context. A fault in an
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
@@ -39,7 +39,7 @@ from samebits._invariant.block import covering
 
 _LONG_CONTEXT, _LONGEST_CONTEXT = 512, 1100  # the second is enough to pass a window of 1,024
 _LONG_STEPS = 12
-_RERUN_STEPS = 20  # two such texts are enough for the judge
+_RERUN_STEPS = 40  # in all, which is enough for the judge
 _GROWTH = 6  # baseline error at a long context is about that at a short one
 # fp32 has 2**13 times fp16's precision. A drift that keeps this share and size is no rounding.
 _KEPT_SHARE, _KEPT_DRIFT = 1 / 8, 0.01
@@ -140,6 +140,7 @@ class Measurement:
 
     @property
     def _promised(self) -> bool:
+        """Tell whether every op is invariant, so that any difference is a fault."""
         return self.invariant and not self.uncovered
 
     def _oracle(self, model: Any) -> Oracle | None:
@@ -168,8 +169,8 @@ class Measurement:
         diagnoses = {name: examiner.examine(name) for name in run.checks}
         rerouted = {name: examiner.rerouted(name) for name in run.checks}
         # A fault needs no second look, unless rerouting in 16 bits hides its cause.
-        veiled = self.source.is_moe and self.dtype != "fp32" and not self._promised
-        run.checks = [name for name in diagnoses if veiled or diagnoses[name].verdict != "fault"]
+        cause_hidden = self.source.is_moe and self.dtype != "fp32" and not self._promised
+        run.checks = [n for n in diagnoses if cause_hidden or diagnoses[n].verdict != "fault"]
         if run.checks and not self.quick and not (run.oracle and run.oracle.flaw):
             for name, later in self._looked_further(run, diagnoses).items():
                 if later.verdict == "fault" or diagnoses[name].verdict != "fault":
@@ -179,36 +180,25 @@ class Measurement:
                 diagnoses[name] = SAME_BITS
             elif (seen := rerouted[name]) and not diagnosis.evidence.includes("likely"):
                 rerouting = Finding("rerouted", **seen._asdict())
-                evidence = Finding(
-                    "after_rerouting", finding=diagnosis.evidence, rerouted=rerouting
-                )
-                diagnoses[name] = replace(diagnosis, evidence=evidence)
+                diagnoses[name] = diagnosis.within("after_rerouting", rerouted=rerouting)
         return diagnoses
 
     def _looked_further(
         self, run: PathComparison, before: dict[str, CheckDiagnosis]
     ) -> dict[str, CheckDiagnosis]:
+        """Diagnose the checks again, at a long context and in fp32."""
         text, is_moe = _long_text(self.source, run.texts), self.source.is_moe
         length, checks = len(text.fed) + 1, [name for name in run.checks if MODEL_CHECKS[name].long]
         context = f"a context of {length:,} tokens"
         # In the run's own dtype: for the bits if they are promised, and for a growing error.
-        long = run.anew(run.model, run.oracle if self.dtype != "fp32" and not is_moe else None)
+        long = run.restarted(run.model, run.oracle if self.dtype != "fp32" and not is_moe else None)
         if self._promised or long.oracle:
             long.add([text], checks if self._promised else (), context, further=False)
         if long.oracle and (growth := _growth_with_position(run, long)):
             return dict.fromkeys(run.checks, CheckDiagnosis("fault", growth))
         if self.invariant and long.tallies:
-            return {
-                name: replace(
-                    late,
-                    evidence=Finding(
-                        "also_at_context" if late is SAME_BITS else "at_context",
-                        finding=late.evidence,
-                        length=length,
-                    ),
-                )
-                for name, late in _examined(long, is_moe, self._promised).items()
-            }
+            late = _examined(long, is_moe, self._promised)
+            return {name: late[name].within("at_context", length=length) for name in late}
         del long  # it holds the model
         if (rerun := self._rerun(run)) is None:
             return {}
@@ -217,13 +207,15 @@ class Measurement:
         diagnoses = _examined(rerun, is_moe, False)
         # fp32 overrules doubt in 16 bits, which is nearly always too few rows or rerouting.
         for name, diagnosis in diagnoses.items() if rerun is not run else ():
-            (narrow, wide), verdict = drifts[name], diagnosis.verdict
-            evidence = Finding("in_fp32", finding=diagnosis.evidence)
-            if verdict != "fault" and not is_moe and wide > max(_KEPT_SHARE * narrow, _KEPT_DRIFT):
-                verdict, evidence = "fault", Finding("does_not_shrink", narrow=narrow, wide=wide)
-            elif verdict == "rounding":
-                evidence = Finding("and", first=before[name].evidence, second=evidence)
-            diagnoses[name] = replace(diagnosis, verdict=verdict, evidence=evidence)
+            diagnosis, (narrow, wide) = diagnosis.within("in_fp32"), drifts[name]
+            kept = not is_moe and wide > max(_KEPT_SHARE * narrow, _KEPT_DRIFT)
+            if kept and diagnosis.verdict != "fault":
+                evidence = Finding("does_not_shrink", narrow=narrow, wide=wide)
+                diagnosis = CheckDiagnosis("fault", evidence)
+            elif diagnosis.verdict == "rounding":
+                evidence = Finding("and", first=before[name].evidence, second=diagnosis.evidence)
+                diagnosis = CheckDiagnosis("rounding", evidence)
+            diagnoses[name] = diagnosis
         return diagnoses
 
     def _rerun(self, run: PathComparison) -> PathComparison | None:
@@ -238,7 +230,7 @@ class Measurement:
             model = load_model(self.source, "fp32", device)
             if (oracle := self._oracle(model)) is None:
                 return None
-            rerun = run.anew(model, oracle)
+            rerun = run.restarted(model, oracle)
         if rerun.plain.tokens < sum(len(text.tokens) for text in texts):
             rerun.add(texts, run.checks, "re-run in fp32")
         return rerun
@@ -268,15 +260,15 @@ def _long_text(source: Source, texts: Sequence[Text]) -> Text:
 def _worst_texts(source: Source, run: PathComparison) -> list[Text]:
     """Return the two texts that drifted most, lengthened if need be by repeating themselves."""
     tallies = [tally for schedules in run.tallies.values() for tally in schedules]
-    drifts = [
-        max((t.drift_by_text.get(n, 0) for t in tallies), default=0) for n in range(len(run.texts))
-    ]
-    worst = [run.texts[number] for number in np.argsort(np.negative(drifts), kind="stable")[:2]]
+
+    def drift(number: int) -> float:
+        return max((tally.drift_by_text.get(number, 0) for tally in tallies), default=0)
+
+    worst = sorted(range(len(run.texts)), key=drift, reverse=True)[:2]
     texts = []
-    for text in worst:
-        steps = min(
-            _RERUN_STEPS * 2 // len(worst), (source.position_limit or 2**31) - len(text.prompt)
-        )
+    for text in (run.texts[number] for number in worst):
+        room = (source.position_limit or 2**31) - len(text.prompt)
+        steps = min(_RERUN_STEPS // len(worst), room)
         tokens = islice(cycle([*text.tokens, *text.prompt]), max(steps, len(text.tokens)))
         texts.append(Text(text.prompt, list(tokens)))
     return texts

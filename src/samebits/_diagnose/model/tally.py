@@ -58,9 +58,9 @@ class Departure:
     margin: float
 
 
-@dataclass
+@dataclass(eq=False)
 class Tally:
-    """All that is kept of one path in one schedule. It grows by a few numbers a row."""
+    """The running totals of one path in one schedule, against plain decoding."""
 
     path: Any = None
     batching: Batching | None = ALONE  # None if the path batches the texts with one another
@@ -115,7 +115,7 @@ class Tally:
         return False
 
     def verify(self, draft: Tensor, target: Tensor) -> None:
-        """Count one drafted token: the draft's best."""
+        """Count one drafted token, which is taken to be the best in the draft's logits."""
         if not finite_alike(target, draft):
             self.nonfinite_rows += finite_alike(target, target)  # or it is counted already
             return
@@ -151,5 +151,6 @@ def finite_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:
-    """Work in fp64, since fp32 paths differ by a KL of 1e-10. A -inf would give 0 × inf."""
+    """Take the log-softmax in fp64, since fp32 paths differ by a KL of 1e-10."""
+    # A -inf would make the KL 0 × inf.
     return torch.log_softmax(logits.double().nan_to_num(neginf=-1e300), -1)

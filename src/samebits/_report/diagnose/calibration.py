@@ -16,6 +16,12 @@ _PLANTED = {"rounding": "missed", "inconclusive": "unsure", "fault": "caught"}
 _STYLES = {"cleared": "green", "caught": "green", "missed": "yellow", "ACCUSED": "red"}
 _COLUMNS = ("tokens", "top-5 logprobs", "full logits", ">error ratio", ">max drift")
 
+_LEGEND = (
+    "The first three columns give the verdict with each kind of evidence. Error ratio: the error "
+    "against the model in a wider dtype, over that of a correct run. Max drift: the largest change "
+    "of a logit from cached decoding."
+)
+
 
 def tell_calibration(calibration: Calibration | Finding, in_json: bool) -> int:
     """Print a calibration, and return the exit status that goes with it."""
@@ -31,16 +37,10 @@ def tell_calibration(calibration: Calibration | Finding, in_json: bool) -> int:
 
 def _tell(calibration: Calibration) -> None:
     ran = [result for result in calibration.outcomes if not result.skipped]
-    honest, planted = (
-        [result for result in ran if result.honest],
-        [result for result in ran if not result.honest],
-    )
+    honest = [result for result in ran if result.honest]
+    planted = [result for result in ran if not result.honest]
     caught = [sum(result.verdicts[name] == "fault" for result in planted) for name in EVIDENCE]
-    accused = (
-        listing(calibration.accused)
-        if calibration.accused
-        else f"none of {len(honest)} baseline paths"
-    )
+    accused = listing(calibration.accused or [f"none of {len(honest)} correct paths"])
     terminal.say(
         f"Of {plural(len(planted), 'planted fault')}, tokens catch {caught[0]}, top-5 logprobs "
         f"{caught[1]} and full logits {caught[2]}. Falsely accused: {accused}.",
@@ -51,11 +51,11 @@ def _tell(calibration: Calibration) -> None:
         f"{plural(calibration.prompts, 'prompt')} × {calibration.tokens} tokens"
     )
     width = max(len(result.name) for result in ran)
-    for title, outcomes in (("baseline path", honest), ("planted fault", planted)):
+    for title, outcomes in (("correct path", honest), ("planted fault", planted)):
         terminal.say()
         terminal.table((title.ljust(width), *_COLUMNS), map(_row, outcomes))
-    if any(result.by_signature or result.skipped for result in calibration.outcomes):
-        terminal.say()
+    terminal.say()
+    terminal.say(_LEGEND, style="dim")
     if any(result.by_signature for result in ran):
         terminal.say("* only by its signature: an unknown fault of this size would not be caught.")
     for result in calibration.outcomes:

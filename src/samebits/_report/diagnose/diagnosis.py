@@ -30,27 +30,34 @@ _ISOLATE = (
     "record the same prompts one at a time, with speculation and prefix reuse off, and switch "
     "them on again until the fault returns."
 )
+_CHECK_MODEL = (
+    "check that the engine has this model's weights, config, dtype and prompt ids; if it runs a "
+    "GGUF file, give that as --model. Then compare hidden states layer by layer on one prompt."
+)
 # What to do about a cause that the headline names.
 _CURES: dict[tuple[Kind, ...], str] = {
     ("renormalised",): "have the sampler return logprobs from before top-p and top-k, or cut the "
     "same tokens off on the other side.",
     ("not_finite",): "look for an overflow, or a row with all keys masked.",
     ("ignored_settings",): "change that setting in the server's own configuration.",
-    (
-        "penalty",
-        "avoids_repeats",
-        "one_sided",
-    ): "turn the penalties off: repetition 1, presence and "
-    "frequency 0. A server may take its own from the model's generation_config.json.",
+    ("penalty", "avoids_repeats", "one_sided", "penalised_apart"): "turn the penalties off: "
+    "repetition 1, presence and frequency 0. A server may take its own from the model's "
+    "generation_config.json.",
     ("maybe_sampled", "sampled_apart"): "record at temperature 0; if you did, add --greedy.",
     ("maybe_cut",): "state the temperature, top_p and top_k in the trace.",
-    (
-        "quantised_weights",
-    ): "run this again with the engine's own GGUF file or checkpoint as --model.",
-    ("prompts_differ",): "send both engines the same prompt_token_ids.",
-    ("settings_differ", "logprobs_differ", "stops_early"): "give both engines the same settings.",
+    ("quantised_weights",): "give the engine's own GGUF file or checkpoint as --model.",
+    ("prompts_differ", "prompt_lengths_differ"): "send both engines the same prompt_token_ids.",
+    ("dated_template", "cut_short"): "record the token ids of prompts and outputs.",
+    ("shared_departure",): 'if the engines applied a chat template, give "messages" in --prompts.',
+    ("rope_switch",): "record prompts that are longer than that.",
+    ("settings_differ", "logprobs_differ"): "give both engines the same settings.",
+    ("stops_early", "end_ignored"): "give both engines the same limits and stop tokens.",
     ("unused_fields",): "remove those fields if they had no effect, or record a run without them.",
-    ("oracle_neighbours", "oracle_length"): "compare two traces without --model.",
+    (
+        "oracle_neighbours",
+        "oracle_length",
+        "oracle_backends",
+    ): "compare two traces with no --model.",
 }
 
 
@@ -78,11 +85,7 @@ def summary(diagnosis: Diagnosis) -> str:
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     comparison = diagnosis.comparison and asdict(diagnosis.comparison)
-    chosen = diagnosis.findings[0].choices if diagnosis.findings else {}
-    firsts = (
-        next((at for at, step in enumerate(chosen.get(number, ())) if step.gap > 0), None)
-        for number in range(len(diagnosis.traces[0].generations))
-    )
+    sequences = comparison.pop("sequences") if comparison else _departures(diagnosis)
     traces = [
         {"name": t.name, "format": t.format, "evidence": _detail(t)} for t in diagnosis.traces
     ]
@@ -93,9 +96,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "summary": summary(diagnosis),
         "model": diagnosis.model,
         "dtype": diagnosis.dtype,
-        "sequences": comparison.pop("sequences")
-        if comparison
-        else [{"first_divergence": at} for at in firsts],
+        "sequences": sequences,
         "comparison": comparison,
         "renormalised": diagnosis.reason.kind == "renormalised",
         "quantised": diagnosis.mutual and _finding_json(diagnosis.mutual),
@@ -105,6 +106,16 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "next": _next_steps(diagnosis),
         "warnings": _warnings(diagnosis),
     }
+
+
+def _departures(diagnosis: Diagnosis) -> list[dict[str, int | None]]:
+    """List the step at which each sequence of a lone trace first leaves the oracle's best token."""
+    choices = diagnosis.findings[0].choices if diagnosis.findings else {}
+    steps = (
+        next((at for at, step in enumerate(choices.get(number, ())) if step.gap > 0), None)
+        for number in range(len(diagnosis.traces[0].generations))
+    )
+    return [{"first_divergence": step} for step in steps]
 
 
 def _finding_json(finding: TraceFinding) -> dict[str, Any]:
@@ -145,6 +156,7 @@ def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
 
 
 def _is_rollout(trace: Trace) -> bool:
+    """Tell whether a trace looks like one from RL, whose reader wants an importance ratio."""
     lone = trace.detail is Detail.CHOSEN_LOGPROB and not trace.scored_prompts().token_count
     return lone or any(g.sampling.sampled or g.forced for g in trace.generations)
 
@@ -213,11 +225,8 @@ def _evidence(diagnosis: Diagnosis, finding: TraceFinding, trace: Trace) -> Iter
         yield f"Log-likelihood against the baseline: {_gap(judged.gap)}."
     if judged.onset and judged.kind:
         yield _onset(judged.onset, len(trace.generations))
-        lead = (
-            "Its signature is that of"
-            if judged.kind.kind == "planted"
-            else "A lead, from that alone:"
-        )
+        planted = judged.kind.kind == "planted"
+        lead = "Its signature is that of" if planted else "A lead, from that alone:"
         yield f"{lead} {words(judged.kind)}."
     elif judged.ruled_out:
         yield f"Ruled out by signature: {listing(FAULTS[name] for name in judged.ruled_out)}."
@@ -315,11 +324,11 @@ def _row(diagnosis: Diagnosis, number: int, sequence: SequencePair) -> dict[str,
 
 def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
     findings = [diagnosis.mutual] if diagnosis.mutual else diagnosis.findings
-    missed = ["a fault that both sides share"] * bool(
-        diagnosis.comparison and not diagnosis.findings
-    )
+    missed = []
+    if diagnosis.comparison and not diagnosis.findings:
+        missed.append("a fault that both sides share")
     if not findings:
-        bare = diagnosis.reason.kind == "identical_tokens"
+        bare = diagnosis.verdict == "identical" and diagnosis.traces[0].detail <= Detail.TOKENS
         return ["any fault that changed no token here"] * bare + missed
     if not (unaccused := [f for f in findings if f.judgement.verdict != "fault"]):
         return ["a second, smaller fault behind this one"]
@@ -343,10 +352,10 @@ def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
         f"a wrong token within {allowed} nats of the best" if greedy else "any wrong acceptance"
     )
     longest = max(finding.longest for finding in findings)
-    return [
-        *missed,
-        f"whatever starts past position {longest:,} or on a path that this run never took",
-    ]
+    missed.append(
+        f"whatever starts past position {longest:,} or on a path that this run never took"
+    )
+    return missed
 
 
 def _next_steps(diagnosis: Diagnosis) -> list[str]:
@@ -364,21 +373,17 @@ def _next_steps(diagnosis: Diagnosis) -> list[str]:
             steps.append("if both engines run the same quantised weights, add --quantised.")
         judged += [diagnosis.mutual.judgement] if diagnosis.mutual else []
         at_once = any(side.onset and side.onset.step == 0 and side.valued_rows for side in judged)
-        steps.append(
-            "check that weights, config, dtype and prompt ids match the model's, then compare "
-            "hidden states layer by layer on one prompt."
-            if at_once
-            else _ISOLATE
-        )
+        steps.append(_CHECK_MODEL if at_once else _ISOLATE)
     elif not named and diagnosis.mutual:
         steps.append("record more prompts, to share more steps.")
     elif not named and (valued := min((side.valued_rows for side in judged), default=0)):
         if diagnosis.verdict == "inconclusive" and valued < 8 * MIN_ROWS:
             steps.append("record logprobs for 8 or more prompts of 48 tokens each.")
-        steps.append(
-            "to cover more, record long prompts, larger batches and speculation."
-            if diagnosis.yardstick not in ("bf16", "fp16")
-            else "for a stricter test, run the engine in fp32, where a small fault stands out."
-        )
+        if diagnosis.yardstick in ("bf16", "fp16"):
+            steps.append(
+                "for a stricter test, run the engine in fp32, where a small fault stands out."
+            )
+        else:
+            steps.append("to cover more, record long prompts, larger batches and speculation.")
     first, *rest = steps or [_RECORD_LOGPROBS]
     return [first, *(step[0].upper() + step[1:] for step in rest)]

@@ -1,15 +1,17 @@
 """The sentence for each kind of finding.
 
-In a template, `{x}` is a finding, a figure or a list in words, `{x:#step}` counts steps, and
-`{x:?text}` gives the text only if x is set.
+A sentence is a template or a function of the finding's facts. In a template, `{x}` puts a finding,
+a figure or a list into words, and `{x:step}` gives a count with its noun, such as "3 steps".
 """
 
 import math
+from collections.abc import Callable
 from string import Formatter
 from typing import Any
 
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.findings import Finding, Kind
+from samebits._diagnose.judge.diagnosis import Settings
 
 FAULTS = {
     "position_off_by_one": "a position off by one",
@@ -18,37 +20,76 @@ FAULTS = {
     "wrong_eps": "a wrong norm eps",
 }
 _PLACE = "step {step} of sequence {sequence}"
-_MODULES = "the output of {modules:first} ({kinds})"
+_CHECK_PROMPTS = "That is not rounding: check the BOS token, the chat template and any truncation"
 _NO_ORACLE = "That is not rounding, and it leaves no exact logits to judge an engine by"
 
-SENTENCES: dict[Kind, str] = {
+
+def _identical(bare: bool) -> str:
+    caveat = "; that is tokens alone, which never clear an engine" if bare else ""
+    return f"the two traces agree in everything that they record{caveat}"
+
+
+def _parted(count: int, total: int, first: list[int]) -> str:
+    text = f"{count:,} of {plural(total, 'sequence')} {'diverges' if count == 1 else 'diverge'}"
+    return f"{text}, first at step {first[0]:,}" if first else text
+
+
+def _one_sided(side: str, settings: Settings, other: Settings, guessed: bool) -> str:
+    text = f"{side} has {words(settings)}"
+    text = f"{text} and B has {words(other)}" if other else f"only {text}"
+    basis = ", to judge by the chosen tokens" if guessed else ""
+    return f"{text}{basis}, so it is not rounding that makes the two part"
+
+
+def _logprobs_differ(side: str, settings: Settings, other: Settings) -> str:
+    text = f"{side} has logprobs from after {words(settings)}"
+    text = f"{text}, and B from after {words(other)}" if other else f"only {text}"
+    return f"the drift is not rounding: {text}"
+
+
+def _renormalised(trace: str, cut: Settings, ratio: float | None) -> str:
+    effect = f", so the mean importance ratio is {near_one(ratio)}" if ratio else ""
+    return (
+        f"the drift is not rounding. {trace} has logprobs that were renormalised after "
+        f"{words(cut) or 'top-p or top-k'}, and the other trace does not{effect}"
+    )
+
+
+def _not_compared(modules: list[str], kinds: list[str], run: str | None) -> str:
+    more = f" and {len(modules) - 1:,} more" if modules[1:] else ""
+    why = f"it was seen only in {run}" if run else "no rows of it could be paired by token"
+    return f"the output of {modules[0] or 'the model'}{more} ({words(kinds)}): {why}"
+
+
+SENTENCES: dict[Kind, str | Callable[..., str]] = {
     "id_column": "its one id a line is read as one sequence",
-    "placeholders": "treated as missing: {count:#step} with a placeholder logprob of 0.0 and no "
+    "placeholders": "treated as missing: {count:step} with a placeholder logprob of 0.0 and no "
     "alternatives",
-    "clamped": "treated as missing: {count:#clamped or null logprob}",
+    "clamped": "treated as missing: {count:clamped or null logprob}",
     "gaps": "the server left out tokens that end inside a character, so only the steps before the "
-    "first such gap are used in {count:#sequence}",
-    "broken_off": "aborted or broken off: {count:#sequence}",
+    "first such gap are used in {count:sequence}",
+    "broken_off": "aborted or broken off: {count:sequence}",
     "reordered": "paired by {keys}; its sequences are numbered as those of {other}",
     "no_id": "sequence {sequence} is cut at step {step}, whose text gives no id",
     "echoed_prompt": "each sequence starts with its prompt, which is left out",
-    "padding": "left out: {count:#token} of padding after end-of-text",
+    "padding": "left out: {count:token} of padding after end-of-text",
     "untrained_length": "its longest sequence needs {length} positions, past the {trained} that "
     "the model was trained on",
-    "not_finite": "{trace} has no finite logprob for the very token of {count:#step}, as when a "
+    "not_finite": "{trace} has no finite logprob for the very token of {count:step}, as when a "
     "server writes null or -9999 in its place",
     "unused_fields": "{names} could not be applied, and may change what the other fields mean",
     "ratio": "the error is {ratio}× that of baseline {dtype} paths",
-    "stretch": f"over {{length:#step}} from {_PLACE}, the error is {{ratio}}× that of "
-    f"baseline paths",
-    "signature": "{size}, and it follows the pattern of {fault:fault}",
-    "signature_hint": "{size}, but there is a sign of {fault:fault}",
+    "stretch": "over {length:step} from "
+    + _PLACE
+    + ", the error is {ratio}× that of baseline paths",
+    "signature": lambda size, fault: f"{words(size)}, with the signature of {FAULTS[fault]}",
+    "signature_hint": lambda size, fault: f"{words(size)}, but there is a sign of {FAULTS[fault]}",
     "near_limit": "{finding}, near rounding's limit",
-    "non_argmax": "at {count} of {total:#step} the chosen token is up to {gap} nats below the "
+    "non_argmax": "at {count} of {total:step} the chosen token is up to {gap} nats below the "
     "best, where rounding explains about {allowed}",
     "distant_token": "a chosen token is {gap} nats below the best",
     "tokens_alone": "tokens alone never clear an engine",
-    "few_steps": "{count:#step} with logprobs cannot clear an engine",
+    "few_steps": "{count:step} with logprobs cannot clear an engine",
     "few_logprobs": "only {count} of {total} steps have logprobs",
     "coarse_values": "the values were stored too coarsely to show rounding in {dtype}",
     "scattered": "{size}, but it varies too much between steps to be sure",
@@ -62,15 +103,22 @@ SENTENCES: dict[Kind, str] = {
     "maybe_cut": "top-k or top-p would change a sampled token's logprob too",
     "steered": "the request's {names} may change logprobs too",
     "unlisted_tokens": "tokens that the reply does not list would do that too",
-    "masked_logits": "{count:#step} have no finite logit for tokens that the model ranks above "
+    "masked_logits": "{count:step} have no finite logit for tokens that the model ranks above "
     "others which have one",
     "quantised_weights": "the reply names quantised weights, {name}, so give that file as --model",
     "oracle_neighbours": "even in {dtype}, {module} makes a row depend on the other rows' values, "
     f"by up to {{drift}} in a logit. {_NO_ORACLE}. Invariant kernels cannot cure it",
     "oracle_length": "even in {dtype}, a row's logits move by {drift} between passes of {low} and "
     f"{{high}} tokens. {_NO_ORACLE}",
-    "rope_switch": "longrope changes every angle of a pass that is longer than {length} tokens",
-    "planted": "{fault:fault}",
+    "oracle_backends": "even in {dtype}, the model's {name} and eager attention differ by up to "
+    f"{{drift}} in a logit. {_NO_ORACLE}",
+    "shared_departure": f"both sides chose such a token at {_PLACE}, so the engines may have had "
+    "another prompt or other weights than the oracle",
+    "rope_switch": "an engine may use longrope's long factors from the first token on, and the "
+    "oracle does so only past {length} tokens",
+    "dated_template": "the chat template writes today's date into the prompt, and the engine's "
+    "prompt may hold another",
+    "planted": lambda fault: FAULTS[fault],
     "wrong_choice": "a wrong acceptance or another fault in choosing the token, since the logprobs "
     "do not account for it",
     "wrong_logits_or_choice": "wrong logits or a wrong acceptance; logprobs at those steps would "
@@ -87,24 +135,22 @@ SENTENCES: dict[Kind, str] = {
     "its mask",
     "along_the_way": "the KV cache or a mask goes wrong along the way, as when a rejected "
     "draft is kept",
-    "stated_settings": "the trace states {settings}; that is allowed for",
+    "stated_settings": "the request or the server's default has {settings}; that is allowed for",
     "shown_settings": "the logprobs show {settings}; what remains is judged. If you did not set "
     "that, it is the server's default, or the logits are wrongly scaled",
     "raw_logits": "the values are raw logits, not logprobs; that is allowed for",
     "not_chosen": "chosen tokens were not judged, since the request states {names}",
-    "repeats": "left out: {count:#exact repeat} of other sequences",
-    "passed_over_end": "end-of-text was passed over at {count:#step}, as a minimum length or "
+    "repeats": "left out: {count:exact repeat} of other sequences",
+    "passed_over_end": "end-of-text was passed over at {count:step}, as a minimum length or "
     "ignore_eos would do; that is allowed for",
     "narrower_dtype": "the values lie on a grid too coarse for {dtype}. If the engine computes in "
     "{stored}, say so with --dtype",
     "printed_values": "the values were rounded to {storage}; that alone is never called a fault",
     "wider_dtype": "this is far more exact than {dtype}. If the engine computes in a wider dtype, "
     "give that as --dtype: the test is then much stricter",
-    "identical": "the two traces agree in everything that they record",
-    "identical_tokens": "the two traces agree in everything that they record; that is tokens "
-    "alone, which never clear an engine",
+    "identical": _identical,
     "lone_trace": "one trace without its model leaves nothing to compare it with",
-    "parted": "{count} of {total:#sequence} {count:diverge}{first:?, first at step }{first}",
+    "parted": _parted,
     "aligned": "the tokens all agree",
     "shuffled": "they seem to be in another order or to answer other requests, and no ids or "
     "prompts pair them",
@@ -118,32 +164,35 @@ SENTENCES: dict[Kind, str] = {
     "which is up to {drift}",
     "no_shared_step": "the traces share no step",
     "both_rounding": "the traces' errors are {first}× and {second}× that of baseline paths",
-    "near_ties": "rounding explains where the two part, in {count:#sequence}. At "
+    "near_ties": "rounding explains where the two part, in {count:sequence}. At "
     f"{_PLACE} the two tokens are {{margin}} nats apart, and rounding allows {{allowed}}",
     "distant_flip": f"rounding does not explain the flip at {_PLACE}: the two tokens are "
     "{margin} nats apart, and rounding allows {allowed}",
     "not_its_best": f"rounding does not explain the flip at {_PLACE}: {{side}} passed over a token "
     "that its own logprobs put {margin} nats higher",
-    "prompts_differ": "the prompts of sequence {sequence} differ{unit:!, in length}"
-    "{unit:?, from }{unit}{unit:? }{at}{unit:? on}. That is not rounding: check "
-    "the BOS token, the chat template and any truncation",
+    "prompts_differ": "the prompts of sequence {sequence} differ, from {unit} {at} on. "
+    + _CHECK_PROMPTS,
+    "prompt_lengths_differ": "the prompts of sequence {sequence} differ in length. "
+    + _CHECK_PROMPTS,
     "settings_differ": "the traces state different values of {names}, which is not rounding",
-    "one_sided": "{other:!only }{side} has {settings}{other:? and B has }{other}, so it is not "
-    "rounding that makes the two part",
-    "logprobs_differ": "the drift is not rounding: {other:!only }{side} has logprobs from after "
-    "{settings}{other:?, and B from after }{other}",
-    "renormalised": "the drift is not rounding. {trace} has logprobs that were renormalised after "
-    "{cut}{cut:!top-p or top-k}, and the other trace does not"
-    "{ratio:?, so the mean importance ratio is }{ratio:ratio}",
+    "one_sided": _one_sided,
+    "penalised_apart": f"rounding does not explain the flip at {_PLACE}: the two sides apply "
+    "{settings} differently, as when only one counts the prompt's tokens as repeats",
+    "logprobs_differ": _logprobs_differ,
+    "renormalised": _renormalised,
     "sampled_apart": f"the tokens of {{sides}} were sampled, so it is chance that they part "
     f"at {_PLACE}",
     "given_apart": f"the two sides were given different tokens at {_PLACE}",
     "stops_early": f"{{side}} stops at {_PLACE} and the other goes on. Look at token limits, stop "
     "strings and end-of-text tokens",
     "texts_differ": "sequence {sequence} has other text in each trace, beyond the tokens compared",
-    "neither_greedy": "neither side keeps to its own best token, so a sampler may be why they part",
+    "end_ignored": f"at {_PLACE}, one side ends its text and the other is not allowed to. Look at "
+    "ignore_eos, minimum lengths and end-of-text tokens",
+    "cut_short": f"{{side}} has no token ids from {_PLACE} on, and the two may part after that",
+    "not_greedy": "a side does not keep to its own best token, so a sampler or a penalty may be "
+    "why they part",
     "same_bits": "every row has the same bits",
-    "nonfinite_rows": "{path} gives NaN or infinite logits in {count:#row}, where plain decoding's "
+    "nonfinite_rows": "{path} gives NaN or infinite logits in {count:row}, where plain decoding's "
     "are finite",
     "logic_differs": "rows differ though every op is invariant, so logic differs",
     "no_oracle": "the model does not fit in memory in a wider dtype",
@@ -169,12 +218,11 @@ SENTENCES: dict[Kind, str] = {
     "dropout, a cache that is not emptied, or a kernel that is not deterministic",
     "hidden_by_hooks": "the runs agree once submodules have hooks, so suspect fused or "
     "compiled code",
-    "offset": "in {run}, a sequence follows {count:#token} that the other run does not feed before "
+    "offset": "in {run}, a sequence follows {count:token} that the other run does not feed before "
     "it. If it can see them, that alone changes it",
     "positions_differ": "one token has the position {ours} in run_a, but {theirs} in run_b",
-    "unpaired_tokens": "{count} of the {total:#token} of {run}, not in the other run",
-    "unpaired_modules": f"{_MODULES}: no rows of it could be paired by token",
-    "one_sided_modules": f"{_MODULES}: it was seen only in {{run}}",
+    "unpaired_tokens": "{count} of the {total:token} of {run}, not in the other run",
+    "unpaired_modules": _not_compared,
     "no_output": "the model's output, which has no floats that both runs give for one token",
     "masked_outputs": "outputs that are -inf in both runs, as for masked tokens",
     "but": "{claim}; but {doubt}",
@@ -186,9 +234,8 @@ SENTENCES: dict[Kind, str] = {
     "between": "between the two traces, {finding}",
     "in_plain_decoding": "plain decoding: {finding}",
     "at_context": "at a context of {length} tokens, {finding}",
-    "also_at_context": "{finding}, also at a context of {length} tokens",
     "in_fp32": "re-run in fp32, {finding}",
-    "only_in": "{finding}, only {common:spaced}",
+    "only_in": lambda finding, common: f"{words(finding)}, only {' '.join(map(words, common))}",
     "likely": "{finding}. Likely kind: {cause}",
     "after_rerouting": "{finding}. In the text that drifted most, {rerouted}",
 }
@@ -196,31 +243,15 @@ SENTENCES: dict[Kind, str] = {
 
 class _Words(Formatter):
     def format_field(self, value: Any, spec: str) -> str:
-        if spec.startswith(("?", "!")):
-            return spec[1:] * (bool(value) == (spec[0] == "?"))
-        if spec.startswith("#"):
-            return plural(value, spec[1:])
-        match spec:
-            case "fault":
-                return FAULTS[value]
-            case "ratio":
-                return near_one(value) if value else ""
-            case "diverge":
-                return "diverges" if value == 1 else "diverge"
-            case "spaced":
-                return " ".join(map(words, value))
-            case "first":
-                return (value[0] or "the model") + f" and {len(value) - 1:,} more" * (
-                    len(value) > 1
-                )
-        return words(value)
+        return plural(value, spec) if spec else words(value)
 
 
 def words(value: Any) -> str:
     """Put a finding, a figure, a list of names or a sampler's settings in words."""
     match value:
         case Finding(kind, facts):
-            return _Words().format(SENTENCES[kind], **facts)
+            template = SENTENCES[kind]
+            return template(**facts) if callable(template) else _Words().format(template, **facts)
         case int():
             return f"{value:,}"
         case float():

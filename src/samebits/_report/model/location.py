@@ -78,12 +78,11 @@ def versions_line(env: Env) -> str:
 
 
 def location_text(location: Location, runnable: Callable[[str], str] = str) -> str:
+    ops = [line for op in location.ops for line in _op(op, location.runs)]
     blocks = [
         [_wrapped(line) for line in (finding(location), *location.notes, subject(location))],
         _section("Not compared", location.not_compared),
-        _section(
-            "Ops that ran there", [line for op in location.ops for line in _op(op, location.runs)]
-        ),
+        _section("Ops that ran there", ops),
     ]
     if location.culprit or location.nonfinite:
         headers = ["after layer", "tokens that differ", "max drift", "relative drift"]
@@ -92,13 +91,9 @@ def location_text(location: Location, runnable: Callable[[str], str] = str) -> s
     if "none" in location.families:
         logits = location.families["none"].mean_kl is not None
         headers = ["stock kernels for", "same rows", "max drift", "mean KL"][: 3 + logits]
+        rows = [_family_row(*row)[: len(headers)] for row in location.families.items()]
         blocks += [
-            [
-                *_table(
-                    headers, [_family_row(*row)[: 3 + logits] for row in location.families.items()]
-                ),
-                _wrapped(_FAMILIES),
-            ],
+            [*_table(headers, rows), _wrapped(_FAMILIES)],
             _section("Not covered by samebits.invariant", location.uncovered),
             [_wrapped(line) for line in _conclusion(location, logits)],
         ]
@@ -137,9 +132,9 @@ def subject(location: Location) -> str:
 
 def _blame(location: Location, culprit: Culprit) -> str:
     return (
-        f"{_where(location, culprit)}. All that was compared before it is the same, and there "
-        f"{culprit.differing:,} of {plural(culprit.compared, 'token')} "
-        f"{'differs' if culprit.differing == 1 else 'differ'}."
+        f"{_where(location, culprit)}. There {culprit.differing:,} of "
+        f"{plural(culprit.compared, 'token')} {'differs' if culprit.differing == 1 else 'differ'}, "
+        "and nothing before it does."
     )
 
 
@@ -169,7 +164,7 @@ def _op(op: BlamedOp, runs: Sequence[str]) -> Iterator[str]:
     for run, shapes, dtype in zip(runs, op.shapes, op.dtypes, strict=True):
         if shapes:
             arguments = ", ".join(str(list(shape)).replace(" ", "") for shape in shapes)
-            yield f"{run.partition(' (')[0]}: {op.name}({arguments}) in {dtype}"
+            yield f"{run}: {op.name}({arguments}) in {dtype}"
 
 
 def _conclusion(location: Location, logits: bool) -> Iterator[str]:

@@ -21,16 +21,7 @@ _quoted = partial(json.dumps, ensure_ascii=False)
 
 _MARGINS_SHOWN = 8
 _TRACEBACK_SHOWN = 8  # lines. The record has the rest
-_FIGURES = (
-    "batchings",
-    "same rows",
-    "max drift",
-    "mean KL",
-    "flips",
-    "ties",
-    "aligned",
-    "tokens/s",
-)
+_FIGURES = "batchings", "same rows", "max drift", "mean KL", "flips", "ties", "aligned", "tokens/s"
 _LEGEND = (
     "Each check feeds the tokens of plain decoding (cached, greedy, one prompt at a time) in "
     "another way, in several batchings: batch sizes with and without padding. Same rows: steps "
@@ -53,9 +44,8 @@ def worded_record(record: Record, measurement: Measurement) -> Record:
         name: replace(check, evidence=texts.get(name)) for name, check in record.checks.items()
     }
     if record.accuracy and measurement.accuracy:
-        record = replace(
-            record, accuracy=replace(record.accuracy, worst=words(measurement.accuracy))
-        )
+        accuracy = replace(record.accuracy, worst=words(measurement.accuracy))
+        record = replace(record, accuracy=accuracy)
     return worded(replace(record, checks=checks))
 
 
@@ -79,8 +69,7 @@ def tell_record(record: Record, measurement: Measurement) -> None:
         f"{'speeds are left out, since the machine was busy' if plain.disturbed else speed}."
     )
     say(versions_line(record.env))
-    measured = {name: check.decoding for name, check in record.checks.items() if check.decoding}
-    if measured:
+    if measured := _measured(record):
         say()
         rows = (_row(name, record.checks[name], d, plain.disturbed) for name, d in measured.items())
         table(["check", *(f">{name}" for name in _FIGURES), "diagnosis"], rows)
@@ -115,18 +104,19 @@ def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
         tell("To find where it starts:", "locate", check=check, **where)
         if stock and not faults:
             quick = record.sweep.get("quick")
-            tell(
-                "To see whether invariant kernels remove it:", "model", invariant=True, quick=quick
-            )
+            tell("To see if invariant kernels remove it:", "model", invariant=True, quick=quick)
+
+
+def _measured(record: Record) -> dict[str, Decoding]:
+    return {name: check.decoding for name, check in record.checks.items() if check.decoding}
 
 
 def _finding(record: Record, crashed: list[str]) -> str:
     """Give the verdict, and beside it whatever was left out."""
     if crashed:
         faults = diagnosed(record, "fault")
-        return (
-            f"Crash in {listing(crashed)}{f', and a fault in {listing(faults)}' if faults else ''}."
-        )
+        also = f", and a fault in {listing(faults)}" if faults else ""
+        return f"Crash in {listing(crashed)}{also}."
     skipped = with_verdict(record, "skipped")
     partly = [name for name, check in record.checks.items() if check.declined]
     sentences = [
@@ -140,10 +130,8 @@ def _finding(record: Record, crashed: list[str]) -> str:
 
 
 def _verdict(record: Record) -> str:
-    checks = record.checks.items()
-    if broken := [
-        name for name, check in checks if check.decoding and check.decoding.nonfinite_rows
-    ]:
+    measured = _measured(record)
+    if broken := [name for name, decoding in measured.items() if decoding.nonfinite_rows]:
         others = [name for name in diagnosed(record, "fault") if name not in broken]
         also = f" Fault in {listing(others)} too." if others else ""
         return f"Fault in {listing(broken)}: NaN or infinite logits.{also}"
@@ -153,14 +141,12 @@ def _verdict(record: Record) -> str:
     if record.accurate is False:
         return "Fault: plain decoding has more error than rounding explains."
     if doubtful := diagnosed(record, "inconclusive"):
-        return (
-            f"Inconclusive: the evidence cannot tell rounding from a fault in {listing(doubtful)}."
-        )
+        return f"Inconclusive: rounding cannot be told from a fault in {listing(doubtful)}."
     if not differing:
         if not same:
             return "Inconclusive: no check could be made."
         return f"Same bits as plain decoding in {listing(same)}."
-    flipped = [n for n in differing if (d := record.checks[n].decoding) and d.flip_count]
+    flipped = [name for name, decoding in measured.items() if decoding.flip_count]
     changed = listing(flipped) if 0 < len(flipped) < 4 else plural(len(flipped), "check")
     return (
         f"{len(differing)} of {plural(len(differing) + len(same), 'check')} "
@@ -244,9 +230,7 @@ def _evidence(record: Record, measurement: Measurement) -> list[str]:
     if cleared := diagnosed(record, "rounding"):
         worst = max(cleared, key=lambda name: record.checks[name].max_abs or 0)
         lines.append(f"{worst}, which drifts most: {record.checks[worst].evidence}")
-        if rerouted := [
-            name for name in cleared if measurement.evidence[name].includes("rerouted")
-        ]:
+        if rerouted := [n for n in cleared if measurement.evidence[n].includes("rerouted")]:
             lines.append(f"Rounding rerouted tokens to other experts in {listing(rerouted)}.")
         lines.append(
             "A fault that every check shares, or that only other inputs reach, is not seen."

@@ -41,6 +41,8 @@ class _Chain(NamedTuple):
 
 
 class _Matching:
+    """Pairs the chains of two runs: by common start, then by containment, and then in part."""
+
     def __init__(self, sides: tuple[Sequence[_Chain], Sequence[_Chain]]) -> None:
         self.places: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # by slots, in each run
         self.done: tuple[set[int], set[int]] = set(), set()
@@ -79,9 +81,8 @@ class _Matching:
         shared = {other: first_unequal(ours.text, other.text) for other in others}
         if shared and shared[best := max(shared, key=shared.__getitem__)] > 1:
             fresh = (n for n in range(shared[best]) if ours.slots[n] not in self.done[side])
-            self._pair(
-                side, ours, best, [n for n in fresh if best.slots[n] not in self.done[1 - side]]
-            )
+            span = [n for n in fresh if best.slots[n] not in self.done[1 - side]]
+            self._pair(side, ours, best, span)
 
     def _pair(
         self, side: int, ours: _Chain, other: _Chain, span: Sequence[int], at: int = 0
@@ -145,6 +146,7 @@ def _best_matching(a: Recording, b: Recording, real: list[int], embedded: bool) 
 
 
 def _interpretations(steps: Sequence[Step], letters: dict[Any, str]) -> list[tuple[_Chain, ...]]:
+    """Return the run's sequences under each distinct way to read its calls."""
     keys = [letters[key] for step in steps for key in step.keys.ravel().tolist()]
     told = any(step.positions is not None or step.start is not None for step in steps)
     ways = product((False, True), _RULES if told else _RULES[1:])
@@ -195,6 +197,7 @@ def _chains(parents: dict[int, int | None]) -> tuple[tuple[int, ...], ...]:
 
 
 def _oddity(a: Recording, b: Recording, matching: _Matching) -> Finding | None:
+    """Find a token that has other tokens before it, or another position, in one of the runs."""
     if matching.offset[1]:
         return Finding("offset", run=_RUNS[matching.offset[0]], count=matching.offset[1])
     given = [

@@ -39,6 +39,8 @@ class BlamedCase(NamedTuple):
 
 
 class OpListener(TorchFunctionMode):
+    """Adds each reduction that torch is asked for to `calls`."""
+
     def __init__(self, calls: list[OpCall]) -> None:
         self.calls = calls
 

@@ -44,6 +44,8 @@ class OutputDrift:
 
 
 class RunPair:
+    """Two recordings whose tokens have been paired."""
+
     def __init__(self, a: Recording, b: Recording) -> None:
         self.a, self.b, self.alignment = a, b, align(a, b)
         self.compared = dict(side_by_side(a, b, self.alignment.pairs))
@@ -53,6 +55,7 @@ class RunPair:
         self.output = next((edge for edge in ends if edge.module == ends[-1].module), None)
 
     def first(self, guilty: Callable[[Compared], Compared]) -> tuple[Culprit | None, Compared]:
+        """Return the first place at which `guilty` picks some rows, with those rows."""
         for boundary, compared in self.compared.items():
             if rows := guilty(compared):
                 return culprit_at(self.b, boundary, rows, compared), rows
@@ -113,16 +116,13 @@ class RunPair:
     def not_compared(self, runs: tuple[str, str]) -> Iterator[Finding]:
         yield from self.alignment.unpaired
         compared = {edge.module for edge in self.compared if not edge.entering}
-        missed: defaultdict[str | None, list[str]] = defaultdict(
-            list
-        )  # by the one run that had them
+        missed = defaultdict(list)  # by the one run that had them, or None
         for name in (name for name in self.a.ran | self.b.ran if name not in compared):
             alike = (name in self.a.ran) == (name in self.b.ran)
             missed[None if alike else runs[name in self.b.ran]].append(name)
         for run, names in missed.items():
             kinds = [type(self.b.model.get_submodule(name)).__name__ for name in names]
-            kind: Any = "one_sided_modules" if run else "unpaired_modules"
-            yield Finding(kind, modules=names, kinds=kinds, run=run)
+            yield Finding("unpaired_modules", modules=names, kinds=kinds, run=run)
         if self.output is None:
             yield Finding("no_output")
         elif any(ours.values is Values.MASKED for _, ours, _ in self.compared[self.output]):

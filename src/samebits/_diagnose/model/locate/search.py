@@ -109,10 +109,8 @@ def locate_check(
         return lambda watch: sum(1 for _ in path(model, [*texts.values()], renumbered(watch)))
 
     label = f"{check} ({batching or MODEL_CHECKS[check].compares})"
-    runs, spell = (
-        {"plain decoding": run(decode), label: run(path)},
-        source.tokenizer and source.spell,
-    )
+    runs = {"plain decoding": run(decode), label: run(path)}
+    spell = source.tokenizer and source.spell
     return _Search(model, source.name, runs, spell, on_progress).location()
 
 
@@ -128,17 +126,15 @@ def _worst_case(
             for token, logits in greedy(model, prompt, tokens):
                 store[number, len(chosen)] = logits
                 chosen.append(token)
-        schedules: list[tuple[Batching | None, Path]] = []
-        schedules += [] if given else [(None, path) for path in paths_of(check)[::-1]]
-        schedules += [
-            (b, batched_path(check, b)) for b in ([given] if given else batchings_of(check))
-        ]
-        tallies = []
-        for batching, path in schedules:
-            tallies.append(tally := Tally(path, batching))
-            # The check's further schedules may not fit the model, and take longer.
-            with suppress(*(Unsupported, IndexError) * (batching is not given)):
-                for row in path(model, texts if batching is given else texts[:BATCH]):
+        if given:
+            tallies = [Tally(batched_path(check, given), given)]
+        else:
+            tallies = [Tally(path, None) for path in paths_of(check)[::-1]]
+            tallies += [Tally(batched_path(check, b), b) for b in batchings_of(check)]
+        for tally in tallies:
+            further = tally.batching is not given  # such a schedule may not fit the model
+            with suppress(Unsupported, IndexError) if further else nullcontext():
+                for row in tally.path(model, texts[:BATCH] if further else texts):
                     if not row.shared:
                         tally.compare(store[row.text, row.step], copied(row.logits), row.text, 0, 0)
             if tally.differs:
@@ -155,6 +151,8 @@ def _worst_case(
 
 @dataclass(frozen=True)
 class _Search:
+    """Runs both sides to find the module, then to hear its ops, and then on invariant kernels."""
+
     module: Module
     name: str
     runs: dict[str, _Run]
@@ -177,9 +175,8 @@ class _Search:
             if not steady:  # listening alone may do that, by turning a fused path off
                 with self._paired() as again:
                     if names := self._changed(pair, again):
-                        return replace(
-                            located, notes=(Finding("unsteady", run=names[0]), *located.notes)
-                        )
+                        notes = Finding("unsteady", run=names[0]), *located.notes
+                        return replace(located, notes=notes)
             located = self._with_ops(located, heard)
             return self._with_families(located) if located.families else located
         except Exception as error:  # the module is known by now, and that is worth keeping
@@ -244,6 +241,7 @@ class _Search:
         return [name for name, before, after in both if outputs(before) != outputs(after)]
 
     def _with_ops(self, located: Located, heard: RunPair) -> Located:
+        """Add the ops that ran in the culprit, unless listening for them moved the difference."""
         assert located.culprit is not None
         culprit, rows = heard.first(differing)
         if culprit is None or culprit.module != located.culprit.module:
@@ -253,6 +251,7 @@ class _Search:
         return replace(located, ops=ops, case=blamed_case(calls, culprit.kind))
 
     def _with_families(self, located: Located) -> Located:
+        """Add the drift that each family of ops causes alone, and what remains without any."""
         from samebits._invariant.block import covering  # it loads the kernels
 
         families, grad = dict(located.families), self.grad
