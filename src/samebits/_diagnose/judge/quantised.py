@@ -80,15 +80,14 @@ def _score(
 
 def _is_greedy(generations: Sequence[Generation]) -> bool:
     """Tell whether an engine meant to take its best token, with no sampling and no penalty."""
-    repeats = []  # for each best token that it passed over: had that token come before?
+    penalised = []  # for each step that passed over better tokens: had they all come before?
     for generation in generations:
         if generation.forced or is_drawn(generation.sampling) or generation.sampling.steered_by:
             return False
-        for at, (token, step) in enumerate(
-            zip(generation.tokens, generation.top or (), strict=False)
-        ):
-            if step and step.get(token, -math.inf) < max(step.values()):
-                best = max(step, key=step.__getitem__)
-                repeats.append(best in (*(generation.prompt or ()), *generation.tokens[:at]))
+        seen = set(generation.prompt or ())
+        for token, step in zip(generation.tokens, generation.top or (), strict=False):
+            if better := {rival for rival in step if step[rival] > step.get(token, -math.inf)}:
+                penalised.append(better <= seen)
+            seen.add(token)
     steps = sum(len(generation.tokens) for generation in generations)
-    return not repeats or (len(repeats) <= _RARELY * steps and not all(repeats))
+    return not penalised or (len(penalised) <= _RARELY * steps and not all(penalised))
