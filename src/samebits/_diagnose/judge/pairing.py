@@ -12,6 +12,7 @@ from samebits._core.text import plural
 from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.contrast import common_steps, first_unequal
 from samebits._diagnose.traces.read import PLAIN_TEXT
+from samebits._diagnose.traces.request import TEMPLATE_KEYS
 from samebits._diagnose.traces.trace import Generation, Token, Trace
 from samebits._hf.prompts import Prompt
 
@@ -188,9 +189,12 @@ def _with_prompts(trace: Trace, prompts: list[Prompt] | None, path: Path | None)
                 f"{trace.place(number)} holds its own prompt, and the one in {path} does not "
                 "match it"
             )
-        # Ids say more than text, whichever side has them.
-        kept = held and (isinstance(held[0], int) or not isinstance(given[0], int))
-        generations.append(generation if kept else replace(generation, prompt=given, borrowed=True))
+        # Ids say more than text, whichever side has them, and settle what a template did.
+        if not (held and (isinstance(held[0], int) or not isinstance(given[0], int))):
+            settled = TEMPLATE_KEYS if isinstance(given[0], int) else ()
+            unused = tuple(name for name in generation.unused if name not in settled)
+            generation = replace(generation, prompt=given, borrowed=True, unused=unused)
+        generations.append(generation)
     return replace(trace, generations=generations)
 
 
