@@ -6,16 +6,16 @@ Run it with `python examples/int8_weights.py`.
 import torch
 
 import samebits
-from samebits_kernels import portable
+from samebits_kernels import cpu
 
 
 def scale_the_sum(x, weight, scales):
     """x[M, K], weight[N, K] in int8, scales[N]."""
-    return (portable.matmul(x.float(), weight.float().T) * scales).to(x.dtype)
+    return (cpu.matmul(x.float(), weight.float().T) * scales).to(x.dtype)
 
 
 def scale_the_weight(x, weight, scales):
-    return portable.matmul(x.float(), (weight.float() * scales[:, None]).T).to(x.dtype)
+    return cpu.matmul(x.float(), (weight.float() * scales[:, None]).T).to(x.dtype)
 
 
 def flawed(x, weight, scales):

@@ -6,14 +6,14 @@ Run it with `python examples/mixture_of_experts.py`.
 import torch
 
 import samebits
-from samebits_kernels import portable
+from samebits_kernels import cpu
 
 TOP_K = 2
 
 
 def mixture(x, router, experts, multiply):
     """x[M, H], router[H, E], experts[E, H, H]. Returns the output and each token's experts."""
-    weights, chosen = portable.softmax(portable.matmul(x, router).float()).topk(TOP_K)
+    weights, chosen = cpu.softmax(cpu.matmul(x, router).float()).topk(TOP_K)
     slots = x.new_zeros(len(x), TOP_K, x.shape[1], dtype=torch.float32)
     for number, expert in enumerate(experts):
         tokens, slot = (chosen == number).nonzero(as_tuple=True)
@@ -24,9 +24,9 @@ def mixture(x, router, experts, multiply):
 
 def split_k_when_busy(a, b):
     if len(a) <= 24:
-        return portable.matmul(a, b)
+        return cpu.matmul(a, b)
     halves = zip(a.chunk(2, 1), b.chunk(2, 0), strict=True)
-    return sum(portable.matmul(*half) for half in halves)
+    return sum(cpu.matmul(*half) for half in halves)
 
 
 def flawed(x, router, experts):
@@ -35,7 +35,7 @@ def flawed(x, router, experts):
 
 def cured(x, router, experts):
     """The order of a sum is fixed by the expert's shape, never by its load."""
-    return mixture(x, router, experts, portable.matmul)
+    return mixture(x, router, experts, cpu.matmul)
 
 
 def example(fn, hidden=32, count=4):

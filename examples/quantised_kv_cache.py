@@ -6,7 +6,7 @@ Run it with `python examples/quantised_kv_cache.py`.
 import torch
 
 import samebits
-from samebits_kernels import portable
+from samebits_kernels import cpu
 
 FP8, FP8_MAX = torch.float8_e4m3fn, 448
 
@@ -25,7 +25,7 @@ def decode(q, kv, cache, scales, lengths, peak):
     keys, values = (cache.float() * scales[..., None, None]).unbind(2)
     scores = in_order(keys * q.float()[:, None], -1) / q.shape[1] ** 0.5
     unseen = torch.arange(cache.shape[1]) > lengths[:, None]
-    weights = portable.softmax(scores.masked_fill(unseen, -torch.inf))
+    weights = cpu.softmax(scores.masked_fill(unseen, -torch.inf))
     return in_order(weights[..., None] * values, 1).to(q.dtype)
 
 

@@ -39,10 +39,13 @@ def _online(scores, v, tile, p_dtype, other_sum, slack):
 
 def flash(q, k, v, mask, tile=64, *, split=None, p_dtype=torch.float32, other_sum=False, slack=0):
     """Online softmax over tiles. With `split`, the keys from there on are folded by themselves."""
+    if not split:  # keys that no query sees would only add zeros at the end
+        keys = 1 + int(mask.flatten(0, 2).any(0).nonzero().max())
+        k, v, mask = k[:, :, :keys], v[:, :, :keys], mask[..., :keys]
     if q.shape[2] > 256:
         blocks = zip(q.split(256, 2), mask.split(256, 2), strict=True)
         options = {"split": split, "p_dtype": p_dtype, "other_sum": other_sum, "slack": slack}
-        return torch.cat([flash(own, k, v, seen, tile, **options) for own, seen in blocks], 2)
+        return torch.cat([flash(part, k, v, seen, tile, **options) for part, seen in blocks], 2)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = (q.double() @ k.double().mT).float() * q.shape[-1] ** -0.5
     scores.masked_fill_(~mask, -torch.inf)

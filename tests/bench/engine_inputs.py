@@ -24,6 +24,12 @@ def _shares_pages(batch, _):
     return len(batch.kv_len) > 1 and len(batch.block_table[:, 0].unique()) == 1
 
 
+def _shares_its_fourth_page(batch, _):
+    requests, pages = batch.block_table.shape
+    full = requests > 1 and pages == 5 and batch.kv_len.min() > 64
+    return full and len(batch.block_table[:, 3].unique()) == 1
+
+
 def _decodes_with(option):
     return lambda batch, options: options[option] is not None and batch.max_query_len == 1
 
@@ -32,6 +38,9 @@ clean = paged_when(lambda *_: False)
 cascade = paged_when(_shares_pages)
 cascade_from_8 = paged_when(lambda b, _: _shares_pages(b, _) and len(b.kv_len) >= 8)
 idle_request = paged_when(lambda b, _: (b.query_start.diff() == 0).any())
+idle_first = paged_when(lambda b, _: b.query_start[1] == 0)
+whole_prompt_shared = paged_when(_shares_its_fourth_page)
+aligned_window = paged_when(lambda b, how: how["window"] == 32 and len(b.kv_len) > 1)
 empty_request = paged_when(lambda b, _: (b.kv_len == 0).any())
 loose_bound = paged_when(lambda b, _: b.max_kv_len > b.kv_len.max())
 very_loose_bound = paged_when(lambda b, _: b.max_kv_len > b.kv_len.max() + 4096)

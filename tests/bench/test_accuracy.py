@@ -80,13 +80,13 @@ def test_a_declared_precision_applies_to_attention(declared):
 
 @pytest.mark.parametrize("part", ["softmax", "log_softmax"])
 def test_verify_checks_the_sampler_that_it_is_given(part):
-    def found(kernel):
+    def outcome(kernel):
         record = measured("verify", {part: kernel}, ["batch"])
         return record.checks["batch"].verdict, record.accurate
 
-    assert found(specimens.CLEAN[part]) == ("same", True)
-    assert found(torch.rand_like) == ("differs", False)
-    assert found(specimens.reordered_when(part, specimens.from_size(3))) == ("differs", True)
+    assert outcome(specimens.CLEAN[part]) == ("same", True)
+    assert outcome(torch.rand_like) == ("differs", False)
+    assert outcome(specimens.reordered_when(part, specimens.from_size(3))) == ("differs", True)
 
 
 def test_nan_is_counted_and_never_written():

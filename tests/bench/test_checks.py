@@ -1,5 +1,7 @@
 """Every check catches its flaw in bf16, and passes the same kernel without the flaw."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -87,7 +89,7 @@ def test_a_flaw_is_caught(op, check, kernel):
 
 
 def test_every_check_of_every_op_has_a_flaw():
-    # `graph` needs a GPU; its flaw is in test_harness_gpu.py. tp_matmul's are in parallel/.
+    # `graph` needs a GPU; its flaw is in test_harness_gpu.py. tp_matmul's are in ranks/.
     wanted = {(op, check) for op in DECODER_OPS for check in OPS[op].checks if check != "graph"}
     assert {(op, check) for op, check, *_ in FLAWS} == wanted
 
@@ -128,9 +130,16 @@ def test_the_witness_is_the_size_where_the_kernel_switches(op, threshold):
     assert witness.inputs == "sensitive"
 
 
+def test_the_witness_of_a_race_does_not_blame_the_batch():
+    calls = itertools.count()
+    kernel = reordered_when("matmul", lambda a, _: len(a) == 8 and next(calls) % 2 == 0)
+    witness = measured("matmul", kernel, ["batch"]).checks["batch"].witness
+    assert witness.text.endswith("changes between identical calls (M = 8)")
+
+
 def test_a_flaw_differs_only_in_the_checks_that_it_touches():
-    found = verdicts(measured("attention", with_flaw("unmasked values")))
-    assert [name for name, verdict in found.items() if verdict == "differs"] == ["poison"]
+    by_check = verdicts(measured("attention", with_flaw("unmasked values")))
+    assert [name for name, verdict in by_check.items() if verdict == "differs"] == ["poison"]
 
 
 def test_signed_zeros_differ():

@@ -3,6 +3,8 @@
 import itertools
 import json
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 
 import engine_flaws
 import pytest
@@ -11,12 +13,13 @@ import torch
 import samebits
 import specimens
 from samebits._bench.adapters.registry import find_kernel
-from samebits._bench.harness import case, subject, sweep
+from samebits._bench.harness import case, steps, subject, sweep
 from samebits._bench.ops import make_op
 from samebits._core import pulse
-from samebits._core.errors import NotEmulated
+from samebits._core.errors import NotEmulated, Unsupported
 from samebits._core.records.cause import Kind
 from samebits._core.records.record import failed, inconclusive
+from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.shapes import resolve_shape
 from small import HEADS, measured
 
@@ -92,6 +95,60 @@ def test_a_check_that_was_barely_tried_is_no_pass(checks):
     record = measured("matmul", kernel, ["batch"])
     assert record.checks["batch"].verdict == "skipped" and inconclusive(record)
     assert not inconclusive(measured("matmul", specimens.matmul, ["batch"]))
+
+
+def test_a_built_in_kernel_that_was_barely_tried_is_no_pass_either():
+    assert not inconclusive(measured("matmul", "torch", ["position"]))
+    assert inconclusive(measured("matmul", "torch", ["position"], sizes=(1,)))
+
+
+FEW = {"batch": [1, 2, 3], "sizes": [1, 3], "reruns": 1, "threads": [2], "drift_context": 16}
+
+
+def assert_every_check(kernel, shape="k=32,n=4", **sweep):
+    """The lambda cannot be imported, which saves starting a process."""
+    options = {"shape": shape, "device": "cpu", "dtype": "fp32", "sweep": FEW | sweep}
+    return samebits.assert_same_bits("matmul", lambda a, b: kernel(a, b), **options)
+
+
+def test_a_check_with_nothing_to_compare_is_no_pass_though_it_was_not_named():
+    assert_every_check(specimens.matmul)
+    with pytest.raises(AssertionError, match="position was skipped"):
+        assert_every_check(specimens.matmul, sizes=[1])
+
+
+def test_a_kernel_that_cannot_be_captured_does_not_pass_graph(monkeypatch):
+    def refuse(run, trusted):
+        raise Unsupported("cannot be captured")
+
+    monkeypatch.setitem(CHECKS, "graph", replace(CHECKS["graph"], needs=None))
+    monkeypatch.setattr("samebits._core.cuda.replayed", lambda run, trusted: run())
+    assert assert_every_check(specimens.matmul).checks["graph"].verdict == "same"
+    monkeypatch.setattr("samebits._core.cuda.replayed", refuse)
+    with pytest.raises(AssertionError, match=r"graph was skipped.*cannot be captured"):
+        assert_every_check(specimens.matmul)
+
+
+def test_a_kernel_that_overflows_on_the_order_sensitive_inputs_is_no_pass():
+    def kernel(a, b):
+        out = specimens.matmul(a, b)
+        return torch.full_like(out, torch.inf) if b.abs().max() > 8 else out
+
+    record = measured("matmul", kernel, ["batch"])
+    assert record.accurate and record.checks["batch"].verdict == "skipped" and inconclusive(record)
+
+
+def test_every_switch_of_a_launcher_is_tried_whatever_the_budget(monkeypatch):
+    monkeypatch.setattr(steps, "emulated_gpu", lambda: "h100")
+    monkeypatch.setattr(steps, "watching_launches", lambda skip: nullcontext(["a launch"]))
+    monkeypatch.setattr(steps, "switches", lambda run, sizes: sizes[3:300:3])
+
+    def batch(rows):
+        kernel = specimens.reordered_when("matmul", lambda a, _: len(a) == rows)
+        return measured("matmul", kernel, ["batch"], wide=True, wide_work=1e-9).checks["batch"]
+
+    assert batch(299).witness.text.endswith("when M goes from 298 to 299")
+    assert batch(300).verdict == "same"
 
 
 def test_a_case_that_cannot_be_emulated_at_one_size_is_skipped_by_name():
@@ -230,9 +287,15 @@ def test_a_drift_that_seems_to_contradict_the_verdicts_is_explained(tmp_path):
         shape = {"preset": tmp_path, "layer": "down"}
         return measured("matmul", kernel, ["batch"], dtype="fp32", shape=shape, drift_context=16)
 
+    def at_other_layers(a, b):
+        return len(a) > 1 and len(b) == 32
+
     assert record(lambda *_: False).drift_note is None
-    assert "No check differed, yet" in record(lambda a, b: len(a) > 1 and len(b) == 32).drift_note
+    assert "No check differed, yet" in record(at_other_layers).drift_note
     assert "A drift of 0 does not clear it" in record(lambda a, _: len(a) == 3).drift_note
+    assert_every_check(specimens.matmul, tmp_path)
+    with pytest.raises(AssertionError, match="its logits drift"):
+        assert_every_check(specimens.reordered_when("matmul", at_other_layers), tmp_path)
 
 
 @pytest.mark.parametrize("op", ["matmul", "verify"])

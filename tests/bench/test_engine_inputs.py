@@ -33,9 +33,11 @@ def replays(record, check):
 FLAWS = [
     ("attention", "page", "cascade", "requests share the pages of their first"),
     ("attention", "page", "cascade_from_8", "tokens (B = 8,"),
+    ("attention", "page", "whole_prompt_shared", "share the pages of their first 65 tokens"),
     ("attention", "page", "loose_bound", "max_kv_len is a loose bound"),
     ("attention", "page", "very_loose_bound", "max_kv_len is a loose bound of 4"),
     ("attention", "neighbours", "idle_request", "a request beside it has no query"),
+    ("attention", "neighbours", "idle_first", "a request beside it has no query"),
     ("attention", "neighbours", "empty_request", "has no query and no keys"),
     ("attention", "neighbours", "beside_a_tree", "are masked differently"),
     ("attention", "neighbours", "dense_idle", "has no query"),
@@ -43,8 +45,9 @@ FLAWS = [
     ("attention", "neighbours", "dense_nan", "are NaN"),
     ("attention", "batch", "tuned_requests", "B goes from 103 to 104"),
     ("attention", "chunk", "tuned_tokens", "40"),
-    ("attention", "cache", "windowed_decode", "window=23"),
-    ("attention", "cache", "dense_window", "window=23"),
+    ("attention", "batch", "aligned_window", "window=32"),
+    ("attention", "cache", "windowed_decode", "window=32"),
+    ("attention", "cache", "dense_window", "window=32"),
     ("attention", "cache", "capped_decode", "context=70,softcap=5"),
     ("matmul", "neighbours", "matmul_nan", "are NaN"),
     ("matmul", "batch", "matmul_tuned", "M goes from 327 to 328"),
@@ -59,7 +62,7 @@ FLAWS = [
 @pytest.mark.parametrize(("op", "check", "name", "cause"), FLAWS)
 def test_the_flaw_is_caught_named_and_replayed(op, check, name, cause):
     # The neighbours are all in the basic sweep, as are the smaller changes of pages.
-    wide = check != "neighbours" and name not in ("cascade", "loose_bound")
+    wide = check != "neighbours" and name not in ("cascade", "whole_prompt_shared", "loose_bound")
     sizes = (1, 9) if op == "softmax" else (1, 3)
     record = checked(op, getattr(flaws, name), check, wide, sizes=sizes, realistic="fewer")
     witness = record.checks[check].witness

@@ -65,23 +65,27 @@ def test_softmax_drift_is_in_log_probability():
 
 
 def test_an_invariant_target_accepts_its_own_drafts():
-    found = measured("verify", "portable", ["rollback"]).speculation
-    assert found.identical_rows == found.rows == 60
-    assert found.accepted == found.drafted == 48
-    assert (found.flips, found.max_ratio_error, found.acceptance_lost) == ((), 0, 0)
+    speculation = measured("verify", "portable", ["rollback"]).speculation
+    assert speculation.identical_rows == speculation.rows == 60
+    assert speculation.accepted == speculation.drafted == 48
+    assert (speculation.flips, speculation.max_ratio_error, speculation.acceptance_lost) == (
+        (),
+        0,
+        0,
+    )
 
 
 def test_a_varying_target_rejects_some():
     def matmul(a, b):
         return specimens.matmul(a, b) * (1.25 if len(a) > 4 else 1)
 
-    found = measured("verify", {"matmul": matmul}, ["rollback"]).speculation
-    assert found.identical_rows < found.rows == 60
-    assert found.drafted - found.accepted > 0
-    assert found.flips
-    assert all(flip.margin >= 0 for flip in found.flips)
-    assert 0 < found.acceptance_lost < 1
-    assert found.max_ratio_error > 0
+    speculation = measured("verify", {"matmul": matmul}, ["rollback"]).speculation
+    assert speculation.identical_rows < speculation.rows == 60
+    assert speculation.drafted - speculation.accepted > 0
+    assert speculation.flips
+    assert all(flip.margin >= 0 for flip in speculation.flips)
+    assert 0 < speculation.acceptance_lost < 1
+    assert speculation.max_ratio_error > 0
 
 
 def test_timing_alternates_with_torch(monkeypatch):

@@ -9,8 +9,17 @@ import torch
 from engine_flaws import CLEAN, in_band, retiled, switching
 
 import samebits
+from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.harness.replay import replay
+from samebits._bench.harness.steps import wide_steps
+from samebits._bench.harness.subject import Subject
+from samebits._bench.ops import make_op
+from samebits._bench.ops.base import Target
+from samebits._bench.ops.series import Tier
+from samebits._core.suites.defaults import shape_and_sweep
+from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import parse_schedule
+from samebits._core.suites.shapes import resolve_shape
 
 # Narrow, to be quick. None names a context, so that the sweep goes as far as it does by default.
 NARROW = {
@@ -20,18 +29,29 @@ NARROW = {
     "log_softmax": "width=300",
     "attention": "heads=1,head_dim=32",
 }
+# The wide sweep must find these flaws, so the basic one is cut to almost nothing.
+LEAN = {"batch": [1, 2], "sizes": [1, 2], "lengths": [33], "realistic": "fewer", "reruns": 1}
+LEAN |= {"wide": True, "timed_seconds": 0, "drift_context": 16}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.mark.parametrize("op", NARROW)
+def test_the_default_sweep_has_every_wide_trial_that_these_tests_rely_on(op):
+    def trials(keys, check):
+        shape, sweep = shape_and_sweep(op, NARROW[op], keys, timed=False)
+        inputs = make_op(op, resolve_shape(op, shape), "bf16", torch.device("cpu"))
+        subject = Subject(inputs, find_kernel(op, "cpu", "bf16"))
+        steps = wide_steps(check, {Target(inputs, subject.kernel, sweep): subject}, sweep)
+        return {step.trial for step in steps if step.series.tier > Tier.LARGE}
+
+    for check in {*checks_of(op)} - {"process", "threads", "graph", "layout"}:
+        assert trials(LEAN, check) == trials(None, check)
+    assert len(trials(None, "batch")) > 200
+
+
 def checked(op, kernel, check, *, narrow=True):
-    record = samebits.check(
-        op,
-        kernel,
-        shape=NARROW[op] if narrow else None,
-        device="cpu",
-        checks=[check],
-        sweep={"timed_seconds": 0, "drift_context": 16},
-    )
+    shape = NARROW[op] if narrow else None
+    record = samebits.check(op, kernel, shape=shape, device="cpu", checks=[check], sweep=LEAN)
     assert (record.status, record.accurate) == ("ok", True), record
     return record.checks[check]
 
@@ -65,8 +85,8 @@ def test_a_clean_kernel_meets_every_band_of_8_and_passes(op):
     ],
 )
 def test_a_band_or_a_threshold_of_rows(op, low, high):
-    found = witness(op, in_band(op, low, high), "batch")
-    assert found.endswith(f"changes when M goes from {low - 1} to {low}")
+    text = witness(op, in_band(op, low, high), "batch")
+    assert text.endswith(f"changes when M goes from {low - 1} to {low}")
 
 
 @pytest.mark.parametrize(
@@ -116,9 +136,9 @@ def test_a_choice_that_history_makes(op, make):
 
 @pytest.mark.slow
 def test_a_choice_that_only_a_fresh_process_makes_again():
-    found = checked("matmul", flaws.matmul_tuned_once, "process").witness
-    assert found.text.endswith("when the kernel's first call in a process has 1025 rows")
-    case, check, *schedules = shlex.split(found.command)[2:6]
+    result = checked("matmul", flaws.matmul_tuned_once, "process")
+    assert result.witness.text.endswith("when the kernel's first call in a process has 1025 rows")
+    case, check, *schedules = shlex.split(result.witness.command)[2:6]
     assert replay(case, check, *map(parse_schedule, schedules), "cpu", "sensitive").mismatch
 
 
@@ -152,7 +172,9 @@ ATTENTION = [
 
 
 @pytest.mark.parametrize(("check", "kernel"), ATTENTION)
-def test_where_attention_switches(check, kernel):
+def test_where_attention_switches(check, kernel, monkeypatch):
+    # Bisecting for the smallest witness would take a dozen more long prefills.
+    monkeypatch.setattr("samebits._bench.harness.sweep.shrink", lambda _, step, mismatch: mismatch)
     assert witness("attention", kernel, check)
 
 

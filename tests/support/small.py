@@ -34,16 +34,16 @@ CHILD = Child()  # ends with its input, when this process does
 
 
 def measured(op, kernel, checks=None, *, dtype="bf16", shape=None, device="cpu", **sweep):
-    found = find_kernel(op, kernel, dtype)
+    adapter = find_kernel(op, kernel, dtype)
     case = Case(
         op,
-        found.name,
+        adapter.name,
         dtype,
         resolve_shape(op, shape or SHAPES[op]),
         tuple(checks_of(op) if checks is None else checks),
         msgspec.structs.replace(SWEEP, **sweep),
     )
-    return worded(measure(case, found, Run(torch.device(device), CHILD)))
+    return worded(measure(case, adapter, Run(torch.device(device), CHILD)))
 
 
 def verdicts(record):

@@ -110,21 +110,21 @@ def paged_attention(q, k, v, batch, *, scale, window, softcap, by_page=False, at
     results = []
     starts = batch.query_start.tolist()
     for request, keys in enumerate(batch.kv_len.tolist()):
-        own = slice(starts[request], starts[request + 1])
-        queries, entries = len(q[own]), torch.arange(keys)
+        rows = slice(starts[request], starts[request + 1])
+        queries, entries = len(q[rows]), torch.arange(keys)
         if not queries:
             continue
         mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
         if batch.parents is not None:
             tree = torch.eye(queries, dtype=torch.bool)
-            for node, parent in enumerate(batch.parents[own].tolist()):
+            for node, parent in enumerate(batch.parents[rows].tolist()):
                 tree[node] |= tree[parent] & (parent >= 0)
             mask[:, keys - queries :] = tree
         pages = batch.block_table[request, entries // k.shape[1]].long()
         if by_page:
             entries = pages.argsort(stable=True)
         slots = pages[entries], entries % k.shape[1]
-        dense = (x.transpose(0, 1)[None] for x in (q[own], k[slots], v[slots]))
+        dense = (x.transpose(0, 1)[None] for x in (q[rows], k[slots], v[slots]))
         results.append(attend(*dense, mask[None, None, :, entries])[0].transpose(0, 1))
     return torch.cat(results)
 

@@ -13,7 +13,7 @@ _BLOCK = 2**22
 
 @dataclass(frozen=True)
 class Difference:
-    """Distances cover the elements that are finite on both sides."""
+    """How two tensors differ. Distances cover only the elements that are finite in both."""
 
     compared: int = 0
     differing: int = 0
@@ -32,15 +32,21 @@ class Difference:
 
 
 def as_integers(x: Tensor) -> Tensor:
-    """`==` calls -0.0 equal to 0.0 and a NaN unequal to itself. On this view it does neither."""
+    """View the bits as integers, on which -0.0 differs from 0.0 and a NaN equals itself."""
     return x.view(_INTEGERS[x.element_size()])
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    a, b = as_integers(a), as_integers(b)
-    if a.is_cpu:
-        return bool((a.numpy() == b.numpy()).all())  # several times faster than torch.equal
-    return torch.equal(a, b)
+    if a.shape == b.shape and a.dtype == b.dtype and _is_words(a) and _is_words(b):
+        # On a CPU, torch.equal takes as long for a narrow element as for a wide one.
+        return torch.equal(a.view(-1).view(torch.int64), b.view(-1).view(torch.int64))
+    return torch.equal(as_integers(a), as_integers(b))
+
+
+def _is_words(x: Tensor) -> bool:
+    """Return whether the tensor can be viewed as 64-bit words."""
+    aligned = x.nbytes % 8 == 0 and x.storage_offset() * x.element_size() % 8 == 0
+    return aligned and x.is_contiguous() and x.numel() > 1
 
 
 def count_nonfinite(x: Tensor) -> int:
@@ -76,13 +82,13 @@ def ulps_apart(a: Tensor, b: Tensor) -> int:
 
 
 def _rank(x: Tensor) -> Tensor:
-    """Each float's place among all floats of its dtype, so that neighbours are 1 apart."""
+    """Return each float's place among all floats of its dtype, so that neighbours are 1 apart."""
     bits = as_integers(x).long()
     return torch.where(bits < 0, -(2 ** (8 * x.element_size() - 1)) - bits, bits)
 
 
 def first_difference(a: Tensor, b: Tensor) -> tuple[int, int]:
-    """The row and column of the first element in which two matrices differ."""
+    """Return the row and column of the first element in which two matrices differ."""
     unequal = as_integers(a) != as_integers(b)
     row = int(unequal.any(1).byte().argmax())
     return row, int(unequal[row].byte().argmax())

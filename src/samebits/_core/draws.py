@@ -26,7 +26,7 @@ def _normal_quantiles() -> np.ndarray:
 
 
 def normal(seed: str, *shape: int) -> Tensor:
-    """Standard normal fp32 values. A longer first axis extends a shorter one."""
+    """Draw standard normal fp32 values. A longer first axis extends a shorter one."""
     return torch.from_numpy(_normal_quantiles()[_words(seed, prod(shape), "<u2")]).view(shape)
 
 
@@ -36,7 +36,7 @@ def integers(seed: str, high: int, *shape: int) -> Tensor:
 
 
 def spread(seed: str, octaves: int, *shape: int) -> Tensor:
-    """fp32 values of either sign, with magnitudes spread evenly from 2^-octaves to 2^octaves."""
+    """Draw fp32 values of either sign, with exponents spread evenly over ±`octaves`."""
     words = _words(seed, prod(shape), "<u4")
     exponent = ((words >> 23) & 0xFF) % (2 * octaves) + (127 - octaves)
     return torch.from_numpy(((words & 0x807FFFFF) | (exponent << 23)).view("<f4")).view(shape)

@@ -12,7 +12,7 @@ _RANK_ODDS = (0.5, 0.25, 0.15, 0.09, 0.05)  # how often a draft head's n-th gues
 
 @cache
 def draft_tree(nodes: int) -> tuple[int, ...]:
-    """Each node's parent in a Medusa-style tree: the likeliest paths, listed level by level."""
+    """Return each node's parent in a Medusa-style tree of the likeliest paths, level by level."""
     paths: list[tuple[int, ...]] = []
     frontier: list[tuple[float, tuple[int, ...]]] = [(-1.0, ())]
     while len(paths) < nodes:
@@ -25,7 +25,7 @@ def draft_tree(nodes: int) -> tuple[int, ...]:
 
 
 def ancestors(parents: Sequence[int], node: int) -> list[int]:
-    """From the root down to the node's parent."""
+    """Return the nodes from the root down to this node's parent."""
     path = []
     while (node := parents[node]) >= 0:
         path.append(node)
@@ -35,15 +35,15 @@ def ancestors(parents: Sequence[int], node: int) -> list[int]:
 def visibility(
     queries: int, keys: int, parents: Sequence[int] | None, window: int | None, device: torch.device
 ) -> Tensor:
-    """mask[queries, keys] for one request whose queries are its last keys."""
+    """Return mask[queries, keys] for one request whose queries are its last keys."""
     before = keys - queries
     mask = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(before)
     if parents is None:
         return mask if window is None else mask.triu_(before - window + 1)
-    own = torch.eye(queries, dtype=torch.bool)
+    on_path = torch.eye(queries, dtype=torch.bool)
     for node in range(queries):
-        own[node, ancestors(parents, node)] = True
-    mask[:, before:] = own
+        on_path[node, ancestors(parents, node)] = True
+    mask[:, before:] = on_path
     if window is not None:
         mask &= mask.sum(-1, keepdim=True) - mask.cumsum(-1) < window
     return mask

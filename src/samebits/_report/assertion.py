@@ -1,7 +1,7 @@
-"""What `assert_same_bits` and `assert_invariant` say of a record."""
+"""The messages of `assert_same_bits` and `assert_invariant`."""
 
 from samebits._core.records.cause import Kind, find_cause
-from samebits._core.records.record import Record, barely_tried, unproven, with_verdict
+from samebits._core.records.record import Record, barely_tried, inconclusive, unproven, with_verdict
 from samebits._report.cover import not_finite, tried_lines
 from samebits._report.wording import accuracy_problem, left_out, record_left_out, witness_lines
 
@@ -19,14 +19,18 @@ def failure_message(record: Record, *, named: bool) -> str | None:
     problems += [accuracy_problem(record)] if record.accurate is False else []
     for name in with_verdict(record, "differs"):
         problems += witness_lines(record, name)
-    skipped = with_verdict(record, "skipped")
-    doubts = [name for name in skipped if named or name == "batch" or name in unproven(record)]
+    # The decoder's schedules belong to every check, so its drift counts only if none was left out.
+    if record.max_logit_drift and not named and not with_verdict(record, "differs"):
+        problems.append("its logits drift in the built-in decoder")
+    doubts = with_verdict(record, "skipped") if named else unproven(record)
     for name in doubts:
         result = record.checks[name]
         if result.compared and name in barely_tried(record):
             problems.append(f"{name} was barely tried: {left_out([result])}")
         else:
             problems.append(f"{name} was skipped: {result.reason}")
+    if not problems and inconclusive(record):
+        problems.append("it is inconclusive")
     if not problems:
         return None
     notes = [doubts and _HOW_TO_PASS, record.status == "ok" and record.reason, record.drift_note]

@@ -1,4 +1,4 @@
-"""What a verdict covers, in words. `wording.left_out` says what it does not."""
+"""Saying in words what a verdict covers. `wording.left_out` says what it does not."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping

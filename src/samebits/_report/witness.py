@@ -1,4 +1,4 @@
-"""A witness in words. They are read off its two schedules, so they name what really changed."""
+"""Putting a witness into words, which are read off the difference between its two schedules."""
 
 import msgspec
 
@@ -25,7 +25,9 @@ _LAYOUTS = {
 
 
 def target_name(target: str) -> str:
-    return "the fp32-widened arguments" if target == WIDENED else target.replace("/", " at ", 1)
+    """Name a target, whose key in a record is `op/shape` or WIDENED."""
+    op, _, shape = target.partition("/")
+    return "the fp32-widened arguments" if target == WIDENED else f"{op} at {shape}"
 
 
 def witness_text(check: str, witness: Witness) -> str:
@@ -73,7 +75,7 @@ def call_text(schedule: Schedule) -> str:
 
 def _first_call(schedule: Schedule, requests: bool) -> str:
     if not requests:
-        return plural(schedule.first_batch, "row").replace(",", "")
+        return "1 row" if schedule.first_batch == 1 else f"{schedule.first_batch} rows"
     if schedule.first_batch == 1:
         return f"a prefill of {schedule.first_tokens} tokens"
     return f"{schedule.first_batch} requests of {schedule.first_tokens} tokens"
@@ -110,6 +112,7 @@ def _condition(base: Schedule, other: Schedule, witness: Witness) -> str:
     operand, _, layout = (other.layout or "").partition(":")
     side = "before" if other.pad_before else "after"
     padding = other.pad_before or other.pad_after
+    filling = "NaN" if other.unseen == "nan" else other.unseen
     # The first field that differs decides.
     phrases = {
         "process": "in a fresh process",
@@ -132,7 +135,7 @@ def _condition(base: Schedule, other: Schedule, witness: Witness) -> str:
         "shuffle_pages": "when the pages are shuffled",
         "shared": f"when requests share the pages of their first {other.shared} tokens",
         "max_kv_len": f"when max_kv_len is a loose bound of {other.max_kv_len}",
-        "unseen": f"when unseen slots {side} its keys hold {other.unseen}".replace("nan", "NaN"),
+        "unseen": f"when unseen slots {side} its keys hold {filling}",
         f"pad_{side}": f"when {padding} masked {'entry is' if padding == 1 else 'entries are'} "
         f"added {side}",
         "rejected": f"after rejecting {plural(other.rejected, 'draft')} and accepting "

@@ -45,7 +45,7 @@ def test_the_record_is_like_any_other():
     record = check(row_sum, X, checks="batch", sweep=SMALL | {"timed_seconds": 0.001})
     assert record.case == "function/test_check_function:row_sum/bf16/rows=3,width=16"
     assert record.checks["batch"].cover.startswith("M ≤ 9 (4 sizes), and for the fp32-widened")
-    assert {(each.unit, each.vs_torch) for each in record.timings} == {("GB/s", None)}
+    assert {(timing.unit, timing.vs_torch) for timing in record.timings} == {("GB/s", None)}
     assert msgspec.json.decode(msgspec.json.encode(record), type=samebits.Record) == record
 
 
@@ -200,8 +200,8 @@ def test_a_variant_may_return_what_the_function_writes():
 @pytest.mark.parametrize("mutates", [(), (0, 1, 2)])
 def test_the_callers_tensors_never_change(mutates):
     def vandal(x, weight, state):
-        for each in (x, weight, state["count"]):
-            each.data += 1  # which leaves the version as it was
+        for tensor in (x, weight, state["count"]):
+            tensor.data += 1  # which leaves the version as it was
         return x
 
     with torch.inference_mode():
@@ -249,6 +249,10 @@ def taking(takes, flips=lambda m: False, error=NotImplementedError):
     return function
 
 
+def declines_batches_in_bf16(x):
+    return taking(lambda m: m in (1, 3) or x.dtype == torch.float32)(x)
+
+
 def test_sizes_that_it_refuses_are_declined(capsys):
     fn = taking(lambda m: m < 9)
     result = samebits.assert_invariant(fn, (X,), sweep=SMALL).checks["batch"]
@@ -274,6 +278,8 @@ def test_the_smallest_batch_that_it_takes_is_the_base():
         (taking(lambda m: m < 9, error=IndexError), "error: the function raised IndexError"),
         (taking(lambda m: m in (1, 3)), "batch was barely tried"),
         (lambda x: torch.full_like(x, torch.nan), "batch was skipped: no output was finite"),
+        (torch.zeros_like, "batch was skipped: its outputs are all zero"),
+        (declines_batches_in_bf16, "batch was barely tried"),
         (lambda x: (x, torch.full_like(x, torch.nan)), "no value of output 1 is finite"),
         (FLAWS["batch"], "batch differs: row"),
         (lambda x: x[:5], "not batch-first"),

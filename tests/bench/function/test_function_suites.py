@@ -89,7 +89,7 @@ def test_a_bad_example_costs_one_record():
     kernels = "engine:raising,engine:sideways,engine:mistyped,engine:pooling"
     ran, records = run(f"s.toml --kernel {kernels} --shape example --check rerun")
     causes = "OSError: no weights", "not batch-first", "Did you mean 'mutates'"
-    assert [cause in each.reason for each, cause in zip(records, causes, strict=False)] == [
+    assert [cause in record.reason for record, cause in zip(records, causes, strict=False)] == [
         True
     ] * 3
     assert (ran.status, records[3].status) == (1, "ok")

@@ -34,10 +34,10 @@ def child():
 
 
 def measured(child, kernel, checks=None, dtype="fp32", shape="k=32,n=8", **sweep):
-    found = find_kernel(OP, kernel, dtype)
+    adapter = find_kernel(OP, kernel, dtype)
     checks = tuple(checks or checks_of(OP))
-    case = Case(OP, found.name, dtype, resolve_shape(OP, shape), checks, SMALL.but(**sweep))
-    return worded(measure(case, found, Run(CPU, child)))
+    case = Case(OP, adapter.name, dtype, resolve_shape(OP, shape), checks, SMALL.but(**sweep))
+    return worded(measure(case, adapter, Run(CPU, child)))
 
 
 def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
@@ -150,8 +150,8 @@ def test_one_ranks_error_is_told_and_spoils_no_other_case(child):
 @pytest.mark.slow
 def test_a_rank_that_dies_in_the_wide_sweep_is_no_refusal():
     before = set(psutil.Process().children(recursive=True))
-    with Child() as own:
-        record = measured(own, k.dies_when_wide, ["batch"], wide=True, wide_batch=33)
+    with Child() as child:
+        record = measured(child, k.dies_when_wide, ["batch"], wide=True, wide_batch=33)
         assert (record.status, record.causes[0].stage) == ("error", "a call on rank 1")
         assert record.causes[0].detail == "exited with status 0"
         assert set(psutil.Process().children(recursive=True)) <= before

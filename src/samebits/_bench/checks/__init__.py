@@ -4,11 +4,10 @@
 leaves out those that the sweep does not want.
 """
 
-from pkgutil import resolve_name
-
 import torch
 
 from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.checks import batching, caching, execution, masking
 from samebits._bench.ops.base import Op
 from samebits._bench.ops.series import Series
 from samebits._core import cuda
@@ -17,10 +16,13 @@ from samebits._core.suites.checks import CHECKS
 
 
 def series_of(check: str, op: Op, sweep: Sweep) -> list[Series]:
-    return list(resolve_name(f"{__name__}.{CHECKS[check].module}:{check}")(op, sweep))
+    """Call the function that has the check's name."""
+    (module,) = (m for m in (batching, caching, execution, masking) if hasattr(m, check))
+    return list(getattr(module, check)(op, sweep))
 
 
 def why_skipped(check: str, kernel: Kernel, device: torch.device) -> str | None:
+    """Say why the check does not apply to this kernel or device, if it does not."""
     match CHECKS[check].needs:
         case "importable" if kernel.spec is None:
             return "the kernel has no importable name; define it at the top level of a module"

@@ -1,4 +1,4 @@
-"""Checks that feed the same tokens in other steps: cached, chunked, or as drafts."""
+"""Checks that cut the same tokens into other calls: decode steps, chunks or drafts."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from samebits._bench.ops.series import Series, Tier, Trial, bands, scanned_sizes
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Schedule
 
-_DECODED = 24  # tokens, since only some show a change in the order of the softmax's sum
+_DECODED = 24  # only some tokens show a change in the order of the softmax's sum
 
 
 def _whole(length: int) -> Schedule:
@@ -26,7 +26,7 @@ def cache(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
         return Trial(_whole(length), _decoded(length, length if length == short else 4))
 
     def against_chunk(length: int) -> Trial:
-        """Both sides share the prefix, so that no kernel has to prefill it."""
+        """Give both sides the same prefix, so that no kernel has to prefill it."""
         return Trial(ending_at(length, min(length, 65)), _decoded(length))
 
     def against_long_pass(share: int, length: int) -> Trial:
@@ -115,7 +115,7 @@ def tree(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
         return _verified(Schedule(prefix=prefix, tokens=nodes, tree=True, count=batch, batch=batch))
 
     def across(length: int) -> Trial:
-        """It starts three short, so that its paths cross the block edge that the length marks."""
+        """Start the tree three tokens short of `length`, so that its paths cross a block edge."""
         return trial(max(0, length - 3), 1, min(max(sweep.trees), 8))
 
     yield Series(op.lengths(sweep), across)

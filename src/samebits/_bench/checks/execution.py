@@ -1,11 +1,10 @@
 """Checks that make the same calls under other conditions."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from samebits._bench.ops.base import Op
-from samebits._bench.ops.function import FunctionOp
+from samebits._bench.ops.function.op import FunctionOp
 from samebits._bench.ops.series import Phase, Series, Tier, Trial, changed, listed
 from samebits._bench.ops.tp_matmul import TPMatmul
 from samebits._core.suites.case import LARGEST, Sweep, ladder
@@ -39,19 +38,16 @@ def process(op: Op, sweep: Sweep) -> Iterator[Series]:
 
 
 def _after(first: Schedule, base: Schedule, *, process: bool = False) -> Series:
-    """An autotuner keeps the choice of its first call, which is otherwise always a small one."""
+    """Compare `base` with itself after another first call, whose choice an autotuner would keep."""
     phase = Phase([base.batch], lambda _: base, Tier.EDGES)
     history = {"first_batch": first.batch, "first_tokens": first.tokens}
     return changed(phase, base.batch, process=process, **history)
 
 
 def threads(op: Op, sweep: Sweep) -> Iterator[Series]:
-    def on_one(phase: Phase) -> Phase:
-        return replace(phase, schedule=lambda size: phase.schedule(size).but(threads=1))
-
     for phase in op.phases(sweep):
         for count in sweep.threads if phase.tier == Tier.LISTED else [max(sweep.threads)]:
-            yield changed(on_one(phase), threads=count)
+            yield changed(phase.but(threads=1), threads=count)
 
 
 def graph(op: Op, sweep: Sweep) -> Iterator[Series]:
@@ -69,7 +65,7 @@ def variants(op: FunctionOp, sweep: Sweep) -> Iterator[Series]:
 
 
 def ranks(op: TPMatmul, sweep: Sweep) -> Iterator[Series]:
-    """Every rank's result is compared, since each may add its own share first."""
+    """Compare every rank's result with one rank's, since each may add its own share first."""
 
     def shared(schedule: Schedule, rank: int, tier: Tier) -> Series:
         def trial(count: int) -> Trial:

@@ -1,15 +1,15 @@
-"""Checks that change what no query may see, and where the rest is stored."""
+"""Checks of padding, of cache slots that no query sees, and of how pages are stored."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from samebits._bench.ops.base import DRAFTS, Op
 from samebits._bench.ops.sequences import SequenceOp, ending_at
 from samebits._bench.ops.series import Phase, Series, Tier, Trial, changed, listed
 from samebits._core.suites.case import Sweep
+from samebits._core.suites.schedule import Schedule
 
-_PAGE_SIZES = (1, 8, 48, 256, 512)  # against the kernel's own, which is 16 by default
+_PAGE_SIZES = (1, 8, 48, 256, 512)  # each is compared with the kernel's own, 16 by default
 _WIDE_PAGE_SIZES = (1, 2, 4, 8, 32, 64, 128, 256)
 _GRAPH_BOUNDS = (2048, 8193, 32768)  # a captured call's max_kv_len is the model's longest context
 
@@ -51,12 +51,11 @@ def page(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
 
 
 def _shared_pages(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
-    """Requests with one prompt hold copies of it, and then share its pages as in a prefix cache."""
+    """Compare requests that hold copies of a prompt with requests that share its pages."""
 
-    def trial(length: int, tokens: int, step: int, prompts: int, batch: int) -> Trial:
-        base = ending_at(length, min(tokens, length), step=step, count=batch, batch=batch)
-        base = base.but(distinct=prompts)
-        return Trial(base, base.but(shared=base.prefix * 3 // 4))
+    def trial(base: Schedule, share: float, batch: int) -> Trial:
+        base = base.but(count=batch, batch=batch)
+        return Trial(base, base.but(shared=int(base.prefix * share)))
 
     few = [2, *(min(size, 17) for size in sweep.sizes)]
     contexts = [
@@ -65,12 +64,15 @@ def _shared_pages(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
         (op.longest(sweep), (2, 8), Tier.EDGES),
     ]
     for length, batches, tier in contexts:
-        for tokens, step, prompts in ((DRAFTS + 1, 1, 1), (9, 0, 1), (DRAFTS + 1, 1, 2)):
-            yield Series(batches, partial(trial, length, tokens, step, prompts), prompts + 1, tier)
+        decode = ending_at(length, DRAFTS + 1, step=1, distinct=1)
+        chunk = ending_at(length, min(9, length), distinct=1)
+        # One prompt is shared whole and in part. With two prompts, no page is common to all.
+        for base, share in ((decode, 1), (chunk, 3 / 4), (decode.but(distinct=2), 3 / 4)):
+            yield Series(batches, partial(trial, base, share), base.distinct + 1, tier)
 
 
 def _loose_bounds(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
-    """The block table is as wide as `max_kv_len` says, and that is more than any request has."""
+    """Pass a `max_kv_len` above every request's length, with a block table as wide."""
 
     def trial(length: int, tokens: int, step: int, bound: int) -> Trial:
         base = ending_at(length, tokens, step=step, count=2, batch=2)
@@ -84,13 +86,10 @@ def _loose_bounds(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:
 
 
 def _unseen(op: SequenceOp, sweep: Sweep, filling: str) -> Iterator[Series]:
-    def with_slots(phase: Phase, **where: int) -> Phase:
-        return replace(phase, schedule=lambda size: phase.schedule(size).but(**where))
-
     for phase in _ragged_phases(op, sweep, op.context, Tier.LISTED) + _wide_phases(op, sweep):
-        yield changed(with_slots(phase, spare=19), unseen=filling)
+        yield changed(phase.but(spare=19), unseen=filling)
     for phase in listed(op.phases(sweep))[:2]:
-        yield changed(with_slots(phase, pad_before=5), unseen=filling)
+        yield changed(phase.but(pad_before=5), unseen=filling)
 
 
 def stale(op: SequenceOp, sweep: Sweep) -> Iterator[Series]:

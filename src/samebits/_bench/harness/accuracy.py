@@ -1,4 +1,4 @@
-"""Accuracy against a reference. A kernel that returns zeros gives the same bits every time."""
+"""Judging accuracy against a reference, since a kernel that returns zeros is invariant too."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from samebits._core.records.record import Accuracy
 from samebits._core.suites.dtypes import PRECISIONS
 from samebits._core.suites.schedule import Schedule
 
-# In 16 bits the last rounding dominates and honest kernels hardly differ. In fp32 the error is
-# that of the sum, which depends on how long its chains are. In fp8 it is that of the operands.
+# The bound, as a multiple of plain torch's error. In 16 bits the last rounding dominates, and in
+# fp8 that of the operands, so right kernels err alike. In fp32 the order of the sum matters more.
 _MULTIPLES = {"fp32": 8, "fp8": 2.5}
 _MULTIPLE = 4
 _WIDE_SLACK = 4  # sums grow longer in the wide sweep than a kernel may have been written for
-_WIDE_ROWS = 32
+_WIDE_ROWS = 32  # judged in a wide call whose rows are all distinct
 _FP8_GAIN = 1 / 16  # half of fp8's step. Rounding has no direction, so it stays far below this.
 _BLOCK = 2**20  # fp64 elements at a time
 
@@ -55,20 +55,23 @@ class _Worst:
 
     @property
     def wrong_gain(self) -> float | None:
-        """fp8's noise would hide a wrong scale. Among few elements, the noise is a scale too."""
+        """The outputs' mean scale against the exact ones, if noise cannot explain it.
+
+        An error bound wide enough for fp8 would hide a wrong scale.
+        """
         gain = self.along / self.rows if self.rows and not self.nonfinite else 1.0
         return gain if abs(gain - 1) > _FP8_GAIN + self.plain_error / self.elements**0.5 else None
 
 
 class AccuracyJudge:
-    """Sets one target's outputs on realistic inputs against what its op expects."""
+    """A judge compares one target's outputs on realistic inputs with the right ones."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         declared = {kernel.precision for kernel in (target.kernel, *target.kernel.parts.values())}
         lowest = next((name for name in reversed(PRECISIONS) if name in declared), None)
         self.precision = lowest or target.op.dtype_name
-        self.schedules: set[Schedule] = set()  # those that have been judged
+        self.schedules: set[Schedule] = set()  # the schedules judged so far
         self._worst: dict[tuple[bool, str | None], _Worst] = {}  # by `wide` and output
         self._bits: dict[Any, int] = {}  # a hash of the last row that was judged, by key
 

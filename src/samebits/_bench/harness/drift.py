@@ -17,11 +17,11 @@ from samebits._core.suites.case import Sweep
 from samebits._core.suites.ops import DECODER_PARTS, OPS
 from samebits._core.suites.shapes import Shape, decoder_shape
 
-_ROWS = 16  # widened to fp64 at a time
+_ROWS = 16  # rows that are widened to fp64 at a time
 
 
 class DriftMeter:
-    """The largest change in the outputs of an op that gives logits or probabilities."""
+    """A meter keeps the largest change in the outputs of an op that gives logits or logprobs."""
 
     def __init__(self, op: Op) -> None:
         self.op = op
@@ -47,8 +47,8 @@ class DriftMeter:
 
 def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
     """Return the decoder in which a single op's drift is measured, if its shape is a model's."""
-    plain = not op.shape.sizes.keys() & {"window", "softcap"}
-    if OPS[op.name].decoder != "layer" or op.shape.model is None or not plain:
+    has_options = op.shape.sizes.keys() & OPS[op.name].optional_keys
+    if OPS[op.name].decoder != "layer" or op.shape.model is None or has_options:
         return None
     context = min(sweep.drift_context, op.shape.sizes.get("context", sweep.drift_context))
     return Verify(decoder_shape(op.shape.model, context), op.dtype_name, op.device)

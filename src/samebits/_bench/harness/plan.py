@@ -1,4 +1,4 @@
-"""From a suite and the command line's choices to the cases to measure."""
+"""Choosing the cases to measure, from a suite and the command line's options."""
 
 import torch
 

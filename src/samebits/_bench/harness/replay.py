@@ -23,7 +23,7 @@ from samebits._core.suites.ops import OPS, checks_of
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import resolve_shape
 
-# A race need not show at once, least of all between identical calls.
+# A race may take several tries to show, and many more between identical calls.
 _TRIES, _RERUN_TRIES = 8, 256
 _MAX_TREE = 256
 _MAX_CONTEXT = 2**20 + _MAX_TREE

@@ -1,11 +1,10 @@
-"""Which trials a case runs, and in what order.
+"""Planning which trials a case runs, and in what order.
 
-No clock and no measurement of the machine is consulted, so a call plans the same trials anywhere.
+The plan depends on no clock and no measurement, so it is the same on every machine.
 """
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from statistics import median_low
@@ -23,17 +22,17 @@ from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import Inputs, Schedule
 
-# What the wide sweep of a check with a full share may do, in operations, and hold, in bytes.
+# The operations that a check with a full share may spend on its wide sweep, and the bytes that one
+# of those trials may hold.
 _WORK = {"cpu": 5 * 2**37, "cuda": 2**45, "emulated": 2**34}
 _HELD = {"cpu": 2**30, "cuda": 2**34, "emulated": 2**28}
-# Work counts for more in a tier that matters less.
-_WEIGHTS = dict.fromkeys(Tier, 1.0) | {Tier.SWITCHES: 1 / 64, Tier.REPEATS: 8}
-_MOST_SWITCHES = 24  # in a series. A kernel that specialises on M itself switches at every size.
+# Steps run in order of their series' cumulative work, times this weight.
+_WEIGHTS = dict.fromkeys(Tier, 1) | {Tier.SWITCHES: 0, Tier.REPEATS: 8}
 
 
 @dataclass(frozen=True)
 class Step:
-    """One trial on one kind of input."""
+    """A step is one trial on one kind of input."""
 
     target: Target
     series: Series
@@ -45,8 +44,13 @@ class Step:
     def wide(self) -> bool:
         return self.series.tier != Tier.LISTED or self.target.added
 
+    @property
+    def optional(self) -> bool:
+        """Whether it is left out in deciding if its check was barely tried."""
+        return self.wide or self.target.op.lenient
+
     def demands(self, has_base: bool = False) -> tuple[int, int]:
-        """Estimate its work, and the most bytes that it holds."""
+        """Estimate the step's work, and the most bytes that it holds at once."""
         base, other = self.trial.base, self.trial.other
         schedules = [other] * self.trial.times + [base] * (not has_base)
         schedules += [other.first_call] if other.first_batch else []
@@ -106,12 +110,12 @@ def accuracy_steps(
             steps(target, alone(first, tier), [1]) for first in op.signature() if target.name
         ]
         unchosen = [name for name in checks_of(op.name) if name not in (*chosen, "process")]
-        sampled = Tier.LARGE if op.on_ranks else Tier.LISTED  # so that every rank is judged
         for check in () if sweep.wide_work == 0 else unchosen:
             for series in _series(check, target):
-                if series.tier <= sampled and (sizes := series.sizes):
+                if series.tier <= Tier.LARGE and (sizes := series.sizes):
                     sample = [sizes[0], sizes[len(sizes) // 2], sizes[-1]]
-                    climbs.append(steps(target, series, sample))
+                    is_listed = series.tier == Tier.LISTED
+                    climbs.append(steps(target, series, sample if is_listed else sizes[:1]))
         for phase in op.batch_phases(target.sweep) + op.phases(target.sweep):
             series = changed(phase, op.smallest)
             if phase.tier in (Tier.NARROW, Tier.EDGES) and _wanted(target, phase.tier):
@@ -124,6 +128,7 @@ def _wanted(target: Target, tier: Tier) -> bool:
 
 
 def _series(check: str, target: Target) -> list[Series]:
+    """Return the check's series for the target. A check that its op lacks runs as `batch`."""
     op, sweep = target.op, target.sweep
     if check in target.skips or why_skipped(check, target.kernel, op.device):
         return []
@@ -145,7 +150,7 @@ def _fits(target: Target, series: Series, schedule: Schedule) -> bool:
 def _climb(check: str, target: Target, subject: Subject, series: Series) -> Iterator[Step]:
     """Yield a series' steps from its smallest size up, each size on every kind of input."""
     sizes = series.sizes
-    # Each set of sensitive inputs misses flaws that the other shows, where few tokens are compared.
+    # Where few tokens are compared, each set of sensitive inputs misses flaws that the other shows.
     both = series.tier <= Tier.BANDS and (series.tier == Tier.LISTED or check != "process")
     sharps = ((True, False) if both else (True,)) if target.op.sharp else (False,)
     for size in sizes:
@@ -183,12 +188,14 @@ def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list
     # A caller who sets a time limit in place of a budget gets all that fits in that time.
     unbudgeted = 1.0 if sweep.wide_seconds is None else math.inf
     left = _WORK[place] * share * (unbudgeted if sweep.wide_work is None else sweep.wide_work)
+    guaranteed = Tier.SWITCHES if emulated_gpu() else Tier.NARROW
     steps, bases = [], set[tuple[Target, Schedule]]()  # a base side is run once, and then kept
     for _, step in sorted(queue, key=itemgetter(0)):
-        if step.series.tier > (Tier.LARGE if emulated_gpu() else step.target.op.unbudgeted):
-            work, held = step.demands((step.target, step.trial.base) in bases)
-            if work > left or (held > _HELD[place] and left < math.inf):
-                continue
+        work, held = step.demands((step.target, step.trial.base) in bases)
+        fits = work <= left and (held <= _HELD[place] or left == math.inf)
+        if not fits and step.series.tier > guaranteed:
+            continue
+        if step.series.tier > guaranteed or step.series.tier == Tier.SWITCHES:
             left -= work
         steps.append(step)
         bases.add((step.target, step.trial.base))
@@ -199,21 +206,25 @@ def _at_switches(target: Target, series: Series) -> Series:
     """Narrow a series of the tier SWITCHES to both sides of each switch among its sizes."""
     if series.tier != Tier.SWITCHES:
         return series
-    if not (series.sizes and (emulated_gpu() or target.op.device.type == "cuda")):
+    on_gpu = emulated_gpu() or target.op.device.type == "cuda"
+    if not (on_gpu and series.sizes) or target.sweep.wide_work == 0:
         return replace(series, swept=())
-    caller, sizes = Caller(target.kernel, guarded=False), series.sizes
+    caller, sizes, raised = Caller(target.kernel, guarded=False), series.sizes, set[int]()
 
     def run(size: int) -> None:
-        # Outputs stay unwritten, which may upset a launcher. A size at which it stops launching is
-        # a switch, and so gets a real trial, where an exception does count.
-        with suppress(KernelError, NotImplementedError):
+        try:
             target.op.run_blank(caller, series.trial(size).other)
+        except NotImplementedError:
+            pass
+        except KernelError:  # the cause may be that skipped launches leave outputs unwritten
+            raised.add(size)
 
     with target.kernel.configured():
         with watching_launches(skip=True) as launches:
             for size in (sizes[0], median_low(sizes), sizes[-1]):
                 run(size)
         switch_sizes = switches(run, sizes) if launches else []
-    switch_sizes = switch_sizes[:: 1 + len(switch_sizes) // _MOST_SWITCHES]
     before = dict(zip(sizes[1:], sizes, strict=False))
-    return replace(series, swept=[*switch_sizes, *(before[size] for size in switch_sizes)])
+    # Where the launcher starts to raise, a real trial shows whether the kernel is to blame.
+    suspects = [size for size in raised if before.get(size) not in raised]
+    return replace(series, swept=[*switch_sizes, *map(before.__getitem__, switch_sizes), *suspects])

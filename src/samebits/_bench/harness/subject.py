@@ -1,4 +1,4 @@
-"""A kernel at one shape and dtype, ready to run any schedule."""
+"""Running any schedule on a kernel, at one shape and dtype."""
 
 import math
 import time
@@ -28,7 +28,10 @@ class OutOfTime(Exception):
 
 
 class Subject:
-    """Make it before the kernel's first call, or pass a `fresh_kernel` that was copied by then."""
+    """A subject is a kernel with its op, ready to run schedules.
+
+    Make it before the kernel's first call, or pass a `fresh_kernel` that was copied by then.
+    """
 
     def __init__(
         self, op: Op, kernel: Kernel, child: Child | None = None, fresh_kernel: Kernel | None = None
@@ -76,6 +79,7 @@ class Subject:
             raise OutOfTime
 
     def _afresh(self, inputs: Inputs, schedule: Schedule) -> Outputs:
+        """Run the schedule on a fresh copy of the kernel, after the first call that it names."""
         copy = self.fresh_kernel and self.fresh_kernel.fresh()
         kernel = self.kernel if schedule.process else copy
         if kernel is None:
@@ -123,7 +127,7 @@ def shared_rows(base: Outputs, other: Outputs) -> tuple[list[Hashable], Tensor, 
     keys, a, b = _shared_rows(base, other)
     if base.state and other.state and same_bits(a, b):
         lasts, left, right = _shared_rows(base.state, other.state)
-        # A cache whose spare room follows its calls can only be compared by what it leads to.
+        # A cache whose size depends on its calls is compared only through later outputs.
         if (left.shape, left.dtype) == (right.shape, right.dtype) and not same_bits(left, right):
             return lasts, left, right
     return keys, a, b

@@ -32,7 +32,6 @@ from samebits._core.records.environment import memory_limit
 from samebits._core.records.record import WIDENED, CheckResult
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.checks import CHECKS
-from samebits._core.suites.kernel_specs import is_builtin
 from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import INPUTS
 
@@ -41,13 +40,13 @@ _TELL_EVERY = 0.5  # seconds
 
 @dataclass(frozen=True)
 class Limit:
-    """A time at which trials are cut, and the cause that they then get."""
+    """A limit is a time at which trials are cut, with the cause that is then recorded."""
 
     deadline: float
     cause: Cause
 
     def share(self, share: float) -> "Limit":
-        """Return a part of what is left. The safety limit is for the whole, and is not shared."""
+        """Return a limit at this share of the remaining time. The safety limit is not divided."""
         if self.cause.kind == Kind.SAFETY_LIMIT:
             return self
         now = time.monotonic()
@@ -55,7 +54,7 @@ class Limit:
 
 
 class Sweeper:
-    """Make it before the kernel's first call, and call `run` once."""
+    """A sweeper runs one case. Make it before the kernel's first call, and call `run` once."""
 
     def __init__(self, subject: Subject, sweep: Sweep, on_stage: Callable[[str], None]) -> None:
         op, kernel = subject.op, subject.kernel
@@ -67,7 +66,7 @@ class Sweeper:
             self._subjects[target] = Subject(target.op, target.kernel, subject.child, fresh)
         self._judges = {target: AccuracyJudge(target) for target in self._subjects}
         self._meter = DriftMeter(op)
-        self._realistic: set[tuple[str, Target, Trial]] = set()  # that have run
+        self._realistic: set[tuple[str, Target, Trial]] = set()  # the realistic trials so far
         self._room = math.inf
         self.cuts: set[Cause] = set()  # the limits that have cut a trial
 
@@ -83,6 +82,9 @@ class Sweeper:
             # Unless they are named, a function has these checks only if it has a sequence.
             checks = tuple(x for x in checks if not (obstacles[x] and CHECKS[x].needs == "tokens"))
         tallies = [CheckTally(check) for check in checks if not obstacles[check]]
+        child = self._subjects[self._main].child
+        if child and any(tally.check == "process" for tally in tallies):
+            child.launch(spare=sweep.is_wide)  # they import torch while the first checks run
         for number, tally in enumerate(tallies):
             self._on_stage(tally.check)
             share = limit.share(1 / (len(tallies) - number + 1))
@@ -123,7 +125,7 @@ class Sweeper:
         return fields | measured | accuracy_fields(self._judges.values())
 
     def _output_digest(self) -> str:
-        """Digest the outputs of the op's signature, some of which every kernel must take."""
+        """Digest the outputs of the op's first calls. A kernel must take at least one of them."""
         subject, digests, refusal = self._subjects[self._main], [], None
         for schedule in subject.op.signature():
             try:
@@ -138,7 +140,7 @@ class Sweeper:
         return digest(digests)
 
     def _run_steps(self, tally: CheckTally | None, steps: Sequence[Step], limit: Limit) -> None:
-        """With no tally, the steps are run only to be judged."""
+        """Run the steps and find their witness. With no tally, only judge their accuracy."""
         stage, told = tally.check if tally else "accuracy", -math.inf
         with self._until(limit.deadline):
             for number, step in enumerate(steps, start=1):
@@ -148,11 +150,11 @@ class Sweeper:
                     self._on_stage(f"{stage} {number}/{len(steps)}")
                     told = time.monotonic()
                 differed = self._attempt(tally, step, limit)
-                if differed and step.trial.other.is_finite:  # what does it do to realistic values?
+                if differed and step.trial.other.is_finite:  # it may be a wrong answer too
                     trial = step.trial.sharpened(False)
                     self._attempt(tally, replace(step, trial=trial, inputs="realistic"), limit)
         if tally and tally.smallest and not tally.witness:
-            # Under a limit that the caller set, the smallest trial within a little more will do.
+            # The search for a witness may overrun the caller's time limit by a sixteenth.
             with self._until(max(limit.deadline, time.monotonic() + (limit.cause.limit or 0) / 16)):
                 self._find_witness(tally)
 
@@ -166,7 +168,7 @@ class Sweeper:
 
     def _attempt(self, tally: CheckTally | None, step: Step, limit: Limit) -> bool:
         """Run a step, and return whether its sides differed."""
-        check, kernel = tally.check if tally else "accuracy", step.target.kernel
+        check = tally.check if tally else "accuracy"
         if step.inputs == "realistic":
             if (check, step.target, step.trial) in self._realistic:
                 return False
@@ -182,12 +184,8 @@ class Sweeper:
         except OutOfTime:
             self.cuts.add(cause := limit.cause)
         except KernelError as error:
-            # A stock kernel that runs out of memory was not written for a call so large.
-            stock = is_builtin(kernel.name) and not kernel.claims
-            if not (step.wide and stock and _is_out_of_memory(error)):
-                error.cause = _during(error, check, step.target)  # type: ignore[attr-defined]
-                raise
-            cause = Cause(kind=Kind.MEMORY)
+            error.cause = _during(error, check, step.target)  # type: ignore[attr-defined]
+            raise
         except (MemoryError, RuntimeError) as error:  # in samebits, outside the kernel
             if not (step.wide and _is_out_of_memory(error)):
                 raise
@@ -249,15 +247,13 @@ def _during(error: KernelError, check: str, target: Target) -> Cause:
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    while error.__cause__:
-        error = error.__cause__
     # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate" in str(error)
 
 
 @contextmanager
 def _memory_capped(device: torch.device, wanted: bool) -> Iterator[int]:
-    """Yield the bytes that a trial may take. Past them, an allocation fails, as on a GPU.
+    """Yield the bytes that a trial may take, and make larger allocations fail as on a GPU.
 
     Linux would otherwise grant what a kernel asks for, and then kill the process.
     """

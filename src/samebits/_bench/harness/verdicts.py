@@ -1,4 +1,4 @@
-"""Keeping count of what a check ran, what differed and what was left out."""
+"""Counting what a check ran, what differed and what was left out, and giving its verdict."""
 
 from collections import Counter, defaultdict
 
@@ -10,9 +10,12 @@ from samebits._core.bits import Difference, digest
 from samebits._core.records.cause import Cause, Kind, find_cause
 from samebits._core.records.record import CheckResult, Witness, lost_most
 
+# With one of these causes, agreement shows nothing.
+_NO_EVIDENCE = Kind.NOT_FINITE, Kind.OUTPUT_NOT_FINITE, Kind.ALL_ZERO, Kind.SAFETY_LIMIT
+
 
 class CheckTally:
-    """One check's findings so far."""
+    """A tally holds one check's findings so far."""
 
     def __init__(self, check: str) -> None:
         self.check, self.total = check, Difference()
@@ -22,6 +25,7 @@ class CheckTally:
         self.causes: dict[Kind, Cause] = {}  # the first of each kind
         self._trials = self._wide = self._wide_lost = 0
         self._lost: Counter[Kind] = Counter()
+        self._finite: list[bool] = []  # for each order-sensitive trial, whether any output was
         self._sizes: set[int] = set()
         self._counted: defaultdict[str, set[int]] = defaultdict(set)
         self._further: defaultdict[str, dict[str, int]] = defaultdict(dict)
@@ -31,15 +35,18 @@ class CheckTally:
         self.causes.setdefault(cause.kind, cause)
         self._lost[cause.kind] += 1
         self._trials += 1
-        self._wide += step.wide
-        self._wide_lost += step.wide
+        self._wide += step.optional
+        self._wide_lost += step.optional
 
     def add(self, step: Step, difference: Difference) -> None:
         """Count a trial that ran to its end."""
         self.total += difference
         self._trials += 1
-        self._wide += step.wide
-        if not difference.differing and difference.nonfinite == difference.compared:
+        self._wide += step.optional
+        is_finite = difference.nonfinite < difference.compared
+        if step.inputs != "realistic":
+            self._finite.append(is_finite)
+        if not (is_finite or difference.differing):
             return  # NaN on both sides is no agreement
         op, base, other = step.target.op, step.trial.base, step.trial.other
         extents = op.extents(other)
@@ -66,7 +73,7 @@ class CheckTally:
         causes = [*self.causes.values(), *caveats]
         if not self._trials and not find_cause(causes, Kind.RANKS_UNTRIED):
             causes.append(Cause(kind=Kind.NO_SIZES))
-        elif total.compared and not total.differing and total.nonfinite == total.compared:
+        elif not total.differing and 2 * sum(self._finite) < len(self._finite):
             causes.insert(0, Cause(kind=Kind.NOT_FINITE))
         result = CheckResult(
             verdict="differs" if total.differing else "same",
@@ -88,7 +95,7 @@ class CheckTally:
             counted={what: tuple(sorted(sizes)) for what, sizes in self._counted.items()},
             further=dict(sorted(self._further.items())),
         )
-        spoilt = find_cause(causes, Kind.NOT_FINITE, Kind.OUTPUT_NOT_FINITE, Kind.SAFETY_LIMIT)
-        if not total.differing and (spoilt or not total.compared or lost_most(self.check, result)):
+        too_little = not total.compared or lost_most(self.check, result)
+        if not total.differing and (too_little or find_cause(causes, *_NO_EVIDENCE)):
             return replace(result, verdict="skipped")
         return result

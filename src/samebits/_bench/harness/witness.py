@@ -1,4 +1,4 @@
-"""From a trial that differed to the smallest one that does."""
+"""Narrowing a trial that differed down to the smallest one that does."""
 
 from collections.abc import Hashable
 from contextlib import suppress
@@ -36,7 +36,7 @@ def locate(trial: Trial, inputs: Inputs, keys: list[Hashable], a: Tensor, b: Ten
 
 
 def shrink(subject: Subject, step: Step, mismatch: Mismatch) -> Mismatch:
-    """Close the gap between the first size that differed and the last that did not."""
+    """Bisect between the first size that differed and the last that did not."""
 
     def attempt(trial: Trial) -> Mismatch | None:
         trial = trial.sharpened(step.trial.base.sharp)
@@ -58,7 +58,12 @@ def shrink(subject: Subject, step: Step, mismatch: Mismatch) -> Mismatch:
             size, mismatch = probe, smaller
         else:
             agrees = probe
-    return (series.adjacent and attempt(series.adjacent(size))) or mismatch
+    mismatch = (series.adjacent and attempt(series.adjacent(size))) or mismatch
+    other = mismatch.trial.other
+    if other == mismatch.trial.base or other.process or other.first_batch:
+        return mismatch
+    # A kernel that varies from run to run differs in any trial, but not because of what it changes.
+    return attempt(Trial(other, other)) or mismatch
 
 
 def witness_of(subject: Subject, mismatch: Mismatch, target: str | None = None) -> Witness:

@@ -9,22 +9,18 @@ from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.ops.base import DRAFTS, Call, Outputs, Target, as_neighbour, rows_of, select
-from samebits._bench.ops.inputs import sharp_kv
-from samebits._bench.ops.inputs.sensitive_kv import (
+from samebits._bench.ops.attention_inputs import (
     KEY_PERIOD,
     cancel_in_scores,
+    sharp_queries_and_keys,
+    sharp_values,
     value_pattern,
     with_pattern,
 )
+from samebits._bench.ops.base import DRAFTS, Call, Outputs, Target, as_neighbour, rows_of, select
 from samebits._bench.ops.kv_cache import Form, KVCache, KVOp, plain_attention
 from samebits._bench.ops.layouts import layouts_of
-from samebits._bench.ops.sequences import (
-    Span,
-    Token,
-    batched_steps,
-    whole_span,
-)
+from samebits._bench.ops.sequences import Span, Token, batched_steps, whole_span
 from samebits._bench.ops.series import Tier
 from samebits._core import draws
 from samebits._core.recent import Recent
@@ -32,14 +28,14 @@ from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import resolve_shape
 
-_OWN_CHANNELS = 16  # in sharp inputs, one value channel in so many tells a tree's siblings apart
-_NOT_WITH_OPTIONS = ("process", "layout", "threads", "position", "padding")
+_SIBLING_CHANNELS = 16  # in sharp inputs, every 16th value channel tells a tree's siblings apart
+_NOT_WITH_OPTIONS = ("process", "layout", "padding")
 
 
 class Attention(KVOp):
     name = "attention"
     unit = "TFLOP/s"
-    # The last two are slim enough for a slow kernel's longest prefills.
+    # The last two have one small head, so that even a slow kernel can prefill a long context.
     added_shapes = (
         ("heads=4,kv_heads=1,head_dim=128,context=300", 300),
         ("heads=1,kv_heads=1,head_dim=32,context=600", 8193),
@@ -51,16 +47,17 @@ class Attention(KVOp):
         return True
 
     def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
-        """The wide sweep also tries these heads with a sliding window, a soft cap, and both."""
+        """Also yield these heads with a sliding window, a soft cap, and both, in a wide sweep."""
         yield from super().further_targets(kernel, sweep)
         context = self.longest(sweep, 600)
-        options = [{"window": context // 3}]
+        window = 2 ** ((context // 3).bit_length())  # models' windows are powers of two
+        options = [{"window": window}]
         if kernel.serving:  # the dense form has no soft cap. A low one shows if it is ignored.
             options += [{"softcap": 5}, {"window": context // 8, "softcap": 30}]
-        few = Sweep(
+        few_sizes = Sweep(
             batch=tuple(size for size in (1, 2, 3, 8, 17) if size <= max(sweep.batch)),
-            sizes=tuple(size for size in (1, 3, 9) if size <= max(sweep.sizes)),
-            lengths=(33, context // 3 + 1, context // 2 + 3),
+            sizes=tuple(size for size in (1, 2, 9) if size <= max(sweep.sizes)),
+            lengths=(33, context // 5, window + 1),  # within both windows, and past each
             drafts=(DRAFTS,),
             trees=(8,),
             threads=sweep.threads[:1],
@@ -71,7 +68,7 @@ class Attention(KVOp):
             if not option.keys() & self.shape.sizes.keys():
                 shape = resolve_shape(self.name, self.shape.sizes | option | {"context": context})
                 op, skips = Attention(shape, self.dtype_name, self.device), _NOT_WITH_OPTIONS
-                yield Target(op, kernel, few, op.id, (Tier.LISTED,), added=True, skips=skips)
+                yield Target(op, kernel, few_sizes, op.id, (Tier.LISTED,), added=True, skips=skips)
 
     def layouts(self) -> list[str]:
         return [layout for operand in "qkv" for layout in layouts_of(operand, 3)]
@@ -83,7 +80,7 @@ class Attention(KVOp):
 
     @cached_property
     def _pools(self) -> dict[Inputs, tuple[Tensor, ...]]:
-        """The q, k and v of each token. Requests read them with their channels rotated."""
+        """Return each token's q, k and v. Each request reads them with its channels rotated."""
         count, dim = self.drawn_tokens, self.shape["head_dim"]
         q = 1.5 * draws.normal("q", count, self.shape["heads"], dim)
         k, v = (draws.normal(name, count, self.shape["kv_heads"], dim) for name in "kv")
@@ -99,8 +96,8 @@ class Attention(KVOp):
         if "sharp" not in self._pools or len(self._pools["sharp"][1]) < length:
             heads, kv_heads, dim = self._heads
             count = max(self.drawn_tokens, length + length // 8)
-            q, k = sharp_kv.queries_and_keys(count, heads, kv_heads, dim)
-            v = sharp_kv.values(count, kv_heads * dim, self.dtype, self.shape.sizes.get("window"))
+            q, k = sharp_queries_and_keys(count, heads, kv_heads, dim)
+            v = sharp_values(count, kv_heads * dim, self.dtype, self.shape.sizes.get("window"))
             self._pools["sharp"] = tuple(map(self.place, (q, k, v.view(k.shape))))
         return self._pools["sharp"]
 
@@ -116,7 +113,7 @@ class Attention(KVOp):
     def _keys_and_values(self, inputs: Inputs, span: Span) -> tuple[Tensor, Tensor]:
         if span.tree:
             return self._drawn(inputs, span)
-        # Every call of a request reads the start of one sequence.
+        # All of a request's calls read the start of one sequence, which is therefore kept.
         key, length = (inputs, span.request, span.neighbour), span.kv_len
         held = self._requests.get(key)
         if held is None or len(held[0]) < length:
@@ -141,12 +138,16 @@ class Attention(KVOp):
             k = keys.index_select(0, positions % KEY_PERIOD)
             v = with_pattern(v, pattern.index_select(0, positions))
         else:
-            by_token = v[..., ::_OWN_CHANNELS]
+            by_token = v[..., ::_SIBLING_CHANNELS]
             k, v = (x.index_select(0, positions) for x in self._sharp_pools(span.kv_len)[1:])
-            v[..., ::_OWN_CHANNELS] = by_token
+            v[..., ::_SIBLING_CHANNELS] = by_token
         if span.request:
             k, v = k.roll(span.request, -1), v.flatten(1).roll(span.request, 1).view(v.shape)
         return as_neighbour(k, span.neighbour), as_neighbour(v, span.neighbour)
+
+    def _qkv(self, inputs: Inputs, span: Span) -> tuple[Tensor, Tensor, Tensor]:
+        q = self._queries(inputs, span.request, [span.prefix + token for token in span.new])
+        return as_neighbour(q, span.neighbour), *self._keys_and_values(inputs, span)
 
     def calls(self, caller: Caller, inputs: Inputs, schedule: Schedule) -> Iterator[Call]:
         sizes, like = self.shape.sizes, self._pools["realistic"][1]
@@ -154,14 +155,13 @@ class Attention(KVOp):
             for spans in steps:
                 length = max(span.kv_len for span in spans)
                 cache = KVCache(caller.kernel, inputs, schedule, len(spans), length, like)
-                queries = []
+                distinct = {span.request: span for span in spans}  # a large batch repeats a few
+                qkv = {request: self._qkv(inputs, span) for request, span in distinct.items()}
                 for place, span in enumerate(spans):
-                    cache.fill(place, *self._keys_and_values(inputs, span))
-                    numbers = [span.prefix + token for token in span.new]
-                    q = self._queries(inputs, span.request, numbers)
-                    queries.append(as_neighbour(q, span.neighbour))
+                    cache.fill(place, *qkv[span.request][1:])
+                q = torch.cat([qkv[span.request][0] for span in spans])
                 form = cache.form(spans, sizes.get("window"), sizes.get("softcap"))
-                run = partial(caller.site(), *form.arguments(torch.cat(queries)), **form.options)
+                run = partial(caller.site(), *form.arguments(q), **form.options)
                 yield Call(run, partial(_collect, spans, form))
 
     def run_blank(self, caller: Caller, schedule: Schedule) -> None:

@@ -1,11 +1,11 @@
-"""What every op provides. The checks and the harness know an op only by these methods."""
+"""The interface of an op, through which the checks and the harness use it, and its helpers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from math import inf, nan, prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,27 +21,29 @@ from samebits._core.suites.case import Case, Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import Shape, resolve_shape, shape_text
 
-# An fp8 kernel takes and returns bf16, and quantises for itself: how it scales is what varies.
+# An fp8 kernel takes and returns bf16 and quantises for itself, since its scales are under test.
 TORCH_DTYPES = {
     "fp32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
     "fp8": torch.bfloat16,
 }
-DRAFTS = 4  # the k of a typical verification step
-# Not powers of two, which would scale without changing any rounding.
+DRAFTS = 4  # draft tokens in a typical verification step
+# A power of two would scale a neighbour without changing how anything rounds.
 _NEIGHBOUR_GAINS = {"other": 1.7, "huge": 300.0, "zero": 0.0, "nan": nan}
 _FP16_SAFE = 3e4
 
 
 @dataclass(frozen=True)
 class Outputs:
-    keys: list[Any]  # the row or token that each row of `values` belongs to
+    """The rows that a schedule computed, each with the row number or token that it belongs to."""
+
+    keys: list[Any]  # one for each row of `values`
     values: Tensor
-    distinct: int = 0  # as in the schedule: a key then stands for all that equal it modulo this
-    # Under emulation, the Triton kernels that ran, each with a binary in which ptxas may fuse.
+    distinct: int = 0  # if not 0, keys that are equal modulo this had the same inputs
+    # Under emulation: the name and binary of each launch in which ptxas may fuse a mul and an add.
     fusable: frozenset[tuple[str, Hashable]] = frozenset()
-    state: "Outputs | None" = None  # each request's last, in an op that carries one
+    state: "Outputs | None" = None  # each request's last state, if the op carries one
 
     @property
     def parts(self) -> list["Outputs"]:
@@ -60,7 +62,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Expected:
-    """The right values of one output for some rows, and the error that plain torch makes there."""
+    """One output's right values for some rows, and the error that plain torch makes in them."""
 
     exact: Tensor  # in fp64
     plain_error: float
@@ -82,7 +84,7 @@ class Workload:
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """What a check runs on: the case's own op, a further shape, or a part of the decoder."""
+    """A target is what a check runs on: the case's own op, an added shape, or a decoder's part."""
 
     op: "Op"
     kernel: Kernel
@@ -90,34 +92,28 @@ class Target:
     name: str | None = None  # its key in a record, unless it is the case's own op
     tiers: Collection[Tier] = tuple(Tier)
     added: bool = False  # only the wide sweep has it, so a kernel may decline all of it
-    skips: Collection[str] = ()  # checks
-    # For a check that its op lacks, the batch sizes which that check means for it.
+    skips: Collection[str] = ()  # the checks that leave it out
+    # A check that its op lacks runs as `batch`, at these sizes.
     batches: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    exactness: torch.dtype | None = None  # it need be no more exact than this dtype
+    exactness: torch.dtype | None = None  # its answers need be no more exact than this dtype
 
 
-class Slot(NamedTuple):
-    number: int
-    replaced: bool
-    compared: bool
+def batches(schedule: Schedule) -> Iterator[tuple[list[int], list[int], list[int | None]]]:
+    """Yield each call's row or request numbers, the places of its neighbours, and its keys.
 
-
-def batches(schedule: Schedule) -> Iterator[list[Slot]]:
-    """Yield, for each call, the row or request that sits in each place."""
-    replacing = (
-        schedule.neighbours is not None
-        or schedule.neighbour_prefix is not None
-        or schedule.neighbour_tokens is not None
-    )
-    for first in range(0, schedule.count, schedule.batch):
-        slots = []
-        for place in range(schedule.batch):
-            home = (place - schedule.shift) % schedule.batch
-            replaced = replacing and home % 2 == 1
-            slots.append(
-                Slot(first + home, replaced, first + home < schedule.count and not replaced)
-            )
-        yield slots
+    A key is the number in that place, or None if its output is not compared.
+    """
+    size, count = schedule.batch, schedule.count
+    changes = schedule.neighbours, schedule.neighbour_prefix, schedule.neighbour_tokens
+    odd = range(1, size, 2) if changes != (None, None, None) else ()
+    replaced = sorted((home + schedule.shift) % size for home in odd)
+    for first in range(0, count, size):
+        start = first + -schedule.shift % size
+        numbers = [*range(start, first + size), *range(first, start)]
+        keys = [number if number < count else None for number in numbers]
+        for place in replaced:
+            keys[place] = None
+        yield numbers, replaced, keys
 
 
 def as_neighbour(x: Tensor, kind: str | None) -> Tensor:
@@ -130,7 +126,7 @@ def as_neighbour(x: Tensor, kind: str | None) -> Tensor:
 
 
 def grammar_mask(x: Tensor) -> Tensor:
-    """Return what a grammar rules out of each row in turn: half, all but one entry, or all."""
+    """Return a mask that rules out half of one row, all but one entry of the next, then all."""
     entries = torch.arange(x[0].numel(), device=x.device).view(x.shape[1:])
     masks = torch.stack([entries % 6 < 3, entries > 0, entries >= 0])
     return masks[torch.arange(len(x), device=x.device) % 3]
@@ -153,7 +149,7 @@ def make_neighbours(x: Tensor, kind: str | None, places: Sequence[int]) -> Tenso
 
 
 def as_numbers(x: Tensor) -> Tensor:
-    """Return the same bits as real numbers."""
+    """View a quantised or complex tensor as plain integers or floats."""
     if x.is_quantized:
         return x.int_repr()
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -181,6 +177,8 @@ def as_matrix(tensors: Sequence[Tensor]) -> Tensor:
 
 def select(keys: Sequence[Any | None], values: Tensor) -> Outputs:
     """Copy the rows whose key is not None, since a kernel may reuse its output buffer."""
+    if None not in keys:
+        return Outputs(list(keys), values.flatten(1).clone(memory_format=torch.contiguous_format))
     rows = [row for row, key in enumerate(keys) if key is not None]
     return Outputs([keys[row] for row in rows], rows_of(values.flatten(1), rows))
 
@@ -192,7 +190,7 @@ def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
 
 @lru_cache(maxsize=1)
 def shared_op(kind: type["Op"], shape: Shape, dtype: str, device: torch.device) -> "Op":
-    """Consecutive cases at one shape get the same op, and so draw its inputs once."""
+    """Return the op. Consecutive cases at one shape share it, and so draw its inputs once."""
     return kind(shape, dtype, device)
 
 
@@ -200,14 +198,13 @@ class Op(ABC):
     name: ClassVar[str]
     unit: ClassVar[str]  # of throughput
     operands: ClassVar[tuple[str, ...]] = ()  # the matrices whose layout can vary
-    # For a caller who names no shape: further shapes, each with the most tokens to put in a call.
+    # Shapes to add when the caller names none, each with the most tokens to put in a call.
     added_shapes: ClassVar[tuple[tuple[str, int | None], ...]] = ()
-    tiers: ClassVar[tuple[Tier, ...]] = tuple(Tier)  # those that it is fast enough for
-    unbudgeted: ClassVar[Tier] = Tier.NARROW  # the last tier that no budget of work cuts
+    tiers: ClassVar[tuple[Tier, ...]] = tuple(Tier)  # the tiers that run on the op itself
     batch_letter: ClassVar[str] = "M"
-    most_distinct: ClassVar[int | None] = None  # rows or requests in a call, if it has a limit
-    on_ranks: ClassVar[bool] = False  # its calls are made by a team of processes
-    # Turns outputs into fp64 logits, in an op whose own drift can be measured.
+    most_distinct: ClassVar[int | None] = None  # the most distinct rows or requests in a call
+    on_ranks: ClassVar[bool] = False  # whether a team of processes makes its calls
+    # Turns outputs into fp64 logits. Only an op that has this gets a drift of its own.
     as_logits: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, shape: Shape, dtype: str, device: torch.device) -> None:
@@ -228,14 +225,15 @@ class Op(ABC):
         return shared_op(cls, case.shape, case.dtype, device)
 
     def unavailable(self) -> str | None:
-        """Say what this machine lacks for the op."""
+        """Say what this machine lacks for the op, if anything."""
         return None
 
     def fitted(self, sweep: Sweep) -> Sweep:
+        """Return the sweep that this op runs when it is asked for `sweep`."""
         return sweep
 
     def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
-        """Yield what the checks run on besides this op."""
+        """Yield the targets that the checks run on besides this op."""
         tiers = Tier.NARROW, Tier.EDGES, Tier.PREFILLS
         for spec, most in self.added_shapes if sweep.is_wide and sweep.wide_shapes else ():
             op = type(self)(resolve_shape(self.name, spec), self.dtype_name, self.device)
@@ -252,7 +250,7 @@ class Op(ABC):
 
     @abstractmethod
     def signature(self) -> list[Schedule]:
-        """Return a kernel's first calls in every case, which no sweep changes."""
+        """Return the kernel's first calls. No sweep changes them, so their digest is comparable."""
 
     @abstractmethod
     def phases(self, sweep: Sweep) -> list[Phase]:
@@ -264,44 +262,45 @@ class Op(ABC):
 
     @abstractmethod
     def crowd_phases(self, sweep: Sweep) -> list[Phase]:
-        """Return the same at fewer sizes, for `position` and `neighbours`."""
+        """Return calls like `batch_phases` at fewer sizes, for `position` and `neighbours`."""
 
     @abstractmethod
     def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
-        """Return a schedule, and unusual first calls that ought not to change its bits."""
+        """Return a schedule, and unusual first calls that must not change its bits."""
 
     def padded_phases(self, sweep: Sweep) -> list[Phase]:
         """Return calls whose size is their number of masked entries."""
         return []
 
     def other_neighbours(self, sweep: Sweep) -> list[Series]:
-        """Return the changes of a neighbour that are not only of its values."""
+        """Return the series that change a neighbour's length or mask instead of its values."""
         return []
 
     def layouts(self) -> list[str]:
         return [layout for operand in self.operands for layout in layouts_of(operand, 2)]
 
     def can_build(self, schedule: Schedule) -> bool:
-        """Whether the op has inputs for the schedule. Trials without any are not planned."""
+        """Return whether the op has inputs for the schedule. Other trials are not planned."""
         return True
 
     def explicit(self, schedule: Schedule) -> Schedule:
-        """Fill in what the schedule leaves to this machine, so that another can replay it."""
+        """Fill in the schedule's fields that depend on this machine, so that any can replay it."""
         return schedule
 
     @property
     def smallest(self) -> int:
-        """The batch that larger ones are set against."""
+        """The smallest batch size, with which larger ones are compared."""
         return 1
 
     # Inputs, calls and outputs.
 
     @property
     def sharp(self) -> bool:
-        """Whether it has a second kind of order-sensitive input."""
+        """Whether the op has a second set of order-sensitive inputs."""
         return False
 
     def place(self, x: Tensor) -> Tensor:
+        """Return `x` in the op's dtype and on its device."""
         return x.to(self.dtype).to(self.device)
 
     @abstractmethod
@@ -317,7 +316,7 @@ class Op(ABC):
 
     @abstractmethod
     def sample(self, inputs: Inputs) -> list[Tensor]:
-        """Return a fixed part of the inputs, which identifies them all."""
+        """Return a fixed part of the inputs, whose digest identifies them."""
 
     @abstractmethod
     def expected(self, keys: Sequence[Any], precision: str) -> list[Expected]:
@@ -336,7 +335,7 @@ class Op(ABC):
     # What else goes into the record.
 
     def caveats(self, check: str | None) -> list[Cause]:
-        """Return what a check's verdict leaves out, or with None, what every verdict does."""
+        """Return the causes that limit one check's verdict, or with None, the whole record."""
         return []
 
     def findings(self, caller: Caller, sweep: Sweep) -> dict[str, Any]:
@@ -347,7 +346,7 @@ class Op(ABC):
 
     @abstractmethod
     def extents(self, schedule: Schedule) -> dict[str, int]:
-        """Return the schedule's sizes, by what they count."""
+        """Return the schedule's sizes by name, such as M, or B and context."""
 
     @abstractmethod
     def demands(self, schedule: Schedule) -> tuple[int, int]:
@@ -362,5 +361,5 @@ class Op(ABC):
         """Return the calls to time."""
 
     def on_any_rank(self, flag: bool) -> bool:
-        """Ranks that are timed together must decide together. This also brings them into step."""
+        """Return whether `flag` is set on any rank. It is also a barrier for timed ranks."""
         return flag

@@ -15,7 +15,7 @@ from samebits._bench.ops.matmul import draw_weight
 from samebits._bench.ops.rmsnorm import draw_gain
 from samebits._core import draws
 
-_LOGIT_SPREAD = 4.0  # gives top-2 margins near 1, as trained models have; unit spread flips often
+_LOGIT_SPREAD = 4.0  # gives top-2 margins near 1, as trained models have
 _TWINS = 8
 _ROPE_BASE = 10_000.0
 

@@ -1,4 +1,4 @@
-"""The ops that attend to a KV cache, and that cache in the form which a kernel takes."""
+"""The base class of the ops that attend to a KV cache, and that cache, dense or paged."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,10 +24,10 @@ from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
 from samebits_kernels._dense import paged_from_mask
 
-# The larger one gets past a mask of -1e4. It is kept from accuracy, since fp16 scores overflow.
+# The larger gain gets past a mask of -1e4. Realistic inputs avoid it, since fp16 scores overflow.
 _GARBAGE_GAINS = {"realistic": 30.0, "sensitive": 8000.0, "sharp": 8000.0}
-_REFERENCE_SCORES = 2**21  # held at a time
-_TOKEN_WORK = 2**19  # the harness's own, in operations
+_REFERENCE_SCORES = 2**21  # the most scores that the reference holds at a time
+_TOKEN_WORK = 2**19  # the harness's overhead, in operations
 
 
 def plain_attention(
@@ -40,7 +40,7 @@ def plain_attention(
     window: int | None = None,
     softcap: int | None = None,
 ) -> Tensor:
-    """Attend with q[L, H, D], the span's tokens `numbers`, to all its k and v [S, Hkv, D].
+    """Return attention of q[L, H, D] over k and v [S, Hkv, D]. q holds the span's tokens `numbers`.
 
     Queries go a few at a time, so that memory grows with the context and not with its square.
     """
@@ -113,7 +113,7 @@ class KVOp(ReferencedSequenceOp):
 
 @dataclass(frozen=True)
 class Form:
-    """How to call the kernel for one step. Queries and results are packed as [T, H, D]."""
+    """A form turns packed queries [T, H, D] into a kernel's arguments, and packs its result."""
 
     arguments: Callable[[Tensor], tuple[Any, ...]]
     options: dict[str, Any]
@@ -151,6 +151,8 @@ class KVCache:
             shape = (requests, kv_heads, self.page_size, self.dim)
             self.k, self.v = (self._unseen(x, inputs, shape, like).transpose(1, 2) for x in "kv")
         self.table = pages[:used].view(requests, -1)
+        # Each request's slots as [requests, slots, Hkv, D], provided that pages are not shuffled.
+        self._runs = [x[:used].unflatten(0, (requests, -1)).flatten(1, 2) for x in (self.k, self.v)]
 
     def _unseen(self, name: str, inputs: Inputs, shape: tuple[int, ...], like: Tensor) -> Tensor:
         if self.schedule.unseen != "garbage":
@@ -173,10 +175,8 @@ class KVCache:
         if self.paged and self.schedule.shuffle_pages:
             self.write(self.slots(request, 0, len(k)), k, v)
             return
-        pages, start = self.table.shape[1], self.schedule.pad_before
-        for cache, entries in ((self.k, k), (self.v, v)):
-            run = cache[request * pages : (request + 1) * pages].flatten(0, 1)
-            run[start : start + len(entries)] = entries
+        slots = slice(self.schedule.pad_before, self.schedule.pad_before + k.shape[0])
+        self._runs[0][request, slots], self._runs[1][request, slots] = k, v
 
     def form(
         self, spans: Sequence[Span], window: int | None = None, softcap: int | None = None

@@ -1,4 +1,4 @@
-"""The same values at other strides and addresses."""
+"""Storing the same values at other strides and addresses, for the check `layout`."""
 
 import torch
 from torch import Tensor

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize, pad
 
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.kernel import Kernel
+from samebits._bench.ops.attention_inputs import cancel_in_scores
 from samebits._bench.ops.base import Target, make_neighbours, rows_of
-from samebits._bench.ops.inputs.sensitive_kv import cancel_in_scores
 from samebits._bench.ops.layouts import arrange, layouts_of
 from samebits._bench.ops.reference import as_operand
 from samebits._bench.ops.sequences import MAX_REQUESTS, ReferencedSequenceOp, Span, Token
@@ -25,14 +25,14 @@ from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import resolve_shape
 
 _CHUNK = 64
-_POOL = 521  # tokens that are drawn. Each request reads them round from its own start.
+_POOL = 521  # distinct tokens. Each request starts at another one, and wraps around.
 _CANCELLING = 2.0**14  # so large that q @ S keeps fewer bits than fp16 has, and still fits fp16
 
 
 def stock(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The kernel `torch`: as in engines, a recurrent decode and a chunked prefill."""
+    """Compute the op as engines do, recurrently for one token and in chunks for more."""
     if q.shape[1] > 1:
         return chunked(q, k, v, g, beta, state)
     query, key, update = (x.transpose(1, 2).float() for x in (q, k, v))
@@ -51,7 +51,7 @@ def chunked(
     state: Tensor,
     operand: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> tuple[Tensor, Tensor]:
-    """Work in the state's dtype. `operand` rounds what a tensor core would be given."""
+    """Compute the op in chunks, in the state's dtype. `operand` rounds a matmul's operands."""
     dtype, length, size = q.dtype, q.shape[1], min(_CHUNK, q.shape[1])
 
     def cut(x: Tensor) -> Tensor:  # [B, L, H, D] to [B, H, chunks, size, D]
@@ -84,7 +84,7 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
     added_shapes = (("heads=1,key_dim=16,value_dim=16", 8193),)
 
     def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
-        """Any sweep of the delta rule also tries Mamba-2, which a kernel may decline."""
+        """Also yield Mamba-2 at the same shape, which a kernel may decline."""
         yield from super().further_targets(kernel, sweep)
         if "mamba" not in self.shape.sizes:
             shape = resolve_shape(self.name, self.shape.sizes | {"mamba": 1})
@@ -101,7 +101,7 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
 
     @cached_property
     def _pools(self) -> dict[Inputs, tuple[Tensor, ...]]:
-        """Each token's q, k, v, g and beta, and then the first state."""
+        """Return each token's q, k, v, g and beta, and then the first state."""
         heads, key_dim, value_dim = map(self.shape.__getitem__, ("heads", "key_dim", "value_dim"))
         q, k = (draws.normal(name, _POOL, heads, key_dim).double() for name in "qk")
         v = self.place(draws.normal("v", _POOL, heads, value_dim))
@@ -163,7 +163,9 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
         return None if "mamba" in self.shape.sizes else beta
 
     def run_blank(self, caller: Caller, schedule: Schedule) -> None:
-        super().run_blank(caller, schedule.but(prefix=0))  # no kernel can tell how long it was
+        super().run_blank(
+            caller, schedule.but(prefix=0)
+        )  # a state does not show its prefix's length
 
     def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
         def operand(x: Tensor) -> Tensor:

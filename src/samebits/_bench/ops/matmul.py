@@ -50,11 +50,11 @@ def _plain_block(a: Tensor, weight: Tensor, precision: str) -> Tensor:
 
 
 class Matmul(RowOp):
-    """In sensitive inputs each product has its negative at a shuffled place along K.
+    """In order-sensitive inputs, each product has its negative at a shuffled place along K.
 
     The exact result is then zero, and a kernel returns its rounding errors alone, which no final
-    rounding to 16 bits can hide. Sharp inputs leave every third run of 128 small and unpaired:
-    a tensor core sums a run of fp8 products in so few bits that runs of one size add up exactly.
+    rounding to 16 bits can hide. Sharp inputs leave every third run of 128 small and unpaired,
+    because a tensor core adds up fp8 runs of one size exactly.
     """
 
     name = "matmul"

@@ -1,4 +1,4 @@
-"""Plain torch as a reference: in fp64 for the truth, and at the kernel's precision for a bound."""
+"""Plain torch as a reference: in fp64 for the right answer, and narrower for an error bound."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from samebits_kernels.portable import quantize_fp8
 
 
 class ReferencedOp(Op):
-    """An op that plain torch can compute."""
+    """An op whose right answers come from plain torch."""
 
     @abstractmethod
     def reference(self, keys: Sequence[Any], precision: str) -> Tensor:
@@ -23,7 +23,7 @@ class ReferencedOp(Op):
 
     @cached_property
     def _references(self) -> Recent[tuple[Tensor, float]]:
-        """Exact rows and plain torch's error in them, kept for the next kernel at this shape."""
+        """Exact rows and plain torch's error in each, kept for the next kernel at this shape."""
         return Recent(2**27)
 
     def expected(self, keys: Sequence[Any], precision: str) -> list[Expected]:

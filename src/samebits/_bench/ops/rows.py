@@ -1,4 +1,4 @@
-"""What the ops that treat each row of a matrix by itself have in common."""
+"""The base classes of the ops that compute each row of a matrix by itself."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -31,15 +31,15 @@ _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how ma
 # A QK-norm has a row for each head of each token, and so many more rows than an engine has tokens.
 _NARROW_WIDTH = 256
 _NARROW_ROWS = (16385, 24576, 32769, 49152, 65535, 65536)
-CALL_WORK, ROW_WORK, BYTE_WORK = 2**24, 2**18, 40  # the harness's own, counted in operations
+CALL_WORK, ROW_WORK, BYTE_WORK = 2**24, 2**18, 40  # the harness's overhead, in operations
 
 
 class BatchOp(Op):
     """An op whose only size is M, the rows in a call."""
 
-    # How often the wide sweep fills each size with other rows, where one row may not show a flaw.
+    # How many times the wide sweep visits each size, with the rows rotated each time.
     passes: ClassVar[int] = 1
-    least_distinct: ClassVar[int] = 30  # rows in a call whose rows repeat
+    least_distinct: ClassVar[int] = 30  # the fewest distinct rows in a call whose rows repeat
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -55,6 +55,7 @@ class BatchOp(Op):
         """Return a call's FLOPs and bytes."""
 
     def at(self, rows: int) -> Schedule:
+        """Return calls of `rows` distinct rows."""
         return Schedule(count=self.compared(rows), batch=rows)
 
     def repeating(self, rows: int) -> Schedule:
@@ -76,7 +77,7 @@ class BatchOp(Op):
 
         top = sweep.wide_batch or LARGEST
         narrow = max(self.widths) <= _NARROW_WIDTH
-        # Below the top, calls that fill their last tile and calls that nearly do.
+        # Just below the top come a call that fills its last tile and one that nearly does.
         edges = [2, 4, 8, 16, *ladder(2, top), *(n for n in (top - 2, top - 1) if n > 1024)]
         return [
             Phase(sweep.batch, self.at),
@@ -117,7 +118,7 @@ class BatchOp(Op):
 
 
 class RowOp(BatchOp, ReferencedOp):
-    """An op that draws its own rows."""
+    """An op that draws its own rows, and calls its kernel with them and its weights."""
 
     @abstractmethod
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor: ...
@@ -158,11 +159,9 @@ class RowOp(BatchOp, ReferencedOp):
         if schedule.layout is None:
             caller.protect(*weights)
         kernel = caller.site()
-        for slots in batches(schedule):
-            x = rows_of(pool, [slot.number % distinct for slot in slots])
-            replaced = [place for place, slot in enumerate(slots) if slot.replaced]
+        for numbers, replaced, keys in batches(schedule):
+            x = rows_of(pool, [number % distinct for number in numbers])
             x, columns = self.prepared(x, replaced, schedule)
-            keys = [slot.number if slot.compared else None for slot in slots]
             x = arrange(x, self.operands[0], schedule.layout)
             yield Call(partial(kernel, x, *weights), partial(_collect, keys, columns))
 

@@ -1,4 +1,4 @@
-"""What the ops over tokens share: requests, their tokens, and the steps that feed them."""
+"""The base class of the ops over tokens, and how a schedule feeds requests' tokens to calls."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,18 +16,18 @@ from samebits._core.suites.case import LARGEST, Sweep, default_lengths, ladder
 from samebits._core.suites.schedule import Schedule
 from samebits._core.trees import ancestors, draft_tree
 
-MAX_REQUESTS = 64  # that are all distinct; larger batches repeat a few
+MAX_REQUESTS = 64  # the most distinct requests in a call; a larger batch repeats a few
 WIDE_REQUESTS = 257
-_PREFILL_REQUESTS = 17
+_PREFILL_REQUESTS = 17  # the most whole prompts in a call of the basic sweep
 _SPARE_TOKENS = 640  # drawn past the context, for drafts that overrun it
 _STRANGER = 1000  # added to a replaced neighbour's index
-_MIXED_PREFILL = 64
-_DISTINCT = 3
-_CALL_WORK, _REQUEST_WORK = 2**26, 2**24  # the harness's own, in operations
+_MIXED_PREFILL = 64  # tokens that are timed beside decode steps
+_DISTINCT = 3  # requests in a call whose requests repeat
+_CALL_WORK, _REQUEST_WORK = 2**26, 2**24  # the harness's overhead, in operations
 
 
 class Token(NamedTuple):
-    """Token `number` of a request. Past `prefix`, a tree's tokens are its nodes in order."""
+    """The key of an output row. In a tree, the tokens past `prefix` are its nodes in order."""
 
     request: int
     number: int
@@ -41,7 +41,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Span:
-    """One request's share of one call. Tokens past the prefix are counted from 0."""
+    """A span is one request's share of one call. Its tokens count from 0 after the prefix."""
 
     request: int
     prefix: int
@@ -78,15 +78,16 @@ class Span:
 
 def batched_steps(schedule: Schedule) -> Iterator[list[tuple[Span, ...]]]:
     """Yield, for each batch of requests, the spans of each of its calls in turn."""
-    for slots in batches(schedule):
+    for numbers, replaced, keys in batches(schedule):
         requests = []
-        for number, replaced, compared in slots:
+        for place, number in enumerate(numbers):
+            compared = keys[place] is not None
             index = number % (schedule.distinct or schedule.filled)
             repeat = number - index
             prefix, tokens, neighbour = schedule.prefix, schedule.tokens, None
             if schedule.ragged:
                 prefix = prefix * (7 - 3 * index % 7) // 7
-            if replaced:
+            if place in replaced:
                 index, neighbour = index + _STRANGER, schedule.neighbours
                 prefix, tokens = _neighbour_lengths(schedule, prefix)
             tree = tokens if schedule.tree or neighbour == "masked" else 0
@@ -134,7 +135,7 @@ def repeating(length: int, tokens: int, batch: int) -> Schedule:
 
 
 def whole_span(tokens: Sequence[Token]) -> Span:
-    """Return all that these tokens, which share a request and a tree, can see."""
+    """Return a span of all that these tokens can see. They share a request and a tree."""
     request, _, prefix, tree, _ = tokens[0]
     count = tree or max(token.number for token in tokens) + 1
     return Span(request, prefix, (), range(count), tree=tree)
@@ -180,6 +181,7 @@ class SequenceOp(Op):
         return min(limit, max(self.context, sweep.is_wide * (sweep.wide_context or 0)))
 
     def length_up_to(self, sweep: Sweep, limit: int) -> int:
+        """Return the longest swept length that does not pass `limit`."""
         swept = (length for length in self.lengths(sweep) if length <= limit)
         return max(swept, default=min(limit, self.context))
 
@@ -237,7 +239,7 @@ class SequenceOp(Op):
             phase((2, 8), longest, DRAFTS + 1),
             phase([count + 1 for count in prompts], prompt, prompt),
             phase(bands(WIDE_REQUESTS + BAND), prompt, DRAFTS + 1, Tier.BANDS),
-            # Every band of tokens in a call, as the batch makes them up.
+            # With 7 tokens each, the requests reach every band of 8 in the call's total of tokens.
             phase(range(2, 148), 80, BAND, Tier.REPEATS),
         ]
 
@@ -245,14 +247,14 @@ class SequenceOp(Op):
         return self._listed_batches(sweep, sweep.sizes)
 
     def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
-        # A chunk and then a decode step, since the choice may serve only one of them.
+        # A chunk and then a decode step, since an autotuner's choice may affect only one of them.
         tokens = self.longest(sweep, 65)
         base = ending_at(self.longest(sweep, 600), tokens, step=tokens - 1, count=3)
         many = Schedule(batch=WIDE_REQUESTS, tokens=DRAFTS + 1)
         return base, [many, Schedule(tokens=self.longest(sweep, 1025))]
 
     def padded_phases(self, sweep: Sweep) -> list[Phase]:
-        def sides(base: Schedule, amounts: Iterable[int], tier: Tier) -> list[Phase]:
+        def sides(base: Schedule, amounts: Sequence[int], tier: Tier) -> list[Phase]:
             return [
                 Phase(amounts, lambda n: base.but(pad_before=n), tier),
                 Phase(amounts, lambda n: base.but(pad_after=n), tier),
@@ -280,9 +282,13 @@ class SequenceOp(Op):
             base = ending_at(middle, 1, batch=2, neighbour_prefix=0, neighbour_tokens=before)
             return Trial(base, base.but(neighbour_tokens=length))
 
+        def idle_first(phase: Phase, batch: int) -> Trial:
+            base = phase.schedule(batch).but(shift=batch - 1)
+            return Trial(base, base.but(neighbour_tokens=0))
+
         lengths, short, long = self.lengths(sweep), self.short(sweep), self.context
         middle, longer = self.length_up_to(sweep, 130), min(long, 600)
-        beside_long = partial(context, longer, DRAFTS + 1, 1)
+        beside_long, crowds = partial(context, longer, DRAFTS + 1, 1), self.crowd_phases(sweep)
         return [
             Series([n for n in lengths if n != middle], partial(context, middle, 1, 0)),
             Series([long - DRAFTS], partial(context, short, DRAFTS + 1, 0)),
@@ -297,12 +303,9 @@ class SequenceOp(Op):
                 Series([n - DRAFTS for n in sizes], beside_long, longer, tier)
                 for sizes, tier in self.long_lengths(sweep)
             ),
-            # Requests with no query: one that waits, and the empty ones that pad a CUDA graph.
-            *(
-                changed(phase, 2, neighbour_tokens=0, neighbour_prefix=prefix)
-                for phase in self.crowd_phases(sweep)
-                for prefix in (None, 0)
-            ),
+            # Requests with no query: empty ones pad a CUDA graph, and one that waits may be first.
+            *(changed(phase, 2, neighbour_tokens=0, neighbour_prefix=0) for phase in crowds),
+            *(Series(phase.sizes, partial(idle_first, phase), 2, phase.tier) for phase in crowds),
         ]
 
     def describe(self, key: Token, column: int, schedule: Schedule) -> dict[str, Any]:
@@ -318,7 +321,7 @@ class SequenceOp(Op):
         return {"B": schedule.batch, "context": context, "tokens": tokens}
 
     def call_work(self, schedule: Schedule, work: int) -> int:
-        """Estimate the schedule's work from that of one call's tokens."""
+        """Estimate the schedule's work, given the work of one call's tokens."""
         steps = -(-schedule.tokens // (schedule.step or schedule.tokens))
         calls = schedule.filled // schedule.batch * steps
         return calls * (_CALL_WORK + _REQUEST_WORK * schedule.batch + work)

@@ -1,4 +1,4 @@
-"""What a check is made of: pairs of schedules that ought to agree, at rising sizes."""
+"""Trials, which are pairs of schedules that must agree, and series of them at rising sizes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,15 +12,16 @@ _TUNED_UP_TO = 512
 
 
 class Tier(IntEnum):
-    """Why a series is tried. Every tier but the first is part of the wide sweep."""
+    """A tier says why a series is tried. Every tier but the first belongs to the wide sweep."""
 
+    # The budget of work never cuts these three.
     LISTED = auto()  # the sweep lists these sizes
     LARGE = auto()  # it lists these too, but they pass the shape's context or 64 requests
-    # The budget of work never cuts these two, unless a GPU is emulated or the op says so.
+    SWITCHES = auto()  # its sizes are scanned, and those where a Triton launcher switches are tried
+    # It cuts these two only on an emulated GPU, where the scan stands in for them.
     ENGINE = auto()  # calls that engines make, such as those at the sizes of their CUDA graphs
     NARROW = auto()  # many narrow rows
-    # The budget cuts the rest.
-    SWITCHES = auto()  # its sizes are scanned, and those where Triton launches switch are tried
+    # It cuts the rest.
     EDGES = auto()  # a few sizes that lie past every threshold
     BANDS = auto()
     PREFILLS = auto()  # their cost grows with the square of their length
@@ -29,21 +30,25 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True)
 class Phase:
-    """One way to call an op, such as decoding, as a schedule for each size."""
+    """A phase is one way to call an op, such as decoding. It has a schedule for each size."""
 
     sizes: Iterable[int]
     schedule: Callable[[int], Schedule]
     tier: Tier = Tier.LISTED
-    label: str = ""  # by which `explain` tells an op's batch phases apart
+    label: str = ""  # names a batch phase in the output of `explain`
+
+    def but(self, **changes: object) -> "Phase":
+        """Return the phase with these fields changed in every schedule."""
+        return replace(self, schedule=lambda size: self.schedule(size).but(**changes))
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Two schedules that differ in one respect, which is therefore the cause of any difference."""
+    """A trial's two schedules differ in one respect, which is the cause if their bits differ."""
 
     base: Schedule
     other: Schedule
-    times: int = 1  # that `other` is run
+    times: int = 1  # how often `other` is run
 
     def sharpened(self, sharp: bool) -> "Trial":
         return replace(self, base=self.base.but(sharp=sharp), other=self.other.but(sharp=sharp))
@@ -51,13 +56,16 @@ class Trial:
 
 @dataclass(frozen=True)
 class Series:
-    """`trial` takes any size from `least` up, so that a witness can be sought between `swept`."""
+    """A series has a trial for each size from `least` up, and the sweep runs those in `swept`.
+
+    The sizes in between serve to narrow down a witness.
+    """
 
     swept: Iterable[int]
     trial: Callable[[int], Trial]
     least: int = 1
     tier: Tier = Tier.LISTED
-    # The same size set against the one below it, which makes a plainer witness.
+    # Compares a size with the one just below it, which makes a plainer witness.
     adjacent: Callable[[int], Trial] | None = None
 
     @property
@@ -66,7 +74,7 @@ class Series:
 
 
 def changed(phase: Phase, least: int = 1, **changes: object) -> Series:
-    """Set each of a phase's schedules against itself with these fields changed."""
+    """Return a series that compares each of the phase's schedules with a changed copy."""
 
     def trial(size: int) -> Trial:
         base = phase.schedule(size)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from samebits._bench.ops.inputs.ties import rows_to_compare, tune_to_tie
 from samebits._bench.ops.rows import RowOp
 from samebits._bench.ops.series import Phase, Series, changed
+from samebits._bench.ops.ties import rows_to_compare, tune_to_tie
 from samebits._core import draws
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
@@ -76,7 +76,7 @@ class Softmax(RowOp):
         return [Phase((1, 7, 64, self.shape["width"] + 3), lambda n: base.but(pad_after=n))]
 
     def other_neighbours(self, sweep: Sweep) -> list[Series]:
-        """Rows that share a grammar's mask are set against rows beside another mask, or none."""
+        """Compare rows that all share a grammar's mask with rows beside another mask, or none."""
         masked = Phase(sweep.sizes, lambda rows: self.at(rows).but(masked=True))
         return [changed(masked, 2, neighbours=kind) for kind in ("masked", "other")]
 

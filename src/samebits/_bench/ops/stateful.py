@@ -1,4 +1,4 @@
-"""The ops whose kernel takes a state, and returns the next one with its outputs."""
+"""The base class of the ops whose kernel takes a state, and returns the next one."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ STEP_WORK = 2**22  # in operations, for a token that must wait for the one befor
 
 
 class StatefulOp(SequenceOp):
-    """A state is a tensor or a container of tensors, each with a row for each request."""
+    """Its state is a tensor or a container of tensors, each with a row for each request."""
 
     has_state = True
 

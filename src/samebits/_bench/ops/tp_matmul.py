@@ -19,7 +19,7 @@ _SLOWDOWN = 8  # of a call among ranks that share a few cores
 
 
 class TPMatmul(Matmul):
-    """The op before it is sharded. A cancelling pair's terms mostly lie on different ranks."""
+    """The whole op, before it is sharded. Terms that cancel mostly lie on different ranks."""
 
     name = "tp_matmul"
     added_shapes = ()
@@ -30,6 +30,7 @@ class TPMatmul(Matmul):
         return [ranks for ranks in RANKS if not self.why_not(ranks)]
 
     def why_not(self, ranks: int) -> str | None:
+        """Say why this many ranks cannot be tried, if they cannot."""
         most, limit = most_ranks(self.device)
         if ranks not in RANKS:
             return f"the sizes are {listing(map(str, RANKS))}"
@@ -46,7 +47,7 @@ class TPMatmul(Matmul):
         return [first.but(ranks=1), *rest]
 
     def batch_phases(self, sweep: Sweep) -> list[Phase]:
-        """Its rows are tokens, however narrow they are."""
+        """Leave out the many narrow rows, since this op has one row for each token."""
         return [phase for phase in super().batch_phases(sweep) if phase.tier != Tier.NARROW]
 
     def caveats(self, check: str | None) -> list[Cause]:
@@ -75,7 +76,7 @@ class TPMatmul(Matmul):
 
 
 class Shard(Matmul):
-    """What one rank of `group` holds of a TPMatmul."""
+    """One rank's share of a TPMatmul."""
 
     name = TPMatmul.name
 

@@ -11,18 +11,12 @@ from torch import Tensor
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.ops import decoder, op_class
+from samebits._bench.ops.attention_inputs import KEY_PERIOD, SMALL, value_pattern, with_pattern
 from samebits._bench.ops.base import DRAFTS, Call, Target, as_neighbour, select
-from samebits._bench.ops.inputs.sensitive_kv import KEY_PERIOD, SMALL, value_pattern, with_pattern
 from samebits._bench.ops.kv_cache import KVCache, KVOp, plain_attention
 from samebits._bench.ops.matmul import plain_matmul
 from samebits._bench.ops.rmsnorm import EPS, draw_tied_rows, plain_rmsnorm
-from samebits._bench.ops.sequences import (
-    MAX_REQUESTS,
-    Span,
-    Token,
-    batched_steps,
-    whole_span,
-)
+from samebits._bench.ops.sequences import MAX_REQUESTS, Span, Token, batched_steps, whole_span
 from samebits._bench.ops.series import Tier
 from samebits._core import draws
 from samebits._core.bits import as_integers, count_nonfinite
@@ -37,15 +31,15 @@ from samebits._core.suites.shapes import resolve_shape
 
 _TIED_ROWS = 509  # distinct embeddings in sensitive inputs
 _HUGE = 2.0**13  # fits fp16, and leaves a sum about as many bits as bf16 has
-_REQUESTS, _STEPS = 4, 3 * (DRAFTS + 1)  # of speculative decoding
+_REQUESTS, _STEPS = 4, 3 * (DRAFTS + 1)  # the size of the test of speculative decoding
 
 
 class Verify(KVOp):
-    """Both sides of a check are fed the same tokens, so that every position counts.
+    """The decoder as an op. Both sides of a trial get the same tokens, so every position counts.
 
-    Sensitive inputs keep the weights. They use embeddings that are rounding ties for the first
-    RMSNorm, the keys and values of `sensitive_kv`, and, in each matmul, huge activations that
-    cancel through the weights' twin columns.
+    Order-sensitive inputs keep the weights. Their embeddings are rounding ties for the first
+    RMSNorm, their keys and values come from `attention_inputs`, and each matmul gets huge
+    activations that cancel through the weights' twin columns.
     """
 
     name = "verify"
@@ -54,7 +48,7 @@ class Verify(KVOp):
     as_logits = staticmethod(torch.Tensor.double)
 
     def further_targets(self, kernel: Kernel, sweep: Sweep) -> Iterator[Target]:
-        """Yield each part that the set was given. Only this tests a sampler, after the logits."""
+        """Yield the set's parts, each as its own op. Nothing else checks the sampler's kernels."""
         sizes = self.shape.sizes
         shapes = {
             "matmul": {"k": sizes["intermediate"], "n": sizes["hidden"]},
@@ -217,7 +211,7 @@ class Verify(KVOp):
             caches[layer].write(slots, k, v)
             form = forms[layer]
             out = form.unpack(attend(*form.arguments(q), **form.options))
-            # A huge value that is not yet cancelled would drown the channels that tell.
+            # A huge value that is not yet cancelled would drown the channels that show the order.
             return out.clamp(-SMALL, SMALL) / SMALL if inputs == "sensitive" else out
 
         def matmul(x: Tensor, name: str) -> Tensor:
@@ -264,7 +258,7 @@ class Verify(KVOp):
         return [weight[:16] for weight in self.weights.values()]
 
     def compared(self, batch: int) -> int:
-        return 2  # each needs a prefill of its own; the rest of a batch only keeps them company
+        return 2  # each costs a prefill, so the other requests only fill the batch
 
     def cost(self, spans: Sequence[Span]) -> tuple[int, int]:
         flops, moved = super().cost(spans)
@@ -296,7 +290,7 @@ class Verify(KVOp):
 
 @dataclass
 class _Decoding:
-    """One request's tokens and logits. Row i follows token i and chooses token i + 1."""
+    """One request's tokens and logits so far. Logits row i chooses token i + 1."""
 
     tokens: list[int]
     logits: list[Tensor] = field(default_factory=list)

@@ -59,7 +59,7 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def is_wide(self) -> bool:
-        """Unless it says otherwise, a sweep that lists its own sizes gets those alone."""
+        """Whether the wide sweep runs. By default it does, unless the sweep lists its sizes."""
         lists = ("batch", "sizes", "lengths", "drafts", "trees")
         unlisted = all(getattr(self, key) == getattr(Sweep(), key) for key in lists)
         return unlisted if self.wide is None else self.wide is True

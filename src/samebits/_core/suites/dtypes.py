@@ -17,6 +17,6 @@ _TORCH_SPELLINGS = {
 
 
 def dtype_name(dtype: object) -> str:
-    """Our name for `dtype`, which may be ours, torch's, or a `torch.dtype`."""
+    """Return our name for `dtype`, which may be our name, torch's, or a `torch.dtype`."""
     name = str(dtype).lower().removeprefix("torch.")
     return known("dtype", _TORCH_SPELLINGS.get(name, name), DTYPES)

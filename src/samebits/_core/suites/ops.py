@@ -35,7 +35,7 @@ class OpSpec:
     checks: tuple[str, ...]
     keys: tuple[str, ...]  # of a shape
     default_shape: str
-    of_model: Callable[[Preset, str], Sizes]  # the sizes of a preset; matmul's go by its layer
+    of_model: Callable[[Preset, str], Sizes]  # its sizes, given a model and a layer's name
     optional_keys: tuple[str, ...] = ()
     default_sizes: Mapping[str, int] = field(default_factory=dict)
     validate: Callable[[Sizes], None] = lambda _: None
@@ -207,7 +207,7 @@ _TABLE = (
     OpSpec(
         name=FUNCTION,
         signature="returns dict(fn=..., args=...), as check_function takes them",
-        source="samebits._bench.ops.function:FunctionOp",
+        source="samebits._bench.ops.function.op:FunctionOp",
         checks=(*(name for name in ROW_CHECKS if name != "process"), "variants", "cache", "chunk"),
         keys=(),  # any: they are passed to the kernel
         default_shape="example",

@@ -21,7 +21,9 @@ class Preset:
     kv_heads: int
     head_dim: int
     vocab: int
-    key_dim: int | None = None  # where it is not head_dim, which is then that of the values
+    key_dim: int | None = (
+        None  # set if the keys' heads differ from the values', which head_dim gives
+    )
     recurrent: tuple[tuple[str, int], ...] = ()  # a hybrid's sizes for linear_attention
 
 
@@ -61,7 +63,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def find_preset(name: str, folder: Path) -> Preset:
-    """`name` is a preset, a config.json, or a folder that holds one, relative to `folder`."""
+    """Return the preset of this name, or read a config.json or its folder within `folder`."""
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
     path = folder / Path(name).expanduser()
@@ -133,7 +135,7 @@ def _recurrent(config: dict[str, Any], size: Callable[..., int], hidden: int) ->
 
 
 def _decoder_config(path: Path) -> dict[str, Any]:
-    """The decoder's settings in one flat dict, with its family's defaults."""
+    """Return the decoder's settings as one flat dict, with its family's defaults filled in."""
     text = read_text(path)
     try:
         config = json.loads(text)

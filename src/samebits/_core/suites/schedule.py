@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from samebits._core.errors import UsageError
 
-# "sharp" is the second kind of order-sensitive input. Users choose it by `Schedule.sharp`.
+# "sharp" is the second set of order-sensitive inputs. A witness selects it by `Schedule.sharp`.
 Inputs = Literal["realistic", "sensitive", "sharp"]
 INPUTS: tuple[Inputs, ...] = ("sensitive", "realistic")
 Neighbours = Literal["other", "huge", "zero", "nan", "inf", "masked"]
@@ -17,12 +17,12 @@ _Count = Annotated[int, Meta(ge=0, le=2**24)]
 
 
 class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, kw_only=True):
-    """Witnesses store these, so a field keeps its name and meaning."""
+    """A schedule says how to make the calls. Witnesses store it, so its fields never change."""
 
     count: _Positive = 1  # rows or requests that are compared; later ones only fill the last call
     batch: _Positive = 1  # rows or requests to a call
     shift: _Count = 0  # places by which each call is rotated
-    neighbours: Neighbours | None = None  # what replaces the odd ones
+    neighbours: Neighbours | None = None  # what replaces the odd-numbered rows or requests
     masked: bool = False  # every row has the same entries at -inf, as under a grammar
     distinct: _Count = 0  # rows or requests repeat after this many; 0 for never
     sharp: bool = False  # order-sensitive inputs are of the op's second kind, if it has one
@@ -47,8 +47,8 @@ class Schedule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
     rejected: _Count = 0
 
     threads: Annotated[int, Meta(ge=1, le=256)] | None = None
-    ranks: Annotated[int, Meta(ge=0, le=256)] = 0  # that share K; 0 for the op's usual number
-    rank: _Count = 0  # whose result is read
+    ranks: Annotated[int, Meta(ge=0, le=256)] = 0  # how many share K; 0 for the usual number
+    rank: _Count = 0  # the rank whose result is read
     process: bool = False
     graph: bool = False
     variant: _Count = 0  # which of a function's variants is called in its place, from 1

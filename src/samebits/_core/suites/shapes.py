@@ -1,4 +1,4 @@
-"""From what a user writes for a shape to the explicit sizes that an op takes."""
+"""Turning what a user writes for a shape into the explicit sizes that an op takes."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from samebits._core.suites.presets import PRESETS, Preset, find_preset
 
 ShapeSpec = str | PathLike[str] | Mapping[str, Any]
 
-# Setting one of these leaves a preset's shape the model's entry.
+# Keys that no model decides, such as the context. Beside a preset, ops that lack them ignore them.
 _FREE_KEYS = {key for op in OPS.values() for key in (*op.default_sizes, *op.optional_keys)}
 _NO_KEYS = OPS[FUNCTION].default_shape
 _EVERY_KEY = dict.fromkeys(["preset", "layer", *(key for op in OPS.values() for key in op.keys)])
@@ -80,7 +80,7 @@ def _parse_keys(spec: str) -> dict[str, Any]:
 
 
 def fits(op: str, keys: Mapping[str, Any]) -> bool:
-    """Whether a parsed spec is meant for `op`. With a preset, others' free keys are ignored."""
+    """Return whether a parsed shape is meant for `op`."""
     if OPS[op].takes_any_keys:
         return keys == {"preset": _NO_KEYS} or not keys.keys() & {"preset", "layer"}
     spare = {"preset", "layer", *_FREE_KEYS} if "preset" in keys else set()

@@ -22,7 +22,7 @@ from samebits._core.suites.ops import DECODER_OPS, FUNCTION, OPS, NoSuchLayer, c
 from samebits._core.suites.selection import Selected
 from samebits._core.suites.shapes import Shape, fits, parse_spec, resolve_shape
 
-# (op, dtype, what the user wrote) to the names of the kernels meant
+# Given an op, a dtype and what the user wrote, such as "all", it returns the kernels' names.
 KernelNames = Callable[[str, str, str], Sequence[str]]
 
 _LISTS = ("op", "kernel", "gpu_kernel", "dtype", "shape", "check")
@@ -34,7 +34,7 @@ _LONG_KEY = re.compile(r"""(?<![\w"'-])(?:[\w"'-]++[ \t]*+\.[ \t]*+){100}""")
 
 @dataclass(frozen=True)
 class Group:
-    """One [[case]] table: every combination of its lists is a case."""
+    """A group is one [[case]] table. Every combination of its lists is a case."""
 
     op: Sequence[str]
     kernel: Sequence[str]
@@ -68,7 +68,7 @@ class Suite:
 
 @dataclass(frozen=True)
 class Selection:
-    """Command-line choices. `op` narrows a suite; the others replace what it lists."""
+    """The command line's choices. `op` narrows a suite, and the others replace what it lists."""
 
     op: Sequence[str] = ()
     kernel: Sequence[str] = ()
@@ -249,10 +249,11 @@ def _shapes(
     ops: Sequence[str], specs: Sequence[dict[str, Any]], folder: Path, named: Sequence[str]
 ) -> Iterator[tuple[str, dict[str, Any], Shape]]:
     for op in ops:
-        # Bare attention keys are also some of the decoder's; they are not meant for it.
-        partial = op == "verify" and "attention" in ops
+        # The decoder has its parts' keys too, but bare keys that fit a part are meant for that.
+        parts = [name for name in ops if name != op] if OPS[op].takes_a_set else []
         for spec in specs or [parse_spec(OPS[op].default_shape)]:
-            if fits(op, spec) and not (partial and not spec.keys() & {"preset", "hidden"}):
+            for_a_part = "preset" not in spec and any(fits(name, spec) for name in parts)
+            if fits(op, spec) and not for_a_part:
                 try:
                     yield op, spec, resolve_shape(op, spec, folder)
                 except NoSuchLayer:  # among several ops, a model's shape is for those that it uses

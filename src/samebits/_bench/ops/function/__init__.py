@@ -1,5 +1,1 @@
-"""function: any function of example arguments, some of which have a batch axis."""
-
-from samebits._bench.ops.function.op import FunctionOp
-
-__all__ = ["FunctionOp"]
+"""The op `function`: any function of example arguments, some of which have a batch axis."""

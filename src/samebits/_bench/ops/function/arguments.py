@@ -1,4 +1,4 @@
-"""A function's arguments at any batch size, made from its example and sharing no memory with it."""
+"""Making a function's arguments at any batch size, as copies of its example."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,7 +18,7 @@ from samebits._core.pulse import beat
 
 
 def is_dense(x: Tensor) -> bool:
-    """Whether its memory is a plain array of its elements."""
+    """Return whether the tensor's memory is a plain array of its elements."""
     # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
     ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
     return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
@@ -27,7 +27,7 @@ def is_dense(x: Tensor) -> bool:
 class Arguments:
     def __init__(self, example: Example) -> None:
         self.example = example
-        self._private = tuple(sorted({*example.batched, *example.written}))  # to each call
+        self._private = tuple(sorted({*example.batched, *example.written}))  # copied for each call
         others = (place for place in range(len(example.args)) if place not in self._private)
         self._shared = [place for place in others if example.tensors([place])]
         self._copies = self._copied(example.args, self._shared)
@@ -47,10 +47,10 @@ class Arguments:
         layout: str | None = None,
         given: Mapping[int, Any] | None = None,
     ) -> list[Any]:
-        """Past the example's own, `rows` repeat it, and are `varied` if asked.
+        """Return the arguments of a call on these rows, which repeat past the example's.
 
-        `neighbours` gives a kind of change, and the places in the call that get it. `given` has
-        the arguments that are already made, by place.
+        With `varied`, the repeats are altered. `neighbours` gives a kind of change and the places
+        in the call that get it. `given` holds arguments that are already made, by place.
         """
 
         def take(x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Arguments:
         ]
 
     def copy_of(self, args: Sequence[Any]) -> list[Any]:
-        """Return the same values for another call."""
+        """Return copies of these arguments, for another call."""
         return self._copied(args, self._private)
 
     @staticmethod
@@ -114,7 +114,7 @@ class Arguments:
 
 
 def _turned(x: Tensor, turn: int) -> Tensor:
-    """Return other rows like these. A value shrinks by up to an eighth, and stays in its range."""
+    """Return other rows like these: rotated, and shrunk by up to an eighth to stay in range."""
     beat()
     if x.ndim > 1:
         x = as_integers(x).roll(turn, -1).view(x.dtype)
@@ -130,7 +130,7 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def in_order_of(x: Tensor, rows: Tensor) -> Tensor:
-    """A kernel may insist on the order that the example's axes have in memory."""
+    """Return `rows` with their axes in the same memory order as `x`, as a kernel may insist."""
     if x.is_contiguous() or not is_dense(x) or 0 in x.stride():
         return rows
     return torch.empty_permuted(rows.shape, x.dim_order(), dtype=x.dtype, device=x.device).copy_(
@@ -171,7 +171,7 @@ def watch(
 
 
 def has_bits(x: Tensor) -> bool:
-    """A sparse tensor's, or a subclass's, cannot be read as one array."""
+    """Return whether the tensor can be read as one array, unlike a sparse one or a subclass."""
     return is_dense(x) or x.is_quantized or x.is_complex()
 
 

@@ -1,4 +1,4 @@
-"""What a function of rows and a function of tokens have in common."""
+"""The base class of a user's function, whether its arguments hold rows or tokens."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,24 +10,12 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller, call
-from samebits._bench.adapters.example import (
-    AnyFunction,
-    Example,
-    is_real,
-    tensors_at,
-)
+from samebits._bench.adapters.example import AnyFunction, Example, is_real, tensors_at
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.ops.base import (
-    Expected,
-    Op,
-    Target,
-    as_numbers,
-    rows_of,
-)
+from samebits._bench.ops.base import Expected, Op, Target, as_numbers, rows_of
 from samebits._bench.ops.function.arguments import Arguments, has_bits, is_dense, watch
-from samebits._bench.ops.function.reference import expected_of
-from samebits._bench.ops.function.survey import THE_FUNCTION, Survey, survey, variant_name
-from samebits._bench.ops.function.widening import widened
+from samebits._bench.ops.function.precision import expected_of, widened
+from samebits._bench.ops.function.results import THE_FUNCTION, Survey, survey, variant_name
 from samebits._bench.ops.layouts import layouts_of
 from samebits._bench.ops.stateful import Step
 from samebits._core.bits import Difference
@@ -38,8 +26,8 @@ from samebits._core.suites.case import Case, Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.text import listing
 
-CALL_BYTES = 2**28  # of rows, in a call that nobody asked for by its size
-MOST_WEIGHTS = 2**24  # that a row is taken to be multiplied by; more may be a table or a cache
+CALL_BYTES = 2**28  # the most that a call's rows take, unless the caller lists its size
+MOST_WEIGHTS = 2**24  # shared bytes past this are assumed to be a table or a cache, and no work
 
 
 class ExampleOp(Op):
@@ -62,11 +50,14 @@ class ExampleOp(Op):
 
     @cached_property
     def survey(self) -> Survey:
-        """The function's first calls are made here."""
+        """What the function's first calls reveal. They are made when this is first read."""
         return survey(self.function, self.arguments)
 
     def fitted(self, sweep: Sweep) -> Sweep:
-        """A row may cost any amount, so large calls are left to the wide sweep and its budget."""
+        """Add the example's batch size, and leave large calls to the wide sweep.
+
+        A row of a user's function may cost any amount, and only the wide sweep has a budget.
+        """
         if sweep.is_wide and (sweep.batch, sweep.sizes) == (Sweep().batch, Sweep().sizes):
             top = max(2, min(65, CALL_BYTES // self._row_bytes))
             sizes = tuple(size for size in (1, 2, 3, 8, 17, 64) if size <= top)
@@ -110,6 +101,7 @@ class ExampleOp(Op):
         return swaps or masks or any(map(is_real, batched))
 
     def _step(self, caller: Caller, schedule: Schedule, args: list[Any]) -> Step:
+        """Return a call of the function on `args`, and how to read its rows and next state."""
         example, (function, who) = self.example, self._function(caller, schedule.variant)
         run = partial(call, who, self.device if caller.guarded else None, function)
         read = [place for place in range(len(args)) if place not in example.written]
@@ -149,7 +141,7 @@ class ExampleOp(Op):
         return self.example.reference is not None and not schedule.variant
 
     def expected(self, keys: Sequence[Any], precision: str) -> list[Expected]:
-        """Realistic rows repeat the example's, so the reference is only ever given the example."""
+        """Run the reference on the example alone, since realistic rows only repeat its rows."""
         self._expected = self._expected or expected_of(self.example, self.survey.results, precision)
         rows = [key % (self.example.rows * self.example.tokens) for key in keys]
         return [replace(output, exact=rows_of(output.exact, rows)) for output in self._expected]
@@ -165,6 +157,8 @@ class ExampleOp(Op):
     def caveats(self, check: str | None) -> list[Cause]:
         example, survey = self.example, self.survey
         parts = [part for part in survey.results.parts if part.width]
+        if check and survey.all_zero:
+            return [Cause(kind=Kind.ALL_ZERO)]
         if check:  # the other outputs must not vouch for one that shows nothing
             broken = [p.name for p in parts if not survey.on_example[:, p.columns].isfinite().any()]
             return [Cause(kind=Kind.OUTPUT_NOT_FINITE, detail=listing(broken))] if broken else []
@@ -176,7 +170,6 @@ class ExampleOp(Op):
             survey.smallest > 1 and Cause(kind=Kind.SMALLEST_BATCH, amount=survey.smallest),
             not survey.varies and Cause(kind=Kind.OWN_ROWS_ONLY),
             pools and Cause(kind=Kind.NOT_COMPARED, detail=listing(pools)),
-            survey.all_zero and Cause(kind=Kind.ALL_ZERO),
             unjudged and Cause(kind=Kind.NOT_JUDGED, detail=listing(unjudged)),
         ]
         return [cause for cause in causes if isinstance(cause, Cause)]

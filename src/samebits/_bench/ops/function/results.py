@@ -1,6 +1,7 @@
-"""All that a call returns or writes, as one matrix with a row for each row or token."""
+"""The form of a function's results, and what else its first calls reveal."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -9,25 +10,29 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.clone import tensors_in
-from samebits._bench.adapters.example import Example
+from samebits._bench.adapters.example import AnyFunction, Example
 from samebits._bench.ops.base import as_columns, as_matrix
-from samebits._core.bits import Difference, difference, ulps_apart
-from samebits._core.errors import KernelError
+from samebits._bench.ops.function.arguments import Arguments, watch
+from samebits._core.bits import Difference, difference, same_bits, ulps_apart
+from samebits._core.errors import KernelError, Raised, UsageError
+
+THE_FUNCTION = "the function"
 
 
 class Misfit(KernelError):
-    """An output is not of the kind that can be compared row by row."""
+    """An output cannot be compared row by row."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """One output, or one argument that is written in place."""
+    """A part is one output, or one argument that is written in place."""
 
     name: str
     dtype: torch.dtype
     row_shape: tuple[int, ...]
-    stored: torch.dtype  # of its columns, before they are widened to fit the other parts
+    stored: torch.dtype  # its columns' dtype, before they are widened to match the other parts
     columns: slice
 
     @property
@@ -36,7 +41,10 @@ class Part:
 
 
 class Results:
-    """The form that the call on the example gave, to which every other call is held."""
+    """Reads all that a call returns or writes into one matrix, with a row for each row or token.
+
+    Every call must give the same parts, dtypes and row shapes as the call on the example.
+    """
 
     def __init__(self, example: Example, out: Any, args: Sequence[Any]) -> None:
         self._example, self._device = example, example.device
@@ -112,7 +120,7 @@ class Results:
         return x.flatten(0, len(axes) - 1)
 
     def tensors(self, out: Any, args: Sequence[Any], who: str) -> list[Tensor]:
-        """A variant or a reference may return what the function writes in place."""
+        """Return a tensor for each part. A variant may return what the function writes in place."""
         outputs = self.returned(out, who)
         written = self._written[max(0, len(outputs) - self._returned) :]
         return outputs + [tensors_in(args[place])[number] for place, number in written]
@@ -133,7 +141,7 @@ class Results:
         return as_matrix(tensors).to(self._device)
 
     def difference(self, a: Tensor, b: Tensor) -> Difference:
-        """Count ULPs in each part's own dtype."""
+        """Compare two matrices, counting ULPs in each part's own dtype."""
         apart = difference(a, b)
         if not apart.differing or a.shape[1] != self.width:  # the second is a state's rows
             return apart
@@ -162,3 +170,123 @@ def _check_axes(name: str, x: Tensor, axes: tuple[int, ...]) -> None:
         raise Misfit(f"{name} is not batch-first: its shape is {shape} for a batch of {axes[0]}")
     if shape[: len(axes)] != axes:
         raise Misfit(f"{name} has the shape {shape}, with no second axis of {axes[1]} tokens")
+
+
+@dataclass(frozen=True)
+class Survey:
+    results: Results
+    on_example: Tensor  # as `results.matrix` gives it
+    all_zero: bool  # whether its outputs are all zero, on the example and on other rows
+    smallest: int  # the smallest batch size that it takes
+    varies: bool  # whether it can be given rows that are not the example's
+    addresses: bool  # whether rows hold the slots of a shared argument to which they are written
+    repeats: bool  # whether two equal rows may write to the same slot
+
+
+def variant_name(name: str) -> str:
+    return f"the variant {name!r}"
+
+
+def survey(function: AnyFunction, arguments: Arguments) -> Survey:
+    """Make the function's first calls. Raise UsageError if it does not fit its description."""
+    example = arguments.example
+    try:
+        args = arguments.as_given()
+        out = _watched(function, example, args, THE_FUNCTION)
+        results = Results(example, out, args)
+        first = results.matrix(out, args, THE_FUNCTION).clone()
+        smallest = _smallest(function, arguments, results)
+    except Misfit as misfit:
+        raise UsageError(f"{misfit}{_remedy(function, example) or ''}") from None
+    for name, variant in example.variants.items():
+        try:
+            _matrix(variant, arguments, results, arguments.as_given(), variant_name(name))
+        except Misfit as misfit:
+            raise UsageError(str(misfit)) from None
+        except NotImplementedError:
+            pass
+
+    pools = example.pools
+    indices = any(not x.is_floating_point() for x in example.tensors(example.batched))
+    if pools and indices:
+        again = [args[at] if at in pools else new for at, new in enumerate(arguments.as_given())]
+        repeats = False
+        with suppress(NotImplementedError):
+            repeats = same_bits(first, _matrix(function, arguments, results, again))
+        return Survey(results, first, not first.any(), smallest, False, True, repeats)
+    rows = range(example.rows, example.rows + smallest)
+    other, varies = first, False
+    with suppress(NotImplementedError):
+        args = arguments.for_call(arguments.shared(), rows, varied=True)
+        other, varies = _matrix(function, arguments, results, args), True
+    return Survey(results, first, not (first.any() or other.any()), smallest, varies, False, True)
+
+
+def _watched(function: AnyFunction, example: Example, args: Sequence[Any], who: str) -> Any:
+    read = [place for place in range(len(args)) if place not in example.written]
+    check = watch(args, read, read, who)
+    out = call(who, example.device, function, *args)
+    check()
+    return out
+
+
+def _matrix(
+    function: AnyFunction,
+    arguments: Arguments,
+    results: Results,
+    args: Sequence[Any],
+    who: str = THE_FUNCTION,
+) -> Tensor:
+    return results.matrix(_watched(function, arguments.example, args, who), args, who)
+
+
+def _smallest(function: AnyFunction, arguments: Arguments, results: Results) -> int:
+    """Return the smallest batch size that the function takes.
+
+    A size other than the example's is always tried, since that shows which axis is the batch.
+    """
+    rows = arguments.example.rows
+    factors = (n for n in range(1, rows) if rows % n == 0)
+    for size in sorted({*range(1, 9), 16, 32, 64, 128, *factors, 2 * rows} - {rows}):
+        try:
+            args = arguments.for_call(arguments.shared(), range(size))
+            _matrix(function, arguments, results, args)
+            return min(size, rows)
+        except Raised as error:
+            if remedy := _remedy(function, arguments.example):
+                raise UsageError(
+                    f"for a batch of {size}, {str(error).rstrip('.')}{remedy}"
+                ) from None
+            raise Raised(f"for a batch of {size}, {error}") from error
+        except NotImplementedError:
+            pass
+    return rows
+
+
+def _remedy(function: AnyFunction, example: Example) -> str | None:
+    """Return a sentence that names another `batched`, with which other batch sizes work."""
+    axes = {at: axis for at in range(len(example.args)) if (axis := _first_axis(example, at))}
+    guesses = [{*example.batched} ^ {at} for at in axes if axes[at] == example.rows]
+    for place, axis in axes.items():
+        guesses += [{at for at in axes if axes[at] == axis}, {place}]
+    for guess in dict.fromkeys(tuple(sorted(places)) for places in guesses):
+        if guess and guess != example.batched and _fits(function, replace(example, batched=guess)):
+            return f". It works with batched={guess}"
+    return None
+
+
+def _first_axis(example: Example, place: int) -> int | None:
+    lengths = {x.shape[0] if x.ndim else None for x in example.tensors([place])}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _fits(function: AnyFunction, example: Example) -> bool:
+    try:
+        arguments = Arguments(example)
+        args = arguments.as_given()
+        results = Results(example, call(THE_FUNCTION, example.device, function, *args), args)
+        doubled = arguments.for_call(arguments.shared(), range(2 * example.rows))
+        _matrix(function, arguments, results, doubled)
+    except (KernelError, RuntimeError):  # the second, from an argument that has no rows to take
+        return False
+    return True

@@ -20,8 +20,8 @@ def tune_to_tie(
 ) -> Tensor:
     """Return x[M, W] in `dtype`, with a few entries reset so that output(Σ term(x)) is a tie.
 
-    `entry_for` is the inverse of the increasing function `term`, and `sum_for` that of `output`,
-    which is positive. Column 0 is left alone.
+    `term` must be increasing, and `entry_for` is its inverse. `output` must be positive, and
+    `sum_for` is its inverse. Column 0 is left alone.
     """
     x = x.to(dtype)
     if x.shape[1] <= 2 * _DIGITS:
@@ -49,5 +49,8 @@ def _round_down(value: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rows_to_compare(width: int) -> int:
-    """A tie shows a change of order in only some rows. Very wide rows have chances of their own."""
+    """Return how many rows to compare, since a tie shows a change of order in only some.
+
+    A wide row needs fewer, because its other outputs may also fall near a tie.
+    """
     return max(8, min(96, 2**19 // width))
