@@ -12,7 +12,13 @@ import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 import samebits
-from samebits._bench.emulator import adopt_caveats, caveats, forget_caveats, watching_launches
+from samebits._bench.emulator import (
+    adopt_caveats,
+    caveats,
+    forget_caveats,
+    switches,
+    watching_launches,
+)
 from samebits._core.errors import NotEmulated
 from samebits._core.records.cause import Cause, Kind
 
@@ -98,11 +104,57 @@ def test_each_rerun_of_atomics_differs_and_a_replay_repeats_them():
     assert sums.diff(dim=0).any(1).all() and torch.equal(sums, reruns())
 
 
-@triton.autotune([triton.Config({"CHOICE": choice}) for choice in range(4)], key=["key"])
+@triton.jit
+def _total_without_a_wait(x_ptr, parts_ptr, out_ptr, RACES: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, 256)
+    tl.store(parts_ptr + row, tl.sum(tl.load(x_ptr + row * 256 + columns)))
+    tl.debug_barrier()
+    rows = tl.arange(0, 8)
+    tl.store(out_ptr + row, tl.sum(tl.load(parts_ptr + rows, (rows == row) | RACES, other=0.0)))
+
+
+@pytest.mark.parametrize("races", [False, True])
+def test_reading_what_another_program_stores_differs_on_a_rerun(races):
+    totals = torch.zeros(2, 8)
+    for out in totals:
+        _total_without_a_wait[(8,)](X, torch.zeros(8), out, races)
+    assert torch.equal(*totals) != races
+
+
+@triton.jit
+def _sum_under_a_lock(x_ptr, out_ptr, lock_ptr):
+    tile, split = tl.program_id(0), tl.program_id(1)
+    x = tl.load(x_ptr + split * tl.num_programs(0) + tile)
+    while tl.atomic_cas(lock_ptr + tile, 0, 1) == 1:
+        pass
+    tl.store(out_ptr + tile, tl.load(out_ptr + tile, volatile=True) + x)
+    tl.atomic_xchg(lock_ptr + tile, 0)
+
+
+def test_programs_that_lie_far_apart_in_the_grid_race_for_a_lock():
+    sums = torch.zeros(2, 256)
+    for out in sums:
+        _sum_under_a_lock[(256, 3)](X, out, torch.zeros(256, dtype=torch.int32))
+    torch.testing.assert_close(sums, X[:3].sum(0).expand(2, -1))
+    assert not torch.equal(*sums)
+
+
+@pytest.mark.parametrize(("resets", "first"), [(["out_ptr"], 1), (None, 2)])
+def test_the_autotuners_trial_adds_to_an_output_that_is_not_reset(resets, first):
+    configs = [triton.Config({}, num_warps=warps) for warps in (2, 4)]
+    tuned = triton.autotune(configs, ["N"], reset_to_zero=resets)(_column_sums)
+    sums = torch.zeros(2, 256)
+    for out in sums:
+        tuned[(1,)](X, out, 256)
+    assert torch.equal(sums, torch.stack([first * X[0], X[0]]))
+
+
+@triton.autotune([triton.Config({"CHOICE": choice}) for choice in range(5)], key=["key"])
 @triton.jit(do_not_specialize=["key"])
 def _tuned(out_ptr, key, CHOICE: tl.constexpr):
-    tl.static_assert(CHOICE % 2 == 0)
-    tl.store(out_ptr + key, CHOICE)
+    """One configuration does not build, and only one of the others has bits of its own."""
+    tl.static_assert(CHOICE != 1)
+    tl.store(out_ptr + key, 2 * (CHOICE == 0))
 
 
 def choices():
@@ -117,7 +169,7 @@ def test_each_key_takes_a_configuration_that_builds_and_keeps_it():
 
 
 @pytest.mark.slow
-def test_a_child_process_takes_other_configurations():
+def test_a_child_process_takes_a_configuration_with_other_bits():
     script = "from test_emulate import *\nwith samebits.emulate('h100'): print(choices())"
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
@@ -141,6 +193,38 @@ def test_a_kernel_that_the_card_or_the_emulator_cannot_run():
     assert raised.value.limit == 101376 and line_of(_square, "triton.jit") in str(raised.value)
     with samebits.emulate("b200"), pytest.raises(NotEmulated, match="warp specialisation"):
         _square[(1,)](x, 128, True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a launcher can use this machine's GPU")
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        lambda: torch.empty(1, device="cuda"),
+        lambda: triton.testing.do_bench(lambda: None),
+        lambda: torch.cuda.get_device_properties(0).L2_cache_size,
+    ],
+)
+def test_a_launcher_that_needs_a_real_gpu_is_not_blamed(launcher):
+    with pytest.raises(NotEmulated):
+        launcher()
+    assert not hasattr(torch.cuda.get_device_properties(0), "gcnArchName")
+
+
+def test_a_launcher_that_keeps_its_binaries_shows_its_switch_and_still_works_afterwards():
+    binaries = {}
+
+    def launch(rows, out):
+        warps = 8 if rows <= 4 else 1
+        if warps not in binaries:
+            binaries[warps] = _row_sums[(rows,)](X, out, 256, num_warps=warps)
+        else:
+            binaries[warps][(rows, 1, 1)](X, out, 256)
+
+    out = torch.zeros(8)
+    assert 5 in switches(lambda rows: launch(rows, out), range(1, 9)) and not out.any()
+    assert 5 in switches(lambda rows: launch(rows, out), range(1, 9))
+    launch(8, out)
+    assert torch.equal(out, row_sums(X, num_warps=1))
 
 
 def test_the_interpreter_is_refused(monkeypatch):

@@ -224,6 +224,9 @@ ONE, INF, NAN, MINUS_ZERO = 0x3F80_0000, 0x7F80_0000, 0x7FFF_FFFF, 0x8000_0000
         ("max.NaN.f32", (NAN, ONE), NAN),
         ("max.f32", (MINUS_ZERO, 0), 0),
         ("min.f32", (0, MINUS_ZERO), MINUS_ZERO),
+        ("min.xorsign.abs.f32", (MINUS_ZERO | INF, ONE), MINUS_ZERO | ONE),
+        ("min.xorsign.abs.f32", (MINUS_ZERO | 5, MINUS_ZERO | ONE), 5),
+        ("min.NaN.xorsign.abs.f32", (NAN, ONE), NAN),
         ("div.full.f32", (ONE, 0), INF),
         ("div.full.f32", (ONE, INF), 0),
         ("copysign.f32", (MINUS_ZERO, ONE), MINUS_ZERO | ONE),
@@ -242,6 +245,10 @@ ONE, INF, NAN, MINUS_ZERO = 0x3F80_0000, 0x7F80_0000, 0x7FFF_FFFF, 0x8000_0000
 )
 def test_zeros_infinities_and_nan(opcode, operands, expected):
     assert set(apply(opcode, 32, *([x] * THREADS for x in operands))) == {expected}
+
+
+def test_a_literal_in_fp64_is_rounded_to_an_fp32_operand():
+    assert set(run("mov.f32 %rd11, 0d3FF0000000000001")) == {ONE}
 
 
 def test_values_pass_within_a_warp():

@@ -45,6 +45,10 @@ LAUNCHERS = {
         lambda n: _kernel[(n * (1 + 3 * (n >= 300)),)](X, 0),
         [2, 300, 301],
     ),
+    "a binary for each size": (
+        lambda n: _kernel[(1,)](X, 0, n, num_warps=8 if n <= 300 else 1),
+        [*range(2, 18), 301],
+    ),
     "a second kernel": (lambda n: n > 700 and _specialised[(1,)](X, 5), [701]),
     "a launch for each chunk": (
         lambda n: [_kernel[(1,)](X, 0) for _ in range(cdiv(n, 300))],

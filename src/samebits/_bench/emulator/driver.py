@@ -1,11 +1,10 @@
-"""A Triton driver whose device is the PTX machine, and torch's answers about that device."""
+"""Gives Triton a driver that launches on the PTX machine, and has torch describe that GPU."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from itertools import count
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -22,24 +21,35 @@ from samebits._bench.emulator import limits
 from samebits._bench.emulator.autotune import children_tuning_otherwise, untimed_autotuning
 from samebits._bench.emulator.formats import encode
 from samebits._bench.emulator.instructions.tiles import TENSOR_MAP, tensor_map
-from samebits._bench.emulator.machine import Kernel
+from samebits._bench.emulator.machine import MOST_THREADS, Kernel
 from samebits._bench.emulator.memory import GlobalMemory
 from samebits._core.errors import NotEmulated, UsageError
 from samebits._core.gpus import CARDS
 
-_MOST_THREADS = 1024
 _MOST_PROGRAMS = 2**31 - 1, 65535, 65535
 _REGISTERS = 65536  # in a processor
 _FLOATS = {"fp16": "f16", "bf16": "bf16", "fp32": "f32", "f32": "f32", "fp64": "f64"}
 _stock_hash = CUDABackend.hash
 
 
-class Driver:
+class _MissingAttribute(NotEmulated, AttributeError):
+    """Skips the case, and yet lets `hasattr` answer."""
+
+
+class _Partial:
+    """Stands in for a CUDA object, of which a launcher may want more than is emulated."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise _MissingAttribute(f"the GPU's {name}")
+
+
+class Driver(_Partial):
     """Implements what Triton and launchers ask of `triton.runtime.driver.active`."""
 
     def __init__(self, gpu: str) -> None:
         self.gpu, self.card, self.utils = gpu, CARDS[gpu], self
         self._repeats: Counter[tuple] = Counter()
+        self._may_race: set[str] = set()  # the binaries seen to load from a tensor and store to it
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.card.capability, 32)
@@ -67,7 +77,7 @@ class Driver:
 
         Triton unloads a module when a kernel is collected, by which time this driver may be gone.
         """
-        return None, ptx, _REGISTERS // _MOST_THREADS, 0, _MOST_THREADS
+        return None, ptx, _REGISTERS // MOST_THREADS, 0, MOST_THREADS
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
         if metadata.shared > self.card.shared_memory:
@@ -108,7 +118,9 @@ class Driver:
         flat = [next(offsets) if isinstance(x, bytes) else x for x in flat]
         arguments = [np.asarray(x % 2**64, np.uint64) if isinstance(x, int) else x for x in flat]
         limits.note_launch()
-        kernel.run(self.gpu, (x, y, z), arguments, memory, repeat)
+        kernel.run(self.gpu, (x, y, z), arguments, memory, repeat, metadata.hash in self._may_race)
+        if memory.loads_and_stores_one_tensor():
+            self._may_race.add(metadata.hash)
 
 
 _decoded = lru_cache(64)(lambda name, ptx, *sizes: Kernel(name, ptx.decode(), *sizes))
@@ -145,7 +157,7 @@ def _tensor(pointer: Any) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise NotEmulated(f"a pointer argument of type {type(pointer).__name__}")
     if tensor.untyped_storage().device.type != "cpu":
-        raise ValueError(f"an emulated kernel takes CPU tensors, and got one on {tensor.device}")
+        raise NotEmulated(f"a kernel on {tensor.device} tensors; give it CPU tensors")
     return tensor
 
 
@@ -161,26 +173,32 @@ def driving(driver: Driver) -> Iterator[None]:
             make_cubin=lambda backend, ptx, *_: ptx.encode(),
             hash=lambda backend: f"{_stock_hash(backend)}-ptx-only",
         ),
-        untimed_autotuning(compiling=True),
+        untimed_autotuning(launching=True),
         children_tuning_otherwise(),
     ):
         yield
 
 
 class _NoDeviceGuard(nullcontext[Any]):
-    """This is a class because torch passes `torch.cuda.device` to isinstance."""
+    """Replaces `torch.cuda.device`, which must stay a class, since torch gives it to isinstance."""
+
+
+def _refuse_cuda() -> None:
+    raise NotEmulated("a launcher that uses CUDA itself; allocate on the device of an input")
 
 
 @contextmanager
 def answering_for(gpu: str) -> Iterator[None]:
     """Let a launcher ask torch about its GPU. CUDA itself stays unavailable."""
     card = CARDS[gpu]
-    properties = SimpleNamespace(
+    properties = _Partial()
+    vars(properties).update(
         name=f"emulated {gpu.upper()}",
         major=card.capability // 10,
         minor=card.capability % 10,
         multi_processor_count=card.processors,
         shared_memory_per_block_optin=card.shared_memory,
+        shared_memory_per_multiprocessor=card.shared_memory + 1024,
         total_memory=card.memory_gib * 2**30,
         regs_per_multiprocessor=_REGISTERS,
         warp_size=32,
@@ -189,6 +207,8 @@ def answering_for(gpu: str) -> Iterator[None]:
         torch.cuda,
         get_device_properties=lambda device=None: properties,
         current_device=lambda: 0,
+        set_device=lambda device: None,
+        _lazy_init=torch.cuda._lazy_init if torch.cuda.is_available() else _refuse_cuda,
         synchronize=lambda device=None: None,
         is_current_stream_capturing=lambda: False,
         device=_NoDeviceGuard,

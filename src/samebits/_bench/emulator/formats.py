@@ -1,4 +1,4 @@
-"""PTX's number types as numpy holds them, and rounding to its float types."""
+"""Maps PTX's number types to numpy's, and rounds to its float types."""
 
 from dataclasses import dataclass
 
@@ -13,19 +13,15 @@ class FloatFormat:
     largest: float
 
 
-# By Triton's names, and by PTX's.
 FORMATS = {
-    name: form
-    for names, form in {
-        ("fp32", "f32"): FloatFormat(23, -126, float(np.finfo(np.float32).max)),
-        ("tf32",): FloatFormat(10, -126, 2.0**128 - 2.0**117),
-        ("fp16", "f16"): FloatFormat(10, -14, 65504.0),
-        ("bf16",): FloatFormat(7, -126, 2.0**128 - 2.0**120),
-        ("fp8e4nv", "e4m3"): FloatFormat(3, -6, 448.0),
-        ("fp8e5", "e5m2"): FloatFormat(2, -14, 57344.0),
-    }.items()
-    for name in names
+    "f32": FloatFormat(23, -126, 2.0**128 - 2.0**104),
+    "tf32": FloatFormat(10, -126, 2.0**128 - 2.0**117),
+    "f16": FloatFormat(10, -14, 65504.0),
+    "bf16": FloatFormat(7, -126, 2.0**128 - 2.0**120),
+    "e4m3": FloatFormat(3, -6, 448.0),
+    "e5m2": FloatFormat(2, -14, 57344.0),
 }
+FORMATS |= {"fp32": FORMATS["f32"], "fp16": FORMATS["f16"]}  # as `explain` names them
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 # How a register holds each type. The floats that numpy lacks are held as their bits.
 DTYPES = {

@@ -14,9 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import samebits._bench.emulator.instructions  # noqa: F401  (fills the table)
 from samebits._bench.emulator import limits
-from samebits._bench.emulator.instructions.matrix import join_mmas
+from samebits._bench.emulator.instructions import matrix, sync  # noqa: F401 (fills the table)
 from samebits._bench.emulator.memory import Fault, GlobalMemory, private_memory
 from samebits._bench.emulator.ptx import Instruction, Module, parse
 from samebits._bench.emulator.wave import PRED, U32, WARP, Handler, Scope, Wave, find_handler
@@ -24,6 +23,7 @@ from samebits._core.errors import NotEmulated
 from samebits._core.gpus import CARDS
 from samebits._core.records.cause import Kind
 
+MOST_THREADS = 1024  # in a program, and on a processor at the 64 registers that a thread reports
 _WAVE_LANES, _WAVE_BYTES = 2**14, 2**25  # more would leave the CPU's caches
 _RACING_WAVES = 3
 _MOST_POLLS = 20_000
@@ -48,6 +48,8 @@ class _Block:
 
 
 class Kernel:
+    """One binary, decoded into blocks of steps."""
+
     def __init__(self, name: str, ptx: str, threads: int, shared: int, tensor_columns: int) -> None:
         self.name, self.threads, self.shared = name, threads, shared
         self.tensor_columns = tensor_columns
@@ -67,10 +69,12 @@ class Kernel:
         arguments: Sequence[np.ndarray],
         memory: GlobalMemory,
         repeat: int,
+        may_race: bool = False,
     ) -> None:
         """Run a launch, whose `repeat` sets the order of programs and threads.
 
         Each odd repeat reverses the order of the one before it, so that two in a row really differ.
+        A wave runs in lockstep, which hides races. So programs that `may_race` take several waves.
         """
         if len(arguments) != len(self.module.parameters):
             raise NotEmulated(f"the parameters of {self.name}, as this Triton passes them")
@@ -80,7 +84,8 @@ class Kernel:
         symbols |= {name: np.asarray(place) for name, place in places.items()}
         chance, direction = np.random.default_rng(repeat // 2), -1 if repeat % 2 else 1
         thread_order = chance.permutation(self.threads)[::direction]
-        for programs in self._waves(gpu, int(np.prod(grid)), chance, direction):
+        fewest_waves = _RACING_WAVES if may_race or self.has_atomics else 1
+        for programs in self._waves(gpu, int(np.prod(grid)), fewest_waves, chance, direction):
             shape = len(programs), self.threads
             local_size = self.module.local_size
             wave = Wave(
@@ -97,15 +102,16 @@ class Kernel:
                 self._run_wave(wave)
 
     def _waves(
-        self, gpu: str, programs: int, chance: np.random.Generator, direction: int
+        self, gpu: str, programs: int, fewest: int, chance: np.random.Generator, direction: int
     ) -> list[np.ndarray]:
-        size = min(_WAVE_LANES // self.threads, _WAVE_BYTES // (self.shared + 1))
-        if self.polls:  # it may wait for any program that a GPU would have started before it
-            size = max(size, CARDS[gpu].processors)
+        if self.polls:  # it may wait for, or race with, any program that a GPU holds beside it
+            card = CARDS[gpu]
+            fitting = min(MOST_THREADS // self.threads, card.shared_memory // (self.shared + 1))
+            size = card.processors * max(fitting, 1)
             waves = np.split(np.arange(programs), range(size, programs, size))
             return [chance.permutation(wave)[::direction] for wave in waves]
-        # Within a wave, all atomics of one instruction land before any of the next.
-        count = max(-(-programs // size), min(programs, _RACING_WAVES) * self.has_atomics)
+        size = min(_WAVE_LANES // self.threads, _WAVE_BYTES // (self.shared + 1))
+        count = max(-(-programs // size), min(programs, fewest))
         return np.array_split(chance.permutation(programs)[::direction], count)
 
     def _run_wave(self, wave: Wave) -> None:
@@ -189,7 +195,7 @@ def _special_registers(
 
 
 def _decode(module: Module) -> Iterator[_Block]:
-    blocks = [join_mmas(block) for block in module.blocks]
+    blocks = [matrix.join_mmas(block) for block in module.blocks]
     mentions = [[instruction.names() for instruction in block] for block in blocks]
     blocks_using = Counter(name for block in mentions for name in set().union(*block))
     for index, (block, names) in enumerate(zip(blocks, mentions, strict=True)):

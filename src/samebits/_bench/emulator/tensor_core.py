@@ -1,4 +1,4 @@
-"""A tensor core's arithmetic, bit for bit, and the fused multiply-add of the other cores.
+"""Models a tensor core's arithmetic bit for bit, and the fused multiply-add of the other cores.
 
 The model is that of Faizan A. Khattak and Mantas Mikaitis, "Accurate Models of NVIDIA Tensor
 Cores". One step aligns a group of exact products and the accumulator to the largest exponent among
@@ -78,7 +78,7 @@ def _steps(
     out_units: float,
     to_nearest: bool,
 ) -> None:
-    """Every value here is exact in fp64, which also carries infinities and NaN as a GPU does."""
+    """Fill `out`, working in fp64, where each step is exact and non-finite values carry over."""
     (tiles, rows, depth), columns = a.shape, b.shape[2]
     b_values, b_binades = np.empty((depth, columns)), np.empty((depth, columns))
     acc, scale, total = np.empty(columns), np.empty(columns), np.empty(columns)

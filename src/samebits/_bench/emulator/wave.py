@@ -1,4 +1,4 @@
-"""The state of some programs that run together, and the table of instructions that act on it.
+"""Holds the state of a wave, or programs that run in lockstep, and the table of instructions.
 
 A register is a numpy array that broadcasts to [programs, threads], so a value that all programs or
 all threads share is computed once. No array in a register is ever changed, so a move is an alias.
@@ -160,6 +160,8 @@ def _reinterpret(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 @lru_cache(2**14)
 def _literal(text: str, dtype: np.dtype) -> np.ndarray:
+    if text[:2].lower() == "0d" and dtype.itemsize == 4:  # PTX rounds it to the operand's type
+        return _literal(text, np.dtype(np.float64)).astype(np.float32).view(dtype)
     if text[:2].lower() in ("0f", "0d"):
         bits = int(text[2:], 16)
     elif re.fullmatch(r"-?\d+\.\d*(e[-+]?\d+)?", text):

@@ -1,4 +1,4 @@
-"""Float arithmetic, comparisons and conversions.
+"""Executes float arithmetic, comparisons and conversions.
 
 The approximate functions, such as `ex2` and `rcp`, are rounded correctly here. A GPU's last bits
 differ from those, but like them depend on nothing but the operand.
@@ -19,6 +19,7 @@ from samebits._core.errors import NotEmulated
 
 _FLOAT = r"\.(?P<kind>b?f16|f32|f64)(?P<paired>x2)?"
 _NUMBER = r"[us](?:8|16|32|64)|b?f16|f32|f64|tf32|e4m3|e5m2"
+_MODIFIERS = r"rn rz rm rp ftz sat relu approx full NaN xorsign\.abs"
 _DIRECTED = frozenset(("rz", "rm", "rp", "rna"))
 _TO_INTEGRAL = frozenset(("rni", "rzi", "rmi", "rpi"))
 
@@ -103,7 +104,12 @@ def calculate(name: str, kind: str, flags: Flags, *operands: np.ndarray) -> np.n
         values = [flush(x, kind) for x in values]
     approximate = name == "div" and not flags.isdisjoint(("full", "approx"))
     # fp32 has twice the bits of the 16-bit types, so rounding twice harms only a fused sum.
-    if mode == "rn" and name in _NATIVE and not approximate and (name != "fma" or "16" not in kind):
+    is_native = name in _NATIVE and not approximate and (name != "fma" or "16" not in kind)
+    if "xorsign" in flags:  # how `tl.clamp` limits a number to a range around 0
+        a, b = values
+        size = _NATIVE[name](abs(a), abs(b))
+        result = np.where(np.signbit(a) ^ np.signbit(b), -size, size)
+    elif mode == "rn" and is_native:
         result = _NATIVE[name](*values)
     elif kind == "f64" and mode != "rn":
         raise NotEmulated(f"{name}.{mode}.f64")
@@ -129,12 +135,12 @@ def _read(wave: Wave, name: str, kind: str, paired: str | None) -> list[np.ndarr
 
 @executes(r"(?P<name>add|sub|mul|fma)(?:\.rn)?\.f32")
 def _calculate_plainly(wave: Wave, out: str, *operands: str, name: str) -> None:
-    """A shortcut for the instructions that make up most of a kernel."""
+    """Do what `_calculate` does, but faster, for the instructions that make up most of a kernel."""
     dtype = DTYPES["f32"]
     wave.write(out, encode(_NATIVE[name](*[wave.read(x, dtype) for x in operands]), "f32"))
 
 
-@executes(f"(?P<name>{'|'.join(_WIDE)}){flags('rn rz rm rp ftz sat relu approx full NaN')}{_FLOAT}")
+@executes(f"(?P<name>{'|'.join(_WIDE)}){flags(_MODIFIERS)}{_FLOAT}")
 def _calculate(
     wave: Wave, out: str, *operands: str, name: str, flags: Flags, kind: str, paired: str | None
 ) -> None:

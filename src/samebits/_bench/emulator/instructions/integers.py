@@ -1,4 +1,4 @@
-"""Integer arithmetic, logic, moves and bit fields."""
+"""Executes integer arithmetic, logic, moves and bit fields."""
 
 from collections.abc import Callable
 
@@ -201,9 +201,8 @@ def _three_way_logic(wave: Wave, out: str, a: str, b: str, c: str, table: str) -
     result = np.zeros((), U32)
     for row in range(8):
         if truth >> row & 1:
-            result = result | (x if row & 4 else ~x) & (y if row & 2 else ~y) & (
-                z if row & 1 else ~z
-            )
+            minterm = (x if row & 4 else ~x) & (y if row & 2 else ~y) & (z if row & 1 else ~z)
+            result = result | minterm
     wave.write(out, result)
 
 

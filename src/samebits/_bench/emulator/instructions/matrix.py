@@ -1,4 +1,4 @@
-"""The tensor cores' instructions: `mma.sync`, Hopper's `wgmma` and Blackwell's `tcgen05`.
+"""Executes the tensor cores' instructions: `mma.sync`, Hopper's `wgmma`, Blackwell's `tcgen05`.
 
 Each gathers its operands into whole matrices, for all warps at once, and calls the one model.
 """
@@ -197,7 +197,7 @@ def _wgmma(
 
 @executes(r"tcgen05\.alloc\.cta_group::1\.sync\.aligned\.shared::cta\.b32", Scope.WARP)
 def _allocate(wave: Wave, address: Address, columns: str) -> None:
-    """Triton allocates once, so the address is always 0."""
+    """Allocate tensor memory at address 0, since Triton allocates only once."""
     wave.shared.store(wave.addresses(wave.shared, address), np.zeros((), U32))
 
 
@@ -225,7 +225,7 @@ def _tensor_memory_layout(shape: str, count: int, half_offset: int) -> list[np.n
 def _move_tensor_memory(
     wave: Wave, *operands: tuple, name: str, shape: str, packed: str | None
 ) -> None:
-    """With `packed`, a register's two halves lie in the low halves of two columns."""
+    """Load or store tensor memory. With `packed`, a register's halves lie in two columns."""
     names, address, *half = operands if name == "ld" else (operands[-1], *operands[:-1])
     assert isinstance(address, Address)
     names, warps, cells = vector(names), wave.active_groups(WARP), wave.tensor_memory

@@ -1,4 +1,4 @@
-"""TMA: tensor maps, and the copies of tiles between global and shared memory."""
+"""Executes TMA: encodes tensor maps, and copies tiles between global and shared memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Loads, stores, atomics and asynchronous copies."""
+"""Executes loads, stores, atomics and asynchronous copies."""
 
 import numpy as np
 
@@ -94,7 +94,7 @@ def _atomic(
     kind: str,
     paired: str | None,
 ) -> None:
-    """Lanes that share an address take turns: in the order of programs, then of `thread_order`."""
+    """Apply an atomic. Lanes that share an address go by program, and then by `thread_order`."""
     memory, dtype = wave.memory(space), DTYPES[kind]
     word = UNSIGNED[dtype.itemsize * (2 if paired else 1)]
     lanes = (np.arange(wave.shape[0])[:, None] * wave.shape[1] + wave.thread_order).ravel()

@@ -1,4 +1,4 @@
-"""Barriers, calls, and the instructions that pass values within a warp."""
+"""Executes barriers, calls, and the instructions that pass values within a warp."""
 
 from functools import lru_cache, reduce
 
