@@ -1,4 +1,4 @@
-"""samebits explain"""
+"""The command `samebits explain`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +8,8 @@ from typer import Option
 
 from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import KernelError, UsageError, known
+
+_DEFAULT_SECONDS = 120
 
 
 def command(
@@ -27,8 +29,9 @@ def command(
         Option(metavar="GPU", help="Run Triton kernels on the CPU as an a100, ada, h100 or b200."),
     ] = None,
     time_limit: Annotated[
-        float, Option(metavar="SECONDS", help="A quarter for trying sizes, the rest for orders.")
-    ] = 120,
+        float | None,
+        Option(metavar="SECONDS", help="Try only what fits. By default 120, and a cut exits 3."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="Also draw the ranges and trees on a page.")
@@ -36,6 +39,7 @@ def command(
 ) -> None:
     """List the batch sizes that share their bits, and a matmul's order of summation in each."""
     from samebits._bench.explain.driver import explain
+    from samebits._bench.explain.findings import Why
     from samebits._core.files import write_files
     from samebits._core.suites.dtypes import dtype_name
     from samebits._core.suites.ops import FUNCTION, OPS
@@ -49,14 +53,15 @@ def command(
     spec, precision = OPS[known("op", op, OPS)], dtype_name(dtype)
     known(f"{op} dtype", precision, spec.dtypes)
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
-    if not time_limit > 0:
+    seconds = _DEFAULT_SECONDS if time_limit is None else time_limit
+    if not seconds > 0:
         raise UsageError("--time-limit must be more than 0 seconds")
     check_page(out, "explain")
     gpu = gpu_to_emulate(emulate, device)
 
     try:
         with terminal.progress() as show:
-            result = explain((op, kernel, precision, sizes), device, gpu, time_limit, show)
+            result = explain((op, kernel, precision, sizes), device, gpu, seconds, show)
     except KernelError as error:
         terminal.warn(f"nothing was found that would hold: {error}")
         raise typer.Exit(1) from None
@@ -70,4 +75,6 @@ def command(
         write_files([(out, page(result).encode(errors="backslashreplace"))])
         if not as_json:
             terminal.say(f"Drawn in {out}")
-    raise typer.Exit(1 if result.failed else 0 if result.regimes else 3)
+    was_cut = result.stopped == Why.OUT_OF_TIME and time_limit is None
+    inconclusive = was_cut or result.beyond_emulation or not result.regimes
+    raise typer.Exit(1 if result.failed else 3 if inconclusive else 0)

@@ -12,6 +12,7 @@ import torch
 from samebits import declare
 from samebits._bench.adapters.stock_attention import eager
 from samebits._bench.emulator.tensor_core import TensorCore, fma_chain, multiply_add
+from samebits._core.errors import NotEmulated
 
 
 def chain(terms):
@@ -131,6 +132,12 @@ def unreliable(a, b):
 @declare(claims="batch")
 def boastful(a, b):
     return by_size(a, b)
+
+
+def not_emulated_at_9(a, b):
+    if len(a) == 9:
+        raise NotEmulated("%clock")
+    return left_to_right(a, b)
 
 
 def declines(a, b):

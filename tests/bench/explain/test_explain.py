@@ -90,7 +90,18 @@ def test_a_kernel_that_declines_everything_is_inconclusive():
 def test_a_short_time_limit_says_what_was_not_tried():
     ran = explain("left_to_right", "--time-limit", 1e-9)
     assert "Nothing is known past 1." in ran.words and "were tried: the time ran out" in ran.words
-    assert "order unknown: the time ran out" in ran.words
+    assert "order unknown: the time ran out" in ran.words and ran.status == 0
+
+
+def test_a_cut_that_the_caller_did_not_ask_for_is_inconclusive(monkeypatch):
+    monkeypatch.setattr("samebits._cli.explain._DEFAULT_SECONDS", 1e-9)
+    ran = samebits("explain", "--op", "rmsnorm", "--kernel", "portable", "--shape", "width=16")
+    assert ran.status == 3 and "the time ran out" in ran.words
+
+
+def test_a_size_that_cannot_be_emulated_is_inconclusive():
+    ran = explain("not_emulated_at_9", "--json")
+    assert ran.status == 3 and [lost["sizes"] for lost in ran.json["left_out"]] == [[9]]
 
 
 def test_other_ops_have_ranges_and_no_order():

@@ -1,4 +1,4 @@
-"""Where a sum rounds, and computing it again that way."""
+"""Finds where a matmul's sum rounds, and computes the product again in that way."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The command's side of `explain`: which sizes to try, for how long, and a kernel that dies."""
+"""Runs `explain` in a worker, keeps it to a time limit, and goes on if the kernel kills it."""
 
 import time
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from samebits._bench.harness.supervisor import Worker, WorkerLost
 from samebits._core.records.cause import Cause
 from samebits._core.suites.shapes import Shape
 
-_SCAN_SHARE = 0.25  # of the time limit; the rest is for the orders
-_MOST_LOSSES = 5  # in each of the two; every loss costs a new process
+_SCAN_SHARE = 0.25  # of a matmul's time limit; the rest is for its orders
+_MOST_LOSSES = 5  # of workers in each stage, since every loss costs a new process
 
 
 def explain(
@@ -33,9 +33,10 @@ def explain(
     try:
         info: CaseInfo = worker.call("info")
         on_stage("batch sizes")
-        scan, stopped = _scan(worker, info, seconds * _SCAN_SHARE)
+        has_orders = case[0] == "matmul"
+        scan, stopped = _scan(worker, info, seconds * _SCAN_SHARE if has_orders else seconds)
         regimes = sorted(scan.regimes, key=lambda regime: regime.sizes[0])
-        if case[0] == "matmul":
+        if has_orders:
             on_stage("orders of summation")
             _recover(worker, regimes, time.monotonic() + seconds * (1 - _SCAN_SHARE))
         caveats = worker.call("finish")

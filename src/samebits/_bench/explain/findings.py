@@ -1,4 +1,4 @@
-"""What `explain` finds, as data. `_report.explain` puts it into words."""
+"""Holds what `explain` finds, as data. `_report.explain` puts it into words."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -35,7 +35,7 @@ class Why(Enum):
 
 
 class NoOrder(Exception):
-    """Its arguments are a `Why`, and then what goes with that."""
+    """No order can be given. The arguments are a `Why` and its details."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Order:
 
 @dataclass(frozen=True)
 class Recovered:
+    """A regime's orders of summation, or the obstacle to finding them."""
+
     orders: tuple[Order, ...] = ()  # several where rows or columns differ
     replayed: tuple[int, ...] = ()  # at these sizes
     obstacle: tuple[object, ...] = ()  # the arguments of a NoOrder
@@ -78,6 +80,8 @@ class Regime:
 
 @dataclass(frozen=True)
 class LeftOut:
+    """Sizes at which the kernel gave nothing to compare."""
+
     cause: Cause  # for the first of these sizes that was tried
     sizes: list[int]
 
@@ -109,6 +113,12 @@ class Explanation:
     @property
     def failed(self) -> bool:
         return self.broken_claim or any(lost.cause.kind not in REFUSALS for lost in self.left_out)
+
+    @property
+    def beyond_emulation(self) -> bool:
+        """Whether some sizes could not be emulated, or the bits are not a Triton kernel's."""
+        causes = [*self.caveats, *(lost.cause for lost in self.left_out)]
+        return any(cause.kind in (Kind.NOT_EMULATED, Kind.NO_LAUNCH) for cause in causes)
 
     @cached_property
     def tried(self) -> list[int]:

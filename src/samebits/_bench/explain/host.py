@@ -1,4 +1,4 @@
-"""The worker's side of `explain`: it holds the kernel, and runs it at the sizes asked for."""
+"""Holds the kernel in `explain`'s worker, and runs it at the sizes that the driver asks for."""
 
 import numpy as np
 
@@ -92,14 +92,14 @@ class ExplainHost:
         return caveats()
 
     def _hashes(self, schedule: Schedule) -> bytes:
-        """Hash row by row, so that a smaller size's start a larger one's if the two agree."""
+        """Hash each row, so that a size's hashes are a prefix of a larger one's if they agree."""
         columns = []
         for inputs in INPUTS:
             outputs = self._subject.outputs(inputs, schedule)
             if count_nonfinite(outputs.values):
                 raise FloatingPointError
             by_key = sorted(zip(outputs.keys, row_hashes(outputs.values), strict=True))
-            columns.append([mark for _, mark in by_key])
+            columns.append([row_hash for _, row_hash in by_key])
         return np.array(columns, np.uint32).T.tobytes()
 
     def _survived(self, error: Exception) -> Cause:

@@ -1,4 +1,4 @@
-"""A matmul's order at given batch sizes: probing it, and replaying what the probes say."""
+"""Probes a matmul for its order of summation, and checks that order against its real outputs."""
 
 import math
 import time
@@ -18,7 +18,7 @@ from samebits._bench.ops.matmul import Matmul
 from samebits._core.bits import as_integers, same_bits
 from samebits._core.suites.schedule import Inputs
 
-# A huge term and a one. fp16 has only 39 octaves between them, counting its subnormals.
+# A huge term and a small one. fp16 has only 39 octaves between them, counting its subnormals.
 _TERMS = {"fp32": (2.0**100, 1.0), "bf16": (2.0**100, 1.0), "fp16": (1.5 * 2**15, 2.0**-24)}
 _PROBES = 256  # in a call, beyond which a larger batch is not worth its cost
 _SAMPLES = 32  # of each kind of input, on which two rows or columns must agree to count as alike
@@ -78,8 +78,8 @@ class OrderFinder:
 
     def _for_all(self, sizes: list[int]) -> Recovered:
         # Probes go in the columns. Where those are few, a larger batch lets them go in the rows.
-        roomy = max((size for size in sizes if size <= _PROBES), default=sizes[0])
-        size = sizes[0] if self.n >= min(roomy, _PROBES) else roomy
+        larger = max((size for size in sizes if size <= _PROBES), default=sizes[0])
+        size = sizes[0] if self.n >= min(larger, _PROBES) else larger
         cells = self._cells(size)
         by_cell = [self._arithmetic(cell) for cell in cells]
         others = sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]} - {size})
@@ -108,12 +108,12 @@ class OrderFinder:
         for known in self._known:
             if _replays(known, samples):
                 return known
-        huge, one = _TERMS[self.dtype]
+        huge, small = _TERMS[self.dtype]
         try:
-            tree = recover_tree(partial(self._sums, cell), self.k, huge, one)
+            tree = recover_tree(partial(self._sums, cell), self.k, huge, small)
         except NothingLost:
             why = Why.EXACT_SUM if self._is_exact(samples[0]) else Why.NOTHING_LOST
-            raise NoOrder(why, int(math.log2(huge / one))) from None
+            raise NoOrder(why, int(math.log2(huge / small))) from None
         for arithmetic in candidates(partial(self._sums, cell), tree, self.dtype):
             if _replays(arithmetic, samples):
                 self._known.append(arithmetic)
@@ -141,7 +141,7 @@ class OrderFinder:
         columns = _alike(torch.cat(by_column).T)
         if len(rows) * len(columns) > _MOST_CELLS:
             raise NoOrder(Why.TOO_MANY_ORDERS, len(rows), len(columns))
-        return [_Cell(size, some, others) for some in rows for others in columns]
+        return [_Cell(size, row_set, column_set) for row_set in rows for column_set in columns]
 
     def _sums(self, cell: _Cell, probes: list[Terms], factor: float = 1.0) -> np.ndarray:
         """Run each probe as a column of b, or a row of a. The other operand is all `factor`."""
@@ -152,9 +152,9 @@ class OrderFinder:
         constant = self.op.place(torch.full((others, self.k), factor))
         results = [np.empty(0)]
         for start in range(0, len(probes), len(places)):
-            some = probes[start : start + len(places)]
+            batch = probes[start : start + len(places)]
             terms = np.zeros((count, self.k), np.float32)
-            for place, probe in zip(places, some, strict=False):
+            for place, probe in zip(places, batch, strict=False):
                 for where, value in probe:
                     terms[place, where] = value
             varied = self.op.place(torch.from_numpy(terms)).clone()  # aligned as torch aligns
@@ -162,7 +162,7 @@ class OrderFinder:
                 out = self._call(varied, constant.T)[:, cell.columns[0]]
             else:
                 out = self._call(constant, varied.T)[cell.rows[0]]
-            results.append(out[places[: len(some)]].double().cpu().numpy())
+            results.append(out[places[: len(batch)]].double().cpu().numpy())
         return np.concatenate(results)
 
     def _samples(self, cell: _Cell) -> list[_Sample]:
@@ -199,8 +199,8 @@ def _replays(arithmetic: Arithmetic, samples: list[_Sample]) -> bool:
 def _alike(x: Tensor) -> list[list[int]]:
     """Group the numbers of the rows of `x` that hold the same bits."""
     groups: dict[int, list[int]] = {}
-    for number, mark in enumerate(row_hashes(x)):
-        groups.setdefault(mark, []).append(number)
+    for number, row_hash in enumerate(row_hashes(x)):
+        groups.setdefault(row_hash, []).append(number)
     return list(groups.values())
 
 

@@ -1,4 +1,4 @@
-"""Sorting batch sizes into those that share their bits."""
+"""Sorts batch sizes into the sets that share their bits."""
 
 from bisect import insort
 from collections.abc import Callable, Hashable, Iterable
@@ -12,7 +12,7 @@ _WARY_RERUNS = 6  # at every size, once any call has been seen to change
 
 
 class Scan:
-    """`run_size(size, shift)` runs the kernel, and `may_try(size)` says whether it may."""
+    """Sorts sizes with `run_size(size, shift)`, as long as `may_try(size)` allows each."""
 
     def __init__(
         self, run_size: Callable[[int, int], RowHashes | Cause], may_try: Callable[[int], bool]
@@ -24,7 +24,7 @@ class Scan:
         self._wary = False
 
     def visit(self, sizes: Iterable[int]) -> None:
-        """Try these, and then halve each gap in which the bits change until none is left."""
+        """Try these sizes, and then bisect each gap across which the bits change."""
         while waiting := [n for n in sizes if n not in self._labels and self._may_try(n)]:
             for size in filter(self._may_try, waiting):
                 self._labels[size] = self._sort(size)
@@ -35,12 +35,12 @@ class Scan:
             ]
 
     def _sort(self, size: int) -> Hashable:
-        """File `size`, and return a label. No edge is sought between sizes with the same one."""
+        """Add `size` to its set and return a label. Sizes with equal labels are not bisected."""
         try:
             regime = self._regime_of(size)
-        except _Unseen as unseen:
-            (cause,) = unseen.args
-            label = cause.kind in REFUSALS, cause.kind == Kind.NOT_FINITE
+        except _NoOutputs as error:
+            (cause,) = error.args
+            label = cause.kind if cause.kind in (*REFUSALS, Kind.NOT_FINITE) else "failed"
             insort(self.left_out.setdefault(label, LeftOut(cause, [])).sizes, size)
             return label
         if not regime.sizes:
@@ -71,11 +71,11 @@ class Scan:
 
     def _hashes(self, size: int, shift: int = 0) -> RowHashes:
         if isinstance(hashes := self._run_size(size, shift), Cause):
-            raise _Unseen(hashes)
+            raise _NoOutputs(hashes)
         return hashes
 
 
-class _Unseen(Exception):
+class _NoOutputs(Exception):
     """A size gave no outputs to compare. Its argument is the Cause."""
 
 

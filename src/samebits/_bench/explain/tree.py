@@ -1,4 +1,4 @@
-"""Recovering the tree of a sum from its results alone.
+"""Recovers the tree of a sum from its results alone.
 
 The method is FPRev's (Xie, Gao, Wang and Xue, USENIX ATC 2025). Put a huge term at i, its negative
 at j, and ones elsewhere. Whatever meets either before they meet each other is lost, so the result
@@ -28,7 +28,7 @@ class NothingLost(Exception):
 
 @dataclass(frozen=True)
 class _Question:
-    """At which subtree does each of `others` join `pivot`?"""
+    """Asks in which subtree each of the terms `others` joins the term `pivot`."""
 
     pivot: int
     others: np.ndarray
@@ -37,12 +37,12 @@ class _Question:
     # they are not a subtree of their own, but part of a fused group.
     outsider: tuple[int, int] | None = None
 
-    def probes(self, huge: float, one: float) -> list[Terms]:
-        ones = np.append(self.others, self.outsider[0]) if self.outsider else self.others
-        return [((ones, one), (self.pivot, huge), (other, -huge)) for other in self.others]
+    def probes(self, huge: float, small: float) -> list[Terms]:
+        filled = np.append(self.others, self.outsider[0]) if self.outsider else self.others
+        return [((filled, small), (self.pivot, huge), (other, -huge)) for other in self.others]
 
 
-def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
+def recover_tree(sums: Sums, terms: int, huge: float, small: float) -> Tree:
     """Recover the tree. Each round puts all open questions, as a call computes many sums."""
     # A pivot at random keeps the probes near K log K, where the first would take K² on some trees.
     choose = random.Random(0).randrange
@@ -70,7 +70,7 @@ def recover_tree(sums: Sums, terms: int, huge: float, one: float) -> Tree:
 
     questions = [about(np.arange(terms), None)] if terms > 1 else []
     while questions:
-        counts = sums([probe for q in questions for probe in q.probes(huge, one)]) / one
+        counts = sums([probe for q in questions for probe in q.probes(huge, small)]) / small
         if not np.isfinite(counts).all():
             raise NoOrder(Why.OVERFLOW)
         if not joins and len(counts) > 1 and counts.min() >= 0.99 * (len(counts) - 1):

@@ -1,1 +1,1 @@
-"""What `explain` found, in words and as a page."""
+"""Reports what `explain` found, in words and as a page."""

@@ -1,4 +1,4 @@
-"""What `explain` found, in words and as JSON."""
+"""Writes what `explain` found in words, and as JSON."""
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
@@ -61,11 +61,11 @@ def entries(result: Explanation) -> list[Entry]:
         sums = frozenset(order.arithmetic for order in regime.recovered.orders)
         return regime.kind, _note(regime, result), regime.recovered.obstacle, sums
 
-    told = []
+    listed = []
     for group in grouped(result.regimes, alike).values():
         together = len(group) > _LISTED or group[0].kind == "random"
-        told += [_entry(result, some) for some in ([group] if together else [[x] for x in group])]
-    return sorted(told, key=lambda entry: entry.regimes[0].sizes[0])
+        listed += [_entry(result, group)] if together else [_entry(result, [x]) for x in group]
+    return sorted(listed, key=lambda entry: entry.regimes[0].sizes[0])
 
 
 def _entry(result: Explanation, regimes: list[Regime]) -> Entry:
@@ -153,7 +153,7 @@ def headline(result: Explanation) -> str:
 
 
 def remarks(result: Explanation) -> list[str]:
-    """Return all that the findings do not cover."""
+    """Return the sentences that say what the findings do not cover."""
     letter, tried = result.info.letter, result.tried
     lines = [
         f"{letter} {_spans(stretches(lost.sizes, tried))}: "

@@ -1,9 +1,10 @@
-"""An order in words. A pattern is named only if building it gives the very same tree."""
+"""Puts an order of summation into words. A pattern is named only if it gives that very tree."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
+from typing import NamedTuple
 
 from samebits._bench.explain.findings import Arithmetic, Tree, subtree_sizes
 from samebits._core.text import listing
@@ -12,6 +13,19 @@ _LEVELS = 3  # of parts within parts
 _SPELT_OUT = 16  # terms in a tree that may be written as a formula
 _RUNS = 3  # of like parts, in a cut that is worth telling
 _Steps = Iterable[tuple[int, ...]]
+
+
+class _Account(NamedTuple):
+    """A description of a tree."""
+
+    text: str
+    has_clauses: bool = False
+    nested_parts: int = 0  # how often it describes parts whose insides have clauses
+
+    @property
+    def quoted(self) -> str:
+        """The text as it stands inside another account."""
+        return f"[{self.text}]" if self.has_clauses else self.text
 
 
 def runs(numbers: Sequence[int]) -> list[tuple[int, int]]:
@@ -28,7 +42,8 @@ def sentence(arithmetic: Arithmetic) -> str:
     tree = arithmetic.tree
     if not tree:
         return "a single product, with nothing to add"
-    shape = _describe(tree, _LEVELS) or f"an irregular tree, {_depth(tree)} additions deep"
+    account = _describe(tree, _LEVELS)
+    shape = account.text if account else f"an irregular tree, {_depth(tree)} additions deep"
     return f"{shape}; {', '.join(_roundings(arithmetic))}"
 
 
@@ -54,21 +69,21 @@ def _roundings(how: Arithmetic) -> Iterator[str]:
 
 
 @lru_cache(maxsize=256)
-def _describe(tree: Tree, levels: int) -> str | None:
+def _describe(tree: Tree, levels: int) -> _Account | None:
     """Return the shortest account of `tree`."""
     if names := _patterns(tree):
         return names[0]
     accounts = [_formula(tree)] if _count(tree) <= _SPELT_OUT else []
     if chain := _as_chain(tree):
-        return min([*accounts, chain], key=len)
-    if levels:
+        accounts.append(chain)
+    elif levels:
         cuts = (_as_parts(tree, limit, levels - 1) for limit in _part_limits(tree))
         accounts += filter(None, [*cuts, _with_tail(tree, levels - 1)])
     # Plain parts that are added in some nested way read better than nested parts.
-    return min(accounts, key=lambda x: len(x) + 20 * x.count("each ["), default=None)
+    return min(accounts, key=lambda x: len(x.text) + 20 * x.nested_parts, default=None)
 
 
-def _patterns(tree: Tree) -> list[str]:
+def _patterns(tree: Tree) -> list[_Account]:
     """Return every plain name that fits. Several do for a very small tree."""
     n, widest = _count(tree), max(map(len, tree), default=2)
     built = {
@@ -82,10 +97,12 @@ def _patterns(tree: Tree) -> list[str]:
     }
     if widest > 2:
         built = {"one fused group": iter([tuple(range(n))])}
+    names = [_Account(name) for name, steps in built.items() if _in_order(steps) == tree]
     for size in (widest, 4, 8, 16, 32) if widest > 2 or n <= 2 else ():
         groups = [(0, *range(k or 1, min(k + size, n))) for k in range(0, n, size)]
-        built[f"fused groups of {size}, left to right"] = (x for x in groups if n > 1)
-    return [name for name, steps in built.items() if _in_order(steps) == tree]
+        if _in_order(groups if n > 1 else ()) == tree:
+            names.append(_Account(f"fused groups of {size}, left to right", has_clauses=True))
+    return names
 
 
 def _neighbours(n: int) -> _Steps:
@@ -115,7 +132,7 @@ def _part_limits(tree: Tree) -> list[int]:
     return sorted({*limits, largest[-1][1]} - {1})
 
 
-def _as_parts(tree: Tree, limit: int, levels: int) -> str | None:
+def _as_parts(tree: Tree, limit: int, levels: int) -> _Account | None:
     """Describe the largest subtrees of at most `limit` terms, and the tree that adds those."""
     members = {k: [k] for k in range(_count(tree))}
     inner: dict[int, list[tuple[int, ...]]] = {k: [] for k in members}
@@ -130,11 +147,14 @@ def _as_parts(tree: Tree, limit: int, levels: int) -> str | None:
         inner[slots[0]].append(slots)
     parts = [sorted(part) for part in members.values()]
     layout = _as_blocks(parts) or _as_lanes(parts)
-    inside = layout and _each([_renumbered(inner[part[0]], part) for part in parts], levels)
-    added = inside and _describe(_renumbered(top, list(members)), levels)
-    if not added:
+    if not (
+        layout
+        and (inside := _each([_renumbered(inner[part[0]], part) for part in parts], levels))
+        and (added := _describe(_renumbered(top, list(members)), levels))
+    ):
         return None
-    return f"{layout}, {inside}, added {'together' if len(parts) == 2 else _nested(added)}"
+    text = f"{layout}, {inside.text}, added {'together' if len(parts) == 2 else added.quoted}"
+    return _Account(text, True, inside.nested_parts + added.nested_parts)
 
 
 def _as_blocks(parts: list[list[int]]) -> str | None:
@@ -174,50 +194,51 @@ def _as_lanes(parts: list[list[int]]) -> str | None:
     return f"{lanes} lanes ({rule}{f'; one takes {listing(ends)}' if ends else ''})"
 
 
-def _each(trees: list[Tree], levels: int) -> str | None:
+def _each(trees: list[Tree], levels: int) -> _Account | None:
+    """Describe how each of several parts is summed."""
     names = [_patterns(tree) for tree in dict.fromkeys(trees)]
-    if shared := [name for name in names[0] if all(name in fitting for fitting in names)]:
-        return f"each {_nested(shared[0])}"
-    accounts = [_describe(tree, levels) if tree else "alone" for tree in trees]
-    alike = [(account, len(list(run))) for account, run in groupby(accounts)]
+    shared = [name for name in names[0] if all(name in fitting for fitting in names)]
+    described = (_describe(tree, levels) if tree else _Account("alone") for tree in trees)
+    accounts = list(shared[:1] or described)
+    alike = [(account, len(list(run))) for account, run in groupby(accounts) if account]
     if len(alike) > _RUNS or None in accounts:
         return None
+    first, nested_parts = alike[0][0], sum(account.nested_parts for account, _ in alike)
     if len(alike) == 1:
-        return f"each {_nested(str(accounts[0]))}"
+        return _Account(f"each {first.quoted}", nested_parts=nested_parts + first.has_clauses)
     places = ["first", *["next"] * (len(alike) - 2), "last"]
-    return listing(
-        f"the {place}{f' {count}' * (count > 1)} {_nested(str(account))}"
+    phrases = (
+        f"the {place}{f' {count}' * (count > 1)} {account.quoted}"
         for place, (account, count) in zip(places, alike, strict=True)
     )
+    return _Account(listing(phrases), nested_parts=nested_parts)
 
 
-def _with_tail(tree: Tree, levels: int) -> str | None:
+def _with_tail(tree: Tree, levels: int) -> _Account | None:
+    """Describe a tree whose last terms are added one at a time, as after a vectorised loop."""
     body = len(tree)  # additions, and so one less than the terms that they hold
     while tree[body - 1] == (0, body) and body > 1:
         body -= 1
     tail = len(tree) - body
     if tail and (account := _describe(tree[:body], levels)):
         rest = "the last one" if tail == 1 else f"the last {tail} one at a time"
-        return f"the first {body + 1} terms {_nested(account)}, then {rest}"
+        text = f"the first {body + 1} terms {account.quoted}, then {rest}"
+        return _Account(text, True, account.nested_parts)
     return None
 
 
-def _as_chain(tree: Tree) -> str | None:
+def _as_chain(tree: Tree) -> _Account | None:
     if any(sorted(sizes) != [1, step] for step, sizes in enumerate(subtree_sizes(tree), 1)):
         return None
     order = dict.fromkeys(slot for slots in tree[:7] for slot in slots)
-    return f"one at a time, in the order {', '.join(map(str, order))}, …"
+    return _Account(f"one at a time, in the order {', '.join(map(str, order))}, …", True)
 
 
-def _formula(tree: Tree) -> str:
+def _formula(tree: Tree) -> _Account:
     sums: dict[int, str] = {}
     for slots in tree:
         sums[slots[0]] = f"({'+'.join(sums.get(slot, str(slot)) for slot in slots)})"
-    return f"as {sums[0][1:-1]}"
-
-
-def _nested(account: str) -> str:
-    return f"[{account}]" if ", " in account and not account.startswith("pairwise") else account
+    return _Account(f"as {sums[0][1:-1]}")
 
 
 def _count(tree: Tree) -> int:

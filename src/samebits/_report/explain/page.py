@@ -1,4 +1,4 @@
-"""What `explain` found, as one page that needs no script and no network."""
+"""Draws what `explain` found on one page, which needs no script and no network."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class TreeDrawing:
 
 
 def page(result: Explanation) -> str:
-    tried, told = result.tried, entries(result)
+    tried = result.tried
 
     def x_of(size: float) -> float:
         return round(WIDTH * math.log(size) / math.log(tried[-1] + 1), 2)
@@ -34,7 +34,7 @@ def page(result: Explanation) -> str:
 
     drawn: dict[object, int] = {}  # each tree's entry
     rows = []
-    for number, (entry, colour) in enumerate(zip(told, cycle(_COLOURS)), 1):
+    for number, (entry, colour) in enumerate(zip(entries(result), cycle(_COLOURS)), 1):
         sizes = [size for regime in entry.regimes for size in regime.sizes]
         sums = dict.fromkeys(order.arithmetic for order in entry.regimes[0].recovered.orders)
         new = [how for how in sums if how not in drawn and how.tree]
