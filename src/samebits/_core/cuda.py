@@ -1,4 +1,4 @@
-"""Everything that the harness does only on a CUDA GPU."""
+"""Asks what a CUDA GPU and its driver can do, and captures calls in CUDA graphs."""
 
 import os
 import shutil
@@ -49,7 +49,7 @@ def driver_version() -> str | None:
 
 
 def used_by_others(device: torch.device) -> bool:
-    """Whether the GPU keeps working while this process leaves it idle."""
+    """Say whether the GPU keeps working while this process leaves it idle."""
     deadline = time.monotonic() + _SETTLING
     while (percent := _query_device("utilization.gpu", device) or "").isdigit():
         if int(percent) <= _IDLE_PERCENT:
@@ -143,7 +143,7 @@ def needs_capability(major: int, minor: int) -> str | None:
 
 
 def is_broken() -> bool:
-    """Whether an illegal access, a device assert or a failed capture has spoilt this process."""
+    """Say whether an illegal access, a device assert or a failed capture spoilt this process."""
     return bool(_failed_captures) or _context_is_lost()
 
 
@@ -204,6 +204,7 @@ def _record(graph: "torch.cuda.CUDAGraph", run: Callable[[], Tensor]) -> Tensor:
 
 
 def replayed(run: Callable[[], Any], *, trusted: bool) -> Any:
+    """Return what `run` gives when it is captured in a CUDA graph and replayed."""
     replay, out = capture(run, trusted=trusted)
     # All ones is a NaN, so that only the replay can have written the result.
     tree_map_only(Tensor, lambda x: as_integers(x).fill_(-1), out)

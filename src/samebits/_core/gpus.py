@@ -1,4 +1,4 @@
-"""The GPUs that can be emulated, and which of them is being emulated now."""
+"""Lists the GPUs that can be emulated, and knows which of them is being emulated now."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Calling a kernel, and holding it to its op's contract."""
+"""Calls a kernel, and checks that it leaves its inputs alone and returns what its op should."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
@@ -46,7 +46,7 @@ def call(
 
 
 class Caller:
-    """What one case keeps between calls of its kernel. Timing needs one that is not `guarded`."""
+    """Keeps one case's plans and weights between calls. Unless `guarded`, it checks nothing."""
 
     def __init__(self, kernel: Kernel, *, guarded: bool = True) -> None:
         self.kernel, self.guarded = kernel, guarded
@@ -59,7 +59,7 @@ class Caller:
         return self._remembered[key]
 
     def site(self, part: str | None = None, weight: str | None = None) -> Function:
-        """Return the kernel, or one of its parts, as a function. One for a named weight is kept."""
+        """Return the kernel or one of its parts as a function, planned once for a named weight."""
         if weight is not None:
             return self.remember((part, weight), partial(self.site, part))
         kernel = self.kernel.parts[part] if part else self.kernel
@@ -69,7 +69,7 @@ class Caller:
         return partial(self._guard, who, kernel, kernel.call_site())
 
     def protect(self, *weights: object) -> None:
-        """Weights are too large to compare after every call, so `check_weights` does it once."""
+        """Copy weights for `check_weights`, since they are too large to compare at each call."""
         for weight in weights:
             if self.guarded and isinstance(weight, Tensor):
                 address = weight.data_ptr()

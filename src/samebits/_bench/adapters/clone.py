@@ -1,4 +1,4 @@
-"""Copying a user's function with its Python state, so that the copy has a history of its own.
+"""Copies a user's function with its Python state, so that calling the copy leaves it untouched.
 
 `copy.deepcopy` shares functions, and would duplicate weights. This copies only the containers,
 functions and objects of the kernel's own module, which is where an autotuner keeps its choices.

@@ -1,4 +1,4 @@
-"""Kernels that torch compiles: torch.compile of the stock formulas, and FlexAttention."""
+"""Wraps the kernels that torch compiles: torch.compile of each op, and FlexAttention."""
 
 import shutil
 import sys

@@ -1,4 +1,4 @@
-"""What is known of a function that is no op's: example arguments, and which of them are rows."""
+"""Describes the function given to `check_function`: its example arguments, and their roles."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +21,8 @@ _BUILDER = "For the op function, a kernel builds an example: it returns dict(fn=
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """The arguments of `check_function`. A place is an index into `args`."""
+
     args: tuple[Any, ...]
     batched: tuple[int, ...]
     mutates: tuple[int, ...] = ()

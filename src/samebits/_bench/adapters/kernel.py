@@ -1,4 +1,4 @@
-"""One implementation of an op, and what it says of itself."""
+"""Defines `Kernel`: one implementation of an op, with its claims and its requirements."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -45,6 +45,7 @@ class Kernel:
     example: Example | None = None
 
     def unavailable(self, device: torch.device, dtype: str | None = None) -> str | None:
+        """Say why the kernel cannot run on this device or in this dtype."""
         if device.type not in self.devices and not (self.emulable and emulated_gpu()):
             if "cuda" in self.devices:
                 return "needs a CUDA GPU"

@@ -1,4 +1,4 @@
-"""Paged attention from flash-attn and FlashInfer, where they are installed."""
+"""Wraps the paged attention of flash-attn and FlashInfer, where they are installed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,11 +18,12 @@ from samebits_kernels import PagedBatch
 
 _FLASH_PAGE = 256
 _WORKSPACE_BYTES = 256 * 2**20
+_NO_TREE = {"tree": "flash-attn takes no tree mask"}
 
 
 @dataclass(frozen=True)
 class Library:
-    """A package that a kernel comes from. `missing` suits a `Kernel`'s field of that name."""
+    """A package that a kernel comes from, and how to tell that the installed version will do."""
 
     distribution: str
     entry: str  # module:name of something that only a version that will do has
@@ -86,7 +87,7 @@ def _flash_options(
     batch: PagedBatch, *, scale: float, window: int | None, softcap: float | None
 ) -> dict[str, Any]:
     if batch.parents is not None:
-        raise Unsupported("flash-attn takes no tree mask")
+        raise Unsupported(_NO_TREE["tree"])
     options = {"softmax_scale": scale, "causal": True, "softcap": softcap or 0.0}
     return options | ({} if window is None else {"window_size": (window - 1, 0)})
 
@@ -211,10 +212,10 @@ def _kernel(name: str, plan: Callable[..., Function], library: Library, **limits
 
 
 KERNELS = [
-    _kernel("flash-attn", _plan_flash_attn_2, _FLASH_2, page_size=_FLASH_PAGE),
-    _kernel("flash-attn-3", _plan_flash_attn_3, _FLASH_3),
+    _kernel("flash-attn", _plan_flash_attn_2, _FLASH_2, page_size=_FLASH_PAGE, skips=_NO_TREE),
+    _kernel("flash-attn-3", _plan_flash_attn_3, _FLASH_3, skips=_NO_TREE),
     # Its pages load by TMA only if each holds a whole tile of keys.
-    _kernel("flash-attn-4", _plan_flash_attn_4, _FLASH_4, page_size=128),
+    _kernel("flash-attn-4", _plan_flash_attn_4, _FLASH_4, page_size=128, skips=_NO_TREE),
     _kernel("flashinfer", _plan_flashinfer, _FLASHINFER),
     _kernel(
         "flashinfer-invariant",

@@ -1,4 +1,4 @@
-"""Finding a kernel from what a user wrote: a name, `module:function`, a function, or a set."""
+"""Finds a kernel from what a user wrote: a name, `module:function`, a function, or a set."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 from zlib import crc32
 
-from samebits._bench.adapters import compiled, engines, libraries, own, stock, stock_attention
+from samebits._bench.adapters import compiled, engines, libraries, ours, stock, stock_attention
 from samebits._bench.adapters.kernel import Kernel
 from samebits._core.declare import declaration_of
 from samebits._core.errors import UsageError, describe, known
@@ -23,9 +23,10 @@ from samebits._core.suites.ops import DECODER_PARTS, OPS, checks_of
 
 @cache
 def registered() -> list[Kernel]:
+    """Return every built-in kernel, whether or not it can run here."""
     baselines = {op.name: resolve_name(op.baseline) for op in OPS.values() if op.baseline}
     kernels = [Kernel(op, "torch", function) for op, function in baselines.items()]
-    kernels += [*stock.KERNELS, *stock_attention.KERNELS, *own.KERNELS]
+    kernels += [*stock.KERNELS, *stock_attention.KERNELS, *ours.KERNELS]
     kernels += [*compiled.kernels(baselines), *libraries.KERNELS, *engines.KERNELS]
     kernels = [replace(kernel, spec=kernel.name) for kernel in kernels]
     for name in ("torch", *OPS["matmul"].ours):
@@ -66,7 +67,7 @@ def kernel_names(op: str, dtype: str, written: str) -> list[str]:
 
 
 def find_kernel(op: str, wanted: object, dtype: str, folder: Path = Path()) -> Kernel:
-    """A module is sought in the current folder, and then in `folder`."""
+    """Return the kernel that is meant. A module is sought here first, and then in `folder`."""
     if not isinstance(wanted, str):
         return _from_object(op, wanted, dtype, None)
     wanted = located(wanted, folder)
@@ -125,6 +126,7 @@ def _qualified_name(function: object) -> str:
 
 
 def _importable_name(function: object) -> str | None:
+    """Return the `module:function` by which another process can import it, if there is one."""
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     if module is None or module.__name__ == "__main__":
         return None

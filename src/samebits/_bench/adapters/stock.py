@@ -1,4 +1,4 @@
-"""torch's own matmul, softmax and RMSNorm."""
+"""Wraps torch's own matmul, softmax and RMSNorm."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,7 +39,7 @@ def _per_tensor(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quantizer(x: Tensor, rowwise: bool) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    """On a GPU it is fused, as an engine's is. Eager kernels would slow torch's baseline."""
+    """Return an fp8 quantiser. On a GPU it is fused, since eager ops would slow the baseline."""
     if x.is_cuda and not torch.version.hip and find_spec("triton"):
         from samebits_kernels.triton import _fp8
 
@@ -48,7 +48,7 @@ def _quantizer(x: Tensor, rowwise: bool) -> Callable[[Tensor], tuple[Tensor, Ten
 
 
 def _plan_scaled_matmul(a: Tensor, b: Tensor, *, rowwise: bool) -> Function:
-    """The weight is quantised ahead of time and the activations in each call, as engines do."""
+    """Quantise the weight ahead of time and the activations in each call, as engines do."""
     if a.is_cuda and (b.shape[0] % 16 or b.shape[1] % 16):
         raise Unsupported("torch's scaled matmul needs K and N to be multiples of 16")
     quantize = _quantizer(a, rowwise)

@@ -1,4 +1,4 @@
-"""torch's own attention: eager, and SDPA with each back end, each in its fastest honest form."""
+"""Wraps torch's own attention: eager, and SDPA with each back end in its fastest form."""
 
 import warnings
 from functools import partial
@@ -11,12 +11,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core.errors import Unsupported
+from samebits._core.records.environment import memory_limit
 
 _NO_BACKEND = ("No available kernel", "No viable backend")
+_BYTES_PER_SCORE = 16  # in all the copies that unfused attention holds at once
 
 
 def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softcap: float | None = None) -> Tensor:
-    """Scores and probabilities are held in q's dtype; only the softmax is wider."""
+    """Attend with the scores and probabilities in q's dtype. Only the softmax is wider."""
     size, heads, length, dim = q.shape
     scores = q.reshape(size, k.shape[1], -1, dim) @ k.mT * dim**-0.5
     if softcap is not None:
@@ -27,10 +29,23 @@ def eager(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softcap: float | None =
     return (weights.view(size, k.shape[1], -1, k.shape[2]) @ v).view(q.shape)
 
 
+def _require_room_for_scores(q: Tensor, k: Tensor) -> None:
+    size = _BYTES_PER_SCORE * q.shape[:3].numel() * k.shape[2]
+    if size > 2**28 and size > memory_limit(q.device) // 2:  # asking empties a GPU's cache
+        raise Unsupported("its matrix of scores would not fit in memory")
+
+
+def _plan_eager(q: Tensor, k: Tensor, *_: Any) -> Function:
+    _require_room_for_scores(q, k)
+    return eager
+
+
 def _plan_sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, *, backend: SDPBackend | None = None
 ) -> Function:
-    if q.is_cuda and backend != SDPBackend.MATH and any(map(_faults_when_fused, (q, k, v))):
+    if backend == SDPBackend.MATH:
+        _require_room_for_scores(q, k)
+    elif q.is_cuda and any(map(_faults_when_fused, (q, k, v))):
         raise Unsupported("torch's fused attention needs rows that are aligned to 16 bytes")
     options = _mask_options(q, mask, backend)
     group = q.shape[1] // k.shape[1]
@@ -61,9 +76,9 @@ def _plan_sdpa(
 
 
 def _faults_when_fused(x: Tensor) -> bool:
-    """SDPA picks a fused kernel without testing alignment, and a misaligned load ends the process.
+    """Say whether SDPA would give `x` to a fused kernel whose misaligned load ends the process.
 
-    Other strides along the head, and odd head sizes, it serves by the math back end or a copy.
+    SDPA does not test alignment. It does copy a head that is strided or of an odd size.
     """
     size = x.element_size()
     offsets = (x.data_ptr(), *(stride * size for stride in x.stride()[:-1]))
@@ -72,7 +87,7 @@ def _faults_when_fused(x: Tensor) -> bool:
 
 
 def _mask_options(q: Tensor, mask: Tensor, backend: SDPBackend | None) -> dict[str, Any]:
-    """No mask where a flag says the same."""
+    """Return SDPA's arguments for `mask`, with a flag in its place wherever one says the same."""
     length, keys = mask.shape[2:]
     if mask.all():
         return {}
@@ -94,7 +109,7 @@ def _backend(name: str, backend: SDPBackend, **limits: Any) -> Kernel:
 
 KERNELS = [
     Kernel("attention", "torch", plan=_plan_sdpa),
-    Kernel("attention", "torch-eager", eager),
+    Kernel("attention", "torch-eager", plan=_plan_eager),
     _backend("torch-math", SDPBackend.MATH),
     _backend("torch-flash", SDPBackend.FLASH_ATTENTION),
     _backend("torch-efficient", SDPBackend.EFFICIENT_ATTENTION, devices=("cuda",)),

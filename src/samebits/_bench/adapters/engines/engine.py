@@ -36,15 +36,18 @@ _context = Context()  # keeps an engine's `triton.set_allocator` from other kern
 
 @dataclass(frozen=True)
 class Engine:
+    """One package in one mode, default or invariant."""
+
     package: str
     distribution: str
     prepare: Callable[[bool], None]  # sets up a new copy, given whether the mode is invariant
     invariant: bool = False
 
     def kernel(self, op: str, function: Function | str, **skips: str) -> Kernel:
-        """`function` takes the engine and the op's arguments, or names one that takes the op's.
+        """Make a kernel from glue that takes the engine and the op's arguments.
 
-        For attention it returns the function for calls like that one.
+        A string names a function of the engine that needs no glue. Attention's glue is a plan: it
+        returns the function to call. `skips` gives the checks that do not apply, and why.
         """
         glue = (lambda _, *x: self.get(function)(*x)) if isinstance(function, str) else function
         call, paged = partial(self._drive, glue, self), op == "attention"

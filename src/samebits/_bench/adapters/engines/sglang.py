@@ -1,4 +1,4 @@
-"""SGLang's Triton kernels, by default and as under --enable-deterministic-inference."""
+"""Calls SGLang's Triton kernels as it does, by default and with deterministic inference."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -61,7 +61,7 @@ def _prepare(invariant: bool) -> None:
 def _plan_attention(
     sglang: Engine, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, **how: Any
 ) -> Function:
-    """SGLang never mixes decoding with prefill, so each of the two gets a launch of its own."""
+    """Launch the decodes and the prefills separately, since SGLang never mixes the two."""
     require_dense(q, k, v)
     if how["window"] == 1 or (how["window"] and batch.parents is not None):
         raise Unsupported("samebits does not give SGLang a window of 1, or one on a tree")

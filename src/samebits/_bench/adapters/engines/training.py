@@ -1,4 +1,4 @@
-"""Liger's and fla's kernels, which trainers use."""
+"""Calls Liger's and fla's kernels, which trainers use."""
 
 from importlib.metadata import version
 

@@ -1,4 +1,4 @@
-"""vLLM's Triton kernels, by default and as under VLLM_BATCH_INVARIANT=1."""
+"""Calls vLLM's Triton kernels as vLLM does, by default and under VLLM_BATCH_INVARIANT=1."""
 
 from importlib import import_module
 from types import SimpleNamespace
@@ -25,6 +25,7 @@ _FLA = "third_party.flash_linear_attention.ops"
 _NOT_RUN = f"""{_FLA} model_executor _aiter_ops config config.cache sampling_params v1.outputs
     model_executor.layers.quantization.utils.quant_utils v1.worker.gpu.buffer_utils
     v1.attention.ops.triton_prefill_attention v1.attention.ops.triton_reshape_and_cache_flash"""
+_NO_TREE = "vLLM's Triton backend takes no tree mask"
 _CAPTURE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]  # of its CUDA graphs
 
 
@@ -59,9 +60,9 @@ def _prepare(invariant: bool) -> None:
 def _plan_attention(
     vllm: Engine, q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, **how: Any
 ) -> Function:
-    """vLLM's metadata builder, given a default server's settings, sets up the split of the keys."""
+    """Let vLLM's metadata builder, with a default server's settings, choose how to split keys."""
     if batch.parents is not None:
-        raise Unsupported("vLLM's Triton backend takes no tree mask")
+        raise Unsupported(_NO_TREE)
     require_dense(q)
     model = SimpleNamespace(rswa_window=None, get_head_size=lambda: k.shape[3])
     model.get_num_kv_heads = lambda _: k.shape[2]
@@ -133,5 +134,5 @@ KERNELS = [
     _MODES[1].kernel("softmax", f"{_INVARIANT}:softmax"),
     _MODES[1].kernel("log_softmax", f"{_INVARIANT}:log_softmax"),
     _MODES[1].kernel("rmsnorm", f"{_INVARIANT}:rms_norm_batch_invariant"),
-    *(mode.kernel("attention", _plan_attention) for mode in _MODES),
+    *(mode.kernel("attention", _plan_attention, tree=_NO_TREE) for mode in _MODES),
 ]

@@ -1,4 +1,4 @@
-"""The project's invariant kernels, and the controls that vary on purpose."""
+"""Registers the project's invariant kernels, and the controls that vary on purpose."""
 
 from functools import cache, partial
 from importlib import import_module
