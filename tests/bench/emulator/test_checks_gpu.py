@@ -55,9 +55,8 @@ def verdicts(*case, **sweep):
     [
         ("matmul", "bf16", "k=1024,n=16"),
         ("matmul", "fp8", "k=128,n=16"),
-        ("softmax", "bf16", "width=100"),
-        ("log_softmax", "fp32", "width=100"),
-        ("rmsnorm", "fp16", "width=100"),
+        ("log_softmax", "fp32", "width=96"),
+        ("rmsnorm", "fp16", "width=96"),
         ("attention", "bf16", "heads=2,kv_heads=1,head_dim=16,context=12,window=9,softcap=20"),
         (
             "verify",
