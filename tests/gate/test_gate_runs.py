@@ -1,5 +1,8 @@
 """Which baseline a case meets, and which cases a run must hold."""
 
+import os
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -38,6 +41,19 @@ def test_every_command_agrees_on_the_latest_run(tmp_path):
     for records in (tied, tied[::-1], [*tied, record("y", run="a", day=2)]):
         *_, latest = read_runs([write(tmp_path / "r.jsonl", *records)], print)
         assert latest[0].run == latest_run(records)[0].run
+
+
+def test_runs_are_read_whole_from_a_pipe_and_from_files_as_editors_save_them(tmp_path):
+    records = [record(day=2), record(), record("b", day=2)]
+    lines = write(tmp_path / "r.jsonl", *records).read_bytes().splitlines()
+    saved = b"\xef\xbb\xbf" + b" \r\n\r\n  ".join(lines)
+    (tmp_path / "r.jsonl").write_bytes(saved)
+    pipe, inlet = os.pipe()
+    with open(inlet, "wb") as file:
+        file.write(saved)
+    for path in (tmp_path / "r.jsonl", Path(f"/dev/fd/{pipe}")):
+        assert list(read_runs([path], pytest.fail)) == [records[1:2], records[::2]]
+    os.close(pipe)
 
 
 def test_the_baseline_is_the_same_machines_even_if_another_ran_later(gate):

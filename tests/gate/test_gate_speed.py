@@ -70,6 +70,16 @@ def test_many_slow_downs_are_not_taken_for_noise():
     assert failing(made_run(0.05), made_run(0.05, 1, slower)) == set(slower)
 
 
+def test_a_slow_down_is_found_among_more_cases_than_the_noise_is_estimated_from():
+    def large(seed, slower=None):
+        runs = (made_run(0.1, seed + k, slower if k == 19 else None) for k in range(20))
+        return [replace(r, case=f"{r.case},run={k}") for k, run in enumerate(runs) for r in run]
+
+    for kernel in ("torch", "portable"):
+        [change] = failures(large(0), large(100, {("softmax", kernel): 2}))
+        assert change.record.case == f"softmax/{kernel}/bf16/k=8,n=8,run=19"
+
+
 def test_one_slow_workload_is_enough():
     *rest, prefill = timings()
     slow = replace(prefill, seconds=prefill.seconds * 2, vs_torch=0.25)

@@ -43,7 +43,11 @@ def times_comparable(old: Record, new: Record) -> bool:
 def env_changes(pairs: Iterable[tuple[Record, Record]]) -> list[EnvChange]:
     """Return each distinct change between the old and new records of these pairs."""
     # Cases of one run mostly share their environment, so the distinct pairs are few.
-    distinct = dict.fromkeys((_settings(old), _settings(new)) for old, new in pairs)
+    distinct = dict.fromkeys(
+        (_settings(old), _settings(new))
+        for old, new in pairs
+        if _values(old) != _values(new) or old.env.flags != new.env.flags
+    )
     changes: dict[EnvChange, None] = {}
     for old, new in distinct:
         before, after = (

@@ -118,7 +118,8 @@ class Ledger:
             own_machine = machine == record.machine
             return alike, _same_suite(track, record), machine in pool, track.run_number, own_machine
 
-        source = max(self.tracks[subject(record)], key=preference, default=None)
+        tracks = self.tracks[subject(record)]
+        source = max(tracks, key=preference) if tracks[1:] else next(iter(tracks), None)
         # The gate must say that it could not compare. A machine's history has no place for that.
         if source and (mode != "history" or _same_machine_or_hardware(source.record, record)):
             return _Match(record, source, source.baseline)

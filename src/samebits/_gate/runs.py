@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
 
 import msgspec
 
@@ -20,7 +19,14 @@ from samebits._core.records.record import Record
 
 Subject = tuple[str, str | None]
 
-_IN_MEMORY = 32 * 2**20
+
+class _Stored(msgspec.Struct, gc=False):
+    """Where a record's line is in its file."""
+
+    place: str
+    start: int
+    size: int
+    text: bytes | None  # the line itself, if it came from a pipe
 
 
 class _Time(msgspec.Struct):
@@ -45,33 +51,42 @@ def subject(record: Record) -> Subject:
 
 def read_runs(paths: Sequence[Path], warn: Warn) -> Iterator[list[Record]]:
     """Yield each run's records, with the run that ended last coming last."""
-    places: dict[str, list[tuple[int, int, str]]] = {}  # by run: each line's start, size and source
+    # A year of records does not fit in memory, so each is found first and read again in its turn.
+    runs: dict[str, dict[Path, list[_Stored]]] = {}
     stamps = []
+    for file in (file for path in paths for file in _files(path)):
+        is_pipe = not file.is_file()
+        for text, place, start in record_lines(file, warn):
+            run, time = _stamp(text, place)
+            stamps.append((run, time))
+            stored = _Stored(place, start, len(text), text if is_pipe else None)
+            runs.setdefault(run, {}).setdefault(file, []).append(stored)
+    if not runs:
+        raise UsageError(f"there is no record in {', '.join(map(str, paths))}")
+    for run in runs_in_order(stamps):
+        records = [record for item in runs.pop(run).items() for record in _read_again(*item)]
+        yield sorted(records, key=time_of)
+
+
+def _read_again(path: Path, lines: Sequence[_Stored]) -> Iterator[Record]:
+    if lines[0].text:
+        yield from (parse_record(line.text, line.place) for line in lines if line.text)
+        return
     try:
-        with SpooledTemporaryFile(_IN_MEMORY) as spool:  # a year of records does not fit in memory
-            for file in (file for path in paths for file in _files(path)):
-                for line, source in record_lines(file, warn):
-                    run, time = _stamp(line, source)
-                    stamps.append((run, time))
-                    places.setdefault(run, []).append((spool.tell(), spool.write(line), source))
-            if not places:
-                raise UsageError(f"there is no record in {', '.join(map(str, paths))}")
-            for run in runs_in_order(stamps):
-                records = []
-                for start, size, source in places.pop(run):
-                    spool.seek(start)
-                    records.append(parse_record(spool.read(size), source))
-                yield sorted(records, key=time_of)
+        with path.open("rb", buffering=0) as file:
+            for line in lines:
+                file.seek(line.start)
+                yield parse_record(file.read(line.size), line.place)
     except OSError as error:
-        raise UsageError(f"cannot sort the records in a temporary file: {error.strerror}") from None
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _stamp(line: bytes, source: str) -> tuple[str, datetime]:
+def _stamp(line: bytes, place: str) -> tuple[str, datetime]:
     stamp: _Stamp | Record
     try:
         stamp = _decode_stamp(line)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        stamp = parse_record(line, source)  # which says what is wrong
+        stamp = parse_record(line, place)  # which says what is wrong
     return stamp.run, parse_time(stamp.env.time, stamp.case)
 
 

@@ -7,8 +7,8 @@ Every change here is a logarithm, and positive means slower.
 """
 
 import math
+import random
 import statistics
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
@@ -25,6 +25,7 @@ _GPU_FLOORS = (math.log(1.1), math.log(1.2))
 _SUPPORT = 1.5  # a ratio counts only if the time moved by its limit over this
 _ALONE = 6  # times the noise, for one timing alone: page faults can triple it in one process
 _KINDS: dict[int, Kind] = {1: "regression", -1: "improvement"}  # by the sign of a change
+_SAMPLED = 48  # cases, from which the noise is estimated
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
 _MODEL_ERROR = 0.05  # a model's few samples are different prompts, so their spread is not noise
 _SLICE = 1e-3  # seconds: a call that lost its CPU to other work takes longer than this
@@ -49,27 +50,46 @@ class Noise(NamedTuple):
 
 
 def speed_changes(pairs: Sequence[tuple[Record, Record]]) -> tuple[list[Change], list[float]]:
-    """Return one machine's changes of speed, and the slow-down at which each timing would fail."""
-    records, cases = [new for _, new in pairs], [list(_shifts(*pair)) for pair in pairs]
-    noise, rivals = _noise(cases), defaultdict(list)
-    for record, shifts in zip(records, cases, strict=True):
-        rivals[_workload(record)] += shifts
-    changes: list[Change] = []
-    limits: list[float] = []
-    for (old, new), shifts in zip(pairs, cases, strict=True):
+    """Return one machine's changes of speed, and the slow-down at which some timings would fail."""
+    sample = pairs if len(pairs) <= _SAMPLED else random.Random(0).sample(pairs, _SAMPLED)
+    cases = [list(_shifts(*pair)) for pair in sample]
+    noise, limits = _noise(cases), []
+    for (_, new), shifts in zip(sample, cases, strict=True):
         by_ratio, by_time = _limits(new, noise, 1)
         either = min(by_ratio, by_time)
         limits += [(by_time if s.ratio is None else either) + s.waits + s.error for s in shifts]
-        if all(_SUPPORT * abs(shift.time) <= either for shift in shifts):  # as most cases are
+    changes = []
+    for old, new in pairs:
+        if not _may_have_moved(old, new, math.exp(min(*_limits(new, noise, 1), 9) / _SUPPORT)):
             continue
         for sign, kind in _KINDS.items():
-            judged = shifts
+            shifts = list(_shifts(old, new))
             if new.kernel == "torch":
-                judged = [_inferred(shift, rivals[_workload(new)], sign) for shift in shifts]
-            if moved := _moved(new, judged, noise, sign):
+                beside = (pair for pair in pairs if _workload(pair[1]) == _workload(new))
+                rivals = [shift for pair in beside for shift in _shifts(*pair)]
+                shifts = [_inferred(shift, rivals, sign) for shift in shifts]
+            if moved := _moved(new, shifts, noise, sign):
                 times = [(shift.label, *shift.seconds) for shift in moved]
                 changes.append(Change(kind, Topic.SPEED, old, new, times=times))
     return changes, limits
+
+
+def _may_have_moved(old: Record, new: Record, factor: float) -> bool:
+    """Whether any time changed by `factor`. This quickly clears most cases."""
+    earlier = {timing.label: timing for timing in old.timings}
+    for after in new.timings:
+        if before := earlier.get(after.label):
+            was, now = before.seconds, after.seconds
+            if _have_graphs(before, after):
+                was, now = before.graph_seconds or 0, after.graph_seconds or 0
+            if not was / factor < now < was * factor:
+                return True
+    return False
+
+
+def _have_graphs(old: Timing, new: Timing) -> bool:
+    """Whether both have a graph's replay, which is judged instead, as it has no host noise."""
+    return (old.graph_seconds or 0) > 0 and (new.graph_seconds or 0) > 0
 
 
 def _limits(record: Record, noise: Noise, multiple: int) -> tuple[float, float]:
@@ -109,8 +129,7 @@ def _noise(cases: Sequence[Sequence[Shift]]) -> Noise:
 
     ratios = [[shift.ratio for shift in shifts if shift.ratio is not None] for shifts in cases]
     times = [[shift.time for shift in shifts] for shifts in cases if shifts]
-    sampled = times[:: 1 + len(times) // 64]  # the gaps grow with the square of their number
-    between_cases = deviation([[statistics.median(case) for case in sampled]])
+    between_cases = deviation([[statistics.median(case) for case in times]])
     return Noise(2 * deviation(ratios), max(5 * deviation(times), 4 * between_cases))
 
 
@@ -147,9 +166,9 @@ def _shifts(old: Record, new: Record) -> Iterator[Shift]:
         else:
             continue
         times, ratios = (before.seconds, after.seconds), (before.vs_torch or 0, after.vs_torch or 0)
-        graphs = before.graph_seconds or 0, after.graph_seconds or 0
-        if graphs[0] > 0 and graphs[1] > 0:  # a graph's replay leaves out the host, and its noise
-            times, ratios = graphs, (before.graph_vs_torch or 0, after.graph_vs_torch or 0)
+        if _have_graphs(before, after):
+            times = before.graph_seconds or 0, after.graph_seconds or 0
+            ratios = before.graph_vs_torch or 0, after.graph_vs_torch or 0
         has_ratio = ratios[0] > 0 and ratios[1] > 0 and new.kernel != "torch"
         ratio = math.log(ratios[0]) - math.log(ratios[1]) if has_ratio else None
         waits = _cost_of_waiting(before) + _cost_of_waiting(after)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
-from itertools import starmap
 from pathlib import Path
 from secrets import token_hex
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -28,32 +28,42 @@ class _Versioned(msgspec.Struct):
 
 class _Outline(Record, frozen=True, kw_only=True):
     checks: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+    sweep: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+
+
+class Line(NamedTuple):
+    text: bytes
+    place: str  # for a message
+    start: int  # of `text` in the file
 
 
 _decode_outline = msgspec.json.Decoder(_Outline).decode
-# Checks are most of a record, and on most nights they are exactly last night's.
+# The checks and the sweep are most of a record, and on most nights they are exactly last night's.
 _decode_checks = lru_cache(2048)(msgspec.json.Decoder(dict[str, CheckResult]).decode)
+_decode_sweep = lru_cache(256)(msgspec.json.Decoder(dict[str, Any]).decode)
 
 
 def read_records(path: Path, warn: Warn) -> Iterator[Record]:
     """Yield the file's records. A half-written last line is skipped; other damage is refused."""
-    return starmap(parse_record, record_lines(path, warn))
+    return (parse_record(line.text, line.place) for line in record_lines(path, warn))
 
 
-def record_lines(path: Path, warn: Warn) -> Iterator[tuple[bytes, str]]:
-    """Yield each record's line, and its place for a message."""
+def record_lines(path: Path, warn: Warn) -> Iterator[Line]:
+    end = 0
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=2**18) as file:
             for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE), b""), start=1):
                 if len(raw) == MAX_LINE:
                     raise UsageError(f"{path}, line {number}: longer than the limit of 16 MiB")
-                line = raw.removeprefix(_BOM).strip()
+                end += len(raw)
+                unindented = raw.removeprefix(_BOM).lstrip()
+                line = unindented.rstrip()
                 if not line:
                     continue
                 if not raw.endswith(b"\n") and _half_written(line):
                     warn(f"{path}, line {number}: skipped a half-written record")
                     return
-                yield line, f"{path}, line {number}"
+                yield Line(line, f"{path}, line {number}", end - len(unindented))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
@@ -166,6 +176,7 @@ def _half_written(line: bytes) -> bool:
 def _decode(line: bytes) -> Record:
     fields = msgspec.structs.asdict(_decode_outline(line))
     fields["checks"] = dict(_decode_checks(bytes(fields["checks"])))
+    fields["sweep"] = dict(_decode_sweep(bytes(fields["sweep"])))
     return Record(**fields)
 
 

@@ -1,5 +1,6 @@
 """The figures that the page's scripts filter and draw."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from samebits._core.groups import grouped
@@ -60,8 +61,8 @@ def history_data(page: Page) -> dict[str, Any]:
             mark = {"x": place, "kind": worst.kind, "topic": title(worst), "view": view}
             marks.setdefault(name, []).append(mark)
 
-    def short(value: float | None) -> float | None:
-        return None if value is None else float(f"{value:.3g}")
+    def short(values: Iterable[float | None]) -> list[float | None]:
+        return [value and float(f"{value:.3g}") for value in values]
 
     def columns(case: CaseView) -> dict[str, Any]:
         seconds = [point.seconds or {} for point in case.points]
@@ -69,10 +70,10 @@ def history_data(page: Page) -> dict[str, Any]:
             "runs": [point.event for point in case.points],
             "states": [STATES.index(point.state) for point in case.points],
             "changes": marks.get(case_name(case.record), []),
-            "drift": [short(point.drift) for point in case.points],
-            "error": [short(point.error) for point in case.points],
+            "drift": short(point.drift for point in case.points),
+            "error": short(point.error for point in case.points),
             "seconds": [
-                [label, [short(times.get(label)) for times in seconds]]
+                [label, short([times.get(label) for times in seconds])]
                 for label in dict.fromkeys(label for times in reversed(seconds) for label in times)
             ],
         }
