@@ -27,6 +27,7 @@ def command(
         history = read_history(read_runs(results, warn))
         index = write_site(history, out)
     finally:
+        gc.freeze()  # or the first collection, at the latest on exit, would scan it all
         gc.enable()
     runs, machines = plural(history.runs, "run"), plural(len(history.machines), "machine")
     write_output(

@@ -20,13 +20,20 @@ def next_baseline(old: Baseline | None, new: Record) -> Baseline:
     measured = old.measured if old else None
     if new.status != "ok":
         return Baseline(new, measured)
-    checks = {name: result for name, result in new.checks.items() if result.verdict != "skipped"}
-    timings = {timing.label: timing for timing in new.timings if not timing.disturbed}
-    if measured and bits_comparable(measured, new):
-        checks = measured.checks | checks
-        if times_comparable(measured, new) and measured.input_digest == new.input_digest:
-            timings = {timing.label: timing for timing in measured.timings} | timings
-    return Baseline(new, replace(new, checks=checks, timings=tuple(timings.values())))
+    earlier = measured if measured and bits_comparable(measured, new) else None
+    if old and earlier and old.last.checks == new.checks:  # as on most nights
+        checks = earlier.checks
+    else:
+        verdicts = {name: r for name, r in new.checks.items() if r.verdict != "skipped"}
+        checks = earlier.checks | verdicts if earlier else verdicts
+    timings = [timing for timing in new.timings if not timing.disturbed]
+    labels = {timing.label for timing in timings}
+    untimed = (
+        [timing for timing in earlier.timings if timing.label not in labels] if earlier else []
+    )
+    if earlier and untimed and earlier.input_digest == new.input_digest:
+        timings += untimed if times_comparable(earlier, new) else []
+    return Baseline(new, replace(new, checks=checks, timings=tuple(timings)))
 
 
 def with_earlier_verdicts(rerun: Record, old: Record, wider_too: bool) -> Record:

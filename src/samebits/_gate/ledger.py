@@ -39,6 +39,7 @@ class Track:
     """Follows one case from run to run: in one suite, on one machine, with one kind of hardware."""
 
     baseline: Baseline
+    hardware: object
     suite: str | None = None
     scopes: set[Selected | None] = field(default_factory=set)  # that have chosen it here
     run_number: int = 0  # of the last run that held it
@@ -114,7 +115,7 @@ class Ledger:
         pool, kind = self._pool(record), hardware(record)
 
         def preference(track: Track) -> tuple[bool, bool, bool, int, bool]:
-            machine, alike = track.record.machine, hardware(track.record) == kind
+            machine, alike = track.record.machine, track.hardware == kind
             own_machine = machine == record.machine
             return alike, _same_suite(track, record), machine in pool, track.run_number, own_machine
 
@@ -169,9 +170,9 @@ class Ledger:
     ) -> tuple[Track, Pair]:
         """Add the record to its own track. Return that track, and the pair that is to be judged."""
         record, source, old = match
-        judged, carried = record, None
-        track = self._own_track(record)
-        if source and old and hardware(old.last) == hardware(record):
+        judged, carried, kind = record, None, hardware(record)
+        track = self._own_track(record, kind)
+        if source and old and source.hardware == kind:
             # A rerun may share its night's run id, and then builds on that night's record.
             earlier = track.record if track and track.run_number == self._runs else old.last
             if _same_suite(source, record):
@@ -185,7 +186,7 @@ class Ledger:
                 judged = with_earlier_verdicts(record, earlier, wider_too=True)
         baseline = carried or next_baseline(None, record)
         if track is None:
-            self.tracks[subject(record)].append(track := Track(baseline))
+            self.tracks[subject(record)].append(track := Track(baseline, kind))
         # A rerun updates its night's findings, so it is shown against that night's baseline.
         is_rerun = scope and any(wider != scope and narrows(scope, wider) for wider in track.scopes)
         nights_baseline = track.news.old if is_rerun and track.news and track.news.new else None
@@ -195,10 +196,10 @@ class Ledger:
         track.scopes.add(scope)
         return track, Pair(old, judged)
 
-    def _own_track(self, record: Record) -> Track | None:
+    def _own_track(self, record: Record, kind: object) -> Track | None:
         for track in self.tracks[subject(record)]:
             here = track.record.machine == record.machine
-            if here and _same_suite(track, record) and hardware(track.record) == hardware(record):
+            if here and _same_suite(track, record) and track.hardware == kind:
                 return track
         return None
 
@@ -216,11 +217,8 @@ def _note_absences(
     absent = [
         track
         for track in expected
-        if track.absence != "retired"
-        and not any(
-            (machine, subject(track.record)) in held
-            for machine in (track.record.machine, *machines)
-        )
+        if track.absence != "retired" and (track.record.machine, subject(track.record)) not in held
+        if held.isdisjoint((machine, subject(track.record)) for machine in machines)
     ]
     for tracks in grouped(absent, lambda track: subject(track.record)).values():
         latest = max(tracks, key=lambda track: track.run_number)

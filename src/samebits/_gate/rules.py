@@ -66,7 +66,8 @@ def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Chan
         known = last and last.status == "error" and bits_comparable(last, new)
         yield Change("failing" if known else "regression", Topic.CRASH, last, new)
     else:
-        yield from _failures(measured if measured and bits_comparable(measured, new) else None, new)
+        comparable = measured if measured and bits_comparable(measured, new) else None
+        yield from _failures(comparable, new)
         # A new method starts a new baseline, since it has other inputs and trials.
         if last and measured and measured.method.bits == new.method.bits:
             for change in _on_bits(last if last.status == "ok" else measured, measured, new):
@@ -103,7 +104,7 @@ def _failures(old: Record | None, new: Record) -> Iterator[Change]:
     if mended := [n for n in earlier if n in new.checks and new.checks[n].diagnosis in cleared]:
         yield Change("improvement", Topic.FAULT, old, new, mended)
 
-    broken = broken_claims(new) if new.claims else []
+    broken = broken_claims(new)
     still = [name for name in broken if old and name in broken_claims(old)]
     for name in broken:
         if name not in still:
@@ -114,12 +115,13 @@ def _failures(old: Record | None, new: Record) -> Iterator[Change]:
 
 
 def _on_bits(last: Record, measured: Record, new: Record) -> Iterator[Change]:
-    if last.checks != new.checks or last.server:  # on most nights, nothing has moved
+    steady = last.checks == new.checks  # as on most nights
+    if not steady or last.server:
         yield from _verdicts(measured, new)
         yield from _cover(last, new)
     if not new.server:  # its drift depends on the order in which requests happened to arrive
         yield from _drift(measured, new)
-    yield from _digests(measured, new)
+    yield from _digests(measured, new, steady)
 
 
 def _verdicts(old: Record, new: Record) -> Iterator[Change]:
@@ -165,12 +167,12 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
         yield Change("regression" if after > before else "improvement", Topic.DRIFT, old, new)
 
 
-def _digests(old: Record, new: Record) -> Iterator[Change]:
+def _digests(old: Record, new: Record, steady: bool) -> Iterator[Change]:
     if _differ(old.input_digest, new.input_digest):
         yield Change("note", Topic.OTHER_INPUTS, old, new)
     elif _differ(old.output_digest, new.output_digest):
         yield Change("digest", Topic.OTHER_BITS, old, new)
-    elif old.sweep == new.sweep:
+    elif not steady and old.sweep == new.sweep:
         # The output digest covers a few small calls. The checks' digests cover every trial.
         names = [
             name

@@ -261,11 +261,14 @@ def oracle_dtype(record: Record) -> str | None:
 
 
 def broken_claims(record: Record) -> list[str]:
-    return [name for name in with_verdict(record, "differs") if name in record.claims]
+    differing = with_verdict(record, "differs") if record.claims else []
+    return [name for name in differing if name in record.claims]
 
 
 def faults(record: Record) -> list[str]:
-    return [name for name, result in record.checks.items() if result.diagnosis == "fault"]
+    """Return the checks of a model in which the judge found a fault. A kernel has no judge."""
+    checks = {} if record.op in OPS else record.checks
+    return [name for name, result in checks.items() if result.diagnosis == "fault"]
 
 
 def was_cut(record: Record) -> bool:

@@ -1,7 +1,7 @@
 """Each machine's past. Every run goes through the gate, and only what a page shows is kept."""
 
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -49,8 +49,10 @@ class Point(NamedTuple):
 @dataclass
 class Machine:
     events: list[Event] = field(default_factory=list)
-    points: dict[Subject, list[Point]] = field(default_factory=dict)
-    recent: dict[Subject, deque[Record]] = field(default_factory=dict)
+    points: dict[Subject, list[Point]] = field(default_factory=lambda: defaultdict(list))
+    recent: dict[Subject, deque[Record]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=KEPT_RECORDS))
+    )
     shortfalls: Sequence[Shortfall] = ()  # of its last run
     missed: list[str] = field(default_factory=list)  # the runs since then that expected it
 
@@ -106,7 +108,7 @@ def _add_event(machine: Machine, pairs: list[Pair], publisher: Publisher) -> Non
         if new:
             seconds = {sys.intern(t.label): t.seconds for t in new.timings if not t.disturbed}
             point = Point(place, state_of(new), new.max_logit_drift, new.error, seconds)
-            machine.points.setdefault(subject(new), []).append(point)
-            machine.recent.setdefault(subject(new), deque(maxlen=KEPT_RECORDS)).append(new)
+            machine.points[subject(new)].append(point)
+            machine.recent[subject(new)].append(new)
         elif old:
             machine.points[subject(old.last)].append(Point(place, "skipped"))
