@@ -25,7 +25,6 @@ def command(
 ) -> None:
     """Run a witness again, as `show` prints it."""
     from samebits._core.suites.schedule import parse_schedule
-    from samebits._report.show import show_replay
     from samebits._report.terminal import say
 
     schedules = parse_schedule(base), parse_schedule(other)
@@ -33,6 +32,7 @@ def command(
 
     from samebits._bench import emulator as emulation
     from samebits._bench.harness.replay import replay
+    from samebits._report.replay import show_replay
 
     try:
         with emulation.emulate(gpu) if gpu else nullcontext():

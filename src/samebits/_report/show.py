@@ -1,18 +1,14 @@
-"""What `samebits show` and `replay` print. A record may have come from anywhere."""
+"""What `samebits show` prints. A record may have come from anywhere."""
 
 import shlex
 import textwrap
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from samebits._core.records.record import CheckResult, Record, Timing, speed_ratio, with_verdict
 from samebits._core.suites.case import split_case
 from samebits._core.suites.ops import DECODER_OPS, FUNCTION
-from samebits._core.suites.schedule import Schedule
-from samebits._core.text import duration, figure, plural
+from samebits._core.text import duration, figure
 from samebits._report.cover import drift_note, not_finite, tried_lines
 from samebits._report.terminal import say, say_command, say_verbatim, table
-from samebits._report.witness import witness_place
 from samebits._report.wording import (
     BUSY,
     accuracy_problem,
@@ -20,9 +16,6 @@ from samebits._report.wording import (
     replay_command,
     speculation_sentence,
 )
-
-if TYPE_CHECKING:
-    from samebits._bench.harness.replay import Replayed
 
 
 def show_record(record: Record) -> None:
@@ -60,25 +53,6 @@ def show_record(record: Record) -> None:
         table([*headers, ">of copy", ">of matmul"], map(_timing_row, record.timings))
     if any(timing.disturbed for timing in record.timings):
         say(f"busy: that time is too long and has no ratio, because {BUSY}.", indent=2)
-
-
-def show_replay(replayed: "Replayed", check: str, schedules: Sequence[Schedule]) -> None:
-    total, mismatch = replayed.difference, replayed.mismatch
-    if mismatch is None:
-        say(f"same: all {total.compared:,} elements agree, in {plural(replayed.tries, 'attempt')}.")
-        if total.nonfinite:
-            say(f"But {total.nonfinite:,} of them are not finite, which shows nothing.")
-        return
-    say(
-        f"differs: {total.differing:,} of {total.compared:,} elements, by up to "
-        f"{figure(total.max_abs)} ({total.max_ulp:,} ULP)"
-        f"{f'; {total.nonfinite:,} are not finite' if total.nonfinite else ''}."
-    )
-    say(f"The first is in {witness_place(mismatch)}, column {mismatch.column}:")
-    for value, schedule in zip(mismatch.values, schedules, strict=True):
-        say(f"{value:<24} with {schedule.text()}", indent=2)
-    if replayed.claimed:
-        say(f"The kernel claims {check}, so this is a broken claim.", "bold red")
 
 
 def _show_witness(record: Record, check: str) -> None:

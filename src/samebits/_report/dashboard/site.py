@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import msgspec
 from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
 from samebits._core import text
@@ -120,7 +119,7 @@ def _past_records(page: Page) -> Iterator[tuple[Record, list[Change]]]:
 
 def _script(target: str, value: object) -> str:
     """Return data as a script, since a page on disk may not fetch. One string parses fastest."""
-    return f"{target} = JSON.parse({json.dumps(msgspec.json.encode(value).decode())});\n"
+    return f"{target} = JSON.parse({json.dumps(json.dumps(value, separators=(',', ':')))});\n"
 
 
 def _words(name: str) -> str:
