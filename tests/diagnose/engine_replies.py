@@ -65,7 +65,7 @@ def tgi(token, logprob):
 
 
 def asked(*replies, **request):
-    return [{"request": request or {"prompt": PROMPT}, "response": one} for one in replies]
+    return [{"request": request or {"prompt": PROMPT}, "response": reply} for reply in replies]
 
 
 def chunks(*choices):
@@ -122,7 +122,7 @@ WITH_IDS = {
     "vllm chat stream": asked(
         *chunks(
             {"delta": {"role": "assistant"}, "logprobs": None},
-            *({"delta": {"content": "x"}, "logprobs": {"content": [one]}} for one in AS_IDS),
+            *({"delta": {"content": "x"}, "logprobs": {"content": [entry]}} for entry in AS_IDS),
             {"delta": {}},
         )
     ),
@@ -164,12 +164,12 @@ WITH_TEXT = {
     "openai responses": [RESPONSE],
     "openai responses stream": [
         {"type": "response.created", "response": RESPONSE | {"id": "r", "output": []}},
-        *({"type": "response.output_text.delta", "logprobs": [one]} for one in AS_TEXT),
+        *({"type": "response.output_text.delta", "logprobs": [entry]} for entry in AS_TEXT),
         {"type": "response.completed", "response": RESPONSE | {"id": "r"}},
     ],
     "ollama": [{"response": " ac", "done": True, "eval_count": 2, "logprobs": AS_TEXT}],
     "ollama chat stream": [
-        *({"message": {}, "done": False, "logprobs": [one]} for one in AS_TEXT),
+        *({"message": {}, "done": False, "logprobs": [entry]} for entry in AS_TEXT),
         {"message": {}, "done": True, "eval_count": 3},
     ],
 }

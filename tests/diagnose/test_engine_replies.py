@@ -50,18 +50,23 @@ def compared(read):
 def test_every_engine_reads_as_the_same_trace(read, name):
     trace = read(WITH_IDS[name] * 2)
     assert len(trace.generations) == 2 and not trace.unread and not trace.warnings
-    for one in trace.generations:
-        assert (one.prompt, one.tokens) == (PROMPT, TOKENS)
-        assert one.top == [pytest.approx(step) for step in TOP]
+    for generation in trace.generations:
+        assert (generation.prompt, generation.tokens) == (PROMPT, TOKENS)
+        assert generation.top == [pytest.approx(step) for step in TOP]
         if str(PROMPT_LOGPROB) in json.dumps(WITH_IDS[name]):
-            assert (one.scored_prompt.tokens, one.scored_prompt.top) == ([2], [{2: PROMPT_LOGPROB}])
+            assert (generation.scored_prompt.tokens, generation.scored_prompt.top) == (
+                [2],
+                [{2: PROMPT_LOGPROB}],
+            )
 
 
 @pytest.mark.parametrize("name", WITH_TEXT)
 def test_replies_without_ids_read_as_text(read, name):
     trace = read(WITH_TEXT[name] * 2)
     top = [{TEXT[n].encode(): value for n, value in step.items()} for step in TOP]
-    assert [(one.tokens, one.top) for one in trace.generations] == [([b" a", b"c"], top)] * 2
+    assert [(generation.tokens, generation.top) for generation in trace.generations] == [
+        ([b" a", b"c"], top)
+    ] * 2
     assert not trace.unread
 
 
@@ -75,12 +80,12 @@ def test_server_sent_events(tmp_path, read, name):
 def test_concurrent_streams_are_told_apart_by_id(read):
     pieces = WITH_IDS["vllm completion stream"]
     trace = read([piece | {"id": name} for piece in pieces for name in "ab"])
-    assert [one.tokens for one in trace.generations] == [TOKENS] * 2
+    assert [generation.tokens for generation in trace.generations] == [TOKENS] * 2
 
 
 def test_an_output_that_has_ended_is_not_doubled_by_later_pieces(read):
     trace = read([offline(0, 2) | {"finished": False}, offline(0, 2)])
-    assert [one.tokens for one in trace.generations] == [TOKENS]
+    assert [generation.tokens for generation in trace.generations] == [TOKENS]
 
 
 def test_a_stream_that_broke_off_is_pointed_out(read):
@@ -94,8 +99,8 @@ def test_identical_covers_every_logprob_and_none_that_is_not_finite(compared, na
     text = json.dumps(REPLIES[name])
     assert compared(REPLIES[name], REPLIES[name]).verdict == "identical"
     for value in (value for value in LOGPROBS if str(value) in text):
-        found = compared(REPLIES[name], json.loads(text.replace(str(value), str(value - 2**-10))))
-        assert (found.verdict, found.comparison.max_drift) == ("inconclusive", 2**-10)
+        result = compared(REPLIES[name], json.loads(text.replace(str(value), str(value - 2**-10))))
+        assert (result.verdict, result.comparison.max_drift) == ("inconclusive", 2**-10)
         for word in ("NaN", "Infinity"):
             with pytest.raises(UsageError, match="NaN or overflowing"):
                 compared(*[json.loads(text.replace(str(value), word))] * 2)
@@ -141,22 +146,26 @@ def test_different_clamps_are_not_identical(compared):
 def test_openai_tokens_stay_text_and_partial_characters_stay_bytes(read):
     names = {5: " a", 6: "bytes:\\xe2\\x80", 7: "c"}
     reply = {"choices": [{"logprobs": text_maps(names.get)}], "usage": {"prompt_tokens": 9}}
-    (one,) = read([reply]).generations
-    assert (one.tokens, one.prompt, one.prompt_length) == ([b" a", b"c"], None, 9)
-    assert one.top[0] == {b" a": -0.25, b"\xe2\x80": -2.0}
+    (generation,) = read([reply]).generations
+    assert (generation.tokens, generation.prompt, generation.prompt_length) == (
+        [b" a", b"c"],
+        None,
+        9,
+    )
+    assert generation.top[0] == {b" a": -0.25, b"\xe2\x80": -2.0}
 
 
 def test_an_echoed_prompt_is_split_off(read):
     reply = {"choices": [{"logprobs": text_maps(TEXT.get, ECHO)}], "usage": {"prompt_tokens": 2}}
-    (one,) = read([reply]).generations
-    assert (one.prompt, one.tokens) == ("x y", [b" a", b"c"])
-    assert one.scored_prompt.top == [{b" y": PROMPT_LOGPROB}]
+    (generation,) = read([reply]).generations
+    assert (generation.prompt, generation.tokens) == ("x y", [b" a", b"c"])
+    assert generation.scored_prompt.top == [{b" y": PROMPT_LOGPROB}]
 
 
 def test_an_echo_with_no_new_tokens_is_a_forced_prompt(read):
     choice = {"logprobs": text_maps(spelt_id, ECHO), "prompt_token_ids": PROMPT + TOKENS}
-    (one,) = read([{"choices": [choice | {"token_ids": [30]}]}]).generations
-    assert (one.tokens, one.scored_prompt.tokens, one.unread) == (
+    (generation,) = read([{"choices": [choice | {"token_ids": [30]}]}]).generations
+    assert (generation.tokens, generation.scored_prompt.tokens, generation.unread) == (
         [],
         [2, *TOKENS],
         {"token_ids": "[30]"},
@@ -166,16 +175,16 @@ def test_an_echo_with_no_new_tokens_is_a_forced_prompt(read):
 def test_several_prompts_with_several_choices_each(read):
     choices = [{"index": n, "token_ids": [n]} for n in (3, 1, 0, 2)]
     trace = read(asked({"choices": choices}, prompt=["one", "two"], n=2))
-    found = [(one.prompt, *one.tokens) for one in trace.generations]
-    assert found == [("one", 0), ("one", 1), ("two", 2), ("two", 3)]
+    result = [(generation.prompt, *generation.tokens) for generation in trace.generations]
+    assert result == [("one", 0), ("one", 1), ("two", 2), ("two", 3)]
 
 
 def test_tokens_that_llamacpp_leaves_out_are_restored_or_end_the_sequence(read):
     first, second = entries()
     listed = [first, second | {"token": "é"}, first]
     reply = {"completion_probabilities": listed, "tokens_predicted": 4}
-    (one,) = read([reply | {"tokens": [5, 99, 7, 5]}]).generations
-    assert (one.tokens, one.top) == ([5, 99, 7, 5], [TOP[0], {}, {}, TOP[0]])
+    (generation,) = read([reply | {"tokens": [5, 99, 7, 5]}]).generations
+    assert (generation.tokens, generation.top) == ([5, 99, 7, 5], [TOP[0], {}, {}, TOP[0]])
     trace = read([reply])
     assert trace.generations[0].tokens == [5]
     assert trace.warnings[0].kind == "gaps"
@@ -184,9 +193,9 @@ def test_tokens_that_llamacpp_leaves_out_are_restored_or_end_the_sequence(read):
 @pytest.mark.parametrize("holder", ["sampling_params", "parameters", "options"])
 def test_the_request_gives_the_sampling_and_the_system_message(read, holder):
     request = {"prompt": "Hi", "system": "Be brief", holder: {"temperature": 0.7, "top_p": 0.9}}
-    (one,) = read(asked(*chunks({"token_ids": TOKENS}), **request)).generations
-    assert one.sampling == Sampling(temperature=0.7, top_p=0.9)
-    assert [message["content"] for message in one.prompt] == ["Be brief", "Hi"]
+    (generation,) = read(asked(*chunks({"token_ids": TOKENS}), **request)).generations
+    assert generation.sampling == Sampling(temperature=0.7, top_p=0.9)
+    assert [message["content"] for message in generation.prompt] == ["Be brief", "Hi"]
 
 
 @pytest.mark.parametrize(
@@ -208,8 +217,8 @@ def test_ollama_has_a_penalty_unless_the_request_says_otherwise(read, options, p
 
 
 def test_the_requests_ids_are_kept_over_a_replys_text(read):
-    (one,) = read(asked(WITH_IDS["llama.cpp"][0] | {"prompt": "x y"})).generations
-    assert one.prompt == PROMPT
+    (generation,) = read(asked(WITH_IDS["llama.cpp"][0] | {"prompt": "x y"})).generations
+    assert generation.prompt == PROMPT
 
 
 @pytest.mark.parametrize("name", ["vllm completion", "vllm chat", "sglang", "tgi", "llama.cpp"])
@@ -217,8 +226,8 @@ def test_the_requests_ids_are_kept_over_a_replys_text(read):
 def test_both_copies_of_the_chosen_tokens_logprob_count(compared, name, copy):
     parts = json.dumps(REPLIES[name]).split("-0.5")
     changed = "-0.5".join(parts[: copy + 1]) + "-7.0" + "-0.5".join(parts[copy + 1 :])
-    found = compared(REPLIES[name], json.loads(changed))
-    assert found.verdict == "inconclusive" and "a second" in found.traces[1].unread[0]
+    result = compared(REPLIES[name], json.loads(changed))
+    assert result.verdict == "inconclusive" and "a second" in result.traces[1].unread[0]
 
 
 def test_text_that_no_listed_token_covers_is_compared(read, compared):

@@ -57,7 +57,7 @@ def test_json_as_people_save_it(tmp_path, content):
 )
 def test_bare_token_ids(tmp_path, content):
     trace = read(tmp_path, content)
-    assert [one.tokens for one in trace.generations] == [[1, 22, 3], [4, 5]]
+    assert [generation.tokens for generation in trace.generations] == [[1, 22, 3], [4, 5]]
     assert trace.detail is Detail.TOKENS
 
 
@@ -148,7 +148,7 @@ def test_anything_else_is_generated_text(tmp_path, text):
 
 def test_a_column_of_ids_is_one_sequence(tmp_path):
     trace = read(tmp_path, "1\n22\n3\n")
-    assert [one.tokens for one in trace.generations] == [[1, 22, 3]]
+    assert [generation.tokens for generation in trace.generations] == [[1, 22, 3]]
     assert trace.warnings
 
 
@@ -177,6 +177,11 @@ def test_a_servers_own_clamp_is_found(tmp_path):
         ("1,#N/A,3", "'#N/A' is not a token id"),
         ("1,,3", "one token id between"),
         ("13;29 973", "one token id between"),
+        ('13,"5,618",338', "5,618 could be one id or several"),
+        ("13, 29,973, 338", "29,973 could be one id or several"),
+        ("| a | b |\n|---|---|\n| 13 | 13 |\n| 5,618 | 7 |", "5,618 could be one id or several"),
+        (f"$ curl localhost:8000\n{LINE}", "other lines around it"),
+        ("logprobs = [{7: -0.5, 9: -1.5}, ...]", "cut short"),
         ("1 -2", "'-2' is not a token id"),
         ("1 2".encode("utf-16"), "UTF-8"),
         (f"{LINE}\n{LINE[:-9]}", "line 2: not valid JSON"),
@@ -236,7 +241,7 @@ def saved(tmp_path, save):
 @pytest.mark.parametrize("name", SAVERS)
 def test_full_logits(tmp_path, name):
     generations = saved(tmp_path, SAVERS[name]).generations
-    assert [one.tokens for one in generations] == FLOATS.argmax(-1).tolist()
+    assert [generation.tokens for generation in generations] == FLOATS.argmax(-1).tolist()
     assert np.array_equal(generations[1].logits.read(1, 3), FLOATS[1, 1:])
 
 
@@ -247,7 +252,7 @@ def test_ids_beside_the_logits(tmp_path):
     trace = saved(tmp_path, lambda file: np.savez(file, logits=FLOATS[0], input_ids=[4, 5, 6]))
     assert [(g.prompt, g.tokens, g.forced) for g in trace.generations] == [([4], [5, 6], True)]
     trace = saved(tmp_path, lambda file: np.save(file, np.array([[1, 2], [3, 4]])))
-    assert [one.tokens for one in trace.generations] == [[1, 2], [3, 4]]
+    assert [generation.tokens for generation in trace.generations] == [[1, 2], [3, 4]]
 
 
 def test_logits_that_no_token_follows_are_still_compared(tmp_path):
@@ -256,16 +261,16 @@ def test_logits_that_no_token_follows_are_still_compared(tmp_path):
     for name, logits in (("a", FLOATS[0]), ("b", changed)):
         np.savez(tmp_path / name, logits=logits, input_ids=[4, 5, 6])
     assert samebits("diagnose", tmp_path / "a.npz", tmp_path / "a.npz").status == 0
-    found = samebits("diagnose", tmp_path / "a.npz", tmp_path / "b.npz")
-    assert found.status == 3 and "logits after the last token" in found.words
+    result = samebits("diagnose", tmp_path / "a.npz", tmp_path / "b.npz")
+    assert result.status == 3 and "logits after the last token" in result.words
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 30])
 def test_raw_float32_needs_its_width(tmp_path, scale):
     path, logits = tmp_path / "logits.bin", FLOATS[0] * np.float32(scale)
     logits.tofile(path)
-    (one,) = read_trace(path, 11).generations
-    assert np.array_equal(one.logits.read(0, 3), logits)
+    (generation,) = read_trace(path, 11).generations
+    assert np.array_equal(generation.logits.read(0, 3), logits)
     for width in (None, 7):
         with pytest.raises(UsageError, match="--width"):
             read_trace(path, width)
@@ -314,5 +319,5 @@ def test_array_files_that_are_refused(tmp_path):
 
 def test_one_reply_without_a_model_asks_for_the_model_and_its_prompt(tmp_path):
     reply = {"choices": [{"message": {}, "logprobs": {"content": entries()}}]}
-    found = samebits("diagnose", write(tmp_path / "chat.json", [reply]))
-    assert found.status == 3 and "--model" in found.out and "--prompts" in found.out
+    result = samebits("diagnose", write(tmp_path / "chat.json", [reply]))
+    assert result.status == 3 and "--model" in result.out and "--prompts" in result.out

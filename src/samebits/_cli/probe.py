@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from samebits._cli import model_options
 from samebits._core.errors import UsageError, known
+from samebits._core.records.cause import Kind
 from samebits._core.records.record import Record, broken_claims, with_verdict
 from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS
 
@@ -124,8 +125,8 @@ def command(
         report.tell_probe(record)
     report.tell_files(path, folder)
 
-    traces, status = results.telling_traces(record, folder), _status(record)
-    if weights and not probe.stopped:
+    traces, status = results.traces_to_diagnose(record, folder), _status(record)
+    if weights and (not probe.stopped or probe.stopped.kind is Kind.DECLINED):  # not by the user
         judged = _diagnose(traces, weights, dtype)
         status = 1 if 1 in (status, judged) else max(status, judged)
     elif traces:

@@ -43,6 +43,7 @@ def test_an_earlier_probe_gives_the_prompts_and_the_other_side():
     assert by_record.record.checks["against"].verdict == "same"
     moved = probe(*options, owner="llamacpp", flaws=(shifted,), small=False)
     assert (moved.ran.status, moved.record.checks["against"].max_abs) == (1, pytest.approx(2**-6))
+    assert earlier.record.output_digest not in (None, moved.record.output_digest)
     assert moved.record.shape["prompts"] == 2 and "add --against" not in moved.ran.words
     assert "Leave them out" in probe(*options, "--tokens", 5).message
 

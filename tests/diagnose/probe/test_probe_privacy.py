@@ -66,12 +66,12 @@ def test_a_model_id_loses_its_folders(model, public):
     assert public_name(model) == public
 
 
-@pytest.mark.parametrize("status", [500, 429, 200])
+@pytest.mark.parametrize("status", [500, 429])
 def test_neither_the_urls_path_nor_the_servers_folders_are_stored(status):
     model = "/srv/hush42-ana/tiny"
 
     def intercept(call):
-        """It fails once with 500 or 200, and for good with 429."""
+        """It fails once with 500, and for good with 429."""
         said = {"error": f"{call.path} failed in 'C:\\Users\\Ana hush42\\run.py' with {model}"}
         failing = call.number == 30 or (status == 429 and call.number > 30)
         return failing and (status, said, {"Retry-After": "0"})

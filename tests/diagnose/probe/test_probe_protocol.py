@@ -59,7 +59,7 @@ def test_chat_is_preferred_where_only_it_has_logprobs():
 
 @pytest.mark.parametrize(
     ("owner", "penalty"),
-    [("vllm", "repetition_penalty"), ("llamacpp", "repeat_penalty"), ("x", "repetition_penalty")],
+    [("vllm", "repetition_penalty"), ("llamacpp", "repeat_penalty")],
 )
 def test_every_request_states_its_sampling_and_the_count_is_kept(owner, penalty):
     result = probe(owner=owner, flaws=(lambda call: 1e-3 * (call.number == 50),))

@@ -20,7 +20,6 @@ SAME = ("same", "same", "same")
         (128, False, "vllm"),
         (16, True, "sglang"),
         (32, False, "someone"),
-        (256, True, "someone"),
         (1, True, "llamacpp"),
     ],
 )

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
-    path = tmp_path_factory.mktemp("weights") / "tiny.gguf"
+    path = tmp_path_factory.mktemp("weights") / "tiny-bf16.gguf"
     write_tiny_gguf(path)
     return path
 
@@ -113,7 +113,9 @@ def test_a_server_with_the_wrong_rope_base_ends_in_a_fault(weights, monkeypatch)
         llama_server(weights, "-np", "1", "--rope-freq-base", "1000") as other,
     ):
         assert "add --api-key-env NAME" in probe(url).message
-        assert "It has tiny.gguf" in probe(url, "--api-key-env", "KEY", "--model", "huge").message
+        assert (
+            "It has tiny-bf16.gguf" in probe(url, "--api-key-env", "KEY", "--model", "huge").message
+        )
         options = "--against", other, "--weights", weights, "--dtype", "bf16"
         result = probe(url, "--api-key-env", "KEY", *options)
     assert (result.ran.status, result.record.checks["against"].verdict) == (1, "differs")

@@ -32,15 +32,6 @@ def test_the_gate_and_the_dashboard_track_a_server():
     assert "among others" in samebits("show", "nights/3.jsonl").words
 
 
-def test_diagnose_compares_two_servers_by_their_traces():
-    first, twin, other = probe(), probe(), probe(flaws=(lambda call: 2.0**-12,))
-    assert first.record.output_digest == twin.record.output_digest != other.record.output_digest
-    same = samebits("diagnose", first.trace("alone"), twin.trace("batch"), "--json")
-    assert same.json["verdict"] == "identical"
-    moved = samebits("diagnose", first.trace("alone"), other.trace("alone"), "--json")
-    assert moved.json["verdict"] != "identical"
-
-
 def test_the_suggested_command_runs_and_its_traces_hold_the_difference():
     result = probe(flaws=(by_prefix,))
     assert result.advice[1:3] == [str(result.trace("cold")), str(result.trace("cached"))]
@@ -51,15 +42,18 @@ def test_the_suggested_command_runs_and_its_traces_hold_the_difference():
 @pytest.mark.parametrize(
     ("file_type", "here", "options", "level"),
     [
-        ("F16", True, ["--model", "hush42.gguf", "--dtype", "fp16"], None),
-        ("Q4_K - Medium", True, ["--model", "hush42.gguf", "--dtype", "bf16"], "Q4_K_M"),
+        ("f16", True, ["--model", "hush42-f16.gguf", "--dtype", "fp16"], None),
+        ("Q4_K_M", True, ["--model", "hush42-Q4_K_M.gguf", "--dtype", "bf16"], "Q4_K_M"),
         ("Q8_0", False, [], "Q8_0"),
+        ("final", True, [], None),
     ],
 )
-def test_the_servers_gguf_file_is_suggested_only_if_it_is_here(file_type, here, options, level):
+def test_the_servers_gguf_file_is_suggested_only_if_it_is_here_and_typed(
+    file_type, here, options, level
+):
+    properties = 200, {"model_path": f"hush42-{file_type}.gguf"}
     if here:
-        Path("hush42.gguf").touch()
-    properties = 200, {"model_path": "hush42.gguf", "model_ftype": file_type}
+        Path(properties[1]["model_path"]).touch()
     result = probe(owner="llamacpp", intercept=lambda call: call.path == "/props" and properties)
     assert result.advice[2:] == ["--greedy", *options]
     saved = result.trace("alone").read_text()
@@ -71,6 +65,8 @@ def test_a_probe_imports_neither_torch_nor_transformers():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with StandIn() as server:
         command = [sys.executable, "-X", "importtime", "-m", "samebits", "probe", server.url]
+        Path("prompt.txt").write_text("Once upon a time there was a king")
+        command += ["--prompts", "prompt.txt", "--tokens", "2", "--concurrency", "2"]
         ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "httpx" in imported

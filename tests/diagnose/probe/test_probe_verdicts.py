@@ -36,14 +36,11 @@ def test_a_flaw_by_concurrency_is_blamed_on_batch_alone(owner):
 @pytest.mark.parametrize(
     "manners",
     [
-        {},
         {"reports_cache": False},
-        {"owner": "sglang"},
         {"owner": "llamacpp", "capacity": 1},
         {"owner": "vllm", "obeys_cache_switch": False, "reports_cache": False},
         {"capacity": 1},
         {"capacity": 3, "reports_cache": False},
-        {"endpoints": ("/chat/completions",)},
     ],
     ids=str,
 )

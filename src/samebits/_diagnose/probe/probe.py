@@ -1,4 +1,4 @@
-"""`samebits probe`: from one server or two to their answers, whatever stops it on the way."""
+"""Running a probe on one or two servers, and keeping its answers if it is stopped early."""
 
 import asyncio
 import signal

@@ -59,8 +59,8 @@ def save_traces(probe: Probe, outcomes: dict[str, Outcome], folder: Path) -> Non
     )
 
 
-def telling_traces(record: Record, folder: Path) -> list[Path]:
-    """Return the traces to diagnose: of both servers, of a check that differs, or lone answers."""
+def traces_to_diagnose(record: Record, folder: Path) -> list[Path]:
+    """Return both sides of `against`, or of the first check that differs, or the lone answers."""
     for check, names in TRACES.items():
         result = record.checks.get(check)
         if result and (result.verdict == "differs" or (check == "against" and result.compared)):

@@ -86,7 +86,7 @@ class Observed:
 
 
 def most_requests(plan: ProbePlan, client: Client) -> int:
-    """Bound what `Prober.observe` sends to this server, leaving out retries."""
+    """Return the most requests that `Prober.observe` sends to this server, apart from retries."""
     rerun = len(plan.prompts) * (plan.reruns + 2) + _MORE_RERUNS + 3 * _MORE_PROMPTS + 4
     prefix = 3 * len(plan.cold_prompts) + 2 * (len(lengths.RUNGS) + 1)
     prefix += client.engine.paged * _MOST_LENGTHS * (lengths.TRIES + 3)
@@ -256,7 +256,7 @@ class Prober:
         return next((trial for trial in trials if not trial.contrast.differs), trials[0])
 
     def _rarely_differing(self) -> list[int]:
-        """Return the prompts of a difference so rare that the reruns could have missed its like."""
+        """Return the prompts to rerun again, since a rare difference may be plain noise."""
         numbers: list[int] = []
         for check in () if self.seen.differing("rerun") else ("batch", "prefix", "against"):
             differing = [trial.prompt or 0 for trial in self.seen.differing(check)]

@@ -10,7 +10,7 @@ from samebits._diagnose.probe.engines import LLAMA_CPP, OLLAMA, ServerEngine
 
 # The narrowest dtype that these engines compute in, by file type. Their KV cache is fp16.
 _DTYPES = {"F32": "fp16", "F16": "fp16", "BF16": "bf16"}
-_FILE_TYPE = re.compile(r"\b(B?F16|F32|[IT]?Q\d\w*|[MN][XV]FP4)\b")
+_FILE_TYPE = re.compile(r"(?<![A-Z\d])(B?F16|F32|[IT]?Q\d(_[A-Z\d]{1,3})+|MXFP4)(?![A-Z\d])")
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ async def find_weights(connection: Connection, engine: ServerEngine, model: str 
                 path = re.findall("(?m)^FROM (.*)", modelfile)[0]
         elif engine is LLAMA_CPP:
             properties, _ = await connection.send(f"{root}/props")
-            path, described = properties["model_path"], properties["model_ftype"]
-    # llama.cpp spells Q4_K_M as "Q4_K - Medium".
-    file_type = _FILE_TYPE.search(re.sub(r" - ([SML])\w+", r"_\1", str(described)))
+            path = properties["model_path"]
+            described = os.path.basename(path).upper()  # it gives no type, but GGUF names state it
+    file_type = _FILE_TYPE.search(str(described))
     readable = file_type and os.path.isfile(str(path)) and os.access(str(path), os.R_OK)
-    return Weights(str(path) if readable else None, file_type[0][:20] if file_type else None)
+    return Weights(str(path) if readable else None, file_type[0] if file_type else None)

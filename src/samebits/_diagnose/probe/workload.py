@@ -82,7 +82,7 @@ class ProbePlan:
 
     @property
     def token_ids(self) -> list[Any]:
-        """The prompts that are ids. A server that is given any may have no tokenizer."""
+        """The prompts that are ids. If there are any, send no text: there may be no tokenizer."""
         return [prompt for prompt in self.prompts if is_token_ids(prompt)]
 
     @property
@@ -103,7 +103,7 @@ class ProbePlan:
         ]
 
     def neighbour(self, number: int, company: Company) -> Request:
-        """Return a cold prompt of mixed length. Greedy ones also leave the batch at mixed times."""
+        """Return an uncached request to run beside ours. Its lengths vary with its number."""
         pool: Any = self.token_ids or PASSAGES
         whole = pool[number % len(pool)]
         prompt = unseen(whole[: math.ceil(len(whole) / (1, 8, 2)[number % 3])])

@@ -72,7 +72,7 @@ class StepDrift:
 
 @dataclass(frozen=True)
 class Contrast:
-    """Two answers up to their first different token. Past it they continue different texts."""
+    """How two answers compare up to their first different token, past which nothing can."""
 
     drifts: tuple[StepDrift, ...] = ()
     first: Difference | None = None  # of any kind
@@ -166,7 +166,11 @@ def is_lone_zero(row: Row) -> bool:
 
 
 def _by_text_and_rank(ours: Generation, theirs: Generation) -> Generation:
-    """Drop the ids, to compare with a side that has none. Equal text has the same tokens."""
+    """Name our tokens by their text and the alternatives by their rank, for a side with no ids.
+
+    Where a reply does not spell its ids, they are taken to be the other side's tokens for as long
+    as the two texts agree.
+    """
     shared = first_unequal(
         *("".join(side.text).encode(errors="replace") for side in (ours, theirs))
     )
@@ -197,6 +201,7 @@ def _different_ending(a: Generation, b: Generation, step: int) -> Difference | N
 
 
 def _step_drift(ours: Row, theirs: Row, token: Token | None) -> StepDrift:
+    """Compare one step's values. `token` is what both sides chose, or None if they part here."""
     x, y = _paired_values(ours, theirs, token)
     if isinstance(ours, dict) and isinstance(theirs, dict):
         same = ours == theirs
@@ -234,6 +239,7 @@ def _step_drift(ours: Row, theirs: Row, token: Token | None) -> StepDrift:
 
 
 def _paired_values(ours: Row, theirs: Row, chosen: Token | None) -> tuple[Floats, Floats]:
+    """Return the values that both sides give for the same tokens, in the same order."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         shared = [t for t in ours if t in theirs and (t == chosen or _is_named(t))]
         x, y = ([row[token] for token in shared] for row in (ours, theirs))
@@ -252,6 +258,7 @@ def _paired_values(ours: Row, theirs: Row, chosen: Token | None) -> tuple[Floats
 
 
 def _is_named(token: Token | None) -> bool:
+    """Tell whether this is surely one token. Many are printed as the replacement character."""
     return token is not None and not (isinstance(token, bytes) and UNDECODABLE in token)
 
 

@@ -14,6 +14,7 @@ _NAMES = {"inf": math.inf, "nan": math.nan, "null": None, "true": True, "false":
 _ARRAYS = re.compile(r"tensor|array|(np|numpy)\.\w+")
 _WORD = re.compile(r"[^\s,;|\[\]()\"]+")
 _ID = re.compile(r"[0-9]{1,9}")
+_THOUSANDS = re.compile(r"(?<![\d,])\d{1,3},\d{3}(?!,?\d)")
 _TABLE_RULE = re.compile(r"^ *\|? *:?-+:? *(\| *(:?-+:? *)?)+$", re.MULTILINE)
 
 
@@ -35,7 +36,9 @@ def _ids(line: str, place: str) -> list[Any]:
     words = _WORD.findall(line)
     if wrong := [word for word in words if not _ID.fullmatch(word)]:
         raise UsageError(f"{place}: {wrong[0][:40]!r} is not a token id")
-    # An empty cell, or a space as a thousands mark, would shift every later token.
+    # An empty cell, or a thousands mark, would shift every later token.
+    if (number := _THOUSANDS.search(line)) and re.search(r'["\s;|]', line.strip(" \t[]()")):
+        raise UsageError(f"{place}: {number[0]} could be one id or several. Use no thousands marks")
     row = line.rstrip(" \t,;|])")
     if re.search(r"[,;|]", row):
         cells = re.split(r"[,;|]", row.lstrip(" \t[(").removeprefix("|"))
@@ -56,7 +59,7 @@ def read_table(text: str) -> list[Generation]:
     if not _TABLE_RULE.search(text) or 2 * sum(map(len, lines)) < len(text.strip()):
         return []
     rows = [
-        [cell.strip(" *`_") for cell in line.removeprefix("|").removesuffix("|").split("|")]
+        [cell.strip(" \xa0*`_") for cell in line.removeprefix("|").removesuffix("|").split("|")]
         for line in lines
         if not _TABLE_RULE.match(line)
     ]
@@ -74,7 +77,7 @@ def _holds_ids(cells: list[str]) -> bool:
 def _ids_in_cells(rows: list[list[str]]) -> list[Generation]:
     """Read each cell that lists several ids as a sequence."""
     cells = [
-        (rows[0][column], row[0], _ids(cell, f"row {number} of the table"))
+        (rows[0][column], row[0], _ids(f'"{cell}"', f"row {number} of the table"))
         for number, row in enumerate(rows, start=1)
         for column, cell in enumerate(row[: len(rows[0])])
         if len(_ID.findall(cell)) > 1 and _holds_ids([cell])

@@ -39,6 +39,11 @@ _CLAMP_COUNT, _CLAMP_SHARE, _HIGHEST_CLAMP = 5, 0.01, -10
 _CODE_FENCE = re.compile("^```.*", re.MULTILINE)  # as when a reply is pasted from a report
 # Server-sent events, less the JSON that they carry.
 _FRAMING = re.compile(r"^(data: ?\[DONE\].*|data:|(event|id|retry)?:.*)", re.MULTILINE)
+# What no generated text is likely to hold, but a trace does.
+_TRACE_FIELD = re.compile(
+    r"""["'](choices|meta_info|eval_count|generated_text|\w+_ids|\w*log_?p(rob)?s?)["']:"""
+    r"|(Logprob|RequestOutput|CompletionOutput)\(|\{\d+: -\d"
+)
 _OVERFLOW = "That is no rounding: look for an overflow or a row with all keys masked"
 
 
@@ -78,6 +83,11 @@ def _read_text(path: Path) -> tuple[str, list[Generation]]:
         if not (values := _python_items(text)) and "{" in text:
             raise
     if not (values := values or _python_items(text)):
+        if _TRACE_FIELD.search(text):
+            raise UsageError(
+                f"{path} seems to hold a trace that is cut short, or has other lines around it. "
+                'Keep only the whole trace. If a model wrote this, save it as {"text": ...}'
+            )
         with _placed(str(path)):
             if (table := pasted.read_table(text)) or pasted.looks_like_ids(text):
                 return _IDS, table or pasted.read_id_rows(text)

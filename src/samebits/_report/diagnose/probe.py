@@ -66,7 +66,7 @@ _NOTES = {
     Caveat.OTHER_MODEL: "the other side's model is named {detail}",
     Caveat.OTHER_TEMPLATE: "a prompt is {count:,} tokens here and {total:,} there, so the two "
     "tokenizers or chat templates differ",
-    Caveat.LOGPROBS_MISSING: "logprobs were missing for {count:,} of {total:,} tokens",
+    Caveat.LOGPROBS_MISSING: "logprobs were missing for {count:,} of {total:,} tokens{why}",
     Caveat.NOT_FINITE: "{count:,} of the logprobs were null or not finite",
     Caveat.UNLISTED_MODEL: "The server does not list this model, so another may have answered.",
     Caveat.OWN_PENALTY: "On this API Ollama applies its own repetition penalty, 1.1 by default.",
@@ -136,6 +136,7 @@ def _note(note: Note, engine: str) -> str:
         detail=note.detail,
         left_out=f"{plural(note.count, 'trial')} not counted",
         company=_COMPANY.get(note.detail),
+        why=" (llama.cpp gives none for an accepted draft)" if engine == "llama.cpp" else "",
         flag=f" (it needs {_CACHE_REPORTS[engine]})" if engine in _CACHE_REPORTS else "",
     )
 
@@ -308,6 +309,6 @@ def _requests(record: Record, server: Server) -> None:
         text += f" It refused {listing(server.refused)}, so its own defaults apply there."
     if server.retries:
         text += f" Waited and retried {plural(server.retries, 'time')} after 429 or 503."
-    for timing in record.timings:
-        text += f" {timing.label.capitalize()}, it made {figure(timing.throughput)} tokens/s."
+    if speeds := [f"{figure(t.throughput)} tokens/s ({t.label})" for t in record.timings]:
+        text += f" It made {listing(speeds)}."
     say(text, "dim")

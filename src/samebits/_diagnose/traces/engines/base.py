@@ -64,7 +64,7 @@ def text_in(message: Any) -> str:
 
 
 def absorb(whole: Struct, piece: Struct) -> None:
-    """Add a piece of a stream. Lists grow, but what concerns the prompt may be sent again."""
+    """Add a piece of a stream. Lists are appended to, but a list about the prompt is replaced."""
     for name in whole.__struct_fields__:
         old, new = getattr(whole, name), getattr(piece, name)
         if isinstance(old, Struct) and isinstance(new, Struct):
@@ -120,7 +120,7 @@ def from_entries(
 
 
 def step_of(token: Token, logprob: float | None, listed: Sequence[tuple[Token, Any]]) -> Step:
-    """Join the chosen token and its rivals. A text that stands twice is marked as unknown."""
+    """Return a step's logprobs by token. If two tokens have one text, the second is unnamed."""
     chosen = value_of(logprob)
     step: Step = {token: chosen}
     for rival, given in listed:
@@ -166,7 +166,7 @@ def _with_gaps(output: Generation, ids: list[int], merged: list[bool]) -> Genera
 
 
 def scored_prompt(output: Generation) -> Generation | None:
-    """Turn a prompt's tokens and logprobs into forced steps. Nothing predicts the first."""
+    """Turn a prompt's logprobs into steps with forced tokens, from its second token on."""
     first, *rest = output.top or [{}]
     given = any(value != -math.inf for value in first.values())
     unread = {"the logprob of the prompt's first token": repr(first)} if given else {}
