@@ -37,8 +37,8 @@ def _ids(line: str, place: str) -> list[Any]:
     if wrong := [word for word in words if not _ID.fullmatch(word)]:
         raise UsageError(f"{place}: {wrong[0][:40]!r} is not a token id")
     # An empty cell, or a thousands mark, would shift every later token.
-    if (number := _THOUSANDS.search(line)) and re.search(r'["\s;|]', line.strip(" \t[]()")):
-        raise UsageError(f"{place}: {number[0]} could be one id or several. Use no thousands marks")
+    if (marked := _THOUSANDS.search(line)) and re.search(r'["\s;|]', line.strip(" \t[]()")):
+        raise UsageError(f"{place}: {marked[0]} could be one id or several. Use no thousands marks")
     row = line.rstrip(" \t,;|])")
     if re.search(r"[,;|]", row):
         cells = re.split(r"[,;|]", row.lstrip(" \t[(").removeprefix("|"))
