@@ -83,7 +83,7 @@ def _named_in(file: str, resolve: Callable[[str | None, str], list[str]]) -> Ite
 def _files_of(folder: str | None, module: str) -> list[str]:
     """Return the files of a module and its packages, in `folder` or where Python would look."""
     names = module.split(".")
-    files = []
+    files: list[str] = []
     for root in [folder] if folder else _folders_holding(names[0]):
         for depth in range(1, len(names) + 1):
             place = os.path.join(root, *names[:depth])
