@@ -45,11 +45,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (out if bias is None else out.add_(bias)).view(*x.shape[:-1], len(weight))
 
 
-def unguarded_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Call `linear` without the CPU kernel's guard, which takes a third of a small call."""
-    return (_compiled("_matmul").linear.__wrapped__ if _kernels(x) is cpu else linear)(x, weight)
-
-
 def batched_product(a: Tensor, b: Tensor) -> Tensor:
     """Return a[..., M, K] @ b[..., K, N]. Zero terms, such as masked keys, may lie anywhere."""
     check_floats(a, b)

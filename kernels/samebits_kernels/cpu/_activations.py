@@ -44,16 +44,19 @@ FORMULAS: dict[str, Callable[[float], float]] = {
 def _launcher(name: str) -> Launcher:
     formula, largest = inlined(FORMULAS[name]), _MAX_ANGLE if name in ("sin", "cos") else 0.0
 
-    def kernel(shared_state: Any, x: Vector, out: Vector, count: int) -> int:
+    def kernel(shared_state: Any, x: Vector, times: Vector, out: Vector, count: int) -> int:
         refused = False
         while True:
             start = memory.claim(shared_state) * _TASK
             if start >= count:
                 break
             source, target = x[start:], out[start:]
-            for i in range(min(_TASK, count - start)):
+            size, factors = min(_TASK, count - start), times[start:]
+            for i in range(size):
                 refused |= largest > 0 and largest < abs(source[i]) < float("inf")
                 target[i] = formula(source[i] * 1.0)
+            for i in range(size if memory.exists(times) else 0):
+                target[i] = target[i] * factors[i]
         return 1 if refused else 0
 
     # Cached code is linked by name, so two functions must not share one.
@@ -62,13 +65,16 @@ def _launcher(name: str) -> Launcher:
 
 
 @guarded
-def activation(x: Tensor, name: str) -> Tensor:
-    """Apply one of `FORMULAS` to each element."""
+def activation(x: Tensor, name: str, times: Tensor | None = None) -> Tensor:
+    """Apply one of `FORMULAS` to each element, round, and multiply by `times` if it is given."""
     check_floats(x)
+    if times is not None:
+        check_floats(x, times := times.contiguous())
+        require(times.shape == x.shape, "the shapes do not match")
     require(name in FORMULAS, f"there is no activation {name!r}")
     x = x.contiguous()
     out, count = torch.empty_like(x), x.numel()
-    operands = view(x)[0], 1, out.data_ptr(), 1, count
-    if _launcher(name)((x.dtype, x.dtype), 8 * count, operands)[1]:
+    operands = view(x)[0], 1, view(times)[0], 1, out.data_ptr(), 1, count
+    if _launcher(name)((x.dtype,) * 3, 8 * count, operands)[1]:
         raise ValueError("an angle is larger than 2^27")
     return out

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Linear, Module
-from torch.nn.modules.module import _has_any_global_hook
 from torch.utils import checkpoint
 
 from samebits._core.errors import UsageError
@@ -22,13 +20,12 @@ from samebits._invariant import (
     hf_patches,
     layouts,
     lineage,
+    shortcuts,
     state,
 )
-from samebits._invariant.attention import PLAIN
-from samebits._invariant.gradients import Func, linear
+from samebits._invariant.gradients import Func
 from samebits._invariant.mode import join, leave, mode_on
 from samebits._invariant.state import Block, assign, open_blocks, running, setting, shared, watching
-from samebits_kernels import _dispatch
 
 _PROXY = torch._C._TorchDispatchModeKey.PROXY  # make_fx and torch.export
 _SCRIPT = "Use the Python module or function that it was made from."
@@ -85,11 +82,8 @@ def _intercept(module: Module, adapter: Func | None, undo: ExitStack) -> None:
     if slot in attributes:
         undo.callback(attributes.__setitem__, slot, attributes[slot])
     undo.callback(attributes.pop, slot, None)
-    plain = type(module) is Linear and Linear.forward.__code__.co_filename == _LINEAR_FILE
-    attributes[slot] = partial(_call_linear if plain else _call, module, adapter, module._call_impl)
-
-
-_LINEAR_FILE = inspect.getfile(Linear)
+    call = _call_linear if type(module) is Linear else _call
+    attributes[slot] = partial(call, module, adapter, module._call_impl)
 
 
 def _intercept_forward(kind: type[Module], adapter: Func | None, undo: ExitStack) -> None:
@@ -148,27 +142,11 @@ def _calling(block: Block, documents: Tensor | None = None) -> Iterator[None]:
 
 def _call_linear(module: Module, _: Func | None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
     """Go straight to the kernel if nothing lies on the way. Most calls in decoding are these."""
-    weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
-    if len(args) == 1 and type(weight) in PLAIN and watching("matmul") and not _is_hooked(module):
-        out = hf_patches.shortcut(_linear, args[0], weight, bias)
+    if len(args) == 1 and watching("matmul") and shortcuts.is_plain_linear(module):
+        out = shortcuts.shortcut(shortcuts.linear, args[0], module)
         if out is not None:
             return out
     return _call(module, None, stock, *args, **kwargs)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Under no_grad, plain tensors that have memory need none of the kernel's other checks."""
-    plain = type(x) is Tensor and bias is None and not torch.is_grad_enabled()
-    transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    if plain and not transformed and x.data_ptr() and weight.data_ptr():
-        return _dispatch.unguarded_linear(x, weight)
-    return linear(x, weight, bias)
-
-
-def _is_hooked(module: Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    backward = module._backward_hooks or module._backward_pre_hooks
-    return bool(forward or backward or len(module._parameters) != 2 or _has_any_global_hook())
 
 
 def _patch_torch(undo: ExitStack) -> None:

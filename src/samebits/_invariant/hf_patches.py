@@ -14,29 +14,15 @@ from torch import Tensor
 from torch.nn import Module
 
 from samebits._hf.loading import refuse_old_transformers
-from samebits._invariant import hybrids, layouts
-from samebits._invariant.attention import PLAIN, LazyMask, fits_interface, interface
-from samebits._invariant.gradients import Func, with_gradient
-from samebits._invariant.lineage import ACTIVATION, derived, mark_result, tensors_in
+from samebits._invariant import hybrids, layouts, shortcuts
+from samebits._invariant.attention import LazyMask, fits_interface, interface
+from samebits._invariant.gradients import Func
 from samebits._invariant.mode import cast
 from samebits._invariant.state import assign, running, shared, watching
-from samebits_kernels import _dense, _dispatch
+from samebits_kernels import _dense
 
 _BACKENDS = ("eager", "sdpa")
 _nonstandard: set[Module] = set()  # whose eager attention may compute more than SDPA does
-
-
-def shortcut(function: Func, /, *args: Any, **kwargs: Any) -> Any:
-    """Run several exact ops without the mode's cost for each. None means: take the long way."""
-    if torch._C._is_any_autocast_enabled():
-        return None
-    with torch._C.DisableTorchFunction():
-        try:
-            result = function(*args, **kwargs)
-        except (TypeError, ValueError):
-            return None
-        mark_result(result, derived(tensors_in(args)) if running.pooled else ACTIVATION)
-    return result
 
 
 def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None:
@@ -48,9 +34,11 @@ def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None
         undo.enter_context(shared(("backend", model), partial(_choose_backend, model)))
     kinds = {type(module) for module in modules}
     for kind in kinds:
-        for name, (replacement, source, original) in _NORMS.items():
-            if _is_copy(vars(kind).get(name), source, f"{original}.{name}"):
-                change = partial(_replace, kind, name, "norm", replacement)
+        for name, family, replacement, source, original in _METHODS:
+            method = _plain(vars(kind).get(name))
+            decorated = hasattr(method, "__wrapped__")  # someone else's, which must still run
+            if not decorated and _is_copy(method, source, f"{original}.{name}"):
+                change = partial(_replace, kind, name, family, replacement)
                 undo.enter_context(shared((kind, name), change))
     for file in {sys.modules.get(kind.__module__) for kind in kinds}:
         for name, (family, replacement, source, *helpers) in _FUNCTIONS.items():
@@ -105,43 +93,19 @@ def _replace(owner: Any, name: str, family: str, replacement: Func, undo: ExitSt
     assign(owner, name, function, undo)
 
 
-def _norm(stock: Func, module: Any, hidden_states: Tensor) -> Tensor:
-    """One kernel is much faster than the 8 ops of Llama's RMSNorm. Autocast changes neither."""
-    with torch._C._DisableAutocast():
-        out = shortcut(_rmsnorm, hidden_states, module.weight, module.variance_epsilon)
-    return stock(module, hidden_states) if out is None else out
-
-
-def _unweighted_norm(stock: Func, module: Any, x: Tensor) -> Tensor:
-    with torch._C._DisableAutocast():
-        out = shortcut(lambda x: _rmsnorm(x, x.new_ones(x.shape[-1]), module.eps), x)
-    return stock(module, x) if out is None else out
-
-
-def _rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
-    def stock(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return torch.nn.functional.rms_norm(x.float(), weight.shape, weight.float(), eps)
-
-    fits = type(weight) in PLAIN and weight.dtype == x.dtype and weight.shape == x.shape[-1:]
-    return with_gradient(_dispatch.rmsnorm, stock, x, weight, eps) if fits else None
-
-
-def _exact(stock: Func, /, *args: Any, **kwargs: Any) -> Any:
-    return shortcut(stock, *args, **kwargs) or stock(*args, **kwargs)
-
-
 def _op_by_op(stock: Func, /, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-_NORMS = {
-    "forward": (_norm, "llama", "LlamaRMSNorm"),
-    "_norm": (_unweighted_norm, "gemma", "GemmaRMSNorm"),
-}
+# (method, its family, its replacement, the model and the class that have the original)
+_METHODS = (
+    ("forward", "norm", shortcuts.norm, "llama", "LlamaRMSNorm"),
+    ("_norm", "norm", shortcuts.unweighted_norm, "gemma", "GemmaRMSNorm"),
+    ("forward", "matmul", shortcuts.gated_mlp, "llama", "LlamaMLP"),
+)
 # name: (its family, its replacement, the model that has the original, helpers that must match too)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    # Its 20 ops are over half of those in a layer.
-    "apply_rotary_pos_emb": ("activation", _exact, "llama", "rotate_half"),
+    "apply_rotary_pos_emb": ("activation", shortcuts.rotary, "llama", "rotate_half"),
     "torch_chunk_gated_delta_rule": ("attention", hybrids.delta_rule, "qwen3_next", "l2norm"),
     "torch_recurrent_gated_delta_rule": ("attention", hybrids.delta_rule, "qwen3_next", "l2norm"),
     "mamba2_scan_forward": ("attention", hybrids.mamba2_layer, "mamba2"),
@@ -227,7 +191,7 @@ def _attend(backend: str, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
         dtype = torch.get_autocast_dtype(args[1].device.type)
         operands = args[0], *cast(args[1:4], dtype), *args[4:]
     with torch._C._DisableAutocast():
-        out = shortcut(interface, backend, *operands, **kwargs)
+        out = shortcuts.shortcut(interface, backend, *operands, **kwargs)
     if out is None:
         return stock(*args, **kwargs)
     # The maps come from the model's own code, and the output keeps the bits that it has without.

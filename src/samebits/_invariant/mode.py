@@ -76,7 +76,9 @@ class Mode(TorchFunctionMode):
         if op.in_place and running.masks and args:
             attention.forget_mask(args[0])
         if rule and rule.exact_if and not op.pools and rule.exact_if(args, kwargs):
-            if running.block and not running.pooled and args and mark_of(args[0]) is ACTIVATION:
+            x = args[0] if args else None
+            x = x[-1] if type(x) in (list, tuple) and x else x  # a cache appends with `cat`
+            if running.block and not running.pooled and mark_of(x) is ACTIVATION:
                 mark: Mark = ACTIVATION  # most ops of a model end here
             else:
                 mark = _mark_for(op, args, kwargs)
