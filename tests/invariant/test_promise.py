@@ -96,6 +96,40 @@ def test_a_statistic_of_the_batch_may_not_flow_back(op):
     assert block.uncovered == (error.gap,)
 
 
+BY_OTHER_MEANS = {
+    "outlier columns": lambda h: h * (h.abs() > 2).flatten(0, 1).any(0),
+    "a count": lambda h: h / (h > 0).sum(),
+    "a percentile": lambda h: h / h.flatten().kthvalue(9).values,
+    "a maximum of one long row": lambda h: h / h.reshape(1, -1).amax(-1),
+    "flattened tokens": lambda h: (h.flatten(0, 1) / h.flatten().sort().values[0]).view(h.shape),
+    "an einsum": lambda h: h - torch.einsum("btd->td", h),
+    "a loss": lambda h: h * nn.functional.mse_loss(h, h * 0),
+    "a norm": lambda h: nn.functional.layer_norm(h, h.shape),
+}
+
+
+@pytest.mark.parametrize("means", BY_OTHER_MEANS)
+def test_nor_may_one_that_no_usual_reduction_made(means):
+    net = Net(BY_OTHER_MEANS[means])
+    with samebits.invariant(net), pytest.raises(samebits.NotInvariantError, match="the batch"):
+        net(IDS)
+
+
+def test_an_axis_that_happens_to_have_the_batchs_size_is_not_taken_for_it():
+    net = Net(lambda h: (torch.stack([h.tanh()] * len(IDS)) * h).amax(0) + torch.ones(1, 1, 173))
+    with samebits.invariant(net):
+        assert is_invariant(net)
+
+
+def test_complex_arithmetic_does_not_follow_an_elements_place():
+    def middle(h):
+        z = torch.complex(h, h.tanh())
+        return (z.square() / (z + 3)).real
+
+    with samebits.invariant(net := Net(middle)):
+        assert same_bits(net(IDS), torch.cat([net(column) for column in IDS.split(1, 1)], 1))
+
+
 def test_nor_outside_the_module_unless_an_inner_block_allows_it():
     with samebits.invariant(net := Net()):
         logits = net(IDS)

@@ -17,6 +17,7 @@ from samebits._invariant import (
     FAMILIES,
     Coverage,
     NotInvariantError,
+    batch_axis,
     hf_patches,
     layouts,
     lineage,
@@ -46,7 +47,8 @@ def covering(
             raise UsageError(f"expected a torch.nn.Module, not a {type(root).__name__}")
     names = {module: name for root in roots[::-1] for name, module in root.named_modules()}
     holders = {module: root for root in roots[::-1] for module in root.modules()}
-    block = Block(names, holders, families, strict, on_gap, grad)
+    self_tested = {holders[module] for module in names if layouts.is_model(module)}
+    block = Block(names, holders, families, strict, on_gap, grad, self_tested)
     with _opened(block):
         for module in names:
             if isinstance(module, torch.jit.ScriptModule):
@@ -110,7 +112,9 @@ def _call(module: Module, adapter: Func | None, stock: Func, /, *args: Any, **kw
             remedy = "A trace cannot record our kernels, so trace the module outside the block."
             block.report(NotInvariantError("tracing", block.address(module), remedy))
             block = replace(block, families=())
-        with _calling(block), _mixed_precision(block.roots[module]):
+        root = block.roots[module]
+        rows = nullcontext() if root in block.self_tested else batch_axis.watch(args, kwargs)
+        with _calling(block), _mixed_precision(root), rows:
             return _call(module, adapter, stock, *args, **kwargs)
     if adapter is None or running.adapted is module:
         return stock(*args, **kwargs)
@@ -142,7 +146,8 @@ def _calling(block: Block, documents: Tensor | None = None) -> Iterator[None]:
 
 def _call_linear(module: Module, _: Func | None, stock: Func, /, *args: Any, **kwargs: Any) -> Any:
     """Go straight to the kernel if nothing lies on the way. Most calls in decoding are these."""
-    if len(args) == 1 and watching("matmul") and shortcuts.is_plain_linear(module):
+    direct = watching("matmul") and not running.watches_batch
+    if len(args) == 1 and direct and shortcuts.is_plain_linear(module):
         out = shortcuts.shortcut(shortcuts.linear, args[0], module)
         if out is not None:
             return out

@@ -26,6 +26,7 @@ PARAMETER, WEIGHT, ACTIVATION = Kind
 # A statistic of the batch, such as a loss, is harmless until it is spread back over the rows.
 # Its mark is the error to report then.
 Mark = Kind | NotInvariantError | None
+PER_ROW = "Reduce over each row's own axes instead, or use a constant."
 
 marks: WeakKeyDictionary[Any, Mark] = WeakKeyDictionary()
 
@@ -79,14 +80,14 @@ def derived(operands: Sequence[Tensor]) -> Mark:
     for x, mark in others:
         if isinstance(mark, NotInvariantError):
             rows = [y for y, kind in others if kind and y.ndim > 1 and y.is_floating_point()]
-            if any(_spreads(x, y) for y in rows) and gap(mark.op):
+            if any(spreads(x, y) for y in rows) and gap(mark.op):
                 report(mark)
             elif not any(kind is ACTIVATION and y.ndim > 1 for y, kind in others):
                 return mark
     return ACTIVATION if any(mark for _, mark in marked) else None
 
 
-def _spreads(statistic: Tensor, rows: Tensor) -> bool:
+def spreads(statistic: Tensor, rows: Tensor) -> bool:
     """Whether `statistic` is broadcast along the first axis of `rows` that has several entries."""
     axis = next((axis - rows.ndim for axis, size in enumerate(rows.shape) if size > 1), -1)
     if axis == -1 or statistic is rows:

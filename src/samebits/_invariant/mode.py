@@ -31,7 +31,6 @@ from samebits._invariant.state import (
 
 Args = tuple[Any, ...]
 
-_PER_ROW = "Reduce over each row's own axes instead, or use a constant."
 _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "idiv", "ipow", "ifloordiv", "imod")
 # The names under which operands may be given, in the order of their places.
 _OPERANDS = ("input", "self", "x1", "query", "mat1", "batch1", "mat", "tensor", "other", "mat2")
@@ -139,7 +138,7 @@ def _covered(
     operands = (*args, *(given.pop(name) for name in _OPERANDS if name in given))
     given = {_NUMPY_NAMES.get(name, name): value for name, value in given.items()}
     if op.pools and mark is not WEIGHT and _mixes_rows(op.name, operands, given):
-        error = gap(f"the op {op.name} across the batch", _PER_ROW)
+        error = gap(f"the op {op.name} across the batch", lineage.PER_ROW)
         if op.name in rules.ALONG_AN_AXIS:
             report(error)
         elif error is not None:
@@ -174,7 +173,7 @@ def _uncovered(op: _Op, problem: str, result: Any, operands: list[Tensor], in_ca
             return None
     elif not any(x.ndim for x in floats) or all(_is_summary(x) for x in operands or floats):
         running.pooled = True
-        return gap(f"the op {op.name} across the batch", _PER_ROW)
+        return gap(f"the op {op.name} across the batch", lineage.PER_ROW)
     report(gap(f"the op {op.name}{problem}", op.rule.remedy if op.rule else ""))
     return ACTIVATION
 

@@ -134,6 +134,7 @@ def rms_norm(
 ) -> Tensor:
     check_floats(x)
     rows = x.flatten(-len(normalized_shape))
+    require(rows.ndim > 1 or x.ndim == 1 or len(x) == 1, "it spans the batch")
     gain = rows.new_ones(rows.shape[-1]) if weight is None else weight.flatten()
     if gain.dtype != x.dtype:
         rows, gain = rows.float(), gain.float()

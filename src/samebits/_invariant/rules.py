@@ -36,11 +36,10 @@ _EXACT = """
     diag_embed block_diag meshgrid where masked_fill masked_select masked_scatter gather take
     take_along_dim index_select index_copy index_fill embedding complex conj max min amax amin
     aminmax maximum minimum fmax fmin median nanmedian kthvalue cummax cummin sort unique clamp
-    clamp_min clamp_max clip relu relu6 hardtanh threshold abs neg negative pos sign copysign floor
+    clamp_min clamp_max clip relu relu6 hardtanh threshold neg negative pos sign copysign floor
     ceil round trunc frac frexp ldexp nan_to_num pixel_shuffle pixel_unshuffle max_pool1d
-    max_pool2d max_pool3d truediv rtruediv rdiv div divide true_divide reciprocal square outer diff
-    floordiv floor_divide mod remainder fmod radd rsub leaky_relu prelu nll_loss histc quantile
-    nanquantile all_gather all_gather_into_tensor broadcast
+    max_pool2d max_pool3d outer diff floordiv floor_divide mod remainder fmod radd leaky_relu prelu
+    nll_loss histc quantile nanquantile all_gather all_gather_into_tensor broadcast
 """
 
 # The place of `dim` among the arguments of an op that reduces an axis, or that mixes its entries.
@@ -48,7 +47,8 @@ REDUCTIONS = dict.fromkeys(
     "sum mean var std logsumexp max min amax amin aminmax median nanmedian".split(),  # noqa: SIM905
     1,
 ) | dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "quantile", "nanquantile"), 2)
-ALONG_AN_AXIS = {"softmax": 1, "log_softmax": 1, "cumsum": 1, "sort": 1, "cummax": 1, "topk": 2}
+ALONG_AN_AXIS = dict.fromkeys(("softmax", "log_softmax", "cumsum", "sort", "cummax", "cummin"), 1)
+ALONG_AN_AXIS["topk"] = 2
 # Their other tensors give only a dtype, a device or a shape.
 FIRST_OPERAND_ONLY = ("to", "type_as", "reshape_as")
 RANDOM = ("rand", "normal", "uniform", "exponential", "bernoulli")  # as prefixes
@@ -149,10 +149,10 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(pointwise.NAMES, Rule(pointwise.elementwise, "activation")),
     "glu": Rule(_formula(_glu), "activation"),
-    # Only the vector code fuses a + alpha × b, or the parts of a complex product.
-    **_named("add sub subtract", _pointwise(lambda args, kwargs: kwargs.get("alpha", 1) == 1)),
+    # Only the vector code fuses a + alpha × b, or the parts of complex arithmetic.
+    **_named("add sub subtract rsub", _pointwise(lambda args, kwargs: kwargs.get("alpha", 1) == 1)),
     **_named(
-        "mul multiply rmul",
+        "mul multiply rmul truediv rtruediv rdiv div divide true_divide reciprocal square abs",
         _pointwise(lambda args, _: not any(isinstance(x, Tensor) and x.is_complex() for x in args)),
     ),
     **_named(

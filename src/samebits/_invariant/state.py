@@ -24,6 +24,7 @@ class Block:
     strict: bool
     on_gap: Callable[[NotInvariantError], None] | None
     grad: bool
+    self_tested: set[Module] = field(default_factory=set)  # the roots with a transformers model
     coverage: Coverage = field(default_factory=Coverage)
     thread: int = field(default_factory=threading.get_ident)
     reported: set[tuple[str, str]] = field(default_factory=set)
@@ -53,6 +54,7 @@ class _Running(threading.local):
     adapted: Module | None = None  # the module whose arguments were last prepared
     documents: Tensor | None = None  # [B, L] in a packed call: a number for each token's document
     packing: Any = None  # what the outermost model was told of its tokens' padding and packing
+    watches_batch = False  # whether `batch_axis` is following the values of this call
     has_mode = False
 
 
