@@ -1,6 +1,8 @@
 """Times a model inside samebits.invariant and outside it, in alternation.
 
 python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu] [--train]
+
+MODEL may also be qwen3_5_text or mamba2: a few layers of a hybrid, with random weights.
 """
 
 import argparse
@@ -10,8 +12,10 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from multiprocessing import get_context
+from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import samebits
 from samebits._core.records.environment import describe_env
@@ -20,6 +24,28 @@ from samebits._hf.session import Session
 from samebits._report.terminal import say, table
 
 STEPS = 12
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+VOCABULARY = 4096  # of the prompt, and of a model with random weights
+# The layers have the shapes of Qwen3.5-0.8B and of Mamba2-130M.
+HYBRIDS: dict[str, dict[str, int]] = {
+    "qwen3_5_text": {
+        "num_hidden_layers": 4,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+    "mamba2": {"num_hidden_layers": 6, "hidden_size": 768, "num_heads": 24, "n_groups": 1},
+}
+
+
+def build(name: str, dtype: str, device: str | None) -> Any:
+    if name not in HYBRIDS:
+        return load_model(open_model(name), dtype, device)
+    config = AutoConfig.for_model(name, vocab_size=VOCABULARY, **HYBRIDS[name])
+    model = AutoModelForCausalLM.from_config(config, dtype=DTYPES[dtype])
+    return model.to(device or "cpu").eval().requires_grad_(False)
 
 
 def seconds_per_call(session: Session, ids: list[int], calls: int) -> float:
@@ -51,7 +77,7 @@ def training(model: torch.nn.Module, prompt: list[int]) -> dict[str, float]:
 
 def peak_gib(name: str, dtype: str, prompt: list[int], invariant: bool) -> float:
     """Return the peak memory of a fresh process that takes one training step on the CPU."""
-    model = load_model(open_model(name), dtype, "cpu")
+    model = build(name, dtype, "cpu")
     with samebits.invariant(model) if invariant else nullcontext():
         training(model, prompt)
     with open("/proc/self/status") as status:
@@ -61,18 +87,18 @@ def peak_gib(name: str, dtype: str, prompt: list[int], invariant: bool) -> float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", action="append", choices=["bf16", "fp16", "fp32"])
+    parser.add_argument("--dtype", action="append", choices=DTYPES)
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--device")
     parser.add_argument("--train", action="store_true", help="a forward and a backward pass")
     options = parser.parse_args()
 
-    source, rows = open_model(options.model), []
+    rows = []
     draw = torch.Generator().manual_seed(0)
-    prompt = torch.randint(source.vocabulary, (options.context,), generator=draw).tolist()
+    prompt = torch.randint(VOCABULARY, (options.context,), generator=draw).tolist()
     for dtype in options.dtype or ["bf16", "fp32"]:
-        model = load_model(source, dtype, options.device)
+        model = build(options.model, dtype, options.device)
         rounds = []
         for _ in range(1 + options.rounds):
             pair = []
@@ -87,7 +113,7 @@ def main() -> None:
             ratio = f"{statistics.median(ratios):.2f}×", f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
             rows.append([dtype, phase, *(f"{speed:,.1f}" for speed in speeds), *ratio])
     env = describe_env(model.device)
-    say(f"{source.name} on {env.device_name}, {env.threads} threads, torch {env.torch}")
+    say(f"{options.model} on {env.device_name}, {env.threads} threads, torch {env.torch}")
     table(["dtype", "phase", ">stock tokens/s", ">invariant tokens/s", ">ratio", ">range"], rows)
     if options.train and model.device.type == "cpu":
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -10,6 +10,7 @@ from transformers.models.llama import modeling_llama as llama
 import samebits
 from samebits._core.bits import same_bits
 from samebits._invariant import shortcuts
+from samebits._invariant.products import convolution
 from samebits_kernels.cpu._rotary import rotary
 from tiny_models import random_ids, tiny_model
 
@@ -32,6 +33,16 @@ def test_the_rotary_kernel_rounds_where_torch_does(dtype, rows):
     assert same_bits(out := rotary(x, cos, sin), expected) and out.stride() == expected.stride()
     rounded_once = llama.apply_rotary_pos_emb(*(t.double() for t in (x, x, cos, sin)))[0]
     assert not same_bits(out, rounded_once.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_short_convolution_has_the_bits_of_the_general_one(dtype, biased):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 9, 70).to(dtype).mT, torch.randn(70, 1, 4).to(dtype)
+    bias = torch.randn(70).to(dtype) if biased else None
+    general = convolution(x[:, :, None], weight[:, :, None], bias, 1, (0, 3), 1, 70)[:, :, 0]
+    assert same_bits(convolution(x, weight, bias, 1, 3, 1, 70), general)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

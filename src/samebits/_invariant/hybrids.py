@@ -4,6 +4,7 @@ Each function takes the torch function that it replaces, and then that function'
 """
 
 from collections.abc import Iterator
+from functools import wraps
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from samebits._invariant import pointwise, rows
 from samebits._invariant.gradients import Func, wanted, with_gradient
 from samebits._invariant.lineage import ACTIVATION, mark_result
 from samebits._invariant.state import running
@@ -33,36 +35,46 @@ def short_convolution(stock: Func, hidden_states: Tensor, *args: Any, **kwargs: 
         return stock(hidden_states, *args, **kwargs)
     extra = hidden_states.shape[2] - running.documents.shape[1]  # zeros from an empty cache
     x = hidden_states[..., extra:]
-    rows = [[stock(x[row, :, at], *args, **kwargs) for row, at in spans] for spans in _documents()]
-    return torch.cat([torch.cat(parts, 2) for parts in rows])
+    outs = [[stock(x[row, :, at], *args, **kwargs) for row, at in spans] for spans in _documents()]
+    return torch.cat([torch.cat(parts, 2) for parts in outs])
+
+
+def _unwatched(function: Func) -> Func:
+    """Run `function` without the mode or autocast. Its ops must be exact, or our own kernels."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            mark_result(result := function(*args, **kwargs), ACTIVATION)
+        return result
+
+    return call
 
 
 def _scan(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, state: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Run `linear_attention` in fp32, with q and k shared among heads, and documents apart."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
-        size, length, heads, width = v.shape
-        if q.shape[2] != heads:
-            q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))
-        if state is None:
-            state = q.new_zeros(size, heads, k.shape[3], width, dtype=torch.float32)
-        # The cache writes to its state in place, and the backward pass needs the old one.
-        state = state.to(torch.float32, copy=wanted(q, k, v, g, beta))
-        operands = [x if x is None else x.float() for x in (q, k, v, g, beta)]
+    size, length, heads, width = v.shape
+    if q.shape[2] == 1:
+        q, k = (x.expand(-1, -1, heads, -1) for x in (q.float(), k.float()))
+    elif q.shape[2] != heads:
+        q, k = (x.repeat_interleave(heads // x.shape[2], 2) for x in (q, k))
+    if state is None:
+        state = q.new_zeros(size, heads, k.shape[3], width, dtype=torch.float32)
+    # The cache writes to its state in place, and the backward pass needs the old one.
+    state = state.to(torch.float32, copy=wanted(q, k, v, g, beta))
+    operands = [x if x is None else x.float() for x in (q, k, v, g, beta)]
+    if running.documents is None or not length:
+        return with_gradient(_dispatch.linear_attention, _chunked, *operands, state)
 
-        def run(row: slice, at: slice) -> tuple[Tensor, Tensor]:
-            parts = (x if x is None else x[row, at] for x in operands)
-            return with_gradient(_dispatch.linear_attention, _chunked, *parts, state[row])
+    def run(row: slice, at: slice) -> tuple[Tensor, Tensor]:
+        parts = (x if x is None else x[row, at] for x in operands)
+        return with_gradient(_dispatch.linear_attention, _chunked, *parts, state[row])
 
-        if running.documents is None or not length:
-            result = with_gradient(_dispatch.linear_attention, _chunked, *operands, state)
-        else:
-            rows = [[run(*span) for span in spans] for spans in _documents()]
-            out = torch.cat([torch.cat([out for out, _ in parts], 1) for parts in rows])
-            result = out, torch.cat([parts[-1][1] for parts in rows])
-        mark_result(result, ACTIVATION)
-    return result
+    results = [[run(*span) for span in spans] for spans in _documents()]
+    out = torch.cat([torch.cat([out for out, _ in parts], 1) for parts in results])
+    return out, torch.cat([parts[-1][1] for parts in results])
 
 
 def _chunked(
@@ -86,6 +98,7 @@ def _chunked(
     return torch.cat(outputs, 2).transpose(1, 2), state
 
 
+@_unwatched
 def delta_rule(
     stock: Func,
     query: Tensor,
@@ -101,7 +114,8 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     both, width = torch.stack([query, key]).float(), key.shape[-1]
     if use_qk_l2norm_in_kernel:  # x / √(Σx² + ε) is an RMSNorm with ε / width, over √width
-        both = functional.rms_norm(both, [width], None, 1e-6 / width) * width**-0.5
+        norm = rows.rms_norm, functional.rms_norm
+        both = with_gradient(*norm, both, [width], None, 1e-6 / width) * width**-0.5
     out, state = _scan(both[0] * width**-0.5, both[1], value, g, beta, initial_state)
     return out.to(query.dtype), state if output_final_state else None
 
@@ -111,6 +125,7 @@ def mamba2_layer(stock: Func, module: Any, *args: Any, **kwargs: Any) -> Tensor:
     return stock(module, *args, step_limit=module.time_step_limit, **kwargs)
 
 
+@_unwatched
 def mamba2_scan(
     stock: Func,
     x: Tensor,
@@ -128,13 +143,18 @@ def mamba2_scan(
     **_: Any,
 ) -> Any:
     dt = dt if dt_bias is None else dt + dt_bias.to(dt.dtype)
-    dt = (functional.softplus(dt) if dt_softplus else dt).clamp(*dt_limit).float()
+    dt = (
+        (pointwise.elementwise(functional.softplus, dt) if dt_softplus else dt)
+        .clamp(*dt_limit)
+        .float()
+    )
     state = None if initial_states is None else initial_states.mT
     out, state = _scan(C, B, x * dt[..., None], A.float() * dt, None, state)
     out = out if D is None else out + D[..., None] * x.float()
     return (out, state.mT) if return_final_states else out
 
 
+@_unwatched
 def mamba2_step(
     stock: Func,
     state: Tensor,

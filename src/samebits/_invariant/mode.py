@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
@@ -17,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 from samebits._invariant import NotInvariantError, attention, lineage, rules
 from samebits._invariant.gradients import Func, wanted
 from samebits._invariant.lineage import ACTIVATION, WEIGHT, Mark, mark_of, mark_result, tensors_in
+from samebits._invariant.pointwise import COMPILED, elementwise
 from samebits._invariant.rules import Rule
 from samebits._invariant.state import (
     EXEMPT,
+    Block,
     callers,
     gap,
     innermost,
@@ -44,6 +46,7 @@ class _Op:
     rule: Rule | None
     in_place: bool
     pools: bool  # whether it may mix the rows of a batch
+    is_activation: bool = False  # an elementwise function of one tensor, which needs few checks
 
 
 @cache
@@ -60,7 +63,7 @@ def _describe(func: Func) -> _Op | None:
     if name in _IN_PLACE_OPERATORS:
         name, in_place = name[1:], True
     pools = name in rules.REDUCTIONS or name in rules.ALONG_AN_AXIS
-    return _Op(name, rules.RULES.get(name), in_place, pools)
+    return _Op(name, rules.RULES.get(name), in_place, pools, name in COMPILED and not in_place)
 
 
 class Mode(TorchFunctionMode):
@@ -83,6 +86,10 @@ class Mode(TorchFunctionMode):
                 mark = _mark_for(op, args, kwargs)
             return _marked(func(*args, **kwargs), mark, args)
         if running.block is not None:
+            simple = op.is_activation and len(args) == 1 and not running.pooled
+            if simple and kwargs in ({}, {"inplace": False}) and _is_plain(args[0], running.block):
+                with suppress(TypeError, ValueError):  # `_covered` will say what was wrong
+                    return _marked(elementwise(func, *args), ACTIVATION, args)
             return _covered(op, func, types, args, kwargs, in_call=True)
         owner = next(callers(), None)
         if isinstance(owner, Module) and (block := innermost(owner)):
@@ -97,6 +104,12 @@ class Mode(TorchFunctionMode):
 
 
 MODE = Mode()
+
+
+def _is_plain(x: Tensor, block: Block) -> bool:
+    """Whether an activation of `x` is ours to compute, with no subclass or autocast to honour."""
+    ours = type(x) is Tensor and "activation" in block.families and mark_of(x) is ACTIVATION
+    return ours and not torch._C._is_any_autocast_enabled()
 
 
 def _mark_for(op: _Op, args: Args, kwargs: Any) -> Mark:

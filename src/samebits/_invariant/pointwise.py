@@ -11,14 +11,14 @@ from samebits_kernels import _dispatch
 from samebits_kernels._validate import FLOAT_DTYPES, require
 
 # Ours, with the same bits on every CPU.
-_COMPILED = "silu gelu mish softplus sigmoid tanh erf exp log sin cos sqrt rsqrt"
+COMPILED = "silu gelu mish softplus sigmoid tanh erf exp log sin cos sqrt rsqrt".split()  # noqa: SIM905
 # torch's, which are the same for every element but not for every CPU.
 _PADDED = """
     expit elu selu celu hardswish hardsigmoid log_sigmoid logsigmoid pow rpow exp2 expm1 log1p log2
     log10 sinh cosh tan asin acos atan atan2 asinh acosh atanh erfc erfinv addcmul addcdiv lerp
     polar angle hypot logit logaddexp xlogy xlog1py entr lgamma sinc softshrink
 """
-NAMES = (_COMPILED + _PADDED).split()
+NAMES = COMPILED + _PADDED.split()
 
 _DEFAULTS = {"approximate": "none", "beta": 1, "threshold": 20}
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt"}
@@ -39,7 +39,7 @@ def elementwise(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Te
         options = kwargs | dict(zip(("beta", "threshold"), rest, strict=False))
     if name == "gelu" and options.get("approximate") == "tanh":
         name = "gelu_tanh"
-    elif name not in _COMPILED.split() or not options.items() <= _DEFAULTS.items():
+    elif name not in COMPILED or not options.items() <= _DEFAULTS.items():
         return without_tails(func, *args, **kwargs)
     return with_gradient(_dispatch.activation, lambda x, _: func(x, *rest, **kwargs), x, name)
 

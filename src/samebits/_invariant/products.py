@@ -17,6 +17,7 @@ from samebits._invariant.lineage import is_weight, mark_of
 from samebits._invariant.state import running
 from samebits_kernels import _dispatch
 from samebits_kernels._validate import check_floats, require
+from samebits_kernels.cpu import _compiled
 
 Sizes = int | Sequence[int]
 
@@ -117,6 +118,8 @@ def convolution(
         sides = [(n, n) for n in _each_axis(0 if isinstance(padding, str) else padding, axes)]
     if any(map(any, sides)):
         x = functional.pad(x, [n for side in reversed(sides) for n in side])
+    if x.is_cpu and weight.shape[:2] == (groups, 1) and steps == gaps == [1]:
+        return _compiled("_convolution").depthwise(x, weight, bias)  # the same bits, faster
     windows = x.movedim(1, -1).contiguous()  # becomes [B, *outputs, C, *kernel]
     for axis, (span, step, gap) in enumerate(zip(spans, steps, gaps, strict=True)):
         windows = windows.unfold(1 + axis, span + 1, step)[..., ::gap]
