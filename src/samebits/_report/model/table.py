@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from samebits._core.records.model import Decoding
 from samebits._core.records.record import CheckResult, Record, with_verdict
+from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.model.measure import Measurement
 from samebits._report.diagnose.sentences import words
@@ -103,8 +104,9 @@ def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
         where = {"batch": faulty[0].batch, "padding": faulty[0].padding} if faulty else {}
         tell("To find where it starts:", "locate", check=check, **where)
         if stock and not faults:
-            quick = record.sweep.get("quick")
-            tell("To see if invariant kernels remove it:", "model", invariant=True, quick=quick)
+            chosen = ",".join(record.checks) if len(record.checks) < len(MODEL_CHECKS) else None
+            same_run = {"check": chosen, "quick": record.sweep.get("quick")}
+            tell("To see if invariant kernels remove it:", "model", invariant=True, **same_run)
 
 
 def _measured(record: Record) -> dict[str, Decoding]:
