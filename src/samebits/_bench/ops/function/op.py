@@ -40,6 +40,7 @@ from samebits._core.suites.schedule import Inputs, Schedule
 # Many outputs are compared, since a change of order moves only one 16-bit output in 10,000 or more.
 _ELEMENTS, _MOST_ROWS, _MOST_BYTES = 2**18, 1023, 2**24
 _FEW_ROWS = 8
+_FP32_ROWS = 127  # even in fp32, a norm's square root hides a change of order in most rows
 _CONTEXT = 130  # the basic sweep's longest context, whatever the example's length
 _DISTINCT_TOKENS = 509  # tokens repeat after at least this many
 
@@ -118,7 +119,7 @@ class FunctionOp(ExampleOp, BatchOp):
         """The number of distinct rows that it takes to show a change of order."""
         if not self.survey.varies:
             return self.example.rows
-        wanted = _ELEMENTS // self.survey.results.width if self._rounds else 31
+        wanted = _ELEMENTS // self.survey.results.width if self._rounds else _FP32_ROWS
         return max(_FEW_ROWS, min(wanted, _MOST_ROWS, _MOST_BYTES // self._row_bytes)) | 1
 
     def compared(self, batch: int) -> int:
