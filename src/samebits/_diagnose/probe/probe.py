@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 from samebits._core.errors import UsageError
@@ -69,7 +69,8 @@ class Probe:
                 loop.call_later(time_limit, stop, Cause(kind=Kind.TIME_LIMIT, limit=time_limit))
             for number in (signal.SIGTERM, signal.SIGINT):
                 cause = Cause(kind=Kind.KILLED, detail=number.name, amount=int(number))
-                loop.add_signal_handler(number, stop, cause)
+                with suppress(NotImplementedError):  # Windows has no such handlers
+                    loop.add_signal_handler(number, stop, cause)
             await task
 
         try:
