@@ -9,7 +9,10 @@ from typer import Option
 from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import KernelError, UsageError, known
 
-_DEFAULT_SECONDS = 120
+# For trying sizes, and for recovering a matmul's orders. The first is only a safety limit, so that
+# the exit status does not depend on how busy the machine is.
+_DEFAULT_SECONDS = 600.0, 90.0
+_SCAN_SHARE = 0.25  # of a matmul's --time-limit
 
 
 def command(
@@ -30,7 +33,7 @@ def command(
     ] = None,
     time_limit: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="Try only what fits. By default 120, and a cut exits 3."),
+        Option(metavar="SECONDS", help="Try only the sizes that fit in this time."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     out: Annotated[
@@ -53,15 +56,18 @@ def command(
     spec, precision = OPS[known("op", op, OPS)], dtype_name(dtype)
     known(f"{op} dtype", precision, spec.dtypes)
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
-    seconds = _DEFAULT_SECONDS if time_limit is None else time_limit
-    if not seconds > 0:
-        raise UsageError("--time-limit must be more than 0 seconds")
+    seconds = _DEFAULT_SECONDS
+    if time_limit is not None:
+        if not time_limit > 0:
+            raise UsageError("--time-limit must be more than 0 seconds")
+        share = _SCAN_SHARE if op == "matmul" else 1
+        seconds = time_limit * share, time_limit * (1 - share) if share < 1 else 0
     check_page(out, "explain")
     gpu = gpu_to_emulate(emulate, device)
 
     try:
         with terminal.progress() as show:
-            result = explain((op, kernel, precision, sizes), device, gpu, seconds, show)
+            result = explain((op, kernel, precision, sizes), device, gpu, *seconds, show)
     except KernelError as error:
         terminal.warn(f"nothing was found that would hold: {error}")
         raise typer.Exit(1) from None

@@ -223,7 +223,12 @@ def _omissions(records: Sequence[Record]) -> Iterator[str]:
     causes += [(r, cause) for r in records for check in r.checks.values() for cause in check.causes]
     for kind in (Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
         if noted := [(record.kernel, cause) for record, cause in causes if cause.kind == kind]:
-            yield f"{_some([kernel for kernel, _ in noted], 'kernels')}: {cause_text(noted[0][1])}."
+            kernels, text = (
+                _some([kernel for kernel, _ in noted], "kernels"),
+                cause_text(noted[0][1]),
+            )
+            alike = all(cause.detail == noted[0][1].detail for _, cause in noted)
+            yield f"{kernels}: {text}." if alike else f"{kernels}: for example, {text}."
     measured = [record for record in records if record.status == "ok" and not inconclusive(record)]
     if idle := [r.case for r in measured if len(with_verdict(r, "skipped")) == len(r.checks)]:
         yield f"No chosen check could run for {_some(idle, 'cases')}."

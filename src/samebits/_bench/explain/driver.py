@@ -17,7 +17,6 @@ from samebits._bench.harness.supervisor import Worker, WorkerLost
 from samebits._core.records.cause import Cause
 from samebits._core.suites.shapes import Shape
 
-_SCAN_SHARE = 0.25  # of a matmul's time limit; the rest is for its orders
 _MOST_LOSSES = 5  # of workers in each stage, since every loss costs a new process
 
 
@@ -25,20 +24,21 @@ def explain(
     case: tuple[str, str, str, Shape],
     device: str | None,
     gpu: str | None,
-    seconds: float,
+    scan_seconds: float,
+    order_seconds: float,
     on_stage: Callable[[str], None],
 ) -> Explanation:
     """Explain an op, kernel, dtype and shape. Raises KernelError if no finding would hold."""
-    worker = Worker(f"{__package__}.host:ExplainHost", *case, device, hang_limit=seconds, gpu=gpu)
+    host, hang_limit = f"{__package__}.host:ExplainHost", scan_seconds + order_seconds
+    worker = Worker(host, *case, device, hang_limit=hang_limit, gpu=gpu)
     try:
         info: CaseInfo = worker.call("info")
         on_stage("batch sizes")
-        has_orders = case[0] == "matmul"
-        scan, stopped = _scan(worker, info, seconds * _SCAN_SHARE if has_orders else seconds)
+        scan, stopped = _scan(worker, info, scan_seconds)
         regimes = sorted(scan.regimes, key=lambda regime: regime.sizes[0])
-        if has_orders:
+        if case[0] == "matmul":
             on_stage("orders of summation")
-            _recover(worker, regimes, time.monotonic() + seconds * (1 - _SCAN_SHARE))
+            _recover(worker, regimes, time.monotonic() + order_seconds)
         caveats = worker.call("finish")
     finally:
         worker.stop()
