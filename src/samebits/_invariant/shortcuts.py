@@ -44,7 +44,7 @@ def _needs_no_guard(*tensors: Tensor) -> bool:
     for x in tensors:
         if type(x) not in PLAIN or not x.is_cpu or x.is_sparse or x.is_neg() or not x.data_ptr():
             return False
-    return not wanted(*tensors)
+    return not wanted(*tensors) and not _dispatch.triton_kernels(tensors[0])
 
 
 def _is_stock(module: Module, *kinds: type) -> bool:
