@@ -28,7 +28,8 @@ class Kind(StrEnum):
     MEMORY = auto()
     # It failed.
     RAISED = auto()  # the kernel raised, or broke its op's contract
-    CRASHED = auto()  # its process died of the kernel's own doing
+    CRASHED = auto()  # its process died of the fault or exception in `detail`
+    EXITED = auto()  # its process exited with the status in `amount`
     KILLED = auto()  # its process was killed from outside
     HUNG = auto()  # no progress for `limit` seconds
     MISDESCRIBED = auto()  # the caller's arguments do not fit the function
