@@ -26,7 +26,8 @@ _SENTENCES = {
     Kind.SAFETY_LIMIT: "stopped by the safety limit of {limit:,.0f} s",
     Kind.MEMORY: "cut for lack of memory",
     Kind.RAISED: "{detail}",
-    Kind.CRASHED: "the worker {detail}",
+    Kind.CRASHED: "the worker crashed: {detail}",
+    Kind.EXITED: "the worker exited with status {amount}",
     Kind.KILLED: "the worker was killed from outside by {detail}, as a job scheduler does, or "
     "the system when memory runs out",
     Kind.HUNG: "the worker hung: no progress within --hang-limit {limit:g} s",
@@ -46,7 +47,7 @@ def cause_text(cause: Cause, dtype: str = "16 bits") -> str:
         detail=cause.detail,
         dtype=dtype,
         ranks=listing(str(ranks) for ranks in (2, 4, 8) if ranks >= min(amount, 8)),
-        amount=f"{amount:g}",
+        amount=f"{amount:.0f}",
         limit=limit,
         amount_gib=amount / 2**30,
         limit_gib=limit / 2**30,
