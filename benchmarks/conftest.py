@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from samebits._bench.adapters.registry import find_kernel, kernel_names
 from samebits._bench.harness.case import Run, make_subject, measure, why_refused
 from samebits._bench.harness.child import Child
-from samebits._bench.harness.plan import plan
 from samebits._core.errors import KernelError, UsageError
 from samebits._core.records.environment import describe_env, machine_name, pick_device
-from samebits._core.suites.suite import Selection, load_suite
+from samebits._core.suites.suite import Selection, check_matched, list_cases, load_suite
 from samebits._report.record import worded
 
 
@@ -25,10 +25,16 @@ def _suite_and_device():
     return suite, pick_device(suite.device)
 
 
+def _cases_and_kernels():
+    suite, device = _suite_and_device()
+    cases = list_cases(suite, Selection(), device.type == "cuda", kernel_names)
+    check_matched(suite, Selection(), cases)
+    return [(case, find_kernel(case.op, case.kernel, case.dtype, suite.folder)) for case in cases]
+
+
 def pytest_generate_tests(metafunc):
     try:
-        suite, device = _suite_and_device()
-        planned = plan(suite, Selection(), device)
+        planned, device = _cases_and_kernels(), _suite_and_device()[1]
     except UsageError as error:
         pytest.fail(str(error), pytrace=False)
     parameters = []
@@ -57,7 +63,7 @@ def device():
 @pytest.fixture(scope="session")
 def measured(device):
     """Gives a case, its kernel and its record. The checks run once for all the case's workloads."""
-    planned = {case.id: (case, k) for case, k in plan(_suite_and_device()[0], Selection(), device)}
+    planned = {case.id: (case, k) for case, k in _cases_and_kernels()}
     with Child() as child:
         run = Run(device, child)
 

@@ -6,6 +6,7 @@ import torch
 from samebits._bench.harness.case import make_subject
 from samebits._bench.harness.timing import timed_call
 from samebits._core.records.record import broken_claims, inconclusive, shape_of, unproven
+from samebits._core.suites.ops import OPS
 from samebits._report.export import differing_share
 from samebits._report.wording import accuracy_problem, witness_lines
 
@@ -40,7 +41,7 @@ def test_case(benchmark, measured, device, case_id, label):
 
     subject = make_subject(case, kernel, device)
     op = subject.op
-    if op.on_ranks:
+    if OPS[op.name].on_ranks:
         pytest.skip(f"{op.name} runs on its ranks, which only `samebits run` times")
     workload = next(w for w in op.workloads(case.sweep, kernel.serving) if w.label == label)
     try:

@@ -144,7 +144,7 @@ def _measure(
     adapter, place = find_kernel(op, kernel, precision), pick_device(device)
     case = Case(op, adapter.name, precision, resolve_shape(op, shape), chosen, sweep)
     if not adapter.unavailable(place, precision) and (reason := why_refused(case, adapter, place)):
-        raise UsageError(f"{case.id} is {reason}")
+        raise UsageError(f"cannot measure {case.id}: {reason}")
     return _run(case, adapter, place)
 
 
@@ -175,8 +175,8 @@ def _measure_function(
 def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
     from samebits._bench.harness.case import Run, measure
     from samebits._bench.harness.child import Child
-    from samebits._bench.harness.user_group import measure_together
-    from samebits._bench.ops import forget_inputs, op_class
+    from samebits._bench.harness.rank import measure_together
+    from samebits._bench.ops import forget_inputs
     from samebits._core.ranks import in_a_group
     from samebits._report.terminal import progress
 
@@ -186,7 +186,7 @@ def _run(case: Case, kernel: "Kernel", device: "torch.device") -> Record:
         with Child() as child, showing as show:
             run = Run(device, child, on_stage=lambda stage: show(f"{stage}  {case.id}"))
             alone = partial(measure, case, kernel, run)
-            together = op_class(case.op).on_ranks and in_a_group()
+            together = OPS[case.op].on_ranks and in_a_group()
             record = measure_together(alone, child.team, kernel, device) if together else alone()
     finally:
         forget_inputs()

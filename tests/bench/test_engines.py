@@ -83,7 +83,7 @@ def test_a_release_that_we_cannot_drive_is_skipped(liger, file, text, reason):
 
 
 def test_list_says_what_to_install_and_imports_no_engine(liger, monkeypatch):
-    monkeypatch.setattr(engine.metadata, "distributions", lambda name: iter(()))
+    monkeypatch.setattr(engine, "installed_version", lambda name: None)
     ran = command("list")
     assert ran.status == 0 and "pip install --no-deps fla-core" in ran.words
     assert not {"vllm", "sglang", "liger_kernel", "fla"} & sys.modules.keys()

@@ -13,7 +13,7 @@ from samebits._bench.adapters.compiled import _ONE_TEMPLATE
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.adapters.stock_attention import _faults_when_fused
 from samebits._bench.harness.case import Run, measure
-from samebits._bench.ops.layouts import LAYOUTS, arrange
+from samebits._bench.ops.variations import LAYOUTS, arrange
 from samebits._core.suites.case import Case
 from samebits._core.suites.shapes import resolve_shape
 from small import SWEEP, measured, verdicts

@@ -84,7 +84,7 @@ def test_a_dead_worker_costs_one_record(run):
     status, out, _ = run("--kernel bad:segfault,portable --out out")
     crash, after = records()
     assert (status, crash.status, after.status) == (1, "error", "ok")
-    assert "killed by SIGSEGV" in crash.reason and "SIGSEGV" in out
+    assert "crashed: SIGSEGV" in crash.reason and "SIGSEGV" in out
     assert "in segfault" in crash.traceback
 
 
@@ -228,7 +228,8 @@ def test_resuming_measures_again_what_changed(run, workers, file, old, new, more
     [
         ({"kind": "hung", "limit": 5}, 1),
         ({"kind": "hung", "limit": 2}, 0),
-        ({"kind": "crashed", "detail": "was killed by SIGSEGV"}, 1),
+        ({"kind": "crashed", "detail": "SIGSEGV"}, 1),
+        ({"kind": "exited", "amount": 0}, 1),
         ({"kind": "killed", "detail": "SIGKILL"}, 0),
         ({"kind": "safety_limit", "limit": 600}, 0),
     ],

@@ -55,7 +55,11 @@ def test_a_death_is_told_with_its_cause(worker, misdeed, cause, output):
     with pytest.raises(WorkerLost, match=cause) as lost:
         worker.call(misdeed)
     assert output in lost.value.output
-    assert lost.value.cause.kind == ("killed" if misdeed == "killed" else "crashed")
+    kinds = {"killed": "killed", "vanish": "exited", "close_files": "exited"}
+    stored = lost.value.cause
+    assert stored.kind == kinds.get(misdeed, "crashed")
+    assert cause.endswith(stored.detail or f"status {stored.amount}")
+    assert "by" not in (stored.detail or "")  # a name, for the report to word
 
 
 def test_the_next_call_starts_a_new_process(worker):

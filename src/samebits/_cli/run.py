@@ -15,11 +15,11 @@ from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import UsageError
 from samebits._core.records.files import append_record
 from samebits._core.records.record import Record, failed, inconclusive, was_cut
-from samebits._core.suites import shards
 from samebits._core.suites.case import Case
 from samebits._core.suites.kernel_specs import split_outside_paths
-from samebits._core.suites.ops import FUNCTION
-from samebits._core.suites.suite import Selection, Suite, load_suite, selected, with_ops
+from samebits._core.suites.ops import FUNCTION, OPS
+from samebits._core.suites.selection import Selection, in_shard, parse_shard
+from samebits._core.suites.suite import default_suite, load_suite, selected, with_ops
 
 
 def _names(metavar: str, text: str) -> object:
@@ -65,8 +65,8 @@ def command(
     ] = None,
 ) -> None:
     """Measure a suite: bits, accuracy, logit drift and speed."""
-    from samebits._bench.harness import resume as resuming
-    from samebits._bench.harness.runner import EXIT_GRACE, Runner, TimeBox
+    from samebits._bench.harness.resume import is_final, newest_file, open_run
+    from samebits._bench.harness.runner import EXIT_GRACE, Limits, Runner
     from samebits._report import run as report
     from samebits._report.record import worded
     from samebits._report.terminal import progress, say, warn
@@ -80,44 +80,37 @@ def command(
         if text != text.encode(errors="replace").decode():
             raise UsageError(f"{text!a} is not UTF-8, so a record cannot hold it")
     gpu = gpu_to_emulate(emulate, device)
-    loaded = load_suite("quick" if suite is None else suite)
-    kernels = _split(kernel, lambda text: split_outside_paths(text, ",", loaded.folder))
-    chosen = Selection(_split(op), kernels, _split(dtype), shape or (), _split(check))
-    if gpu and suite is None:
-        loaded = _suite_to_emulate(chosen)
+    named = None if suite is None else load_suite(suite)
+    folder = named.folder if named else Path()
+    kernels = _split(kernel, lambda text: split_outside_paths(text, ",", folder))
+    chosen = Selection(_split(op), kernels, _split(dtype), tuple(shape or ()), _split(check))
     # No shipped suite can list a user's function, but each has a sweep for it.
-    loaded = with_ops(loaded, [name for name in chosen.op if suite is None or name == FUNCTION])
-    part = shards.parse_shard(shard)
+    added = [name for name in chosen.op if not named or name == FUNCTION]
+    loaded, part = with_ops(named or default_suite(chosen, bool(gpu)), added), parse_shard(shard)
     ops = chosen.op or [name for group in loaded.groups for name in group.op]
-    if "tp_matmul" in ops and "TORCHELASTIC_RUN_ID" in os.environ:
-        from samebits._bench.harness.ranks.torchrun import leading
+    if "TORCHELASTIC_RUN_ID" in os.environ and any(OPS[name].on_ranks for name in OPS.keys() & ops):
+        from samebits._bench.harness.rendezvous import leading
 
         if not context.with_resource(leading()):
             return
-    if resume and not out:
-        resuming.newest_file(run_id)  # refuse at once if there is none, before torch is imported
+    resumed = (out or newest_file(run_id)) if resume else None  # before torch is imported
 
-    runner = Runner("cpu" if gpu else device or loaded.device, loaded.folder, gpu, hang_limit)
+    limits = Limits(time_limit or inf, case_limit, hang_limit)
+    runner = Runner("cpu" if gpu else device or loaded.device, loaded.folder, gpu, limits)
     context.call_on_close(runner.worker.stop)
-    every, box = runner.plan(loaded, chosen), TimeBox(time_limit or inf, case_limit)
-    runner.find_kernels(every, min(box.for_case(), box.limit))
+    every = runner.plan(loaded, chosen)
     if all(blank.causes for blank in runner.blanks.values()):
         raise UsageError(
             f"cannot measure {every[0].id}: {worded(runner.blanks[every[0].id]).reason}"
         )
-    cases, selection = shards.shard(every, *part), selected(loaded, chosen, part, len(every))
+    cases, selection = in_shard(every, *part), selected(loaded, chosen, part, len(every))
     blanks = {case.id: replace(runner.blanks[case.id], selected=selection) for case in cases}
-    if resume:
-        saving = resuming.resumed_run(out, run_id, blanks, hang_limit, warn)
-    else:
-        saving = resuming.new_run(out, run_id, warn)
-    records = saving.unchanged(blanks)
-    outdated = len(saving.earlier.keys() & blanks.keys() - records.keys())
-    reused = {case for case, record in records.items() if resuming.is_final(record, hang_limit)}
+    path, run, records, outdated = open_run(out, run_id, resumed, blanks, hang_limit, warn)
+    reused = {case for case, record in records.items() if is_final(record, hang_limit)}
 
     def store(record: Record) -> None:
         records[record.case] = worded(replace(record, selected=selection))
-        append_record(saving.path, records[record.case])
+        append_record(path, records[record.case])
 
     for record in [record for record in records.values() if record.case in reused]:
         if record.selected != selection:  # or the gate would miss it in today's selection
@@ -131,7 +124,7 @@ def command(
 
         waiting = [case for case in cases if case.id not in reused]
         try:
-            for record in runner.measure_all(waiting, set(records), saving.run, box, on_progress):
+            for record in runner.measure_all(waiting, set(records), run, on_progress):
                 store(record)
         except KeyboardInterrupt:
             stopped = "interrupt"
@@ -144,24 +137,16 @@ def command(
     if resume:
         report.show_reuse(len(reused), outdated, len(cases))
     again = ["samebits", *sys.argv[1:], *(["--resume"] * (not resume))]
-    again += [] if out else ["--out", str(saving.path)]
-    again += [] if run_id else ["--run-id", saving.run]
+    again += [] if out else ["--out", str(path)]
+    again += [] if run_id else ["--run-id", run]
     full = ["samebits", "run", "full", *chosen.options(), *(["--device", device] if device else [])]
     if cases:
         quick = selection.suite == "quick" and not gpu
-        report.next_step(done, len(cases), saving.path, stopped, again, full if quick else None)
+        report.next_step(done, len(cases), path, stopped, again, full if quick else None)
     else:
         say(f"Shard {shard} holds no case.")
     runner.worker.stop(0 if stopped else EXIT_GRACE)
     raise typer.Exit(130 if stopped == "interrupt" else _status(done, stopped is not None))
-
-
-def _suite_to_emulate(chosen: Selection) -> Suite:
-    """Return `engines` if it lists every chosen kernel, since `emulated` is too slow for those."""
-    engines = load_suite("engines")
-    listed = {kernel for group in engines.groups for kernel in group.kernel}
-    fits = chosen.kernel and set(chosen.kernel) <= listed and not chosen.shape
-    return engines if fits else load_suite("emulated")
 
 
 def _status(records: list[Record], stopped: bool) -> int:
@@ -174,6 +159,7 @@ def _status(records: list[Record], stopped: bool) -> int:
 
 def _split(
     values: list[str] | None, split: Callable[[str], list[str]] = lambda text: text.split(",")
-) -> list[str]:
+) -> tuple[str, ...]:
+    """Return the names in a repeated option. If all are empty, one is kept, to be refused."""
     names = [name.strip() for value in values or () for name in split(value)]
-    return [name for name in names if name] or names[:1]
+    return tuple([name for name in names if name] or names[:1])

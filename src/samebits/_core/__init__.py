@@ -1,1 +1,1 @@
-"""What every other layer may use: errors, files, bits, random draws, trees, flags and CUDA."""
+"""What every other layer may use: errors, files, bits, random draws, drafts, flags and CUDA."""

@@ -31,6 +31,30 @@ class Difference:
         )
 
 
+def is_real(x: Tensor) -> bool:
+    """Return whether the tensor holds floats that are not quantised."""
+    return x.is_floating_point() and x.element_size() > 1
+
+
+def is_dense(x: Tensor) -> bool:
+    """Return whether the tensor's memory is a plain array of its elements."""
+    # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
+    ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
+    return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
+
+
+def has_bits(x: Tensor) -> bool:
+    """Return whether the tensor can be read as one array, unlike a sparse one or a subclass."""
+    return is_dense(x) or x.is_quantized or x.is_complex()
+
+
+def as_numbers(x: Tensor) -> Tensor:
+    """View a quantised or complex tensor as plain integers or floats."""
+    if x.is_quantized:
+        return x.int_repr()
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
 def as_integers(x: Tensor) -> Tensor:
     """View the bits as integers, on which -0.0 differs from 0.0 and a NaN equals itself."""
     return x.view(_INTEGERS[x.element_size()])

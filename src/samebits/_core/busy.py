@@ -15,7 +15,7 @@ _PAGE_IN = 1e-4  # the least seconds that a page takes to come back from disk
 
 @dataclass(frozen=True)
 class Counters:
-    """Running totals, in seconds."""
+    """These are running totals, in seconds."""
 
     clock: float
     own_cpu: float
@@ -25,7 +25,7 @@ class Counters:
 
 
 class Watch:
-    """Watches the machine from when it is made. `ranks` processes are doing the same work."""
+    """A watch starts when it is made. `ranks` is the number of processes that are being timed."""
 
     def __init__(self, ranks: int = 1) -> None:
         self._ranks, self._waits, self._start = ranks, _cpu_waits(), _counters()
@@ -41,7 +41,7 @@ class Watch:
 
 
 def is_disturbed(spent: Counters, waited: float, ranks: int, cores: int) -> bool:
-    """Whether enough time was lost, or enough cores were shared, to move a median.
+    """Return whether enough time was lost, or enough cores were shared, to move a median.
 
     Threads wait for a CPU because of other processes, a container's quota, or too many threads.
     Hyperthreads share a core, so other work that fills the physical cores also slows a thread that

@@ -1,4 +1,4 @@
-"""What a user's kernel may say about itself."""
+"""The decorator by which a user's kernel declares its claims, precision and form."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

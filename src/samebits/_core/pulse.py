@@ -1,4 +1,4 @@
-"""Signs of progress, by which a worker's parent tells a slow case from one that hangs."""
+"""A heartbeat, by which a worker's parent tells a slow case from one that hangs."""
 
 from collections.abc import Callable
 

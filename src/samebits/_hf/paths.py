@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from samebits._core.drafts import ancestors, draft_tree, visibility
 from samebits._core.errors import Unsupported
-from samebits._core.trees import ancestors, draft_tree, visibility
 from samebits._hf.session import (
     ALONE,
     Batching,

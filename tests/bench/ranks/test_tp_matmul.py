@@ -153,7 +153,7 @@ def test_a_rank_that_dies_in_the_wide_sweep_is_no_refusal():
     with Child() as child:
         record = measured(child, k.dies_when_wide, ["batch"], wide=True, wide_batch=33)
         assert (record.status, record.causes[0].stage) == ("error", "a call on rank 1")
-        assert record.causes[0].detail == "exited with status 0"
+        assert (record.causes[0].kind, record.causes[0].amount) == ("exited", 0)
         assert set(psutil.Process().children(recursive=True)) <= before
 
 

@@ -1,19 +1,18 @@
 """Calls a kernel, and checks that it leaves its inputs alone and returns what its op should."""
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from samebits._bench.adapters.clone import tensors_in
 from samebits._bench.adapters.kernel import Function, Kernel
-from samebits._core.bits import same_bits
+from samebits._core.bits import as_numbers, has_bits, is_dense, same_bits
 from samebits._core.errors import KernelError, Raised, describe
 from samebits._core.pulse import beat
 from samebits._core.suites.ops import OPS
-from samebits_kernels import PagedBatch
 
 _Value = TypeVar("_Value")
 
@@ -45,8 +44,21 @@ def call(
             beat()
 
 
+def watch(x: Tensor, *, by_bits: bool) -> Callable[[], bool]:
+    """Return a function that says whether `x` has been written since.
+
+    A write through a raw pointer shows only in the bits, which cost a copy to compare.
+    """
+
+    def marks() -> tuple[Any, ...]:
+        return x._version, is_dense(x) and (x.shape, x.stride())
+
+    before, copy = marks(), as_numbers(x.clone()) if by_bits and has_bits(x) else None
+    return lambda: marks() != before or not (copy is None or same_bits(as_numbers(x), copy))
+
+
 class Caller:
-    """Keeps one case's plans and weights between calls. Unless `guarded`, it checks nothing."""
+    """A caller keeps one case's plans and weights. Unless `guarded`, it checks nothing."""
 
     def __init__(self, kernel: Kernel, *, guarded: bool = True) -> None:
         self.kernel, self.guarded = kernel, guarded
@@ -83,14 +95,10 @@ class Caller:
     def _guard(
         self, who: str, kernel: Kernel, function: Function, *args: Any, **options: Any
     ) -> Any:
-        tensors, device = list(_tensors(args)), args[0].device
-        before = [(x.shape, x.stride(), x._version) for x in tensors]
-        copies = [(x, x.clone()) for x in tensors if x.data_ptr() not in self._weights]
+        device = args[0].device
+        watched = [watch(x, by_bits=x.data_ptr() not in self._weights) for x in tensors_in(args)]
         out = call(who, device, function, *args, **options)
-        # A write through a raw pointer leaves the version as it was, so the bits are compared too.
-        if before != [(x.shape, x.stride(), x._version) for x in tensors] or not all(
-            same_bits(*pair) for pair in copies
-        ):
+        if any(was_written() for was_written in watched):
             raise KernelError(f"{who} altered its inputs")
         forms = OPS[kernel.op].returns(*args)
         results = out if forms[1:] else (out,)
@@ -115,11 +123,3 @@ def _check_form(
     ):
         if got != expected:
             raise KernelError(f"{who} returned the wrong {what}: {got}, not {expected}")
-
-
-def _tensors(args: tuple[Any, ...]) -> Iterator[Tensor]:
-    for arg in args:
-        if isinstance(arg, PagedBatch):
-            yield from _tensors(tuple(getattr(arg, field.name) for field in fields(arg)))
-        elif isinstance(arg, Tensor):
-            yield arg

@@ -1,6 +1,5 @@
 """Describes the function given to `check_function`: its example arguments, and their roles."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from reprlib import repr as short
@@ -10,13 +9,11 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.clone import tensors_in
-from samebits._core.errors import KernelError, UsageError, describe, known
+from samebits._core.bits import is_real
+from samebits._core.errors import UsageError
 
 AnyFunction = Callable[..., Any]
 Places = int | Iterable[int]
-
-_KEYS = ("fn", "args", "batched", "mutates", "reference", "variants", "sequence", "state")
-_BUILDER = "For the op function, a kernel builds an example: it returns dict(fn=..., args=...)"
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +77,6 @@ class Example:
 
 def tensors_at(args: Sequence[Any], places: Iterable[int]) -> list[Tensor]:
     return [x for place in places for x in tensors_in(args[place])]
-
-
-def is_real(x: Tensor) -> bool:
-    return x.is_floating_point() and x.element_size() > 1
 
 
 def example_of(
@@ -179,38 +172,3 @@ def _check_token_axes(example: Example) -> None:
             f"mutates holds {min(others)}, but only the state is carried from call to call; "
             "make it part of the state, with a row for each request"
         )
-
-
-def builder_options(builder: AnyFunction, name: str, sizes: Mapping[str, int]) -> list[str]:
-    """Return which of `dtype` and `device` a builder takes. It must take all of `sizes`."""
-    try:
-        signature = inspect.signature(builder)
-        options = [option for option in ("dtype", "device") if option in signature.parameters]
-        signature.bind(**dict.fromkeys([*options, *sizes]))
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"kernel {name}: {error}. {_BUILDER}, and may take dtype, device and the shape's keys"
-        ) from None
-    return options
-
-
-def built(
-    builder: AnyFunction, options: Mapping[str, Any], device: torch.device
-) -> tuple[AnyFunction, Example]:
-    """Call a builder with torch's generators seeded, so that it always gives the same example."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device] * on_gpu):
-        torch.default_generator.manual_seed(0)
-        if on_gpu:
-            torch.cuda.manual_seed(0)
-        try:
-            keys = builder(**options)
-        except NotImplementedError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise KernelError(f"building the example raised {describe(error)}") from error
-    if not isinstance(keys, Mapping) or not keys.keys() >= {"fn", "args"}:
-        raise UsageError(f"{_BUILDER}, not {short(keys)}")
-    for key in keys:
-        known("key of an example", str(key), _KEYS)
-    return keys["fn"], example_of(**keys)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -12,7 +11,9 @@ from samebits._bench.adapters.clone import fresh_copy
 from samebits._bench.adapters.example import Example
 from samebits._core.gpus import emulated_gpu
 from samebits._core.pulse import beat
+from samebits._core.records.environment import installed_version
 from samebits._core.suites.dtypes import FLOATS
+from samebits._core.suites.kernel_specs import is_builtin
 
 Function = Callable[..., Any]
 
@@ -58,16 +59,13 @@ class Kernel:
     def version(self) -> str | None:
         """Return the installed releases that it comes from, as in "vllm 0.36.0"."""
         releases = {part.version() for part in self.parts.values()}
-        if self.distribution and (
-            package := next(iter(metadata.distributions(name=self.distribution)), None)
-        ):
-            releases.add(f"{self.distribution} {package.version}")
+        if self.distribution and (installed := installed_version(self.distribution)):
+            releases.add(f"{self.distribution} {installed}")
         return ", ".join(sorted(filter(None, releases))) or None
 
     def fresh(self) -> "Kernel | None":
-        """Return a copy that has its own history from now on, if this is a user's function."""
-        builtin = self.name == self.spec and ":" not in self.name
-        twin = fresh_copy(self.function) if self.function and not builtin else None
+        """Copy a user's function with its Python state, such as an autotuner's choices."""
+        twin = fresh_copy(self.function) if self.function and not is_builtin(self.name) else None
         return replace(self, function=twin) if twin is not None else None
 
     @contextmanager

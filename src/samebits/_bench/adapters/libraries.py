@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module, metadata
+from importlib import import_module
 from inspect import signature
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core import cuda
+from samebits._core.drafts import visibility
 from samebits._core.errors import Unsupported, describe
-from samebits._core.trees import visibility
+from samebits._core.records.environment import installed_version
 from samebits_kernels import PagedBatch
 
 _FLASH_PAGE = 256
@@ -41,9 +42,7 @@ class Library:
             if self.keyword:
                 signature(entry).bind_partial(**{self.keyword: None})
         except Exception as error:  # a build for another torch or CUDA may raise anything
-            try:
-                version = metadata.version(self.distribution)
-            except metadata.PackageNotFoundError:
+            if not (version := installed_version(self.distribution)):
                 return f"{self.distribution} is not installed: {self.install}"
             return f"{self.distribution} {version} cannot be used: {describe(error)}"
         return None

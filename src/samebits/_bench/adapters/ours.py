@@ -1,6 +1,6 @@
 """Registers the project's invariant kernels, and the controls that vary on purpose."""
 
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -11,19 +11,14 @@ from samebits._core import cuda
 from samebits._core.suites.ops import OPS, checks_of
 
 
-@cache
-def _function(module: str, name: str) -> Function:
+def _plan_import(module: str, name: str, *_: Any, **__: Any) -> Function:
+    """Import the kernel at its first call, since importing Triton is slow and may fail."""
     return getattr(import_module(f"samebits_kernels.{module}"), name)
 
 
-def _plan_import(module: str, name: str, *_: Any, **__: Any) -> Function:
-    """Import the kernel at its first call, since importing Triton is slow and may fail."""
-    return _function(module, name)
-
-
 def _plan_fp8(module: str, _: Tensor, b: Tensor) -> Function:
-    weight, scale = _function(module, "quantize_fp8")(b.T)
-    matmul = _function(module, "matmul_fp8")
+    weight, scale = _plan_import(module, "quantize_fp8")(b.T)
+    matmul = _plan_import(module, "matmul_fp8")
     return lambda a, _: matmul(a, weight.T, scale)
 
 

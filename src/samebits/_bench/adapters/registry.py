@@ -16,7 +16,7 @@ from samebits._bench.adapters import compiled, engines, libraries, ours, stock, 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._core.declare import declaration_of
 from samebits._core.errors import UsageError, describe, known
-from samebits._core.suites.dtypes import DTYPES
+from samebits._core.suites.dtypes import DTYPES, PRECISIONS
 from samebits._core.suites.kernel_specs import is_builtin, located, parts_of
 from samebits._core.suites.ops import DECODER_PARTS, OPS, checks_of
 
@@ -44,13 +44,14 @@ def kernel_set(parts: Mapping[str, Kernel], name: str | None = None) -> Kernel:
         for check in checks_of("verify")
         if all(set(part.claims) >= set(checks_of(op)) for op, part in whole.items())
     ]
+    declared = {part.precision for part in whole.values()}
     specs = [f"{op}={part.spec}" for op, part in parts.items() if part.spec]
     return Kernel(
         "verify",
         name or "+".join(f"{op}={part.name}" for op, part in parts.items()),
         parts=whole,
         claims=tuple(claims),
-        precision=whole["matmul"].precision,
+        precision=next((name for name in reversed(PRECISIONS) if name in declared), None),
         spec=name or ("+".join(specs) if len(specs) == len(parts) else None),
     )
 

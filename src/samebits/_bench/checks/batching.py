@@ -38,14 +38,14 @@ def position(op: Op, sweep: Sweep) -> Iterator[Series]:
 
         return Series(phase.sizes, trial, least, phase.tier)
 
-    for phase in op.crowd_phases(sweep):
+    for phase in op.neighbour_phases(sweep):
         if phase.tier == Tier.LISTED:
             yield rotated(phase, lambda size: size - 1, 2)
         yield rotated(phase, lambda size: size // 2, 3)
 
 
 def neighbours(op: Op, sweep: Sweep) -> Iterator[Series]:
-    for phase in op.crowd_phases(sweep):
+    for phase in op.neighbour_phases(sweep):
         for kind in get_args(Neighbours) if phase.tier == Tier.LISTED else ("huge", "nan"):
             yield changed(phase, 2, neighbours=kind)
     yield from op.other_neighbours(sweep)

@@ -7,7 +7,7 @@ from samebits._bench.ops.base import Op
 from samebits._bench.ops.function.op import FunctionOp
 from samebits._bench.ops.series import Phase, Series, Tier, Trial, changed, listed
 from samebits._bench.ops.tp_matmul import TPMatmul
-from samebits._core.suites.case import LARGEST, Sweep, ladder
+from samebits._core.suites.case import Sweep, ladder
 from samebits._core.suites.schedule import Schedule
 
 _WIDE_RERUNS = 16
@@ -78,5 +78,5 @@ def ranks(op: TPMatmul, sweep: Sweep) -> Iterator[Series]:
         for rank in range(op.rank_counts[-1]):
             yield shared(op.at(rows), rank, Tier.LARGE if rank else Tier.LISTED)
     # An all-reduce changes its algorithm with the size of the message.
-    for rows in ladder(1024, sweep.wide_batch or LARGEST):
+    for rows in ladder(1024, sweep.largest_call):
         yield from (shared(op.repeating(rows), rank, Tier.EDGES) for rank in (0, 1))

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samebits._bench.ops.base import Expected, Outputs, Target, rows_of
+from samebits._bench.ops.base import Expected, Target
+from samebits._bench.ops.outputs import Outputs, rows_of
 from samebits._bench.ops.reference import row_errors
 from samebits._core.bits import as_integers, count_nonfinite
 from samebits._core.pulse import beat
 from samebits._core.records.record import Accuracy
-from samebits._core.suites.dtypes import PRECISIONS
 from samebits._core.suites.schedule import Schedule
 
 # The bound, as a multiple of plain torch's error. In 16 bits the last rounding dominates, and in
@@ -68,9 +68,7 @@ class AccuracyJudge:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        declared = {kernel.precision for kernel in (target.kernel, *target.kernel.parts.values())}
-        lowest = next((name for name in reversed(PRECISIONS) if name in declared), None)
-        self.precision = lowest or target.op.dtype_name
+        self.precision = target.kernel.precision or target.op.dtype_name
         self.schedules: set[Schedule] = set()  # the schedules judged so far
         self._worst: dict[tuple[bool, str | None], _Worst] = {}  # by `wide` and output
         self._bits: dict[Any, int] = {}  # a hash of the last row that was judged, by key

@@ -1,15 +1,18 @@
 """Max logit drift: how far logits move between schedules, on realistic inputs."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
+from math import inf
 
 import torch
 from torch import Tensor
 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel, kernel_set
-from samebits._bench.harness.subject import Subject, shared_rows
+from samebits._bench.harness.subject import Subject
 from samebits._bench.ops.base import DRAFTS, Op
+from samebits._bench.ops.outputs import shared_rows
 from samebits._bench.ops.sequences import MAX_REQUESTS, ending_at
 from samebits._bench.ops.verify import Verify
 from samebits._core.bits import count_nonfinite
@@ -20,29 +23,18 @@ from samebits._core.suites.shapes import Shape, decoder_shape
 _ROWS = 16  # rows that are widened to fp64 at a time
 
 
-class DriftMeter:
-    """A meter keeps the largest change in the outputs of an op that gives logits or logprobs."""
+def logit_change(op: Op, a: Tensor, b: Tensor, *, agreed: bool = False) -> float:
+    """Return the largest difference between two outputs as logits, or inf if any is not finite."""
+    assert op.as_logits is not None
+    if agreed:
+        return inf if count_nonfinite(b) else 0.0
+    blocks = zip(a.split(_ROWS), b.split(_ROWS), strict=True)
+    changes = ((op.as_logits(left) - op.as_logits(right)).abs_() for left, right in blocks)
+    return max(inf if count_nonfinite(change) else float(change.max()) for change in changes)
 
-    def __init__(self, op: Op) -> None:
-        self.op = op
-        self._largest: float | None = None
-        self._finite = True
 
-    @property
-    def drift(self) -> float | None:
-        return self._largest if self._finite else None
-
-    def observe(self, a: Tensor, b: Tensor, agreed: bool) -> None:
-        if (as_logits := self.op.as_logits) is None:
-            return
-        self._largest = self._largest or 0.0
-        if agreed:
-            self._finite &= not count_nonfinite(b)
-            return
-        for left, right in zip(a.split(_ROWS), b.split(_ROWS), strict=True):
-            change = (as_logits(left) - as_logits(right)).abs_()
-            self._finite &= not count_nonfinite(change)
-            self._largest = max(self._largest, float(change.max()))
+def largest_change(changes: Sequence[float]) -> float | None:
+    return max(changes) if changes and inf not in changes else None
 
 
 def decoder_for(op: Op, sweep: Sweep) -> Verify | None:
@@ -71,7 +63,7 @@ def _drift(
 ) -> float | None:
     decoder = Verify(shape, dtype, device)
     inside = Subject(decoder, kernel_set({part.op: part for part in parts}))
-    context, meter = decoder.context, DriftMeter(decoder)
+    context, changes = decoder.context, []
     whole, chain = ending_at(context, context), ending_at(context, DRAFTS + 1)
     decode, tree = chain.but(step=1), chain.but(tree=True)
     pairs = [
@@ -84,9 +76,9 @@ def _drift(
     for base, other in pairs:
         with suppress(NotImplementedError):
             sides = inside.baseline("realistic", base), inside.outputs("realistic", other)
-            meter.observe(*shared_rows(*sides)[1:], agreed=False)
+            changes.append(logit_change(decoder, *shared_rows(*sides)[1:]))
     inside.caller.check_weights()
-    return meter.drift
+    return largest_change(changes)
 
 
 # Whichever op of ours is under test, the decoder is the same one.

@@ -12,16 +12,16 @@ import torch
 from msgspec.structs import replace
 
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.adapters.registry import find_kernel, user_modules
+from samebits._bench.adapters.registry import find_kernel, kernel_names, user_modules
 from samebits._bench.harness import fingerprint, global_state
 from samebits._bench.harness.case import Run, measure, record_of, why_refused
 from samebits._bench.harness.child import Child
-from samebits._bench.harness.plan import chosen_cases
 from samebits._bench.harness.subject import Subject
 from samebits._bench.ops import make_op
+from samebits._bench.ops.outputs import Outputs
 from samebits._core import cuda
-from samebits._core.bits import as_integers
 from samebits._core.flags import with_flags
+from samebits._core.gpus import emulated_gpu
 from samebits._core.pulse import beat
 from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.environment import describe_env, pick_device
@@ -29,12 +29,13 @@ from samebits._core.records.record import Record
 from samebits._core.suites.case import Case
 from samebits._core.suites.kernel_specs import is_builtin
 from samebits._core.suites.schedule import Inputs, Schedule
+from samebits._core.suites.selection import Selection
 from samebits._core.suites.shapes import Shape
-from samebits._core.suites.suite import Selection, Suite
+from samebits._core.suites.suite import Suite, check_matched, list_cases
 
 
 class CaseHost:
-    """Measures built-in kernels, or else one kernel of a user's.
+    """A host measures either the built-in kernels or one kernel of a user's.
 
     The parent keeps a blank record of each case, to fill in should this process not survive it.
     """
@@ -47,7 +48,9 @@ class CaseHost:
 
     def plan(self, suite: Suite, chosen: Selection) -> list[tuple[Case, Record]]:
         """Return each case with a blank record. This imports no user's module."""
-        cases = chosen_cases(suite, chosen, self._device)
+        on_gpu = self._device.type == "cuda" or bool(emulated_gpu())
+        cases = list_cases(suite, chosen, on_gpu, kernel_names)
+        check_matched(suite, chosen, cases)
         if self._device.type == "cuda" and (lack := cuda.why_triton_cannot_launch()):
             print(f"samebits: warning: {lack}", file=sys.stderr)
         return [(case, self._blank(case, Kernel(case.op, case.kernel))) for case in cases]
@@ -55,13 +58,12 @@ class CaseHost:
     def load(self, case: Case) -> Record:
         """Find the kernel. The blank record now has its claims, and the cause of any refusal."""
         kernel = self._kernel(case)
-        reason = why_refused(case, kernel, self._device)
-        return self._blank(
-            case, kernel, *[Cause(kind=Kind.UNAVAILABLE, detail=reason)] * bool(reason)
-        )
+        if reason := why_refused(case, kernel, self._device):
+            return self._blank(case, kernel, Cause(kind=Kind.UNAVAILABLE, detail=reason))
+        return self._blank(case, kernel)
 
     def measure(self, case: Case, run: str, seconds: float) -> tuple[Record, bool]:
-        """Return the record, and whether the case has spoilt this process for the next."""
+        """Return the record, and whether this process is now unfit to measure the next case."""
         blank, limit = self.load(case), seconds if seconds < inf else None
         record = measure(case, self._kernel(case), Run(self._device, self._child, run, beat, limit))
         record = replace(record, fingerprint=blank.fingerprint)
@@ -91,15 +93,12 @@ class CaseHost:
 
 
 class ChildHost:
-    """Runs schedules in the fresh process of the `process` check."""
+    """This host runs schedules in the fresh process of the `process` check."""
 
-    def outputs(self, case: Any, flags: Any, inputs: Inputs, schedule: Schedule) -> Any:
+    def outputs(self, case: Any, flags: Any, inputs: Inputs, schedule: Schedule) -> Outputs:
         subject = _subject(*case)
         with with_flags(**flags):
-            outputs = subject.outputs(inputs, schedule)
-        return [
-            (x.keys, as_integers(x.values).cpu().numpy(), x.values.dtype) for x in outputs.parts
-        ]
+            return subject.after_first_call(inputs, schedule).to(torch.device("cpu"))
 
 
 @lru_cache(maxsize=1)

@@ -1,13 +1,14 @@
-"""One rank, which runs its team's requests on its own shard, and the worker that starts ranks."""
+"""Running a team's requests on one rank, in a process of ours or in the user's own group."""
 
 import multiprocessing
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from itertools import count
 from multiprocessing.connection import wait
 from threading import Thread
 from typing import Any
@@ -18,25 +19,28 @@ import torch.distributed as dist
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.emulator import caveats, forget_caveats
-from samebits._bench.harness.ranks.store import FOREVER, StoreAddress, StoreQueue
+from samebits._bench.harness.rendezvous import FOREVER, StoreAddress, StoreQueue
 from samebits._bench.harness.subject import Subject
+from samebits._bench.harness.team import HANG_LIMIT, Team
 from samebits._bench.harness.timing import time_here
 from samebits._bench.harness.worker import answer
 from samebits._bench.ops.matmul import Matmul
+from samebits._bench.ops.outputs import Outputs
 from samebits._bench.ops.tp_matmul import Shard, TPMatmul
 from samebits._core import pulse
-from samebits._core.bits import as_integers
 from samebits._core.errors import KernelError, describe
 from samebits._core.flags import with_flags
 from samebits._core.ranks import RANKS, backend_for
-from samebits._core.records.record import Timing
+from samebits._core.records.record import Record, Timing
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
 from samebits._core.suites.shapes import Shape
 
+_calls = count()  # of `measure_together`, each of which needs its own keys in the store
+
 
 class Rank:
-    """Serves one process of the default group. A group of N consists of the first N ranks."""
+    """A rank serves the team's requests. A group of N consists of the first N ranks."""
 
     def __init__(
         self,
@@ -93,13 +97,11 @@ class Rank:
             size: Subject(Shard(whole, group), kernel) for size, group in self._groups.items()
         }
 
-    def outputs(self, inputs: Inputs, schedule: Schedule) -> Any:
+    def outputs(self, inputs: Inputs, schedule: Schedule) -> Outputs | None:
         with self._among(schedule.ranks) as subject:
             outputs = subject.outputs_here(inputs, schedule)
         subject.caller.check_weights()
-        if schedule.rank != self._number:
-            return None
-        return outputs.keys, as_integers(outputs.values).cpu().numpy()
+        return outputs.to(torch.device("cpu")) if schedule.rank == self._number else None
 
     def timings(self, ranks: int, sweep: Sweep) -> list[Timing]:
         with self._among(ranks) as subject:
@@ -116,7 +118,7 @@ class Rank:
 
 
 class Launcher:
-    """Starts ranks as the children of a worker, so that they all end when that worker does."""
+    """A launcher starts ranks as a worker's children, so that they all end with that worker."""
 
     def start(self, address: StoreAddress, size: int, devices: Mapping[int, str]) -> None:
         """Start each rank that has a device here, and tell the team when one of them ends."""
@@ -151,3 +153,32 @@ def _run(address: StoreAddress, size: int, number: int, device_name: str) -> Non
     rank = Rank(store, device, FOREVER)
     while rank.serve():
         pass
+
+
+def measure_together(
+    measure: Callable[[], Record], team: Team, kernel: Kernel, device: torch.device
+) -> Record:
+    """Measure on the user's own process group. Every rank calls this, and gets the record.
+
+    Rank 0 calls `measure`, which uses `team`, and the other ranks serve it.
+    """
+    assert dist.group.WORLD is not None
+    store = dist.PrefixStore(f"samebits/{next(_calls)}", dist.group.WORLD.get_group_store())
+    rank, size = Rank(store, device, timedelta(seconds=HANG_LIMIT), kernel), dist.get_world_size()
+    record = None
+    try:
+        if dist.get_rank() == 0:
+            team.join(store, size, rank.serve)
+            record = measure()
+        else:
+            while rank.serve():
+                pass
+            record = rank.requests.get()
+    finally:
+        for other in range(1, size) if dist.get_rank() == 0 else ():
+            for message in (None, record):
+                StoreQueue(store, f"to/{other}").put(message)
+        rank.close()
+    if record is None:
+        raise RuntimeError("rank 0 failed while it measured")
+    return record

@@ -9,9 +9,10 @@ from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.checks import why_skipped
 from samebits._bench.harness.case import make_subject
 from samebits._bench.harness.child import Child
-from samebits._bench.harness.subject import Subject, shared_rows
+from samebits._bench.harness.subject import Subject
 from samebits._bench.harness.witness import locate, witness_of
 from samebits._bench.ops.base import Op
+from samebits._bench.ops.outputs import shared_rows
 from samebits._bench.ops.series import Trial
 from samebits._core.bits import Difference
 from samebits._core.errors import Unsupported, UsageError, describe, known

@@ -4,12 +4,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +19,8 @@ from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.record import Record, was_cut
 from samebits._core.suites.case import Case
 from samebits._core.suites.kernel_specs import is_builtin
-from samebits._core.suites.suite import Selection, Suite
+from samebits._core.suites.selection import Selection
+from samebits._core.suites.suite import Suite
 
 EXIT_GRACE = 3  # seconds
 _SHARE = 1 / 3  # of a run's time limit, for a case while others wait
@@ -28,37 +28,41 @@ _OVERRUN = 1.5  # a case cuts its own trials to fit its limit; at this many time
 _BUILTIN = ""
 
 
-@dataclass(frozen=True)
-class TimeBox:
-    """The time limits of a run and of each of its cases, in seconds."""
+class Limits(NamedTuple):
+    """The seconds that a run, a case and one call of a kernel may take."""
 
-    limit: float = inf
-    case_limit: float | None = None
-    start: float = field(default_factory=time.monotonic)
-
-    def for_case(self, last_try: bool = False) -> float:
-        return self.case_limit or (inf if last_try else _SHARE * self.limit)
+    run: float
+    case: float | None
+    hang: float
 
 
 class Runner:
-    """Runs cases in a worker. Built-in kernels share one, and each user's kernel gets a new one."""
+    """Built-in kernels are measured in one worker, and each user's kernel in a new one."""
 
-    def __init__(self, device: str | None, folder: Path, gpu: str | None, hang_limit: float):
-        host = f"{__package__}.host:CaseHost"
-        self.worker = Worker(host, device, folder, hang_limit, hang_limit=hang_limit, gpu=gpu)
+    def __init__(self, device: str | None, folder: Path, gpu: str | None, limits: Limits) -> None:
+        host, self._limits = f"{__package__}.host:CaseHost", limits
+        self.worker = Worker(host, device, folder, limits.hang, hang_limit=limits.hang, gpu=gpu)
+        self._deadline = inf
         self.blanks: dict[str, Record] = {}  # by case: its record, before anything is measured
         self._unloadable: dict[str, WorkerLost] = {}  # by source
         self._has_run: set[str] = set()  # the sources and kernels that the worker has run
 
     def plan(self, suite: Suite, chosen: Selection) -> list[Case]:
+        """Return the chosen cases, with their kernels found. The run's clock starts here."""
         try:
             planned = self.worker.call("plan", suite, chosen)
         except WorkerLost as lost:
             raise UsageError(f"before any kernel ran, {lost}") from None
         self.blanks = {case.id: blank for case, blank in planned}
-        return [case for case, _ in planned]
+        self._deadline = time.monotonic() + self._limits.run
+        cases = [case for case, _ in planned]
+        self._find_kernels(cases, min(self._case_seconds(last_try=False), self._limits.run))
+        return cases
 
-    def find_kernels(self, cases: Sequence[Case], seconds: float) -> None:
+    def _case_seconds(self, *, last_try: bool) -> float:
+        return self._limits.case or (inf if last_try else _SHARE * self._limits.run)
+
+    def _find_kernels(self, cases: Sequence[Case], seconds: float) -> None:
         """Find every kernel now, so that a mistyped name costs no measuring."""
         by_source = grouped(cases, _source_of)
         # Built-in kernels go first, since they leave the worker clean. The rest go in reverse, so
@@ -79,7 +83,6 @@ class Runner:
         cases: Sequence[Case],
         tried: Collection[str],
         run: str,
-        box: TimeBox,
         on_progress: Callable[[Case, str | None], None],
     ) -> Iterator[Record]:
         """Yield a record for each case, and raise TimeoutError at the run's limit.
@@ -92,14 +95,14 @@ class Runner:
             case, again = waiting.popleft()
             on_progress(case, None)
             last_try = again or not waiting
-            seconds, deadline = box.for_case(last_try), box.start + box.limit
-            record = self._measure(case, run, seconds, deadline, partial(on_progress, case))
+            seconds = self._case_seconds(last_try=last_try)
+            record = self._measure(case, run, seconds, partial(on_progress, case))
             yield record
-            if was_cut(record) and not (last_try or box.case_limit):
+            if was_cut(record) and not (last_try or self._limits.case):
                 waiting.append((case, True))
 
     def _measure(
-        self, case: Case, run: str, seconds: float, deadline: float, on_stage: Callable[[str], None]
+        self, case: Case, run: str, seconds: float, on_stage: Callable[[str], None]
     ) -> Record:
         source, stages = _source_of(case), ["import"]
 
@@ -114,13 +117,13 @@ class Runner:
                 blank, run=run, causes=causes, env=replace(blank.env, time=now), **fields
             )
 
-        if time.monotonic() > deadline:
+        if time.monotonic() > self._deadline:
             raise TimeoutError
         try:
             if source in self._unloadable:
                 raise self._unloadable[source]
             self._prepare_for({source, source and case.kernel})
-            cut = min(deadline, time.monotonic() + _OVERRUN * seconds)
+            cut = min(self._deadline, time.monotonic() + _OVERRUN * seconds)
             record, spoilt = self.worker.call(
                 "measure", case, run, seconds, deadline=cut, on_stage=note
             )
@@ -131,7 +134,7 @@ class Runner:
                 raise
             record, spoilt = ended(Cause(kind=Kind.RAISED, detail=describe(error))), True
         except TimeoutError:
-            if cut == deadline:
+            if cut == self._deadline:
                 raise
             return ended(Cause(kind=Kind.TIME_LIMIT, limit=seconds), status="skipped")
         if spoilt:

@@ -65,19 +65,19 @@ def basic_steps(check: str, subjects: Mapping[Target, Subject]) -> list[Step]:
         for target, subject in subjects.items()
         for series in _series(check, target)
         if series.tier == Tier.LISTED and not target.added
-        for step in _climb(check, target, subject, series)
+        for step in _steps_of(check, target, subject, series)
     ]
 
 
 def wide_steps(check: str, subjects: Mapping[Target, Subject], sweep: Sweep) -> list[Step]:
     """Return the rest of the check's steps, as far as its budget of work goes."""
-    climbs = [
-        list(_climb(check, target, subject, _at_switches(target, series)))
+    by_series = [
+        list(_steps_of(check, target, subject, _at_switches(target, series)))
         for target, subject in subjects.items()
         for series in _series(check, target)
         if series.tier != Tier.LISTED or target.added
     ]
-    return _within_budget(climbs, sweep, CHECKS[check].share)
+    return _within_budget(by_series, sweep, CHECKS[check].share)
 
 
 def accuracy_steps(
@@ -102,11 +102,11 @@ def accuracy_steps(
     def alone(schedule: Schedule, tier: Tier) -> Series:
         return Series([1], lambda _: Trial(schedule, schedule), tier=tier)
 
-    climbs = []
+    by_series = []
     for target in subjects:
         op = target.op
         tier = Tier.LISTED if Tier.LISTED in target.tiers else Tier.LARGE
-        climbs += [
+        by_series += [
             steps(target, alone(first, tier), [1]) for first in op.signature() if target.name
         ]
         unchosen = [name for name in checks_of(op.name) if name not in (*chosen, "process")]
@@ -115,12 +115,12 @@ def accuracy_steps(
                 if series.tier <= Tier.LARGE and (sizes := series.sizes):
                     sample = [sizes[0], sizes[len(sizes) // 2], sizes[-1]]
                     is_listed = series.tier == Tier.LISTED
-                    climbs.append(steps(target, series, sample if is_listed else sizes[:1]))
+                    by_series.append(steps(target, series, sample if is_listed else sizes[:1]))
         for phase in op.batch_phases(target.sweep) + op.phases(target.sweep):
             series = changed(phase, op.smallest)
             if phase.tier in (Tier.NARROW, Tier.EDGES) and _wanted(target, phase.tier):
-                climbs.append(steps(target, series, series.sizes[-1:]))
-    return _within_budget(climbs, sweep, 1 / 2)
+                by_series.append(steps(target, series, series.sizes[-1:]))
+    return _within_budget(by_series, sweep, 1 / 2)
 
 
 def _wanted(target: Target, tier: Tier) -> bool:
@@ -147,8 +147,8 @@ def _fits(target: Target, series: Series, schedule: Schedule) -> bool:
     return allowed and target.op.can_build(schedule)
 
 
-def _climb(check: str, target: Target, subject: Subject, series: Series) -> Iterator[Step]:
-    """Yield a series' steps from its smallest size up, each size on every kind of input."""
+def _steps_of(check: str, target: Target, subject: Subject, series: Series) -> Iterator[Step]:
+    """Yield a series' steps in order of size, with a step for each set of inputs."""
     sizes = series.sizes
     # Where few tokens are compared, each set of sensitive inputs misses flaws that the other shows.
     both = series.tier <= Tier.BANDS and (series.tier == Tier.LISTED or check != "process")
@@ -171,15 +171,15 @@ def _climb(check: str, target: Target, subject: Subject, series: Series) -> Iter
             yield Step(target, series, size, replace(trial, base=base), "realistic")
 
 
-def _within_budget(climbs: list[list[Step]], sweep: Sweep, share: float) -> list[Step]:
+def _within_budget(by_series: list[list[Step]], sweep: Sweep, share: float) -> list[Step]:
     """Merge the series by the work that each has had, and stop where the budget ends.
 
     A large shape then loses the top of every series, and not the whole of the last few.
     """
     queue = []
-    for climb in climbs:
+    for series_steps in by_series:
         priority = 0.0
-        for step in climb:
+        for step in series_steps:
             priority += step.demands(has_base=True)[0] * _WEIGHTS[step.series.tier]
             queue.append((priority, step))
     if not queue:

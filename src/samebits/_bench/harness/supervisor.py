@@ -37,8 +37,8 @@ _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGXCPU")
 class WorkerLost(KernelError):
     """The worker died or hung. `output` is the last that it printed, which ends with its stack."""
 
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(f"a worker was lost: {cause.detail or f'it hung for {cause.limit:g} s'}")
+    def __init__(self, how: str, cause: Cause) -> None:
+        super().__init__(f"a worker was lost: it {how}")
         self.cause, self.output = cause, ""
 
 
@@ -47,7 +47,7 @@ class RemoteTraceback(Exception):
 
 
 class Worker:
-    """Holds `host(*arguments)`, named as module:Class, in a Python process of its own.
+    """A worker holds `host(*arguments)` in a Python process of its own. `host` is module:Class.
 
     A call starts a new process if none is running, and the caller must `stop` the last one. This is
     not multiprocessing, which would run the user's script again, and leaves orphans.
@@ -228,22 +228,25 @@ def next_message(
 
 def unpacked(message: Message, stage: str | None = None) -> Any:
     """Return the value in a call's last message, or raise the error or loss that it holds."""
+
+    def lost(how: str, kind: Kind, **fields: Any) -> WorkerLost:
+        return WorkerLost(how, Cause(kind=kind, stage=stage, **fields))
+
     match message:
         case "returned", value:
             return value
         case "raised", (error, traceback):
             raise error from (RemoteTraceback(traceback) if traceback else None)
         case "hung", limit:
-            raise WorkerLost(Cause(kind=Kind.HUNG, limit=limit, stage=stage))
+            raise lost(f"hung for {limit:g} s", Kind.HUNG, limit=limit)
         case "failed", description:
-            kind, detail = Kind.CRASHED, f"was ended by {description}"
+            raise lost(f"was ended by {description}", Kind.CRASHED, detail=description)
+        case "ended", int(status) if status >= 256:  # a fault on Windows
+            raise lost(f"was ended by {status:#x}", Kind.CRASHED, detail=hex(status))
         case "ended", int(status) if status >= 0:
-            number = status if status < 256 else hex(status)  # as Windows writes its faults
-            kind, detail = Kind.CRASHED, f"exited with status {number}"
+            raise lost(f"exited with status {status}", Kind.EXITED, amount=status)
         case "ended", int(status):
-            detail = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
-            kind = Kind.KILLED if detail in _FROM_OUTSIDE else Kind.CRASHED
-            detail = detail if kind == Kind.KILLED else f"was killed by {detail}"
-        case _:  # its keeper is gone too
-            kind, detail = Kind.KILLED, "a signal"
-    raise WorkerLost(Cause(kind=kind, detail=detail, stage=stage))
+            name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+            kind = Kind.KILLED if name in _FROM_OUTSIDE else Kind.CRASHED
+            raise lost(f"was killed by {name}", kind, detail=name)
+    raise lost("was killed with its keeper", Kind.KILLED, detail="a signal")

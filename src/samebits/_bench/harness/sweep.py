@@ -18,12 +18,13 @@ from msgspec import structs
 
 from samebits._bench.checks import why_skipped
 from samebits._bench.harness.accuracy import AccuracyJudge, accuracy_fields
-from samebits._bench.harness.drift import DriftMeter
+from samebits._bench.harness.drift import largest_change, logit_change
 from samebits._bench.harness.steps import Step, accuracy_steps, basic_steps, wide_steps
-from samebits._bench.harness.subject import OutOfTime, Subject, shared_rows
+from samebits._bench.harness.subject import OutOfTime, Subject
 from samebits._bench.harness.verdicts import CheckTally
 from samebits._bench.harness.witness import locate, shrink, witness_of
 from samebits._bench.ops.base import Target
+from samebits._bench.ops.outputs import shared_rows
 from samebits._bench.ops.series import Tier, Trial
 from samebits._core.bits import Difference, digest
 from samebits._core.errors import KernelError, NotEmulated, describe
@@ -36,6 +37,7 @@ from samebits._core.suites.ops import checks_of
 from samebits._core.suites.schedule import INPUTS
 
 _TELL_EVERY = 0.5  # seconds
+_ACCURACY = "accuracy"  # the last stage, whose steps are judged and not compared
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Sweeper:
             fresh = subject.fresh_kernel if target.kernel.function is kernel.function else None
             self._subjects[target] = Subject(target.op, target.kernel, subject.child, fresh)
         self._judges = {target: AccuracyJudge(target) for target in self._subjects}
-        self._meter = DriftMeter(op)
+        self._drifts: list[float] = []  # if the op gives logits
         self._realistic: set[tuple[str, Target, Trial]] = set()  # the realistic trials so far
         self._room = math.inf
         self.cuts: set[Cause] = set()  # the limits that have cut a trial
@@ -84,7 +86,7 @@ class Sweeper:
         tallies = [CheckTally(check) for check in checks if not obstacles[check]]
         child = self._subjects[self._main].child
         if child and any(tally.check == "process" for tally in tallies):
-            child.launch(spare=sweep.is_wide)  # they import torch while the first checks run
+            child.launch(wide=sweep.is_wide)  # they import torch while the first checks run
         for number, tally in enumerate(tallies):
             self._on_stage(tally.check)
             share = limit.share(1 / (len(tallies) - number + 1))
@@ -102,14 +104,14 @@ class Sweeper:
                 steps = wide_steps(tally.check, self._subjects, sweep)
                 self._run_steps(tally, steps, wide_limit.share(shares[0] / sum(shares)))
                 used |= {step.target for step in steps}
-            self._on_stage("accuracy")
+            self._on_stage(_ACCURACY)
             # A small added shape is judged even if no check went there.
             subjects = {
                 target: subject
                 for target, subject in self._subjects.items()
                 if target in used or sweep.wide_work is None
             }
-            self._run_steps(None, accuracy_steps(checks, subjects, sweep), limit)
+            self._run_steps(CheckTally(_ACCURACY), accuracy_steps(checks, subjects, sweep), limit)
         for subject in self._subjects.values():
             subject.caller.check_weights()
             subject.baselines.clear()
@@ -120,7 +122,7 @@ class Sweeper:
             results.setdefault(check, CheckResult(verdict="skipped", causes=(cause,)))
         measured = {
             "checks": {check: results[check] for check in checks},
-            "max_logit_drift": self._meter.drift,
+            "max_logit_drift": largest_change(self._drifts),
         }
         return fields | measured | accuracy_fields(self._judges.values())
 
@@ -139,21 +141,21 @@ class Sweeper:
             raise refusal
         return digest(digests)
 
-    def _run_steps(self, tally: CheckTally | None, steps: Sequence[Step], limit: Limit) -> None:
-        """Run the steps and find their witness. With no tally, only judge their accuracy."""
-        stage, told = tally.check if tally else "accuracy", -math.inf
+    def _run_steps(self, tally: CheckTally, steps: Sequence[Step], limit: Limit) -> None:
+        """Run the steps, and find a witness if any differed."""
+        told = -math.inf
         with self._until(limit.deadline):
             for number, step in enumerate(steps, start=1):
-                if tally and step.wide and tally.total.differing:
+                if step.wide and tally.total.differing:
                     break  # a check that differs needs no more
                 if (step.wide or number > 1) and time.monotonic() - told > _TELL_EVERY:
-                    self._on_stage(f"{stage} {number}/{len(steps)}")
+                    self._on_stage(f"{tally.check} {number}/{len(steps)}")
                     told = time.monotonic()
                 differed = self._attempt(tally, step, limit)
                 if differed and step.trial.other.is_finite:  # it may be a wrong answer too
                     trial = step.trial.sharpened(False)
                     self._attempt(tally, replace(step, trial=trial, inputs="realistic"), limit)
-        if tally and tally.smallest and not tally.witness:
+        if tally.smallest and not tally.witness:
             # The search for a witness may overrun the caller's time limit by a sixteenth.
             with self._until(max(limit.deadline, time.monotonic() + (limit.cause.limit or 0) / 16)):
                 self._find_witness(tally)
@@ -166,9 +168,9 @@ class Sweeper:
         for subject in self._subjects.values():
             subject.deadline = math.inf
 
-    def _attempt(self, tally: CheckTally | None, step: Step, limit: Limit) -> bool:
+    def _attempt(self, tally: CheckTally, step: Step, limit: Limit) -> bool:
         """Run a step, and return whether its sides differed."""
-        check = tally.check if tally else "accuracy"
+        check = tally.check
         if step.inputs == "realistic":
             if (check, step.target, step.trial) in self._realistic:
                 return False
@@ -176,7 +178,7 @@ class Sweeper:
         try:
             if step.wide and step.demands()[1] > self._room:
                 raise MemoryError
-            return self._compare(tally, step) if tally else self._judge(step)
+            return self._judge(step) if check == _ACCURACY else self._compare(tally, step)
         except NotEmulated:
             raise
         except NotImplementedError as refusal:
@@ -190,8 +192,7 @@ class Sweeper:
             if not (step.wide and _is_out_of_memory(error)):
                 raise
             cause = Cause(kind=Kind.MEMORY)
-        if tally:
-            tally.lose(step, cause)
+        tally.lose(step, cause)
         return False
 
     def _judge(self, step: Step) -> bool:
@@ -214,8 +215,9 @@ class Sweeper:
                 judge.judge(trial.base, base, wide=wide)
                 if difference.differing or len(keys) < len(other.keys):
                     judge.judge(trial.other, other, wide=wide)
-                if step.target is self._main:
-                    self._meter.observe(a, b, agreed=not difference.differing)
+                if step.target is self._main and subject.op.as_logits:
+                    agreed = not difference.differing
+                    self._drifts.append(logit_change(subject.op, a, b, agreed=agreed))
             if unlike := base.fusable ^ other.fusable if not trial.other.process else None:
                 cause = Cause(kind=Kind.MAY_FUSE, detail=min(kernel for kernel, _ in unlike))
                 tally.causes.setdefault(cause.kind, cause)

@@ -1,4 +1,4 @@
-"""Timing a kernel in alternation with torch, so that both meet the same noise."""
+"""Timing a kernel in alternation with torch, so that noise affects both alike."""
 
 import statistics
 import time

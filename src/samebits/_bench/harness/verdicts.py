@@ -15,7 +15,7 @@ _NO_EVIDENCE = Kind.NOT_FINITE, Kind.OUTPUT_NOT_FINITE, Kind.ALL_ZERO, Kind.SAFE
 
 
 class CheckTally:
-    """A tally holds one check's findings so far."""
+    """A tally adds up one check's trials as they run."""
 
     def __init__(self, check: str) -> None:
         self.check, self.total = check, Difference()

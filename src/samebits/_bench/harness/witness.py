@@ -8,7 +8,8 @@ import msgspec
 from torch import Tensor
 
 from samebits._bench.harness.steps import Step
-from samebits._bench.harness.subject import OutOfTime, Subject, shared_rows
+from samebits._bench.harness.subject import OutOfTime, Subject
+from samebits._bench.ops.outputs import shared_rows
 from samebits._bench.ops.series import Trial
 from samebits._core.bits import first_difference, same_bits
 from samebits._core.records.record import Witness

@@ -17,19 +17,18 @@ from samebits._bench.ops.attention_inputs import (
     value_pattern,
     with_pattern,
 )
-from samebits._bench.ops.base import DRAFTS, Call, Outputs, Target, as_neighbour, rows_of, select
+from samebits._bench.ops.base import DRAFTS, Call, Target
 from samebits._bench.ops.kv_cache import Form, KVCache, KVOp, plain_attention
-from samebits._bench.ops.layouts import layouts_of
+from samebits._bench.ops.outputs import Outputs, rows_of, select
 from samebits._bench.ops.sequences import Span, Token, batched_steps, whole_span
 from samebits._bench.ops.series import Tier
+from samebits._bench.ops.variations import as_neighbour, layouts_of
 from samebits._core import draws
 from samebits._core.recent import Recent
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.suites.shapes import resolve_shape
 
 _SIBLING_CHANNELS = 16  # in sharp inputs, every 16th value channel tells a tree's siblings apart
-_NOT_WITH_OPTIONS = ("process", "layout", "padding")
 
 
 class Attention(KVOp):
@@ -64,10 +63,10 @@ class Attention(KVOp):
             reruns=2,
             realistic="fewer",
         )
+        skips = "process", "layout", "padding"
         for option in options if sweep.is_wide else ():
             if not option.keys() & self.shape.sizes.keys():
-                shape = resolve_shape(self.name, self.shape.sizes | option | {"context": context})
-                op, skips = Attention(shape, self.dtype_name, self.device), _NOT_WITH_OPTIONS
+                op = self.at_shape(self.shape.sizes | option | {"context": context})
                 yield Target(op, kernel, few_sizes, op.id, (Tier.LISTED,), added=True, skips=skips)
 
     def layouts(self) -> list[str]:

@@ -113,12 +113,12 @@ def sharp_values(positions: int, channels: int, dtype: torch.dtype, window: int 
 
 
 def _cancelling(t: Tensor, channel: Tensor, window: int | None) -> Tensor:
-    # Large and small values alternate, so that even the shortest run is rounded as it is summed.
     """Return channels that hold a run of values, then its negative, and then zeros.
 
     During the zeros, the output is rounding error plus a small floor. The floor hides the error of
     an fp64 sum, as the last rounding would.
     """
+    # Large and small values alternate, so that even the shortest run is rounded as it is summed.
     sizes = torch.tensor([0, 2.0**7, 2.0**-4, 2.0**6])[t % _PERIOD]
     drawn = draws.spread("sharp v", 1, len(t), len(channel)) * sizes
     run = torch.tensor(_RUNS)[channel % len(_RUNS)]

@@ -1,25 +1,24 @@
 """The interface of an op, through which the checks and the harness use it, and its helpers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from math import inf, nan, prod
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
-from samebits._bench.adapters.example import is_real
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.ops.layouts import layouts_of
+from samebits._bench.ops.outputs import Outputs
 from samebits._bench.ops.series import Phase, Series, Tier
-from samebits._core.bits import Difference, difference, digest
+from samebits._bench.ops.variations import layouts_of
+from samebits._core.bits import Difference, difference
 from samebits._core.records.cause import Cause
 from samebits._core.suites.case import Case, Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.suites.shapes import Shape, resolve_shape, shape_text
+from samebits._core.suites.shapes import Shape, ShapeSpec, resolve_shape, shape_text
 
 # An fp8 kernel takes and returns bf16 and quantises for itself, since its scales are under test.
 TORCH_DTYPES = {
@@ -29,29 +28,6 @@ TORCH_DTYPES = {
     "fp8": torch.bfloat16,
 }
 DRAFTS = 4  # draft tokens in a typical verification step
-# A power of two would scale a neighbour without changing how anything rounds.
-_NEIGHBOUR_GAINS = {"other": 1.7, "huge": 300.0, "zero": 0.0, "nan": nan}
-_FP16_SAFE = 3e4
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """The rows that a schedule computed, each with the row number or token that it belongs to."""
-
-    keys: list[Any]  # one for each row of `values`
-    values: Tensor
-    distinct: int = 0  # if not 0, keys that are equal modulo this had the same inputs
-    # Under emulation: the name and binary of each launch in which ptxas may fuse a mul and an add.
-    fusable: frozenset[tuple[str, Hashable]] = frozenset()
-    state: "Outputs | None" = None  # each request's last state, if the op carries one
-
-    @property
-    def parts(self) -> list["Outputs"]:
-        return [self, self.state] if self.state else [self]
-
-    @cached_property
-    def digest(self) -> str:
-        return digest([part.values for part in self.parts])
 
 
 @dataclass(frozen=True)
@@ -116,78 +92,6 @@ def batches(schedule: Schedule) -> Iterator[tuple[list[int], list[int], list[int
         yield numbers, replaced, keys
 
 
-def as_neighbour(x: Tensor, kind: str | None) -> Tensor:
-    """Return the values that take the place of `x` in a neighbour of this kind."""
-    if kind == "inf":
-        return torch.full_like(x, inf).copysign_(x)
-    if kind not in _NEIGHBOUR_GAINS:
-        return x
-    return (x * _NEIGHBOUR_GAINS[kind]).clamp_(-_FP16_SAFE, _FP16_SAFE)
-
-
-def grammar_mask(x: Tensor) -> Tensor:
-    """Return a mask that rules out half of one row, all but one entry of the next, then all."""
-    entries = torch.arange(x[0].numel(), device=x.device).view(x.shape[1:])
-    masks = torch.stack([entries % 6 < 3, entries > 0, entries >= 0])
-    return masks[torch.arange(len(x), device=x.device) % 3]
-
-
-def make_neighbours(x: Tensor, kind: str | None, places: Sequence[int]) -> Tensor:
-    """Turn the rows at `places` into neighbours of this kind, in place, if their dtype allows."""
-    is_mask = x.dtype == torch.bool
-    if not (kind and places and (is_real(x) or (is_mask and kind == "masked"))):
-        return x
-    places = list(places)
-    old = x[places].roll(1, -1) if x.ndim > 1 else x[places]
-    if kind != "masked":
-        x[places] = as_neighbour(old, kind).where(old.isfinite(), old)  # a mask stays a mask
-    elif is_mask:  # True may mean either seen or hidden, so entries change in both directions
-        x[places] = old ^ grammar_mask(old)
-    else:
-        x[places] = old.masked_fill(grammar_mask(old), -torch.inf)
-    return x
-
-
-def as_numbers(x: Tensor) -> Tensor:
-    """View a quantised or complex tensor as plain integers or floats."""
-    if x.is_quantized:
-        return x.int_repr()
-    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
-
-
-def as_columns(x: Tensor) -> Tensor:
-    """Flatten each row. A 64-bit integer takes two columns, since no float holds all of it."""
-    x = as_numbers(x.detach())
-    x = x.reshape(len(x), prod(x.shape[1:]))
-    if x.element_size() == 8 and not x.is_floating_point():
-        return x.contiguous().view(-1).view(torch.int32).view(len(x), 2 * x.shape[1])
-    return x
-
-
-def as_matrix(tensors: Sequence[Tensor]) -> Tensor:
-    """Put the tensors' rows side by side, in a floating-point dtype that holds every value."""
-    columns = [as_columns(x) for x in tensors]
-    dtype, *others = dtypes = {x.dtype for x in columns}
-    if others or not is_real(columns[0]):
-        narrow = all(dtype.itemsize < 4 or dtype == torch.float32 for dtype in dtypes)
-        dtype = torch.float32 if narrow else torch.float64
-    columns = [x.to(tensors[0].device, dtype) for x in columns]
-    return torch.cat(columns, 1) if columns[1:] else columns[0]
-
-
-def select(keys: Sequence[Any | None], values: Tensor) -> Outputs:
-    """Copy the rows whose key is not None, since a kernel may reuse its output buffer."""
-    if None not in keys:
-        return Outputs(list(keys), values.flatten(1).clone(memory_format=torch.contiguous_format))
-    rows = [row for row, key in enumerate(keys) if key is not None]
-    return Outputs([keys[row] for row in rows], rows_of(values.flatten(1), rows))
-
-
-def rows_of(x: Tensor, rows: Sequence[int]) -> Tensor:
-    """Return a contiguous copy of these rows, several times faster than indexing does."""
-    return x.index_select(0, torch.tensor(rows, dtype=torch.long, device=x.device)).contiguous()
-
-
 @lru_cache(maxsize=1)
 def shared_op(kind: type["Op"], shape: Shape, dtype: str, device: torch.device) -> "Op":
     """Return the op. Consecutive cases at one shape share it, and so draw its inputs once."""
@@ -203,7 +107,6 @@ class Op(ABC):
     tiers: ClassVar[tuple[Tier, ...]] = tuple(Tier)  # the tiers that run on the op itself
     batch_letter: ClassVar[str] = "M"
     most_distinct: ClassVar[int | None] = None  # the most distinct rows or requests in a call
-    on_ranks: ClassVar[bool] = False  # whether a team of processes makes its calls
     # Turns outputs into fp64 logits. Only an op that has this gets a drift of its own.
     as_logits: Callable[[Tensor], Tensor] | None = None
 
@@ -236,11 +139,14 @@ class Op(ABC):
         """Yield the targets that the checks run on besides this op."""
         tiers = Tier.NARROW, Tier.EDGES, Tier.PREFILLS
         for spec, most in self.added_shapes if sweep.is_wide and sweep.wide_shapes else ():
-            op = type(self)(resolve_shape(self.name, spec), self.dtype_name, self.device)
+            op = self.at_shape(spec)
             tokens = min(filter(None, (most, sweep.wide_batch)), default=None)
             context = min(filter(None, (most, sweep.wide_context)), default=None)
             limits = sweep.but(wide=True, wide_batch=tokens, wide_context=context)
             yield Target(op, kernel, limits, op.id, tiers, added=True, skips=("process",))
+
+    def at_shape(self, spec: ShapeSpec) -> Self:
+        return type(self)(resolve_shape(self.name, spec), self.dtype_name, self.device)
 
     @property
     def id(self) -> str:
@@ -250,26 +156,26 @@ class Op(ABC):
 
     @abstractmethod
     def signature(self) -> list[Schedule]:
-        """Return the kernel's first calls. No sweep changes them, so their digest is comparable."""
+        """Return the kernel's first calls. They are fixed, so `output_digest` is comparable."""
 
     @abstractmethod
     def phases(self, sweep: Sweep) -> list[Phase]:
-        """Return typical calls, for the checks that repeat a call under other conditions."""
+        """Return typical calls, for checks such as `rerun`, `threads` and `layout`."""
 
     @abstractmethod
     def batch_phases(self, sweep: Sweep) -> list[Phase]:
-        """Return calls whose size is their batch, for the check `batch`."""
+        """Return calls at growing batch sizes, for the check `batch`."""
 
     @abstractmethod
-    def crowd_phases(self, sweep: Sweep) -> list[Phase]:
+    def neighbour_phases(self, sweep: Sweep) -> list[Phase]:
         """Return calls like `batch_phases` at fewer sizes, for `position` and `neighbours`."""
 
     @abstractmethod
     def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
-        """Return a schedule, and unusual first calls that must not change its bits."""
+        """Return a schedule, and first calls that could make an autotuner change its bits."""
 
     def padded_phases(self, sweep: Sweep) -> list[Phase]:
-        """Return calls whose size is their number of masked entries."""
+        """Return calls with growing amounts of padding, for the check `padding`."""
         return []
 
     def other_neighbours(self, sweep: Sweep) -> list[Series]:

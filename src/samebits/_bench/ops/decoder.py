@@ -14,6 +14,8 @@ from torch import Tensor
 from samebits._bench.ops.matmul import draw_weight
 from samebits._bench.ops.rmsnorm import draw_gain
 from samebits._core import draws
+from samebits._core.suites.ops import weights_of
+from samebits._core.suites.presets import Preset
 
 _LOGIT_SPREAD = 4.0  # gives top-2 margins near 1, as trained models have
 _TWINS = 8
@@ -21,29 +23,18 @@ _ROPE_BASE = 10_000.0
 
 
 @dataclass(frozen=True)
-class Dims:
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: int
-    vocab: int
+class Dims(Preset):
+    layers: int = 1
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """The (n, k) of each layer's weights."""
-        return {
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_dim, self.hidden),
-            "out": (self.hidden, self.heads * self.head_dim),
-            "up": (2 * self.intermediate, self.hidden),
-            "down": (self.hidden, self.intermediate),
-        }
+        """The (k, n) of each layer's weights."""
+        return {name: sizes for name, sizes in weights_of(self).items() if name != "head"}
 
     @property
     def parameters(self) -> int:
         """The number of weights that every token is multiplied by."""
-        layer = sum(n * k for n, k in self.matrices.values())
+        layer = sum(n * k for k, n in self.matrices.values())
         return self.layers * layer + self.vocab * self.hidden
 
 
@@ -77,7 +68,7 @@ def decoder_weights(dims: Dims, dtype: torch.dtype, device: torch.device) -> dic
         "norm": draw_gain("norm", dims.hidden).to(like),
     }
     for layer in range(dims.layers):
-        for name, (n, k) in dims.matrices.items():
+        for name, (k, n) in dims.matrices.items():
             weights[f"{name} {layer}"] = matrix(f"{name} {layer}", n, k, 1.25 * k**-0.5)
         for name in (f"attention norm {layer}", f"mlp norm {layer}"):
             weights[name] = draw_gain(name, dims.hidden).to(like)

@@ -12,15 +12,15 @@ from torch.nn.functional import pad
 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.adapters.stock_attention import eager
-from samebits._bench.ops.layouts import arrange
 from samebits._bench.ops.reference import as_operand
 from samebits._bench.ops.sequences import MAX_REQUESTS, ReferencedSequenceOp, Span, ending_at
+from samebits._bench.ops.variations import arrange
 from samebits._core import draws
+from samebits._core.drafts import visibility
 from samebits._core.errors import Unsupported
 from samebits._core.pulse import beat
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
 from samebits_kernels._dense import paged_from_mask
 
@@ -113,7 +113,7 @@ class KVOp(ReferencedSequenceOp):
 
 @dataclass(frozen=True)
 class Form:
-    """A form turns packed queries [T, H, D] into a kernel's arguments, and packs its result."""
+    """A form converts packed queries [T, H, D] to a kernel's arguments, and its result back."""
 
     arguments: Callable[[Tensor], tuple[Any, ...]]
     options: dict[str, Any]

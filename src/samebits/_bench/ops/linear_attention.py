@@ -13,16 +13,16 @@ from torch.nn.functional import normalize, pad
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.ops.attention_inputs import cancel_in_scores
-from samebits._bench.ops.base import Target, make_neighbours, rows_of
-from samebits._bench.ops.layouts import arrange, layouts_of
+from samebits._bench.ops.base import Target
+from samebits._bench.ops.outputs import rows_of
 from samebits._bench.ops.reference import as_operand
 from samebits._bench.ops.sequences import MAX_REQUESTS, ReferencedSequenceOp, Span, Token
 from samebits._bench.ops.series import Tier
 from samebits._bench.ops.stateful import STEP_WORK, StatefulOp, Step
+from samebits._bench.ops.variations import arrange, layouts_of, make_neighbours
 from samebits._core import draws
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.suites.shapes import resolve_shape
 
 _CHUNK = 64
 _POOL = 521  # distinct tokens. Each request starts at another one, and wraps around.
@@ -87,8 +87,7 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
         """Also yield Mamba-2 at the same shape, which a kernel may decline."""
         yield from super().further_targets(kernel, sweep)
         if "mamba" not in self.shape.sizes:
-            shape = resolve_shape(self.name, self.shape.sizes | {"mamba": 1})
-            op = LinearAttention(shape, self.dtype_name, self.device)
+            op = self.at_shape(self.shape.sizes | {"mamba": 1})
             tiers = Tier.LISTED, Tier.LARGE, Tier.SWITCHES, Tier.EDGES
             skips = ("process",) if sweep.is_wide else ("process", "layout")
             yield Target(op, kernel, sweep, op.id, tiers, added=True, skips=skips)
@@ -163,9 +162,8 @@ class LinearAttention(StatefulOp, ReferencedSequenceOp):
         return None if "mamba" in self.shape.sizes else beta
 
     def run_blank(self, caller: Caller, schedule: Schedule) -> None:
-        super().run_blank(
-            caller, schedule.but(prefix=0)
-        )  # a state does not show its prefix's length
+        """Skip the prefill, since a launcher cannot tell from a state how long its prefix was."""
+        super().run_blank(caller, schedule.but(prefix=0))
 
     def plain(self, tokens: Sequence[Token], precision: str) -> Tensor:
         def operand(x: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from samebits._bench.ops.layouts import arrange
 from samebits._bench.ops.reference import as_operand
 from samebits._bench.ops.rows import RowOp
+from samebits._bench.ops.variations import arrange
 from samebits._core import draws
 from samebits._core.pulse import beat
 from samebits._core.suites.case import Sweep
@@ -121,9 +121,6 @@ class Matmul(RowOp):
 
     def plain(self, x: Tensor, precision: str) -> Tensor:
         return plain_matmul(x, self._weight("realistic"), precision)
-
-    def compared(self, batch: int) -> int:
-        return max(batch, 8)
 
     def cost(self, rows: int) -> tuple[int, int]:
         k, n = self.widths

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.stock import rmsnorm
-from samebits._bench.ops.layouts import arrange, layouts_of
 from samebits._bench.ops.rows import RowOp
 from samebits._bench.ops.ties import rows_to_compare, tune_to_tie
+from samebits._bench.ops.variations import arrange, layouts_of
 from samebits._core import draws
 from samebits._core.suites.schedule import Inputs
 

@@ -9,22 +9,13 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
-from samebits._bench.ops.base import (
-    DRAFTS,
-    Call,
-    Op,
-    Outputs,
-    Workload,
-    batches,
-    make_neighbours,
-    rows_of,
-    select,
-)
-from samebits._bench.ops.layouts import arrange
+from samebits._bench.ops.base import DRAFTS, Call, Op, Workload, batches
+from samebits._bench.ops.outputs import Outputs, rows_of, select
 from samebits._bench.ops.reference import ReferencedOp
 from samebits._bench.ops.series import Phase, Tier, bands, scanned_sizes, tuned_sizes
+from samebits._bench.ops.variations import arrange, make_neighbours
 from samebits._core.pulse import beat
-from samebits._core.suites.case import LARGEST, Sweep, ladder
+from samebits._core.suites.case import Sweep, ladder
 from samebits._core.suites.schedule import Inputs, Schedule
 
 _BLOCK = 16  # rows drawn from one seed, so that a row does not depend on how many are drawn
@@ -46,9 +37,9 @@ class BatchOp(Op):
         """The elements in an input row and in an output row."""
         return self.shape["width"], self.shape["width"]
 
-    @abstractmethod
     def compared(self, batch: int) -> int:
         """Return how many rows to compare when `batch` share a call."""
+        return max(batch, 8)
 
     @abstractmethod
     def cost(self, rows: int) -> tuple[int, int]:
@@ -67,7 +58,7 @@ class BatchOp(Op):
         return [Schedule(count=2), Schedule(count=16, batch=16)]
 
     def phases(self, sweep: Sweep) -> list[Phase]:
-        top = sweep.wide_batch or LARGEST
+        top = sweep.largest_call
         wide = Phase((1, 8, top // 4, top), self.repeating, Tier.EDGES)
         return [Phase(sweep.sizes, self.at), wide]
 
@@ -75,7 +66,7 @@ class BatchOp(Op):
         def rotated(shift: int, rows: int) -> Schedule:
             return self.repeating(rows).but(shift=shift % rows)
 
-        top = sweep.wide_batch or LARGEST
+        top = sweep.largest_call
         narrow = max(self.widths) <= _NARROW_WIDTH
         # Just below the top come a call that fills its last tile and one that nearly does.
         edges = [2, 4, 8, 16, *ladder(2, top), *(n for n in (top - 2, top - 1) if n > 1024)]
@@ -93,12 +84,12 @@ class BatchOp(Op):
             ),
         ]
 
-    def crowd_phases(self, sweep: Sweep) -> list[Phase]:
-        top = sweep.wide_batch or LARGEST
+    def neighbour_phases(self, sweep: Sweep) -> list[Phase]:
+        top = sweep.largest_call
         return [Phase(sweep.sizes, self.at), Phase((top // 4 + 1, top), self.repeating, Tier.EDGES)]
 
     def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
-        top = sweep.wide_batch or LARGEST
+        top = sweep.largest_call
         sizes = dict.fromkeys(min(rows, top) for rows in (1025, 33, top))
         return self.repeating(2), [Schedule(batch=rows) for rows in sizes]
 

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits._bench.ops.base import DRAFTS, Op, Workload, batches, rows_of
+from samebits._bench.ops.base import DRAFTS, Op, Workload, batches
+from samebits._bench.ops.outputs import rows_of
 from samebits._bench.ops.reference import ReferencedOp
 from samebits._bench.ops.series import BAND, Phase, Series, Tier, Trial, bands, changed, tuned_sizes
-from samebits._core.suites.case import LARGEST, Sweep, default_lengths, ladder
+from samebits._core.drafts import ancestors, draft_tree
+from samebits._core.groups import grouped
+from samebits._core.suites.case import Sweep, default_lengths, ladder
 from samebits._core.suites.schedule import Schedule
-from samebits._core.trees import ancestors, draft_tree
 
 MAX_REQUESTS = 64  # the most distinct requests in a call; a larger batch repeats a few
 WIDE_REQUESTS = 257
@@ -135,7 +137,7 @@ def repeating(length: int, tokens: int, batch: int) -> Schedule:
 
 
 def whole_span(tokens: Sequence[Token]) -> Span:
-    """Return a span of all that these tokens can see. They share a request and a tree."""
+    """Return a span of all the tokens that these attend to. They share a request and a tree."""
     request, _, prefix, tree, _ = tokens[0]
     count = tree or max(token.number for token in tokens) + 1
     return Span(request, prefix, (), range(count), tree=tree)
@@ -227,7 +229,7 @@ class SequenceOp(Op):
             return Phase(sizes, partial(repeating, length, min(tokens, length)), tier)
 
         longest, prompt = self.longest(sweep), self.longest(sweep, 130)
-        prompts = [tokens // prompt for tokens in ladder(1024, sweep.wide_batch or LARGEST)]
+        prompts = [tokens // prompt for tokens in ladder(1024, sweep.largest_call)]
         return [
             *self._listed_batches(sweep, sweep.batch),
             phase(tuned_sizes(), 260, 1, Tier.ENGINE),
@@ -243,7 +245,7 @@ class SequenceOp(Op):
             phase(range(2, 148), 80, BAND, Tier.REPEATS),
         ]
 
-    def crowd_phases(self, sweep: Sweep) -> list[Phase]:
+    def neighbour_phases(self, sweep: Sweep) -> list[Phase]:
         return self._listed_batches(sweep, sweep.sizes)
 
     def histories(self, sweep: Sweep) -> tuple[Schedule, list[Schedule]]:
@@ -288,7 +290,7 @@ class SequenceOp(Op):
 
         lengths, short, long = self.lengths(sweep), self.short(sweep), self.context
         middle, longer = self.length_up_to(sweep, 130), min(long, 600)
-        beside_long, crowds = partial(context, longer, DRAFTS + 1, 1), self.crowd_phases(sweep)
+        beside_long, batched = partial(context, longer, DRAFTS + 1, 1), self.neighbour_phases(sweep)
         return [
             Series([n for n in lengths if n != middle], partial(context, middle, 1, 0)),
             Series([long - DRAFTS], partial(context, short, DRAFTS + 1, 0)),
@@ -304,8 +306,8 @@ class SequenceOp(Op):
                 for sizes, tier in self.long_lengths(sweep)
             ),
             # Requests with no query: empty ones pad a CUDA graph, and one that waits may be first.
-            *(changed(phase, 2, neighbour_tokens=0, neighbour_prefix=0) for phase in crowds),
-            *(Series(phase.sizes, partial(idle_first, phase), 2, phase.tier) for phase in crowds),
+            *(changed(phase, 2, neighbour_tokens=0, neighbour_prefix=0) for phase in batched),
+            *(Series(phase.sizes, partial(idle_first, phase), 2, phase.tier) for phase in batched),
         ]
 
     def describe(self, key: Token, column: int, schedule: Schedule) -> dict[str, Any]:
@@ -357,9 +359,7 @@ class ReferencedSequenceOp(SequenceOp, ReferencedOp):
         """Return the reference for tokens that share a request and a tree."""
 
     def reference(self, keys: Sequence[Token], precision: str) -> Tensor:
-        groups: dict[tuple[int, int, int], list[Token]] = {}
-        for token in keys:
-            groups.setdefault((token.request, token.prefix, token.tree), []).append(token)
+        groups = grouped(keys, lambda token: (token.request, token.prefix, token.tree))
         values = torch.cat([self.plain(tokens, precision) for tokens in groups.values()])
         row = {token: i for i, token in enumerate(t for group in groups.values() for t in group)}
         return rows_of(values.flatten(1), [row[token] for token in keys])

@@ -14,7 +14,6 @@ from samebits._bench.ops.ties import rows_to_compare, tune_to_tie
 from samebits._core import draws
 from samebits._core.suites.case import Sweep
 from samebits._core.suites.schedule import Inputs, Schedule
-from samebits._core.suites.shapes import Shape
 
 
 class Softmax(RowOp):
@@ -23,15 +22,8 @@ class Softmax(RowOp):
     operands = ("x",)
     passes = 2
     added_shapes = (("width=50257", 129), ("width=262144", 33), ("width=128", None))
-
-    @staticmethod
-    def top_output(total: Tensor) -> Tensor:
-        """Return the size of the largest entry's output, given the sum of exponentials."""
-        return 1 / total
-
-    @staticmethod
-    def sum_for(output: Tensor) -> Tensor:
-        return 1 / output
+    # The size of the largest entry's output given the sum of exponentials, and its inverse.
+    top_output = sum_for = staticmethod(torch.reciprocal)
 
     def draw(self, inputs: Inputs, seed: str, rows: int) -> Tensor:
         width = self.shape["width"]
@@ -53,8 +45,7 @@ class Softmax(RowOp):
         """The columns that a masked row allows, and an op that draws rows with ties for them."""
         width = self.shape["width"]
         columns = draws.permutation("allowed", width - width // 8)[: -(-width // 2)]
-        narrower = type(self)(Shape((("width", len(columns)),)), self.dtype_name, self.device)
-        return columns.to(self.device), narrower
+        return columns.to(self.device), self.at_shape({"width": len(columns)})
 
     def pool(self, inputs: Inputs, schedule: Schedule) -> Tensor:
         if not schedule.masked:
@@ -98,14 +89,7 @@ class Softmax(RowOp):
 
 class LogSoftmax(Softmax):
     name = "log_softmax"
-
-    @staticmethod
-    def top_output(total: Tensor) -> Tensor:
-        return total.log()
-
-    @staticmethod
-    def sum_for(output: Tensor) -> Tensor:
-        return output.exp()
+    top_output, sum_for = staticmethod(torch.log), staticmethod(torch.exp)
 
     def as_logits(self, out: Tensor) -> Tensor:
         return out.double()

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.clone import tensors_in, with_tensors
-from samebits._bench.ops.base import Call, Outputs, as_matrix, make_neighbours, select
+from samebits._bench.ops.base import Call
+from samebits._bench.ops.outputs import Outputs, as_matrix, select
 from samebits._bench.ops.sequences import SequenceOp, Span, batched_steps
+from samebits._bench.ops.variations import make_neighbours
 from samebits._core.recent import Recent
 from samebits._core.suites.schedule import Inputs, Schedule
 

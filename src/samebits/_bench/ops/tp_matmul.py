@@ -23,7 +23,6 @@ class TPMatmul(Matmul):
 
     name = "tp_matmul"
     added_shapes = ()
-    on_ranks = True
 
     @property
     def rank_counts(self) -> list[int]:

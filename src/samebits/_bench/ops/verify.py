@@ -1,7 +1,7 @@
 """verify: requests and their drafts through the built-in decoder, to logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,12 +12,14 @@ from samebits._bench.adapters.caller import Caller
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.ops import decoder, op_class
 from samebits._bench.ops.attention_inputs import KEY_PERIOD, SMALL, value_pattern, with_pattern
-from samebits._bench.ops.base import DRAFTS, Call, Target, as_neighbour, select
+from samebits._bench.ops.base import DRAFTS, Call, Target
 from samebits._bench.ops.kv_cache import KVCache, KVOp, plain_attention
 from samebits._bench.ops.matmul import plain_matmul
+from samebits._bench.ops.outputs import select
 from samebits._bench.ops.rmsnorm import EPS, draw_tied_rows, plain_rmsnorm
 from samebits._bench.ops.sequences import MAX_REQUESTS, Span, Token, batched_steps, whole_span
 from samebits._bench.ops.series import Tier
+from samebits._bench.ops.variations import as_neighbour
 from samebits._core import draws
 from samebits._core.bits import as_integers, count_nonfinite
 from samebits._core.drafts import draft_mismatch
@@ -81,7 +83,8 @@ class Verify(KVOp):
 
     @cached_property
     def dims(self) -> decoder.Dims:
-        return decoder.Dims(*(self.shape[field.name] for field in fields(decoder.Dims)))
+        sizes: dict[str, Any] = {key: size for key, size in self.shape.items if key != "context"}
+        return decoder.Dims(self.name, **sizes)
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
@@ -110,7 +113,7 @@ class Verify(KVOp):
     def _cancelling(self) -> dict[int, tuple[Tensor, Tensor]]:
         """The twin columns for each K, and huge values of opposite signs to put there."""
         by_k = {}
-        for _, k in self.dims.matrices.values():
+        for k, _ in self.dims.matrices.values():
             left, right = decoder.twin_columns(k)
             huge = _HUGE * draws.spread("twin sizes", 1, len(left))
             by_k[k] = (

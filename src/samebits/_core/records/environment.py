@@ -86,7 +86,7 @@ def describe_env(device: torch.device) -> Env:
         device_type=device.type,
         device_name=_device_name(device),
         torch=str(torch.__version__),
-        triton=_version("triton"),
+        triton=_cached_version("triton"),
         cuda=torch.version.cuda if gpu else None,
         driver=cuda.driver_version() if gpu else None,
         cpu=_cpu_name(),
@@ -94,7 +94,7 @@ def describe_env(device: torch.device) -> Env:
         threads=torch.get_num_threads(),
         flags=flags | {name: os.environ[name] for name in variables if name in os.environ},
         python=platform.python_version(),
-        samebits=_version("samebits"),
+        samebits=_cached_version("samebits"),
         commit=_commit(),
         time=datetime.now(UTC).isoformat(timespec="milliseconds"),
     )
@@ -111,12 +111,14 @@ def _cpu_name() -> str:
     return model[1] if model else platform.processor() or platform.machine()
 
 
-@cache
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+_cached_version = cache(installed_version)  # asked for every record, and slow to find
 
 
 @cache

@@ -1,4 +1,4 @@
-"""All that was measured for one case. docs/reference/records.md describes every field."""
+"""The record of one case, and questions about it. docs/reference/records.md describes every field."""
 
 import statistics
 from collections import defaultdict
@@ -193,7 +193,7 @@ def with_verdict(record: Record, verdict: str) -> list[str]:
 
 
 def lost_most(name: str, result: CheckResult) -> bool:
-    """Whether most of a check's basic trials never ran, in a check that a kernel must take."""
+    """Return whether most of the basic trials never ran, in a check that is not optional."""
     lost = result.declined + result.cut - result.wide_lost
     optional = name in CHECKS and CHECKS[name].optional
     return not optional and 2 * lost > result.trials - result.wide
@@ -226,7 +226,7 @@ def unproven(record: Record) -> list[str]:
 
 
 def inconclusive(record: Record) -> bool:
-    """Whether the case must not pass, although it need not have failed: exit status 3."""
+    """Return whether too little was shown for the case to pass, which is exit status 3."""
     return bool(unproven(record) or find_cause(record.causes, Kind.SAFETY_LIMIT, Kind.NO_LAUNCH))
 
 

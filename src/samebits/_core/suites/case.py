@@ -64,6 +64,11 @@ class Sweep(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         unlisted = all(getattr(self, key) == getattr(Sweep(), key) for key in lists)
         return unlisted if self.wide is None else self.wide is True
 
+    @property
+    def largest_call(self) -> int:
+        """The most rows or tokens that the wide sweep puts in a call."""
+        return self.wide_batch or LARGEST
+
     def within(self, shape: Mapping[str, Any]) -> "Sweep":
         """Narrow the sweep to a shape that the user named, and to its context if it has one."""
         context = None if "context" in shape else self.wide_context

@@ -43,6 +43,7 @@ class OpSpec:
     # The shape and dtype of each result, from a call's arguments. Several come as a tuple.
     returns: Callable[..., list[tuple[Any, Any]]] = lambda x, *_: [(x.shape, x.dtype)]
     paged: bool = False  # a kernel may take a paged cache, and ours do
+    on_ranks: bool = False  # a team of processes makes its calls
     baseline: str | None = None  # module:function for the kernel `torch`, if it is a plain one
     ours: tuple[str, ...] = ()  # the packages of samebits_kernels with a function of this name
     # Its place in the built-in decoder: in every layer, after the logits, or the whole of it.
@@ -133,6 +134,7 @@ _TABLE = (
         default_shape="smollm2-135m,layer=down",
         of_model=_weight_sizes,
         returns=_product,
+        on_ranks=True,
         ours=("cpu", "triton"),
     ),
     *(

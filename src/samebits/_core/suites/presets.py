@@ -21,9 +21,7 @@ class Preset:
     kv_heads: int
     head_dim: int
     vocab: int
-    key_dim: int | None = (
-        None  # set if the keys' heads differ from the values', which head_dim gives
-    )
+    key_dim: int | None = None  # of queries and keys, if `head_dim` holds only for values
     recurrent: tuple[tuple[str, int], ...] = ()  # a hybrid's sizes for linear_attention
 
 

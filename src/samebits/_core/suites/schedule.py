@@ -1,4 +1,4 @@
-"""One way to push an op's inputs through a kernel. A check compares two."""
+"""A schedule is one way to turn an op's inputs into kernel calls. A trial compares two."""
 
 from typing import Annotated, Literal
 

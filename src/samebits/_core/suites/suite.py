@@ -19,7 +19,7 @@ from samebits._core.suites.checks import CHECKS
 from samebits._core.suites.dtypes import FLOATS, dtype_name
 from samebits._core.suites.kernel_specs import is_builtin
 from samebits._core.suites.ops import DECODER_OPS, FUNCTION, OPS, NoSuchLayer, checks_of
-from samebits._core.suites.selection import Selected
+from samebits._core.suites.selection import Selected, Selection
 from samebits._core.suites.shapes import Shape, fits, parse_spec, resolve_shape
 
 # Given an op, a dtype and what the user wrote, such as "all", it returns the kernels' names.
@@ -66,32 +66,12 @@ class Suite:
         return self.path.parent
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The command line's choices. `op` narrows a suite, and the others replace what it lists."""
-
-    op: Sequence[str] = ()
-    kernel: Sequence[str] = ()
-    dtype: Sequence[str] = ()
-    shape: Sequence[str] = ()
-    check: Sequence[str] = ()
-
-    def options(self) -> list[str]:
-        return [
-            word
-            for key, names in vars(self).items()
-            for name in names
-            for word in (f"--{key}", name)
-        ]
-
-
 def selected(suite: Suite, chosen: Selection, shard: tuple[int, int], cases: int) -> Selected:
     """Return what a run's records state that it was asked for. No absolute path is kept."""
     path, here = suite.path.resolve(), Path.cwd()
     name = path.relative_to(here).as_posix() if path.is_relative_to(here) else path.name
     shipped = path in map(Path.resolve, shipped_suites().values())
-    filters = {key: tuple(names) for key, names in vars(chosen).items()}
-    filters["dtype"] = tuple(map(dtype_name, chosen.dtype))
+    filters = msgspec.structs.asdict(chosen) | {"dtype": tuple(map(dtype_name, chosen.dtype))}
     return Selected(suite=suite.name if shipped else name, shard=shard, cases=cases, **filters)
 
 
@@ -133,14 +113,28 @@ def load_suite(name: str) -> Suite:
     return Suite(path, top.get("description", ""), top.get("device"), groups)
 
 
+def default_suite(chosen: Selection, emulating: bool) -> Suite:
+    """Return the suite to run if none is named.
+
+    Under emulation it is the first that lists all the chosen kernels, since each suite's shapes are
+    small enough only for its own kernels.
+    """
+    if not emulating:
+        return load_suite("quick")
+    suites = [load_suite("emulated"), load_suite("engines")]
+    for suite in () if chosen.shape else suites:
+        if set(chosen.kernel) <= {kernel for group in suite.groups for kernel in group.kernel}:
+            return suite
+    return suites[0]
+
+
 def with_ops(suite: Suite, ops: Sequence[str]) -> Suite:
     """Add to a default suite each op that it leaves out, set up like its first table."""
     first, added = suite.groups[0], []
     for op in (OPS[known("op", name, OPS)] for name in ops):
         if not any(op.name in group.op for group in suite.groups):
-            kernels = ["cpu" if name == "portable" else name for name in first.kernel]
             shapes = [spec for spec in first.shape if fits(op.name, spec)]
-            added.append(replace(first, op=[op.name], kernel=kernels, shape=shapes, check=()))
+            added.append(replace(first, op=[op.name], shape=shapes, check=()))
     return replace(suite, groups=suite.groups + added)
 
 
@@ -184,7 +178,7 @@ def _group(top: dict[str, Any], table: dict[str, Any]) -> Group:
 def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -> list[Case]:
     """Return the suite's cases in order, with those that share inputs side by side.
 
-    A case that several tables list comes once, in its first place, with all that each asks.
+    A case that several tables list comes once, in its first place, with all their checks and sizes.
     """
     ops = [known("op", op, OPS) for op in chosen.op]
     dtypes = [dtype_name(dtype) for dtype in chosen.dtype]
@@ -219,6 +213,22 @@ def list_cases(suite: Suite, chosen: Selection, gpu: bool, names: KernelNames) -
     return list(cases.values())
 
 
+def check_matched(suite: Suite, chosen: Selection, cases: Sequence[Case]) -> None:
+    """Raise if `list_cases` found no case, or no single op for one of the chosen kernels."""
+    if not cases:
+        asked = " ".join(chosen.options()) or "on this device"
+        raise UsageError(
+            f"no case of the suite {suite.name} matches {asked}. "
+            "`samebits list` shows which kernels, dtypes and checks each op has."
+        )
+    for name in chosen.kernel:
+        ops = {case.op for case in cases if case.kernel == name}
+        if not ops and name != "all":
+            raise UsageError(f"{name} is not a kernel of any op that was chosen")
+        if not is_builtin(name) and len(ops) > 1 and not chosen.op:
+            raise UsageError(f"say which op {name} computes, for example with --op matmul")
+
+
 def _merged(first: Case, second: Case) -> Case:
     if first == second:
         return first
@@ -237,7 +247,7 @@ def _merged(first: Case, second: Case) -> Case:
 
 
 def _union(a: Any, b: Any) -> Any:
-    """Return the value of a sweep key that tries all that either would. None is no bound."""
+    """Merge two values of a sweep key, so that all of either is tried. None means no limit."""
     if a == b or None in (a, b):
         return a if a == b else None
     if isinstance(a, tuple):

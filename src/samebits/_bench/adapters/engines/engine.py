@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from pkgutil import resolve_name
 from types import ModuleType
@@ -25,9 +25,12 @@ from samebits._bench.adapters.kernel import Function, Kernel
 from samebits._core import cuda
 from samebits._core.errors import Unsupported, describe
 from samebits._core.gpus import emulated_gpu
+from samebits._core.records.environment import installed_version
+from samebits._core.suites.dtypes import FLOATS
+from samebits._core.suites.ops import OPS
 
 DRAFTS_UNKNOWN = "the engine has a path for drafts, and a call does not say that it holds drafts"
-_HALVES = ("fp16", "bf16")
+_DTYPES = dict.fromkeys(("softmax", "log_softmax", "rmsnorm"), FLOATS)
 _BATCH_INVARIANCE = ("rerun", "batch", "position", "neighbours")
 _Modules = dict[str, ModuleType]
 _installed: dict[str, _Modules] = {}
@@ -50,13 +53,13 @@ class Engine:
         returns the function to call. `skips` gives the checks that do not apply, and why.
         """
         glue = (lambda _, *x: self.get(function)(*x)) if isinstance(function, str) else function
-        call, paged = partial(self._drive, glue, self), op == "attention"
+        call, paged = partial(self._drive, glue, self), OPS[op].paged
         return Kernel(
             op,
             self.package.partition("_")[0] + "-invariant" * self.invariant,
             plan=lambda *args, **how: partial(self._drive, call(*args, **how)) if paged else call,
             devices=("cuda",),
-            dtypes=("fp32", *_HALVES) if op.endswith(("softmax", "norm")) else _HALVES,
+            dtypes=_DTYPES.get(op, ("fp16", "bf16")),
             claims=_BATCH_INVARIANCE if self.invariant else (),
             skips=skips,
             serving=paged,
@@ -71,7 +74,7 @@ class Engine:
         return _resolve(self, emulated_gpu(), name)
 
     def _missing(self) -> str | None:
-        if not any(metadata.distributions(name=self.distribution)):
+        if not installed_version(self.distribution):
             install = f"pip install --no-deps {self.distribution} einops packaging regex"
             return f"{self.distribution} is not installed: {install}"
         return cuda.needs_triton()
@@ -82,7 +85,7 @@ class Engine:
         except (NotImplementedError, torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:  # these are private interfaces, so the fault may well be ours
-            release = f"{self.distribution} {metadata.version(self.distribution)}"
+            release = f"{self.distribution} {installed_version(self.distribution)}"
             raise Unsupported(f"samebits cannot drive {release}: {describe(error)}") from error
 
     @contextmanager

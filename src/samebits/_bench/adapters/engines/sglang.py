@@ -19,8 +19,8 @@ from samebits._bench.adapters.engines.engine import (
 )
 from samebits._bench.adapters.kernel import Function
 from samebits._bench.adapters.libraries import cumulative
+from samebits._core.drafts import visibility
 from samebits._core.errors import Unsupported
-from samebits._core.trees import visibility
 from samebits_kernels import PagedBatch
 
 _OPS = "kernels.ops.attention"

@@ -7,21 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits._bench.adapters.caller import watch
 from samebits._bench.adapters.clone import tensors_in, with_tensors
-from samebits._bench.adapters.example import Example, is_real
-from samebits._bench.ops.base import as_numbers, make_neighbours, rows_of
-from samebits._bench.ops.layouts import arrange
+from samebits._bench.adapters.example import Example
+from samebits._bench.ops.outputs import rows_of
+from samebits._bench.ops.variations import arrange, make_neighbours
 from samebits._core import draws
-from samebits._core.bits import as_integers, same_bits
+from samebits._core.bits import as_integers, is_dense, is_real
 from samebits._core.errors import KernelError
 from samebits._core.pulse import beat
-
-
-def is_dense(x: Tensor) -> bool:
-    """Return whether the tensor's memory is a plain array of its elements."""
-    # Engines subclass Parameter freely. Only one made of other tensors, as torchao's are, is not.
-    ordinary = not hasattr(x, "__tensor_flatten__") and x.layout == torch.strided
-    return ordinary and not (x.is_quantized or x.is_nested or x.is_complex())
 
 
 class Arguments:
@@ -146,38 +140,18 @@ def _moved(arrangement: str, x: Tensor) -> Tensor:
     return x.contiguous() if already else moved
 
 
-def watch(
+def watch_arguments(
     args: Sequence[Any], places: Sequence[int], by_bits: Sequence[int], who: str
 ) -> Callable[[], None]:
-    """Return a function that raises if an argument at one of `places` has been written since.
-
-    A write through a raw pointer shows only in the bits, which cost a copy to compare.
-    """
-    before = [
-        (place, x, _marks(x), x.clone() if place in by_bits and has_bits(x) else None)
-        for place in places
-        for x in tensors_in(args[place])
-    ]
+    """Return a function that raises if an argument at one of `places` has been written since."""
+    watched = [(at, watch(x, by_bits=at in by_bits)) for at in places for x in tensors_in(args[at])]
 
     def check() -> None:
-        for place, x, marks, copy in before:
-            if _marks(x) != marks or not (copy is None or _equal(x, copy)):
+        for place, was_written in watched:
+            if was_written():
                 raise KernelError(
                     f"{who} altered its inputs: it wrote to argument {place}. "
                     f"If it is meant to, add {place} to mutates"
                 )
 
     return check
-
-
-def has_bits(x: Tensor) -> bool:
-    """Return whether the tensor can be read as one array, unlike a sparse one or a subclass."""
-    return is_dense(x) or x.is_quantized or x.is_complex()
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return same_bits(as_numbers(a), as_numbers(b))
-
-
-def _marks(x: Tensor) -> tuple[Any, ...]:
-    return x._version, is_dense(x) and (x.shape, x.stride())

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from samebits._bench.adapters.caller import Caller, call
-from samebits._bench.adapters.example import AnyFunction, Example, is_real, tensors_at
+from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.ops.base import Expected, Op, Target, as_numbers, rows_of
-from samebits._bench.ops.function.arguments import Arguments, has_bits, is_dense, watch
+from samebits._bench.ops.base import Expected, Op, Target
+from samebits._bench.ops.function.arguments import Arguments, watch_arguments
 from samebits._bench.ops.function.precision import expected_of, widened
 from samebits._bench.ops.function.results import THE_FUNCTION, Survey, survey, variant_name
-from samebits._bench.ops.layouts import layouts_of
+from samebits._bench.ops.outputs import rows_of
 from samebits._bench.ops.stateful import Step
-from samebits._core.bits import Difference
+from samebits._bench.ops.variations import layouts_of
+from samebits._core.bits import Difference, as_numbers, has_bits, is_dense, is_real
 from samebits._core.errors import Unsupported, UsageError
 from samebits._core.records.cause import Cause, Kind
 from samebits._core.records.record import WIDENED
@@ -50,7 +51,7 @@ class ExampleOp(Op):
 
     @cached_property
     def survey(self) -> Survey:
-        """What the function's first calls reveal. They are made when this is first read."""
+        """The function's first calls are made when this is first read."""
         return survey(self.function, self.arguments)
 
     def fitted(self, sweep: Sweep) -> Sweep:
@@ -108,7 +109,7 @@ class ExampleOp(Op):
         if schedule.layout is None:
             weights = [place for place in read if place not in example.batched]
             caller.protect(*filter(is_dense, tensors_at(args, weights)))
-        check = watch(args, read if caller.guarded else (), example.batched, who)
+        check = watch_arguments(args, read if caller.guarded else (), example.batched, who)
 
         def unpack(out: Any, args: list[Any] = args) -> tuple[Tensor, Any]:
             check()

@@ -1,7 +1,6 @@
 """The op `function`, whose inputs and outputs are whatever a user's example makes them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,30 +10,20 @@ from torch.utils._pytree import tree_leaves
 
 from samebits._bench.adapters.caller import Caller, call
 from samebits._bench.adapters.clone import tensors_in, with_tensors
-from samebits._bench.adapters.example import builder_options, built
 from samebits._bench.adapters.kernel import Kernel
-from samebits._bench.ops.base import (
-    TORCH_DTYPES,
-    Call,
-    Expected,
-    Op,
-    Outputs,
-    Workload,
-    batches,
-    make_neighbours,
-    select,
-)
+from samebits._bench.ops.base import Call, Expected, Op, Workload, batches
 from samebits._bench.ops.function.arguments import in_order_of
 from samebits._bench.ops.function.base import CALL_BYTES, MOST_WEIGHTS, ExampleOp
+from samebits._bench.ops.function.builder import builder_options, built
+from samebits._bench.ops.outputs import Outputs, select
 from samebits._bench.ops.rows import BYTE_WORK, CALL_WORK, ROW_WORK, BatchOp
 from samebits._bench.ops.sequences import Span, Token
 from samebits._bench.ops.stateful import STEP_WORK, StatefulOp, Step
+from samebits._bench.ops.variations import make_neighbours
 from samebits._core.bits import same_bits
-from samebits._core.declare import declaration_of
 from samebits._core.errors import KernelError, Unsupported
 from samebits._core.suites.case import Case, Sweep, default_lengths
-from samebits._core.suites.dtypes import FLOATS
-from samebits._core.suites.ops import MIN_CONTEXT, checks_of
+from samebits._core.suites.ops import MIN_CONTEXT
 from samebits._core.suites.schedule import Inputs, Schedule
 
 # Many outputs are compared, since a change of order moves only one 16-bit output in 10,000 or more.
@@ -50,15 +39,15 @@ class FunctionOp(ExampleOp, BatchOp):
 
     @classmethod
     def for_case(cls, case: Case, kernel: Kernel, device: torch.device) -> tuple[Op, Kernel]:
-        kernel = kernel if kernel.example else _with_example(kernel, case, device)
+        kernel = kernel if kernel.example else built(kernel, case, device)
         assert kernel.function and kernel.example
         kind = SequenceFunctionOp if kernel.example.sequence else cls
         return kind(kernel.function, kernel.example, case, device), kernel
 
     @classmethod
     def preview(cls, case: Case, kernel: Kernel, device: torch.device) -> None:
-        if kernel.function and not kernel.example:
-            builder_options(kernel.function, kernel.name, case.shape.sizes)
+        if not kernel.example:
+            builder_options(kernel, case, device)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -151,25 +140,6 @@ def _collect(keys: list[int | None], unpack: Any, out: Any) -> Outputs:
     return select(keys, unpack(out)[0])
 
 
-def _with_example(builder: Kernel, case: Case, device: torch.device) -> Kernel:
-    """Call a suite's builder, and return the function that it gives as the kernel."""
-    assert builder.function is not None
-    offered = {"dtype": TORCH_DTYPES[case.dtype], "device": device}
-    taken = builder_options(builder.function, builder.name, case.shape.sizes)
-    options = {name: offered[name] for name in taken} | case.shape.sizes
-    function, example = built(builder.function, options, device)
-    if "dtype" not in taken and example.dtype in FLOATS and example.dtype != case.dtype:
-        raise Unsupported(f"its example is in {example.dtype}, and its builder takes no dtype")
-    if example.device.type != device.type:
-        raise Unsupported(f"its example is on {example.device.type}, not on {device.type}")
-    declared = declaration_of(function)
-    claims = [name for name in checks_of(case.op) if name in builder.claims + declared.claims]
-    precision = builder.precision or declared.precision
-    return replace(
-        builder, function=function, example=example, claims=tuple(claims), precision=precision
-    )
-
-
 class SequenceFunctionOp(ExampleOp, StatefulOp):
     """A function whose arguments have a token axis, and which may carry a state."""
 
@@ -191,7 +161,7 @@ class SequenceFunctionOp(ExampleOp, StatefulOp):
         return [Schedule(count=rows, batch=rows, tokens=self.example.tokens)]
 
     def can_build(self, schedule: Schedule) -> bool:
-        """All requests get as many tokens, and their contexts differ only if no shape does."""
+        """Require equal new tokens in a call, and equal contexts unless the state's size is fixed."""
         if schedule.neighbour_prefix is not None:
             return schedule.neighbour_tokens is None and not self._looks_back and self._state[0]
         return schedule.neighbour_tokens is None and super().can_build(schedule)
@@ -266,9 +236,7 @@ class SequenceFunctionOp(ExampleOp, StatefulOp):
             rows, state = unpack(run())
         except KernelError as error:
             hint = "Does sequence hold every argument that has a token axis?"
-            raise type(error)(
-                f"at a length of {len(tokens)}, {str(error).rstrip('.')}. {hint}"
-            ) from error
+            raise type(error)(f"at a length of {len(tokens)}, {error} ({hint})") from error
         return rows.clone(), state
 
     @cached_property
@@ -290,7 +258,7 @@ class SequenceFunctionOp(ExampleOp, StatefulOp):
 
     @cached_property
     def _state(self) -> tuple[bool, int, int]:
-        """Whether the state keeps its form; its bytes; and the bytes that each token adds."""
+        """Whether the state keeps its shapes, its bytes, and the bytes that each token adds."""
         states = [self.first_state("sensitive", 0)]
         states += [self._probe([Token(0, n) for n in range(length)])[1] for length in (1, 8)]
         forms = [[getattr(x, "shape", id(x)) for x in tree_leaves(state)] for state in states]

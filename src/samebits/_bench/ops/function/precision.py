@@ -10,12 +10,14 @@ from torch import Tensor
 
 from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.clone import tensors_in, with_tensors
-from samebits._bench.adapters.example import AnyFunction, Example, is_real, tensors_at
-from samebits._bench.ops.base import Expected, as_columns, as_numbers
-from samebits._bench.ops.function.arguments import Arguments, is_dense
+from samebits._bench.adapters.example import AnyFunction, Example, tensors_at
+from samebits._bench.ops.base import Expected
+from samebits._bench.ops.function.arguments import Arguments
 from samebits._bench.ops.function.results import Misfit, Results, Survey, survey
+from samebits._bench.ops.outputs import as_columns
 from samebits._bench.ops.reference import row_errors
 from samebits._core import draws
+from samebits._core.bits import as_numbers, is_dense, is_real
 from samebits._core.errors import KernelError, Raised, Unsupported, UsageError, describe
 from samebits._core.flags import FULL_PRECISION, with_flags
 from samebits._core.records.environment import memory_limit

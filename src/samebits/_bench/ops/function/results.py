@@ -1,4 +1,4 @@
-"""The form of a function's results, and what else its first calls reveal."""
+"""Learning the shapes and limits of a user's function from its first calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from samebits._bench.adapters.caller import call
 from samebits._bench.adapters.clone import tensors_in
 from samebits._bench.adapters.example import AnyFunction, Example
-from samebits._bench.ops.base import as_columns, as_matrix
-from samebits._bench.ops.function.arguments import Arguments, watch
+from samebits._bench.ops.function.arguments import Arguments, watch_arguments
+from samebits._bench.ops.outputs import as_columns, as_matrix
 from samebits._core.bits import Difference, difference, same_bits, ulps_apart
 from samebits._core.errors import KernelError, Raised, UsageError
 
@@ -48,8 +48,8 @@ class Results:
 
     def __init__(self, example: Example, out: Any, args: Sequence[Any]) -> None:
         self._example, self._device = example, example.device
-        self.state(out, args, "the function")
-        outputs = self.returned(out, "the function")
+        self.state(out, args, THE_FUNCTION)
+        outputs = self.returned(out, THE_FUNCTION)
         self._returned = len(outputs)
         # An argument that is written and then returned counts once.
         self._written = [
@@ -63,7 +63,7 @@ class Results:
         names = names[: len(outputs)] + [f"argument {place}" for place, _ in self._written]
         self.parts: list[Part] = []
         start = 0
-        for name, x in zip(names, self.tensors(out, args, "the function"), strict=True):
+        for name, x in zip(names, self.tensors(out, args, THE_FUNCTION), strict=True):
             x = self.by_row(name, x, args)
             columns = as_columns(x)
             span = slice(start, start := start + columns.shape[1])
@@ -197,7 +197,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
         first = results.matrix(out, args, THE_FUNCTION).clone()
         smallest = _smallest(function, arguments, results)
     except Misfit as misfit:
-        raise UsageError(f"{misfit}{_remedy(function, example) or ''}") from None
+        raise UsageError(f"{misfit}{_remedy(function, example)}") from None
     for name, variant in example.variants.items():
         try:
             _matrix(variant, arguments, results, arguments.as_given(), variant_name(name))
@@ -224,7 +224,7 @@ def survey(function: AnyFunction, arguments: Arguments) -> Survey:
 
 def _watched(function: AnyFunction, example: Example, args: Sequence[Any], who: str) -> Any:
     read = [place for place in range(len(args)) if place not in example.written]
-    check = watch(args, read, read, who)
+    check = watch_arguments(args, read, read, who)
     out = call(who, example.device, function, *args)
     check()
     return out
@@ -254,25 +254,23 @@ def _smallest(function: AnyFunction, arguments: Arguments, results: Results) -> 
             return min(size, rows)
         except Raised as error:
             if remedy := _remedy(function, arguments.example):
-                raise UsageError(
-                    f"for a batch of {size}, {str(error).rstrip('.')}{remedy}"
-                ) from None
+                raise UsageError(f"for a batch of {size}, {error}{remedy}") from None
             raise Raised(f"for a batch of {size}, {error}") from error
         except NotImplementedError:
             pass
     return rows
 
 
-def _remedy(function: AnyFunction, example: Example) -> str | None:
-    """Return a sentence that names another `batched`, with which other batch sizes work."""
+def _remedy(function: AnyFunction, example: Example) -> str:
+    """Return a hint that names another `batched` with which other batch sizes work, if any."""
     axes = {at: axis for at in range(len(example.args)) if (axis := _first_axis(example, at))}
     guesses = [{*example.batched} ^ {at} for at in axes if axes[at] == example.rows]
     for place, axis in axes.items():
         guesses += [{at for at in axes if axes[at] == axis}, {place}]
     for guess in dict.fromkeys(tuple(sorted(places)) for places in guesses):
         if guess and guess != example.batched and _fits(function, replace(example, batched=guess)):
-            return f". It works with batched={guess}"
-    return None
+            return f" (It works with batched={guess}.)"
+    return ""
 
 
 def _first_axis(example: Example, place: int) -> int | None:

@@ -11,17 +11,21 @@ from typing import Any
 from uuid import uuid4
 
 import msgspec
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from samebits._bench.adapters.kernel import Kernel
 from samebits._bench.emulator import adopt_caveats
-from samebits._bench.harness.ranks import torchrun
-from samebits._bench.harness.ranks.store import StoreAddress, StoreQueue
+from samebits._bench.harness.rendezvous import (
+    LAUNCHER,
+    StoreAddress,
+    StoreQueue,
+    tell_agents,
+    torchrun_store,
+)
 from samebits._bench.harness.supervisor import Worker, WorkerLost, next_message, unpacked
 from samebits._bench.harness.worker import Message
-from samebits._bench.ops.base import Op, Outputs
+from samebits._bench.ops.outputs import Outputs
 from samebits._bench.ops.tp_matmul import TPMatmul
 from samebits._core.errors import KernelError, RankLost, Unsupported, describe
 from samebits._core.flags import current_flags
@@ -38,7 +42,7 @@ _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Team:
-    """Starts its ranks at first use, and again after it has lost one. The caller must `stop` it."""
+    """A team starts its ranks at first use, and again after losing one. The caller must stop it."""
 
     def __init__(self, hang_limit: float, cwd: str) -> None:
         self._hang_limit, self._cwd = HANG_LIMIT if hang_limit == inf else hang_limit, cwd
@@ -65,8 +69,8 @@ class Team:
         if schedule.rank >= schedule.ranks:
             raise Unsupported(f"a group of {schedule.ranks} has no rank {schedule.rank}")
         self._load(op, kernel)
-        keys, bits = self._ask(op, schedule.ranks, "outputs", inputs, schedule)[schedule.rank]
-        return Outputs(keys, on_device(bits, op), schedule.distinct)
+        by_rank = self._ask(op, schedule.ranks, "outputs", inputs, schedule)
+        return by_rank[schedule.rank].to(op.device)
 
     def timings(self, op: TPMatmul, kernel: Kernel, sweep: Sweep) -> tuple[Timing, ...]:
         """Time the kernel on several ranks. Throughput is that of all of them together."""
@@ -89,16 +93,16 @@ class Team:
         size = max(ranks for ranks in RANKS if ranks <= most_ranks(device)[0])
         devices, variables = {0: str(device)}, {}
         if AGENTS in os.environ:
-            address = replace(torchrun.address(), prefix=f"samebits/{uuid4()}")
-            torchrun.tell_agents((address, size, device.type, emulated_gpu()))
-            self._held.callback(torchrun.tell_agents, None)
+            address = replace(torchrun_store(), prefix=f"samebits/{uuid4()}")
+            tell_agents((address, size, device.type, emulated_gpu()))
+            self._held.callback(tell_agents, None)
         else:
             address, devices = self._local_store(), dict.fromkeys(range(size), "cpu")
             if device.type == "cuda":
                 first, present = device.index or 0, torch.cuda.device_count()
                 devices = {rank: f"cuda:{(first + rank) % present}" for rank in devices}
             variables = {f"{library}_SOCKET_IFNAME": _LOOPBACK for library in ("GLOO", "NCCL")}
-        launcher = Worker(torchrun.LAUNCHER, cwd=self._cwd, variables=variables)
+        launcher = Worker(LAUNCHER, cwd=self._cwd, variables=variables)
         self._held.callback(launcher.stop)
         launcher.call("start", address, size, devices)
         self.join(address.connect(), size)
@@ -152,19 +156,12 @@ class Team:
                 self.stop()
                 break
             if kind == "hung":
-                unpacked(
-                    message,
-                    f"a call on rank{'s' * (len(waiting) > 1)} {listing(waiting)} of {ranks}",
-                )
+                stage = f"a call on rank{'s' * (len(waiting) > 1)} {listing(waiting)} of {ranks}"
+                unpacked(message, stage)  # raises
             rank, replies[rank] = content
             if replies[rank][0] == "ended":  # which is the cause of any errors that came before
                 return {rank: replies[rank]}
         return replies
-
-
-def on_device(bits: np.ndarray, op: Op) -> torch.Tensor:
-    """Return the outputs that another process sent as integers."""
-    return torch.from_numpy(bits).view(op.dtype).to(op.device)
 
 
 def _declined(reply: Message) -> bool:
