@@ -55,10 +55,13 @@ def run(*command, cwd=ROOT, **variables):
 @pytest.mark.parametrize(
     ("file", "chosen"),
     [
-        ("bench/test_harness_gpu.py", "(triton and rmsnorm) or captured or synchronises or fatal"),
+        (
+            "bench/harness/test_harness_gpu.py",
+            "(triton and rmsnorm) or captured or synchronises or fatal",
+        ),
         ("diagnose/model/test_models_gpu.py", "chosen or narrow"),
         ("diagnose/test_diagnose_gpu.py", "judged or bf16"),
-        ("bench/function/test_function_gpu.py", "graph"),
+        ("bench/ops/function/test_function_gpu.py", "graph"),
     ],
     ids=["harness", "models", "diagnose", "functions"],
 )

@@ -14,7 +14,7 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
 PROPERTIES = ("tests/kernels/test_properties.py", "-k", "portable")
-CLAIMS = "tests/bench/test_checks.py::test_portable_keeps_its_claims"
+CLAIMS = "tests/bench/checks/test_checks.py::test_portable_keeps_its_claims"
 
 
 def run_tests(variables, *tests):

@@ -1,4 +1,4 @@
-"""The record of one case, and questions about it. docs/reference/records.md describes every field."""
+"""The record of one case. docs/reference/records.md describes every field."""
 
 import statistics
 from collections import defaultdict

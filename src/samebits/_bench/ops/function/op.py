@@ -161,7 +161,7 @@ class SequenceFunctionOp(ExampleOp, StatefulOp):
         return [Schedule(count=rows, batch=rows, tokens=self.example.tokens)]
 
     def can_build(self, schedule: Schedule) -> bool:
-        """Require equal new tokens in a call, and equal contexts unless the state's size is fixed."""
+        """Requests get equal new tokens, and equal contexts unless the state's size is fixed."""
         if schedule.neighbour_prefix is not None:
             return schedule.neighbour_tokens is None and not self._looks_back and self._state[0]
         return schedule.neighbour_tokens is None and super().can_build(schedule)

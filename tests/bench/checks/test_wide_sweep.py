@@ -3,12 +3,12 @@
 import shlex
 from functools import partial
 
-import engine_flaws as flaws
 import pytest
 import torch
-from engine_flaws import CLEAN, in_band, retiled, switching
 
+import engine_flaws as flaws
 import samebits
+from engine_flaws import CLEAN, in_band, retiled, switching
 from samebits._bench.adapters.registry import find_kernel
 from samebits._bench.harness.replay import replay
 from samebits._bench.harness.steps import wide_steps

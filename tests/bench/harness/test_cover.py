@@ -6,10 +6,10 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 
-import engine_flaws
 import pytest
 import torch
 
+import engine_flaws
 import samebits
 import specimens
 from samebits._bench.adapters.registry import find_kernel

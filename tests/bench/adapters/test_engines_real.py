@@ -18,7 +18,7 @@ from samebits_kernels import PagedBatch, portable
 pytest.importorskip("triton")
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FOLDER = Path(os.environ.get("ENGINES", ROOT / ".venv" / "engines")).resolve()
 RECORDS = list(read_records(ROOT / "results" / "engines-emulated-h100.jsonl", pytest.fail))
 DIFFERING = [(r.op, r.kernel, check) for r in RECORDS for check in with_verdict(r, "differs")]

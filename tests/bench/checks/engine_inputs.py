@@ -1,8 +1,8 @@
 """Flaws that show only on the inputs that engines give. Each changes the order of one sum."""
 
-import engine_flaws
 import torch
 
+import engine_flaws
 import samebits
 import specimens
 from samebits_kernels import cpu

@@ -14,7 +14,7 @@ import command_line
 import samebits
 from samebits._core.records.files import read_records
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 FLAWS = {
     "fused_add_rmsnorm": ("batch", "from 255 to 256"),
     "mixture_of_experts": ("neighbours", "rows beside it"),

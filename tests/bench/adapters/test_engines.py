@@ -13,7 +13,7 @@ from command_line import samebits as command
 from samebits._bench.adapters.engines import KERNELS, engine
 from samebits._core.records.files import read_records
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 RECORDS = ROOT / "results" / "engines-emulated-h100.jsonl"
 SOFTMAX = """
 import os

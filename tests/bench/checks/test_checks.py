@@ -89,7 +89,7 @@ def test_a_flaw_is_caught(op, check, kernel):
 
 
 def test_every_check_of_every_op_has_a_flaw():
-    # `graph` needs a GPU; its flaw is in test_harness_gpu.py. tp_matmul's are in ranks/.
+    # `graph` needs a GPU; its flaw is in test_harness_gpu.py. test_tp_matmul.py has `ranks`.
     wanted = {(op, check) for op in DECODER_OPS for check in OPS[op].checks if check != "graph"}
     assert {(op, check) for op, check, *_ in FLAWS} == wanted
 
