@@ -8,7 +8,8 @@ from samebits._bench.harness.timing import timed_call
 from samebits._core.records.record import broken_claims, inconclusive, shape_of, unproven
 from samebits._core.suites.ops import OPS
 from samebits._report.export import differing_share
-from samebits._report.wording import accuracy_problem, witness_lines
+from samebits._report.record import accuracy_problem
+from samebits._report.witness import witness_lines
 
 
 @torch.no_grad()

@@ -353,7 +353,7 @@ def test_the_history_holds_every_kind_of_finding(page):
         ["mine vanished"],
         ["mine began to differ"],
     ]
-    assert shown.events[2].environment == ["torch 2.11.0 → 2.13.0"]
+    assert shown.events[2].environment == [("torch", "2.11.0", "2.13.0")]
     past = history_data(shown)["cases"][0]
     assert [change["x"] for change in past["changes"]] == [1, 2, 3, 5, 6]
     assert past["seconds"][0] == ["decode M=1", [0.001, 0.001, 0.003, None, 0.003, None, 0.003]]

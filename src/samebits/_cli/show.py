@@ -17,10 +17,9 @@ def command(
     ] = "",
 ) -> None:
     """Show every check, witness and timing of a run."""
-    from samebits._report.record import worded
+    from samebits._report.record import heading, worded
     from samebits._report.show import show_record
     from samebits._report.terminal import say, warn
-    from samebits._report.wording import heading
 
     records = [r for r in latest_run(read_records(results, warn)) if case in r.case]
     if not records:

@@ -2,8 +2,9 @@
 
 from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import Record, barely_tried, inconclusive, unproven, with_verdict
-from samebits._report.cover import not_finite, tried_lines
-from samebits._report.wording import accuracy_problem, left_out, record_left_out, witness_lines
+from samebits._report.cover import left_out, not_finite, tried_lines
+from samebits._report.record import accuracy_problem
+from samebits._report.witness import witness_lines
 
 _HOW_TO_PASS = (
     "A check that could not be tried is no pass. Leave it out of `checks`, or list the sizes that "
@@ -40,6 +41,7 @@ def failure_message(record: Record, *, named: bool) -> str | None:
 
 def shortfall(record: Record) -> str | None:
     """Say what a record that passes has left out, if anything."""
-    limits = [record_left_out(record), not_finite(record.checks.values()), record.reason]
-    lost = "; ".join(filter(None, limits))
-    return f"samebits: {record.case} was not fully tried. {lost}" if lost else None
+    by_check = {name: left_out([result]) for name, result in record.checks.items()}
+    limits = [f"{name}: {text}" for name, text in by_check.items() if text]
+    limits += filter(None, [not_finite(record.checks.values()), record.reason])
+    return f"samebits: {record.case} was not fully tried. {'; '.join(limits)}" if limits else None

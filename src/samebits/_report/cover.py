@@ -1,22 +1,32 @@
-"""Saying in words what a verdict covers. `wording.left_out` says what it does not."""
+"""Says which sizes a verdict covers, and which trials it leaves out."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from samebits._core.records.record import (
-    COMMON_SIZES,
-    CheckResult,
-    Record,
-    agreed_sizes,
-    with_verdict,
-)
-from samebits._core.suites.ops import OPS
-from samebits._core.text import figure, listing, plural
+from samebits._core.records.record import COMMON_SIZES, CheckResult, Record, agreed_sizes
+from samebits._core.text import listing, plural
 from samebits._report.witness import target_name
-from samebits._report.wording import left_out
 
 
-def cover_of(counted: Mapping[str, Collection[int]]) -> str:
+def record_cover(record: Record) -> str | None:
+    """Give the sizes at which the record's checks agreed."""
+    return _sizes_text(agreed_sizes(record)) or None
+
+
+def check_cover(result: CheckResult) -> str:
+    """Give the sizes that a check ran, at the case's own shape and then at any further ones."""
+
+    def reach(largest: Mapping[str, int]) -> str:
+        return ", ".join(f"{what} ≤ {largest[what]:,}" for what in COMMON_SIZES if what in largest)
+
+    further = [
+        f"{target_name(name)} ({reach(largest)})" for name, largest in result.further.items()
+    ]
+    parts = [_sizes_text(result.counted), listing(further) if further else ""]
+    return ", and for ".join(filter(None, parts))
+
+
+def _sizes_text(counted: Mapping[str, Collection[int]]) -> str:
     """Return text such as "M ≤ 8,193 (212 sizes)". The size that was swept comes first."""
     broad = [what for what in COMMON_SIZES if what in counted]
     particular = [what for what in counted if what not in (*COMMON_SIZES, "tokens")]
@@ -31,21 +41,19 @@ def cover_of(counted: Mapping[str, Collection[int]]) -> str:
     return ", ".join(parts)
 
 
-def check_cover(result: CheckResult) -> str:
-    """Say how far a check went, at the case's own shape and then at any further ones."""
-
-    def reach(largest: Mapping[str, int]) -> str:
-        return ", ".join(f"{what} ≤ {largest[what]:,}" for what in COMMON_SIZES if what in largest)
-
-    further = [
-        f"{target_name(name)} ({reach(largest)})" for name, largest in result.further.items()
-    ]
-    parts = [cover_of(result.counted), listing(further) if further else ""]
-    return ", and for ".join(filter(None, parts))
-
-
-def record_cover(record: Record) -> str | None:
-    return cover_of(agreed_sizes(record)) or None
+def left_out(results: Iterable[CheckResult]) -> str | None:
+    """Count the trials that did not run, as in "144 of 146 trials declined"."""
+    results = list(results)
+    lost = {
+        "declined": sum(result.declined for result in results),
+        "cut for time": sum(result.cut - result.cut_for_memory for result in results),
+        "cut for memory": sum(result.cut_for_memory for result in results),
+    }
+    if not any(lost.values()):
+        return None
+    (cause, count), *rest = (item for item in lost.items() if item[1])
+    first = f"{count:,} of {sum(result.trials for result in results):,} trials {cause}"
+    return listing([first, *(f"{count:,} {cause}" for cause, count in rest)])
 
 
 def gaps(results: Iterable[CheckResult]) -> str | None:
@@ -60,7 +68,7 @@ def not_finite(results: Iterable[CheckResult]) -> str | None:
 
 
 def tried_lines(record: Record) -> list[str]:
-    """Return a line for each check, or for several that went equally far."""
+    """Return a line for each check that agreed or was skipped. Equal lines are merged."""
     lines: defaultdict[str, list[str]] = defaultdict(list)
     for name, result in record.checks.items():
         if result.verdict == "same":
@@ -70,25 +78,3 @@ def tried_lines(record: Record) -> list[str]:
         elif result.verdict == "skipped":
             lines[f"skipped: {result.reason}"].append(name)
     return [f"{listing(names)}: {text}" for text, names in lines.items()]
-
-
-def drift_note(record: Record) -> str | None:
-    """Explain why a record is `same` and yet drifts, or `differs` and yet does not."""
-    drift, differs = record.max_logit_drift, with_verdict(record, "differs")
-    if record.op not in OPS or drift is None:
-        return None
-    in_decoder = OPS[record.op].decoder == "layer"
-    if drift and not differs and in_decoder:
-        return (
-            f"No check differed, yet logits move by {figure(drift)}, so the kernel does vary. "
-            "Drift is measured in the built-in decoder, which also calls it at shapes and on "
-            "schedules that these checks did not try. For a witness, measure it in verify."
-        )
-    if differs and not drift:
-        where = ", in a few short schedules of the built-in decoder," * in_decoder
-        return (
-            f"A drift of 0 does not clear it. Drift is measured on realistic inputs{where} and "
-            "there the difference was rounded away or never arose. The checks' order-sensitive "
-            "inputs show it, and other values can."
-        )
-    return None

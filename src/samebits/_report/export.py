@@ -9,8 +9,8 @@ from typing import Any
 from samebits._core.records.record import Record, Timing, shape_of, with_verdict
 from samebits._gate.cover import untried, without_bits
 from samebits._report.cover import gaps
-from samebits._report.gate.summary import case_name, reach
-from samebits._report.wording import BUSY, oracle_name
+from samebits._report.gate.summary import reach
+from samebits._report.record import BUSY, case_name, oracle_name
 
 # A spreadsheet runs a cell that starts with one of these as a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

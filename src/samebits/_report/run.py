@@ -8,7 +8,7 @@ from pathlib import Path
 from rich.text import Text
 
 from samebits._core.groups import grouped
-from samebits._core.records.cause import Kind
+from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import (
     Record,
     broken_claims,
@@ -22,18 +22,18 @@ from samebits._core.records.record import (
 )
 from samebits._core.text import figure, listing, plural
 from samebits._report.causes import cause_text
-from samebits._report.cover import drift_note, gaps, record_cover
+from samebits._report.cover import gaps, record_cover
+from samebits._report.record import BUSY, accuracy_problem, drift_note, heading
 from samebits._report.terminal import Cell, printable, say, say_command, table
-from samebits._report.wording import BUSY, accuracy_problem, heading
 
 _NAME_WIDTH, _BITS_WIDTH = 20, 38  # a longer name gets a line to itself
-_MOST_TOLD = 3  # kernels or cases that get a sentence each; any more are told together
-# The checks whose witness says most about an inference engine come first.
-_TELLING = ("rerun", "batch", "cache", "chain", "tree")
+_MOST_LISTED = 3  # kernels or cases that get a sentence each. Any more are summed up
+# The checks that matter most to an inference engine are named first.
+_CHECK_ORDER = ("rerun", "batch", "cache", "chain", "tree")
 _LEGEND = {
-    "error": "error: relative to a wider reference.",
-    "drift": "drift: of logits.",
-    "speed": "speed: times torch's, on average.",
+    "error": "error: relative to the same op in higher precision.",
+    "drift": "drift: the most that a logit moved.",
+    "speed": "speed: as a multiple of torch's, on average.",
     "*": "*: with a caveat, which `show` gives.",
 }
 
@@ -42,7 +42,8 @@ def summarise(records: Sequence[Record]) -> None:
     say(heading(records[0]), "bold")
     say()
     _table([record for record in records if record.status != "skipped"])
-    for line in (*_verdicts([r for r in records if r.status == "ok"]), *_omissions(records)):
+    verdicts = _verdicts([record for record in records if record.status == "ok"])
+    for line in (*verdicts, *dict.fromkeys(_omissions(records))):
         say(line)
     doubts = [record for record in records if inconclusive(record) and not failed(record)]
     for word, style, cases in (
@@ -51,10 +52,10 @@ def summarise(records: Sequence[Record]) -> None:
     ):
         if cases:
             say(f"{plural(len(cases), 'case')} {word}:", style)
-        for record in cases[:_MOST_TOLD]:
+        for record in cases[:_MOST_LISTED]:
             say(f"{record.case}: {_problem(record)}", indent=2)
-        if cases[_MOST_TOLD:]:
-            say(f"and {len(cases) - _MOST_TOLD:,} more.", indent=2)
+        if cases[_MOST_LISTED:]:
+            say(f"and {len(cases) - _MOST_LISTED:,} more.", indent=2)
 
 
 def show_reuse(reused: int, outdated: int, cases: int) -> None:
@@ -87,9 +88,10 @@ def next_step(
     elif full and not findings:
         text, command = f"{saved} quick tries few sizes, so before you rely on it:", full
     else:
-        text, command = "For witnesses, caveats and timings:", ["samebits", "show", str(path)]
+        text = "For an example of each difference, and every caveat and timing:"
+        command = ["samebits", "show", str(path)]
         if full:
-            say("The suite quick tries few sizes. Before you rely on a `same`, run the suite full.")
+            text = f"quick tries few sizes, so rely only on a `same` of the suite full. {text}"
     say(text)
     say_command(shlex.join(command))
 
@@ -155,7 +157,7 @@ def _bits(record: Record) -> Text:
         partly = _has_caveat(record)
         return Text(printable(text + " *" * partly), "yellow" if partly else "green")
     broken = broken_claims(record)
-    word, names = "BROKEN" if broken else "differs", _by_interest(broken or differs)
+    word, names = "BROKEN" if broken else "differs", _by_relevance(broken or differs)
     for shown in range(len(names), 0, -1):
         text = f"{word}: {', '.join(names[:shown])}"
         text += f" +{len(names) - shown}" if shown < len(names) else ""
@@ -164,12 +166,12 @@ def _bits(record: Record) -> Text:
     return Text(printable(text), "bold red" if broken else "yellow")
 
 
-def _by_interest(checks: list[str]) -> list[str]:
-    return sorted(checks, key=lambda check: (*_TELLING, check).index(check))
+def _by_relevance(checks: list[str]) -> list[str]:
+    return sorted(checks, key=lambda check: (*_CHECK_ORDER, check).index(check))
 
 
 def _verdicts(records: Sequence[Record]) -> Iterator[str]:
-    """Yield what holds of each kernel as a whole. One with a case in doubt is not called same."""
+    """Yield a conclusion for each kernel. One with an inconclusive case is not called same."""
     varying, steady = [], []
     for cases in grouped(records, lambda record: record.kernel).values():
         if any(with_verdict(record, "differs") for record in cases):
@@ -182,7 +184,7 @@ def _verdicts(records: Sequence[Record]) -> Iterator[str]:
         (varying, _varying, "{} change their bits."),
         (steady, _steady, "{} gave the same bits in all that was tried."),
     ):
-        if len(kernels) > _MOST_TOLD:
+        if len(kernels) > _MOST_LISTED:
             yield together.format(_some([cases[0].kernel for cases in kernels], "kernels"))
         else:
             yield from map(sentence, kernels)
@@ -198,8 +200,8 @@ def _varying(records: Sequence[Record]) -> str:
         text += (
             f" Logits move by up to {figure(worst.max_logit_drift)} ({worst.op}, {worst.dtype})."
         )
-    witness = worst.checks[_by_interest(with_verdict(worst, "differs"))[0]].witness
-    if witness and len(records) <= _MOST_TOLD and not failed(worst):
+    witness = worst.checks[_by_relevance(with_verdict(worst, "differs"))[0]].witness
+    if witness and len(records) <= _MOST_LISTED and not failed(worst):
         text += f" In {worst.op} ({worst.dtype}), {witness.text}."
     return text
 
@@ -207,7 +209,7 @@ def _varying(records: Sequence[Record]) -> str:
 def _steady(records: Sequence[Record]) -> str:
     kernel, speed = records[0].kernel, mean_speed(t for record in records for t in record.timings)
     same = sorted({name for record in records for name in with_verdict(record, "same")})
-    checks = listing(_by_interest(same)) if len(same) <= 3 else plural(len(same), "check")
+    checks = listing(_by_relevance(same)) if len(same) <= 3 else plural(len(same), "check")
     text = f"{kernel} gave the same bits in {checks}, over {plural(len(records), 'case')}"
     if lost := gaps(result for record in records for result in record.checks.values()):
         text += f", but with {lost}"
@@ -217,24 +219,18 @@ def _steady(records: Sequence[Record]) -> str:
 
 
 def _omissions(records: Sequence[Record]) -> Iterator[str]:
+    """Yield what the table lacks or cannot show."""
     if busy := sum(map(_disturbed, records)):
         yield f"No speed is given for {plural(busy, 'case')}: {BUSY}."
-    causes = [(record, cause) for record in records for cause in record.causes]
-    causes += [(r, cause) for r in records for check in r.checks.values() for cause in check.causes]
-    for kind in (Kind.LOAD_OUTSIDE, Kind.MAY_FUSE):
-        if noted := [(record.kernel, cause) for record, cause in causes if cause.kind == kind]:
-            kernels, text = (
-                _some([kernel for kernel, _ in noted], "kernels"),
-                cause_text(noted[0][1]),
-            )
-            alike = all(cause.detail == noted[0][1].detail for _, cause in noted)
-            yield f"{kernels}: {text}." if alike else f"{kernels}: for example, {text}."
+    for record in records:  # this is a flaw of the kernel's, whatever its verdict
+        if stray_load := find_cause(record.causes, Kind.LOAD_OUTSIDE):
+            yield f"{record.kernel}: {cause_text(stray_load)}."
     measured = [record for record in records if record.status == "ok" and not inconclusive(record)]
     if idle := [r.case for r in measured if len(with_verdict(r, "skipped")) == len(r.checks)]:
         yield f"No chosen check could run for {_some(idle, 'cases')}."
     skipped = [record for record in records if record.status == "skipped"]
     reasons = grouped(skipped, lambda record: record.reason)
-    if len(reasons) > _MOST_TOLD:
+    if len(reasons) > _MOST_LISTED:
         reasons = {f"for {len(reasons)} different reasons": skipped}
     for reason, cases in reasons.items():
         kernels = _some([record.kernel for record in cases], "kernels")
@@ -247,9 +243,9 @@ def _some(names: Sequence[str], noun: str) -> str:
 
 
 def _problem(record: Record) -> str:
-    if record.accurate is False and record.accuracy:
+    if record.accurate is False:
         return accuracy_problem(record)
-    for check in _by_interest(broken_claims(record)):
+    for check in _by_relevance(broken_claims(record)):
         witness = record.checks[check].witness
         return f"it breaks its claim to {check}" + (f": {witness.text}" if witness else "")
     if record.status == "ok" and (checks := unproven(record)):

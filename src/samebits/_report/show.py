@@ -7,19 +7,20 @@ from samebits._core.records.record import CheckResult, Record, Timing, speed_rat
 from samebits._core.suites.case import split_case
 from samebits._core.suites.ops import DECODER_OPS, FUNCTION
 from samebits._core.text import duration, figure
-from samebits._report.cover import drift_note, not_finite, tried_lines
-from samebits._report.terminal import say, say_command, say_verbatim, table
-from samebits._report.wording import (
+from samebits._report.cover import not_finite, tried_lines
+from samebits._report.record import (
     BUSY,
     accuracy_problem,
+    case_name,
     oracle_name,
-    replay_command,
     speculation_sentence,
 )
+from samebits._report.terminal import say, say_command, say_verbatim, table
+from samebits._report.witness import replay_command
 
 
 def show_record(record: Record) -> None:
-    say(record.case + (f" (emulated {record.emulated})" if record.emulated else ""), "bold")
+    say(case_name(record), "bold")
     if record.reason:
         say(f"{'note' if record.status == 'ok' else record.status}: {record.reason}", indent=2)
     if record.traceback:  # behind a bar, so that no line of it can pass for a command
@@ -35,8 +36,8 @@ def show_record(record: Record) -> None:
         say("accuracy: not judged, since it has no reference", indent=2)
     if record.max_logit_drift is not None:
         say(f"max logit drift: {figure(record.max_logit_drift)}", indent=2)
-    if note := drift_note(record):
-        say(note, indent=2)
+    if record.drift_note:
+        say(record.drift_note, indent=2)
     if record.speculation:
         say(f"speculation: {speculation_sentence(record.speculation)}", indent=2)
     headers = ["  check", "verdict", ">differing", ">compared", ">max abs", ">max ULP"]

@@ -55,10 +55,11 @@ def say_verbatim(text: str, indent: int = 4) -> None:
 
 
 def runnable(command: str) -> str:
+    """Run the command through this Python, unless the shell would find `samebits` itself."""
     if not sys.argv[0].endswith("__main__.py") and shutil.which("samebits"):
         return command
     python = shlex.quote(sys.executable.removeprefix(f"{os.getcwd()}/"))
-    return command.replace("samebits", f"{python} -m samebits", 1)
+    return f"{python} -m {command}"
 
 
 def warn(text: str) -> None:

@@ -1,8 +1,12 @@
-"""Putting a witness into words, which are read off the difference between its two schedules."""
+"""Describes a witness by how its two schedules differ, and builds the command that replays it."""
+
+import shlex
 
 import msgspec
 
-from samebits._core.records.record import WIDENED, Witness
+from samebits._core.records.record import WIDENED, Record, Witness
+from samebits._core.suites.case import split_case
+from samebits._core.suites.ops import OPS
 from samebits._core.suites.schedule import Schedule
 from samebits._core.text import plural
 
@@ -24,8 +28,40 @@ _LAYOUTS = {
 }
 
 
+def replay_command(record: Record, check: str) -> str | None:
+    """Build the command that replays a check's witness, or return None if there can be none.
+
+    A record may come from anywhere, so its stored command is never used, and words are quoted.
+    """
+    witness = record.checks[check].witness if check in record.checks else None
+    parts = split_case(witness.case) if witness and witness.case else None
+    if not (witness and parts and parts["op"] in OPS):
+        return None
+    try:
+        schedules = [msgspec.convert(side, Schedule) for side in (witness.base, witness.other)]
+    except msgspec.ValidationError:
+        return None
+    # To a part of the decoder that takes rows, drafts and chunks are only a larger batch.
+    check = check if check in OPS[parts["op"]].checks else "batch"
+    words = ["samebits", "replay", str(witness.case), check, *(side.text() for side in schedules)]
+    words += ["--device", record.env.device_type]
+    words += ["--realistic"] if witness.inputs == "realistic" else []
+    words += ["--emulate", record.emulated] if record.emulated else []
+    return shlex.join(words) if all(word.isprintable() for word in words) else None
+
+
+def witness_lines(record: Record, check: str) -> list[str]:
+    """Return the finding, and then the command that replays it."""
+    witness = record.checks[check].witness
+    assert witness is not None
+    command = replay_command(record, check) or (
+        "(for a replay command, define the kernel in a module, or name the function in a suite)"
+    )
+    return [f"{check} differs: {witness.text}", f"  {command}"]
+
+
 def target_name(target: str) -> str:
-    """Name a target, whose key in a record is `op/shape` or WIDENED."""
+    """Name a further shape that a check tried. Its key in a record is `op/shape` or WIDENED."""
     op, _, shape = target.partition("/")
     return "the fp32-widened arguments" if target == WIDENED else f"{op} at {shape}"
 
@@ -35,14 +71,14 @@ def witness_text(check: str, witness: Witness) -> str:
     requests = witness.token is not None
     if base.batch != other.batch:
         change = f"when {'B' if requests else 'M'} goes from {base.batch} to {other.batch}"
-        change += f" ({call_text(other)})" if requests else ""
+        change += f" ({_call_text(other)})" if requests else ""
     elif other.first_batch:
         change = f"when the kernel's first call {'in a process ' * other.process}has "
         change += _first_call(other, requests)
     elif (base.step, base.tokens, base.prefix) != (other.step, other.tokens, other.prefix):
         change = _other_steps(check, base, other)
     else:
-        call = f"B = {other.batch}, {call_text(other)}" if requests else f"M = {other.batch}"
+        call = f"B = {other.batch}, {_call_text(other)}" if requests else f"M = {other.batch}"
         call += f", on rank {other.rank}" if other.rank else ""
         change = f"{_condition(base, other, witness)} ({call})"
     where = f", in {target_name(witness.target)}" if witness.target else ""
@@ -61,7 +97,7 @@ def witness_place(witness: Witness) -> str:
     return f"{witness.output} at {place}" if witness.output else place
 
 
-def call_text(schedule: Schedule) -> str:
+def _call_text(schedule: Schedule) -> str:
     """Say what each request of a sequence op's schedule is doing."""
     context, tokens = schedule.prefix + schedule.tokens, schedule.step or schedule.tokens
     if tokens == 1:

@@ -12,7 +12,7 @@ import specimens
 from samebits._bench.harness.replay import replay
 from samebits._core.records.upgrade import upgraded
 from samebits._core.suites.schedule import parse_schedule
-from samebits._report.wording import replay_command
+from samebits._report.witness import replay_command
 from small import HEADS, measured
 
 SHAPES = {"attention": f"{HEADS},context=70", "matmul": "k=64,n=16", "rmsnorm": "width=128"}

@@ -11,16 +11,11 @@ from samebits._core.records.record import (
     speed_ratio,
     with_verdict,
 )
-from samebits._gate.rules import Topic
 from samebits._report.dashboard.history import STATES
 from samebits._report.dashboard.page import CaseView, Page
-from samebits._report.gate.changes import title
-from samebits._report.gate.summary import case_name, day, kernel_name, omissions, reach
-from samebits._report.wording import oracle_name
-
-
-def has_changed(case: CaseView) -> bool:
-    return any(c.kind not in ("failing", "note") and c.topic != Topic.NEW for c in case.changes)
+from samebits._report.gate.changes import env_text, title
+from samebits._report.gate.summary import day, omissions, reach
+from samebits._report.record import case_name, kernel_name, oracle_name
 
 
 def case_data(case: CaseView) -> dict[str, Any]:
@@ -39,7 +34,7 @@ def case_data(case: CaseView) -> dict[str, Any]:
         "reach": reach([record]),
         "largest": {what: max(sizes) for what, sizes in agreed_sizes(record).items() if sizes},
         "omissions": record.reason if case.state == "skipped" else "; ".join(omissions([record])),
-        "changed": has_changed(case),
+        "changed": case.has_changed,
         "regressed": any(change.kind == "regression" for change in case.changes),
         "drift": record.max_logit_drift,
         "oracle": oracle_name(record),
@@ -79,7 +74,14 @@ def history_data(page: Page) -> dict[str, Any]:
         }
 
     runs = [
-        {"id": event.run, "time": f"{event.time:%Y-%m-%d %H:%M}", "changes": event.environment}
+        {
+            "id": event.run,
+            "time": f"{event.time:%Y-%m-%d %H:%M}",
+            "changes": [
+                {"text": env_text(change), "brief": env_text(change, brief=True)}
+                for change in event.environment
+            ],
+        }
         for event in page.events
     ]
     return {"states": STATES, "runs": runs, "cases": [columns(case) for case in page.cases]}

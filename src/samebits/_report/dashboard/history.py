@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple, get_args
 from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, failed, inconclusive, with_verdict
 from samebits._gate.cover import untried, without_bits
+from samebits._gate.environment import EnvChange
 from samebits._gate.ledger import Ledger, Pair
 from samebits._gate.review import review
 from samebits._gate.rules import Change, Topic
 from samebits._gate.runs import Subject, subject
 from samebits._gate.scopes import Shortfall
-from samebits._report.gate.changes import env_text
 from samebits._report.gate.public import Publisher, public_text
 from samebits._report.gate.summary import worst_first
 
@@ -32,7 +32,7 @@ class Event(NamedTuple):
     run: str
     time: datetime
     cases: int
-    environment: list[str]
+    environment: list[EnvChange]
     changes: list[Change]
 
 
@@ -101,7 +101,7 @@ def _add_event(machine: Machine, pairs: list[Pair], publisher: Publisher) -> Non
     news = reviewed.of_kind("regression", "digest", "improvement")
     news = worst_first(change for change in news if change.topic is not Topic.NEW)
     shown = publisher.review(replace(reviewed, old=[], new=[], changes=news))
-    environment = [env_text(change) for change in shown.environment if change.name != "commit"]
+    environment = [change for change in shown.environment if change.name != "commit"]
     run, ended = public_text(reviewed.new[0].run), max(map(time_of, reviewed.new))
     machine.events.append(Event(run, ended, len(reviewed.new), environment, shown.changes))
     for old, new in pairs:

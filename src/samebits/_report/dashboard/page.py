@@ -15,11 +15,12 @@ from samebits._gate.cover import tried_as_much
 from samebits._gate.environment import bits_comparable, hardware
 from samebits._gate.ledger import Absence, Track
 from samebits._gate.review import Review, review
-from samebits._gate.rules import Change
+from samebits._gate.rules import Change, Topic
 from samebits._gate.runs import subject
 from samebits._report.dashboard.history import Event, History, Point, State, state_of
 from samebits._report.gate.public import public_text
-from samebits._report.gate.summary import case_name, worst_first
+from samebits._report.gate.summary import worst_first
+from samebits._report.record import case_name
 
 USUAL_KERNELS = ("torch", "portable", "cpu", "triton", "invariant")
 _ABSENCES: dict[Absence | None, str] = {"vanished": "vanished", "unreported": "its shard was lost"}
@@ -36,6 +37,10 @@ class CaseView:
     changes: list[Change]
     points: list[Point]
     earlier: list[Record]
+
+    @property
+    def has_changed(self) -> bool:
+        return any(c.kind not in ("failing", "note") and c.topic != Topic.NEW for c in self.changes)
 
 
 @dataclass(frozen=True)

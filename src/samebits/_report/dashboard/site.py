@@ -21,12 +21,13 @@ from samebits._core.records.record import Record
 from samebits._core.suites.checks import CHECKS
 from samebits._gate import cover
 from samebits._gate.rules import Change, Topic
-from samebits._report import wording
-from samebits._report.cover import gaps
+from samebits._report import record as words
+from samebits._report.cover import gaps, left_out
 from samebits._report.dashboard import data
 from samebits._report.dashboard.history import History
 from samebits._report.dashboard.page import USUAL_KERNELS, Page, in_order, page_of
 from samebits._report.gate import changes, summary
+from samebits._report.witness import replay_command
 
 _ASSETS = ("style.css", "view.js", "details.js", "trust.js", "page.js")
 _CHARTS = ("plots.js", "history.js", "charts.js")
@@ -86,10 +87,10 @@ def _contents(history: History) -> dict[str, str]:
     for page in pages:
         runs = []  # as pairs, here and below, since a user's name could be `__proto__`
         for run, past in grouped(_past_records(page), lambda pair: pair[0].run).items():
-            views = [[summary.case_name(r), details.case_view(r, news)] for r, news in past]
+            views = [[words.case_name(r), details.case_view(r, news)] for r, news in past]
             runs.append([run, add("run.js", _script(f"PAST[{json.dumps(run)}]", views))])
         figures = add("history-data.js", _script("const HISTORY", data.history_data(page)))
-        kernels = sorted(summary.kernel_name(case.record) for case in page.cases)
+        kernels = sorted(words.kernel_name(case.record) for case in page.cases)
         site = {
             "machine": page.name,
             "machines": list(links.items()),
@@ -109,11 +110,11 @@ def _contents(history: History) -> dict[str, str]:
 def _past_records(page: Page) -> Iterator[tuple[Record, list[Change]]]:
     """Yield the last few records of each case, and any to which a finding links."""
     news = [change for event in page.events for change in event.changes] + page.review.changes
-    linked = grouped(news, lambda change: (change.record.run, summary.case_name(change.record)))
+    linked = grouped(news, lambda change: (change.record.run, words.case_name(change.record)))
     for group in linked.values():
         yield group[0].record, list({changes.sentence(change): change for change in group}.values())
     for record in (record for case in page.cases for record in case.earlier):
-        if (record.run, summary.case_name(record)) not in linked:
+        if (record.run, words.case_name(record)) not in linked:
             yield record, []
 
 
@@ -140,17 +141,18 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {
-        "words": wording,
+        "words": words,
         "text": text,
         "records": records,
         "summary": summary,
         "say": changes,
         "cover": cover,
         "gaps": gaps,
+        "left_out": left_out,
+        "replay_command": replay_command,
         "Topic": Topic,
         "CHECKS": CHECKS,
         "in_order": in_order,
-        "has_changed": data.has_changed,
         "by_shape": lambda cases: grouped(cases, lambda case: records.shape_of(case.record)),
         "by_op_and_dtype": lambda cases: grouped(cases, lambda c: (c.record.op, c.record.dtype)),
     }

@@ -5,8 +5,9 @@ from samebits._core.text import duration, figure, listing, plural
 from samebits._gate.cover import Narrowing, narrowing
 from samebits._gate.environment import EnvChange
 from samebits._gate.rules import DRIFT_GROWTH, Change, Topic
-from samebits._report.cover import gaps
-from samebits._report.wording import accuracy_problem, left_out, replay_command
+from samebits._report.cover import gaps, left_out
+from samebits._report.record import accuracy_problem
+from samebits._report.witness import replay_command
 
 # Each follows a kernel's name.
 _TITLES = {
@@ -45,17 +46,13 @@ def command(change: Change) -> str | None:
     return replay_command(change.record, change.checks[0]) if change.checks else None
 
 
-def env_text(change: EnvChange) -> str:
-    """Word a change of environment, as in "torch 2.11.0 → 2.13.0"."""
+def env_text(change: EnvChange, brief: bool = False) -> str:
+    """Word a change of environment, as in "torch 2.11.0 → 2.13.0", or in brief "torch 2.13.0"."""
     name = _ENV_NAMES.get(change.name, change.name)
     before, after = str(change.before or "none"), str(change.after or "none")
-    if not name:  # a package's version starts with its name, which need stand only once
+    if not (name or brief):  # a package's version starts with its name, which is given once
         after = after.removeprefix(before.rpartition(" ")[0] + " ")
-    return f"{name} {before} → {after}".lstrip()
-
-
-def wrong_answer(record: Record) -> str:
-    return accuracy_problem(record) if record.accuracy else "wrong answer"
+    return f"{name} {after if brief else f'{before} → {after}'}".lstrip()
 
 
 def sentence(change: Change) -> str:
@@ -75,7 +72,9 @@ def _finding(change: Change, old: Record, new: Record) -> str:
             return "accurate again"
         case Topic.WRONG, kind:
             lead = "still gives" if kind == "failing" else "gives"
-            return f"{'lost its accuracy, with' if old.accurate else lead} a {wrong_answer(new)}"
+            return (
+                f"{'lost its accuracy, with' if old.accurate else lead} a {accuracy_problem(new)}"
+            )
         case Topic.CRASH, kind:
             return f"{'still ' * (kind == 'failing')}errors: {new.reason}"
         case Topic.FAULT, "improvement":

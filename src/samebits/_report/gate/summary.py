@@ -17,6 +17,7 @@ from samebits._gate.rules import Change, Kind
 from samebits._gate.scopes import Shortfall
 from samebits._report.cover import gaps
 from samebits._report.gate.changes import command, sentence, title
+from samebits._report.record import case_name, kernel_name
 
 TITLES: dict[Kind, str] = {
     "regression": "Regressions",
@@ -57,18 +58,6 @@ def some(names: Iterable[str], noun: str) -> str:
     if len(every) <= _NAMED + 1:
         return listing(every)
     return listing([*every[:_NAMED], plural(len(every) - _NAMED, f"more {noun}")])
-
-
-def kernel_name(record: Record) -> str:
-    return record.kernel + _emulation(record)
-
-
-def case_name(record: Record) -> str:
-    return record.case + _emulation(record)
-
-
-def _emulation(record: Record) -> str:
-    return f" (emulated {record.emulated})" if record.emulated else ""
 
 
 def _case(change: Change) -> tuple[str, str]:

@@ -24,7 +24,6 @@ function runTicks({ runs }, most) {
 // A dashed line before each run whose environment changed. Up to `named` of them get a label.
 function environmentMarks({ runs }, named) {
   const marked = runs.filter((run) => run.changes.length).map((run) => ({ ...run, x: run.x - 0.5 }));
-  const short = (change) => clipped(change.replace(/ \S+ → /, " "), 20);
   return {
     shapes: marked.map(({ x }) => ({
       type: "line",
@@ -32,8 +31,8 @@ function environmentMarks({ runs }, named) {
       ...{ x0: x, x1: x, yref: "paper", y0: 0, y1: 1 },
     })),
     annotations: (named ? spaced(marked, runs.length / named, ({ x }) => x) : []).map(({ x, changes }) => ({
-      text: short(changes[0]) + (changes.length > 1 ? ` +${changes.length - 1}` : ""),
-      hovertext: changes.map(asText).join("<br>"),
+      text: clipped(changes[0].brief, 20) + (changes.length > 1 ? ` +${changes.length - 1}` : ""),
+      hovertext: changes.map(({ text }) => asText(text)).join("<br>"),
       ...{ x, xanchor: "center", yref: "paper", y: 1, yanchor: "bottom", showarrow: false },
     })),
   };
