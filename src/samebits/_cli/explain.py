@@ -6,13 +6,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from samebits._cli.model_options import Device
 from samebits._cli.replay import gpu_to_emulate
 from samebits._core.errors import KernelError, UsageError, known
-
-# For trying sizes, and for recovering a matmul's orders. The first is only a safety limit, so that
-# the exit status does not depend on how busy the machine is.
-_DEFAULT_SECONDS = 600.0, 90.0
-_SCAN_SHARE = 0.25  # of a matmul's --time-limit
 
 
 def command(
@@ -24,9 +20,7 @@ def command(
     shape: Annotated[
         str | None, Option(help="A preset, a config.json, or keys such as k=576,n=192.")
     ] = None,
-    device: Annotated[
-        str | None, Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
-    ] = None,
+    device: Device = None,
     emulate: Annotated[
         str | None,
         Option(metavar="GPU", help="Run Triton kernels on the CPU as an a100, ada, h100 or b200."),
@@ -43,31 +37,27 @@ def command(
     """List the batch sizes that share their bits, and a matmul's order of summation in each."""
     from samebits._bench.explain.driver import explain
     from samebits._bench.explain.findings import Why
-    from samebits._core.files import write_files
     from samebits._core.suites.dtypes import dtype_name
     from samebits._core.suites.ops import FUNCTION, OPS
     from samebits._core.suites.shapes import resolve_shape
     from samebits._report import terminal
     from samebits._report.explain import explanation
-    from samebits._report.output import check_page
+    from samebits._report.explain.page import page
+    from samebits._report.output import check_page, save_page
 
     if op == FUNCTION:
         raise UsageError("explain takes a built-in op; for a function, see its batch witness")
     spec, precision = OPS[known("op", op, OPS)], dtype_name(dtype)
     known(f"{op} dtype", precision, spec.dtypes)
     sizes = resolve_shape(op, spec.default_shape if shape is None else shape)
-    seconds = _DEFAULT_SECONDS
-    if time_limit is not None:
-        if not time_limit > 0:
-            raise UsageError("--time-limit must be more than 0 seconds")
-        share = _SCAN_SHARE if op == "matmul" else 1
-        seconds = time_limit * share, time_limit * (1 - share) if share < 1 else 0
+    if time_limit is not None and not time_limit > 0:
+        raise UsageError("--time-limit must be more than 0 seconds")
     check_page(out, "explain")
     gpu = gpu_to_emulate(emulate, device)
 
     try:
         with terminal.progress() as show:
-            result = explain((op, kernel, precision, sizes), device, gpu, *seconds, show)
+            result = explain((op, kernel, precision, sizes), device, gpu, time_limit, show)
     except KernelError as error:
         terminal.warn(f"nothing was found that would hold: {error}")
         raise typer.Exit(1) from None
@@ -76,11 +66,7 @@ def command(
     else:
         explanation.tell(result)
     if out:
-        from samebits._report.explain.page import page
-
-        write_files([(out, page(result).encode(errors="backslashreplace"))])
-        if not as_json:
-            terminal.say(f"Drawn in {out}")
+        save_page(out, page(result), quiet=as_json)
     was_cut = result.stopped == Why.OUT_OF_TIME and time_limit is None
     inconclusive = was_cut or result.beyond_emulation or not result.regimes
     raise typer.Exit(1 if result.failed else 3 if inconclusive else 0)

@@ -35,12 +35,11 @@ def command(
     device: model_options.Device = None,
     trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:
-    """Find the first module in which a check leaves plain decoding, and the ops to blame."""
+    """Find the first module where a check differs from plain decoding, and the ops to blame."""
     import msgspec
 
-    from samebits._core.files import write_files
-    from samebits._report.output import check_page, write_output
-    from samebits._report.terminal import printable, progress, runnable, say, warn
+    from samebits._report.output import check_page, save_page, write_output
+    from samebits._report.terminal import progress, warn
 
     known("check", check, MODEL_CHECKS)
     check_page(out, "locate")
@@ -53,7 +52,7 @@ def command(
     from samebits._hf import loading
     from samebits._hf.session import Batching
     from samebits._report.model.heatmap import page
-    from samebits._report.model.location import location_text, worded_location
+    from samebits._report.model.location import tell_location, worded_location
 
     place, source = pick_device(device), loading.open_model(model, trust_remote_code)
     ids = model_options.prompt_ids(source, given, model_options.PROMPTS, tokens, warn, padding or 0)
@@ -73,10 +72,8 @@ def command(
     if as_json:
         write_output(f"{msgspec.json.encode(location).decode()}\n")
     else:
-        print(printable(location_text(location, runnable)))
+        tell_location(location)
     if out:
-        write_files([(out, page(location).encode(errors="backslashreplace"))])
-        if not as_json:
-            say(f"Drawn in {out}")
+        save_page(out, page(location), quiet=as_json)
     failed = location.error or location.verdict == "nonfinite"
     raise typer.Exit(1 if failed else 3 if location.verdict == "inconclusive" else 0)

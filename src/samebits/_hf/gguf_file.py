@@ -1,4 +1,4 @@
-"""A GGUF file as a model: transformers' loader unpacks its weights, exactly as they are stored."""
+"""Loads a GGUF file as a transformers model, with its weights dequantised exactly."""
 
 import io
 from contextlib import redirect_stderr

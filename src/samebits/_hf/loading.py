@@ -1,4 +1,4 @@
-"""Loading a causal language model, and refusing a bad one before its weights are read."""
+"""Loads a causal language model, and refuses a bad one before its weights are read."""
 
 import re
 import sys
@@ -89,7 +89,7 @@ class Source:
         return {token for token in flat if token is not None and 0 <= token < self.vocabulary}
 
     def lacks_weights_of(self, name: str) -> bool:
-        """Tell whether a name, such as x-Q4_K_M.gguf, speaks of a quantisation that this lacks."""
+        """Tell whether a name like x-Q4_K_M.gguf states a quantisation that this model lacks."""
         theirs, ours = (_QUANTISED.search(Path(text).name.lower()) for text in (name, self.name))
         quantised = self.is_quantised_gguf or getattr(self.config, "quantization_config", None)
         return bool(theirs and (not quantised or (ours and ours[0] != theirs[0])))

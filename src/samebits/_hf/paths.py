@@ -1,4 +1,6 @@
-"""Ways to compute the same logits. Each is fed the same tokens, so every position counts.
+"""The paths by which a model can compute the same logits: cached, chunked, batched or drafted.
+
+Each is fed the same tokens, so two paths can be compared at every position.
 
 A path is `path(model, texts, watch=None)`. It yields one `Row` for each token of each text, a
 text's rows in order, and holds only a few at a time. It raises `Unsupported` where the model
@@ -17,12 +19,12 @@ from samebits._core.errors import Unsupported
 from samebits._hf.session import (
     ALONE,
     Batching,
+    Mask,
     Session,
     Watch,
     additive_masks,
     attention_windows,
     padding_mask,
-    session_for,
 )
 
 BATCH = 4
@@ -47,7 +49,7 @@ class Row(NamedTuple):
     text: int
     step: int  # these logits predict tokens[step]
     logits: Tensor  # [V]
-    shared: bool = False  # from the very call that plain decoding makes, so it proves nothing
+    shared: bool = False  # plain decoding makes the same call, so equal bits prove nothing
     draft: Tensor | None = None  # the logits from which this token was drafted
 
 
@@ -69,7 +71,7 @@ def decode(
     """Feed the prompt in one call and then a token a call, as `greedy` does."""
     for number, text in enumerate(texts):
         ends = range(len(text.prompt), len(text.fed) + 1)
-        yield from _in_pieces(session_for(model, watch, batching), number, text, ends)
+        yield from _in_pieces(Session(model, watch, batching), number, text, ends)
 
 
 def no_cache(
@@ -81,7 +83,7 @@ def no_cache(
             count = min(_ROWS_AT_ONCE, len(text.tokens) - first)
             ids = text.fed[: len(text.prompt) + first + count - 1]
             places = [(number, at) for at in range(len(ids))]
-            rows = session_for(model, watch, batching).feed([ids], [places], count, cached=False)[0]
+            rows = Session(model, watch, batching).feed([ids], [places], count, cached=False)[0]
             yield from (Row(number, first + at, row) for at, row in enumerate(rows))
 
 
@@ -96,7 +98,7 @@ def chunk(
     for number, text in enumerate(texts):
         step = size or max(CHUNK, min(len(text.fed) // 12 + 1, _ROWS_AT_ONCE))
         ends = [*range(step, len(text.fed), step), len(text.fed)]
-        yield from _in_pieces(session_for(model, watch, batching), number, text, ends)
+        yield from _in_pieces(Session(model, watch, batching), number, text, ends)
 
 
 def batch(model: Any, texts: Sequence[Text], watch: Watch | None = None) -> Iterator[Row]:
@@ -137,7 +139,7 @@ def chain(
     """Verify four drafts at once. In every other call two are wrong, and are rolled back."""
     parents = range(-1, DRAFTS)
     for number, text in enumerate(texts):
-        session = session_for(model, watch, batching, editable=True)
+        session = Session(model, watch, batching, editable=True)
         yield from _verified(session, number, text, parents, (DRAFTS - 2, DRAFTS), None)
 
 
@@ -147,7 +149,7 @@ def tree(
     """Verify a tree of drafts under a 4D mask. The text runs down one branch, which is kept."""
     parents = draft_tree(TREE_NODES)
     for number, text in enumerate(texts):
-        session = session_for(model, watch, batching, editable=True)
+        session = Session(model, watch, batching, editable=True)
         masks = _tree_masks(session, batching.padding + len(text.fed) + TREE_NODES)
         last = TREE_NODES - 1
         yield from _verified(session, number, text, parents, (last, last - 1, last), masks)
@@ -164,25 +166,26 @@ PATHS: dict[str, Path] = {
 
 
 def _in_pieces(session: Session, number: int, text: Text, ends: Sequence[int]) -> Iterator[Row]:
+    """Feed the text through the cache, in calls that stop at each of `ends`."""
     fed, start, prompt = text.fed, 0, len(text.prompt)
-    alone = type(session) is Session
     for end in ends:
         wanted = range(max(start, prompt - 1), end)
         places = [(number, at) for at in range(start, end)]
         rows = session.feed([fed[start:end]], [places], max(1, len(wanted)))[0]
+        shared = session.batching == ALONE and (start, end) == (0, prompt)
         for at, row in zip(wanted, rows, strict=False):
-            yield Row(number, at - prompt + 1, row, shared=alone and (start, end) == (0, prompt))
+            yield Row(number, at - prompt + 1, row, shared)
         start = end
 
 
 def _neighbour(text: Text) -> Text:
-    # Three tokens move from the continuation's end to the prompt, so it needs no more positions.
+    """Make up a text that is as long in all, but whose prompt is up to three tokens longer."""
     extra = min(3, len(text.tokens) - 1)
     fed = text.fed[::-1]
     return Text(fed[: len(text.prompt) + extra], text.tokens[extra:])
 
 
-_Masks = Callable[[Sequence[int], int], Tensor | dict[str, Tensor]]
+_Masks = Callable[[Sequence[int], int], Mask]
 
 
 def _verified(
@@ -193,7 +196,11 @@ def _verified(
     leaves: Sequence[int],
     masks: _Masks | None,
 ) -> Iterator[Row]:
-    """Verify drafts shaped by `all_parents`. The text's own tokens lead to each leaf in turn."""
+    """Verify trees of drafts, in which node i has the parent `all_parents[i]`.
+
+    In each call, the text's own tokens run from the root to the next of `leaves`. The other nodes
+    get wrong tokens, and are dropped from the cache afterwards.
+    """
     fed, done = text.fed, len(text.prompt)
     yield from _in_pieces(session, number, text, [done])
     vocabulary = session.model.config.get_text_config(decoder=True).vocab_size
@@ -207,11 +214,8 @@ def _verified(
         positions = [done + depth for depth in depths]
         ids = [(fed[positions[node]] + node * (node not in right)) % vocabulary for node in nodes]
         places = [(number, positions[node]) if node in right else None for node in nodes]
-        if masks is None:
-            rows = session.feed([ids], [places], len(ids))[0]
-        else:
-            mask = masks(all_parents[: len(ids)], done + len(ids))
-            rows = session.feed([ids], [places], len(ids), positions=[positions], mask=mask)[0]
+        mask = masks(all_parents[: len(ids)], done + len(ids)) if masks else None
+        rows = session.feed([ids], [places], len(ids), positions=[positions], mask=mask)[0]
         session.retain([*range(done), *(done + node for node in right)])
         for node in right:
             yield Row(number, positions[node] - len(text.prompt) + 1, rows[node])
@@ -229,7 +233,7 @@ def _tree_masks(session: Session, longest: int) -> _Masks:
             raise Unsupported(f"a 4D mask cannot express the model's {key}")
     windows = {size if size and size < longest else None for size in attention_windows(model)}
 
-    def masks(parents: Sequence[int], keys: int) -> Tensor | dict[str, Tensor]:
+    def masks(parents: Sequence[int], keys: int) -> Mask:
         visible = {w: visibility(len(parents), keys, parents, w, model.device) for w in windows}
         return additive_masks(model, visible)
 

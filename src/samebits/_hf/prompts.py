@@ -1,4 +1,4 @@
-"""The default prompts, the files that replace them, and turning either into token ids."""
+"""Gives the default prompts or reads the user's, and turns them into token ids."""
 
 import json
 import random
@@ -37,14 +37,14 @@ DEFAULT_PROMPTS = (
     "In chess, a knight differs from every other piece because",
 )
 
-LIMIT_MIB = 16
+_LIMIT_MIB = 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _KEYS = ("prompt_token_ids", "prompt", "text", "messages")
 
 
 def read_prompts(path: Path) -> list[Prompt]:
     """Read a prompt from each line of plain text, or from JSON. Blank lines are skipped."""
-    text = read_text(path, LIMIT_MIB)
+    text = read_text(path, _LIMIT_MIB)
     opening = "".join(text[:200].split())
     named_json = path.suffix.lower() in _JSON_SUFFIXES
     if named_json or opening.startswith(('{"', '[{"')) or _is_array(text):

@@ -1,6 +1,6 @@
-"""What each module took and gave at each token, so that two runs can be laid side by side.
+"""Records a hash of each module's input and output for each token, so that runs can be compared.
 
-The ops of two schedules cannot be paired. Module boundaries can, token by token.
+Two ways of batching run different ops, which cannot be paired. They do run the same modules.
 """
 
 import sys
@@ -34,18 +34,18 @@ class Boundary(NamedTuple):
     repeat: int  # how often this token has passed here before
 
 
-class Values(IntEnum):
+class Finiteness(IntEnum):
     FINITE = 0
     MASKED = 1  # some are -inf
     BROKEN = 2  # there is a NaN or +inf, or all are -inf
 
 
-class Seen(NamedTuple):
+class RowSummary(NamedTuple):
     """What is kept of one token's values at one boundary."""
 
     size: int
     digest: int
-    values: Values
+    finiteness: Finiteness
     ops: tuple[Any, ...]  # that ran since the boundary before, if they were listened for
 
 
@@ -62,13 +62,13 @@ class Recording:
     layers: dict[str, int]
     steps: list[Step] = field(default_factory=list)
     places: dict[int, Place] | None = None  # by slot, if the run said where its tokens belong
-    rows: dict[Boundary, dict[int, Seen]] = field(default_factory=dict)
-    order: list[Boundary] = field(default_factory=list)
+    rows: dict[Boundary, dict[int, RowSummary]] = field(default_factory=dict)
+    order: list[Boundary] = field(default_factory=list)  # in which a token passes them
     running: dict[Boundary, str] = field(default_factory=dict)  # the module that led up to each
-    ran: dict[str, None] = field(default_factory=dict)
-    outermost: set[str] = field(default_factory=set)
+    ran: dict[str, None] = field(default_factory=dict)  # the modules that gave an output, in order
+    outermost: set[str] = field(default_factory=set)  # those that no other module called
     experts: dict[str, dict[int, Route]] = field(default_factory=lambda: defaultdict(dict))
-    whole: Any = None  # if given, it gets the rows that leave a layer, the model or its parts
+    store: Any = None  # if given, it keeps the output rows of the layers and the model in full
 
     def layer_of(self, name: str) -> int | None:
         return next((n for layer, n in self.layers.items() if within(name, layer)), None)
@@ -81,19 +81,19 @@ class Recorder:
     Other outermost calls, such as of a head apart from its trunk, belong to the step before.
     """
 
-    def __init__(self, model: Module, whole: Any = None) -> None:
-        self.recording = Recording(model, _layers(model), whole=whole)
+    def __init__(self, model: Module, store: Any = None) -> None:
+        self.recording = Recording(model, _layers(model), store=store)
         self.ops: list[Any] = []
-        self._told: Places | None = None
-        self._opener: str | None = None
+        self._next_places: Places | None = None
+        self._entry_module: str | None = None
         self._splitter: Splitter | None = None
         self._stack: list[tuple[str, Layouts]] = []
         self._passes: Counter[tuple[str, bool, int, int]] = Counter()
         self._last: Boundary | None = None
 
     def watch(self, places: Places) -> None:
-        """Note where the tokens of the next step belong. A step with none is left out."""
-        self._told = places
+        """Take the places of the next step's tokens. If they are empty, it is not recorded."""
+        self._next_places = places
 
     @contextmanager
     def listening(self, depth: Depth = "all") -> Iterator[Recording]:
@@ -112,8 +112,8 @@ class Recorder:
             yield recording
 
     def _enter(self, name: str, module: Module, args: Any, kwargs: Any) -> None:
-        if not self._stack and (self._opener is None or name in ("", self._opener)):
-            self._opener = name
+        if not self._stack and (self._entry_module is None or name in ("", self._entry_module)):
+            self._entry_module = name
             self._begin(module, args, kwargs)
         outer, known = self._stack[-1] if self._stack else ("", {})
         self._stack.append((name, known := dict(known)))
@@ -139,7 +139,7 @@ class Recorder:
         self._cross(name, False, parts, name, known)
 
     def _begin(self, module: Module, args: Any, kwargs: Any) -> None:
-        recording, told = self.recording, self._told
+        recording, told = self.recording, self._next_places
         first = recording.steps[-1].first + recording.steps[-1].keys.size if recording.steps else 0
         step = None if told is not None and not told else read_step(module, args, kwargs, first)
         self._splitter, self._last = Splitter(step) if step else None, None
@@ -170,10 +170,10 @@ class Recorder:
                     recording.order.insert(after + 1, boundary)
                     recording.rows[boundary], recording.running[boundary] = {}, running
                 self._last = boundary
-                seen = Seen(row.size, hash(row.tobytes()), _values(row), ops)
+                seen = RowSummary(row.size, hash(row.tobytes()), _finiteness(row), ops)
                 recording.rows[boundary][slot] = seen
-                if keep and recording.whole is not None:
-                    recording.whole[boundary, slot] = torch.from_numpy(row)
+                if keep and recording.store is not None:
+                    recording.store[boundary, slot] = torch.from_numpy(row)
                 self.ops.clear()
 
     def _route(self, name: str, inputs: list[Any], slots: list[int]) -> None:
@@ -198,10 +198,10 @@ def _hook(method: Callable[..., None], name: str) -> Callable[..., None]:
     return torch.compiler.disable(hook) if "torch._dynamo" in sys.modules else hook
 
 
-def _values(row: np.ndarray) -> Values:
+def _finiteness(row: np.ndarray) -> Finiteness:
     if np.isfinite(row).all():
-        return Values.FINITE
-    return Values.MASKED if np.isfinite(row.max()) else Values.BROKEN
+        return Finiteness.FINITE
+    return Finiteness.MASKED if np.isfinite(row.max()) else Finiteness.BROKEN
 
 
 def _floats(value: Any) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Calling a transformers model step by step, alone or as the last row of a padded batch."""
+"""Calls a transformers model step by step, alone or as the last row of a padded batch."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,10 +13,24 @@ from samebits._core.errors import Unsupported
 # The text and position of each input [B][L], or None for padding and for drafts that are wrong.
 Places = Sequence[Sequence[tuple[int, int] | None]]
 Watch = Callable[[Places], None]
+Mask = Tensor | dict[str, Tensor]  # or one for each kind of attention layer
 
 _STATE_NAMES = ("cache_params", "state")
 _CACHE_NAMES = ("cache", "past_key_values", *_STATE_NAMES)
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+
+
+class Batching(NamedTuple):
+    """A batch size, and the left padding of the text under test."""
+
+    size: int = 1
+    padding: int = 0
+
+    def __str__(self) -> str:
+        return f"batch size {self.size} with {self.padding or 'no'} padding"
+
+
+ALONE = Batching()
 
 
 def arguments_of(model: Any) -> set[str]:
@@ -41,7 +55,7 @@ def has_attention(model: Any) -> bool:
 
 
 def attention_windows(model: Any) -> set[int | None]:
-    """Return the layers' windows, with None for full attention. Refuse any other state."""
+    """Return the layers' windows, with None for full attention. Refuse any cache but a KV cache."""
     if is_recurrent(model):
         raise Unsupported("recurrent state cannot be rolled back after a rejected draft")
     layers = _cache_layers(model)
@@ -68,14 +82,23 @@ def attention(model: Any, backend: str) -> Iterator[None]:
         model.set_attn_implementation(before)
 
 
-def additive_masks(model: Any, visible: Mapping[int | None, Tensor]) -> Tensor | dict[str, Tensor]:
-    """Turn a boolean mask [queries, keys] for each window into what the model takes as it is."""
+def additive_masks(model: Any, visible: Mapping[int | None, Tensor]) -> Mask:
+    """Turn each window's boolean mask [queries, keys] into the model's 4D additive mask."""
     masks = {}
     for window, seen in visible.items():
         mask = torch.zeros(1, 1, *seen.shape, dtype=model.dtype, device=model.device)
         mask.masked_fill_(~seen.to(model.device), torch.finfo(model.dtype).min)
         masks["sliding_attention" if window else "full_attention"] = mask
     return masks if len(masks) > 1 else next(iter(masks.values()))
+
+
+def padding_mask(model: Any, padding: Sequence[int], slots: range) -> Tensor:
+    """Return the 2D mask of a call that fills `slots`, for rows with this much left padding."""
+    if any(padding) and "attention_mask" not in arguments_of(model):
+        raise Unsupported("the model takes no attention mask, so it cannot be padded")
+    # A purely recurrent model has no earlier slots to hide.
+    covered = torch.arange(0 if has_attention(model) else slots.start, slots.stop)
+    return (covered >= torch.tensor(padding)[:, None]).long().to(model.device)
 
 
 def _cache_layers(model: Any) -> list[Any]:
@@ -88,13 +111,24 @@ def _cache_layers(model: Any) -> list[Any]:
 
 
 class Session:
-    """One cache, and the calls that fill it. `watch` hears of each call before it is made."""
+    """One cache, and the calls that fill it. `watch` is called before each of them.
 
-    def __init__(self, model: Any, watch: Watch | None = None, editable: bool = False) -> None:
-        self.model, self.watch = model, watch
+    With a `batching`, the one text that is fed runs as the last row of a batch, behind its padding.
+    Only an `editable` cache can drop entries.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        watch: Watch | None = None,
+        batching: Batching = ALONE,
+        editable: bool = False,
+    ) -> None:
+        self.model, self.watch, self.batching = model, watch, batching
         self.accepted, self.cache_name = arguments_of(model), cache_argument(model)
         self.cache: Any = None
-        self.length = 0
+        self.length = 0  # of the cache, with its padding
+        self._filler: list[int] = []  # the ids from which the batch's other rows are made up
         if editable:
             from transformers import DynamicCache
 
@@ -109,11 +143,13 @@ class Session:
         keep: int,
         *,
         positions: Sequence[Sequence[int]] | None = None,
-        mask: Tensor | dict[str, Tensor] | None = None,
+        mask: Mask | None = None,
         cached: bool = True,
     ) -> Tensor:
         """Return the logits [B, keep, V] that follow the last `keep` of ids[B][L]."""
-        device = self.model.device
+        device, rows = self.model.device, len(ids)
+        if self.batching != ALONE:
+            ids, places, positions, mask = self._in_batch(ids[0], places[0], positions, mask)
         inputs: dict[str, Any] = {"input_ids": torch.tensor(ids, device=device)}
         if cached and self.cache_name is None:
             raise Unsupported("the model keeps no cache")
@@ -135,94 +171,49 @@ class Session:
             self.cache = next((output[name] for name in output if name in _CACHE_NAMES), None)
             if self.cache is None:
                 raise Unsupported("the model returns no cache")
-        return output.logits[:, -keep:]
+        return output.logits[-rows:, -keep:]
 
     def retain(self, slots: Sequence[int]) -> None:
-        """Keep only these entries of an editable cache."""
+        """Keep only the padding, and these entries after it."""
+        slots = [*range(self.batching.padding), *(slot + self.batching.padding for slot in slots)]
         self.length = len(slots)
         index = torch.tensor(slots, device=self.model.device)
         for layer in self.cache.layers:
             if layer.get_seq_length():
                 layer.keys, layer.values = layer.keys[:, :, index], layer.values[:, :, index]
 
-
-class Batching(NamedTuple):
-    """A batch size, and the left padding of the text under test."""
-
-    size: int = 1
-    padding: int = 0
-
-    def __str__(self) -> str:
-        return f"batch size {self.size} with {self.padding or 'no'} padding"
-
-
-ALONE = Batching()
-
-
-def session_for(
-    model: Any, watch: Watch | None, batching: Batching, editable: bool = False
-) -> Session:
-    if batching == ALONE:
-        return Session(model, watch, editable)
-    return _BatchedSession(model, watch, batching, editable)
-
-
-def padding_mask(model: Any, padding: Sequence[int], slots: range) -> Tensor:
-    """Return the 2D mask of a call that fills `slots`, for rows with this much left padding."""
-    if any(padding) and "attention_mask" not in arguments_of(model):
-        raise Unsupported("the model takes no attention mask, so it cannot be padded")
-    # A purely recurrent model has no earlier slots to hide.
-    covered = torch.arange(0 if has_attention(model) else slots.start, slots.stop)
-    return (covered >= torch.tensor(padding)[:, None]).long().to(model.device)
-
-
-class _BatchedSession(Session):
-    """Feeds a text as the last row of a batch. The other rows are made up, and have no padding."""
-
-    def __init__(self, model: Any, watch: Watch | None, batching: Batching, editable: bool) -> None:
-        super().__init__(model, watch, editable)
-        self.size, self.padding = batching
-        self.filler: list[int] = []
-
-    def feed(
+    def _in_batch(
         self,
-        ids: Sequence[Sequence[int]],
-        places: Places,
-        keep: int,
-        *,
-        positions: Sequence[Sequence[int]] | None = None,
-        mask: Tensor | dict[str, Tensor] | None = None,
-        cached: bool = True,
-    ) -> Tensor:
-        (text,), others = ids, self.size - 1
-        self.filler += text[::-1]
-        pad = 0 if self.length else self.padding
-        slots = range(self.length, self.length + pad + len(text))
-        at = positions[0] if positions else [slot - self.padding for slot in slots[pad:]]
+        ids: Sequence[int],
+        places: Sequence[tuple[int, int] | None],
+        positions: Sequence[Sequence[int]] | None,
+        mask: Mask | None,
+    ) -> tuple[list[list[int]], Places, list[list[int]], Mask]:
+        """Return a call's arguments with the text padded, and with unpadded rows above it."""
+        size, padding = self.batching
+        self._filler += ids[::-1]
+        pad = 0 if self.length else padding
+        slots, others = range(self.length, self.length + pad + len(ids)), range(size - 1)
+        at = positions[0] if positions else [slot - padding for slot in slots[pad:]]
         neighbours = [
-            [self.filler[(slot // 2 + row) % len(self.filler)] for slot in slots]
-            for row in range(others)
+            [self._filler[(slot // 2 + row) % len(self._filler)] for slot in slots]
+            for row in others
         ]
-        ahead = [*range(pad), *(position + self.padding for position in at)]
+        ahead = [*range(pad), *(position + padding for position in at)]
+
+        def widened(mask: Tensor) -> Tensor:
+            mask = torch.nn.functional.pad(mask, (padding, 0), value=torch.finfo(mask.dtype).min)
+            return mask.repeat(size, 1, 1, 1)
+
         if mask is None:
-            mask = padding_mask(self.model, [0] * others + [self.padding], slots)
+            mask = padding_mask(self.model, [0] * len(others) + [padding], slots)
         elif isinstance(mask, dict):
-            mask = {kind: self._widened(part) for kind, part in mask.items()}
+            mask = {kind: widened(part) for kind, part in mask.items()}
         else:
-            mask = self._widened(mask)
-        return super().feed(
-            [*neighbours, [text[0]] * pad + list(text)],
-            [*[[None] * len(slots)] * others, [*[None] * pad, *places[0]]],
-            keep,
-            positions=[*[ahead] * others, [0] * pad + list(at)],
-            mask=mask,
-            cached=cached,
-        )[-1:]
-
-    def retain(self, slots: Sequence[int]) -> None:
-        super().retain([*range(self.padding), *(slot + self.padding for slot in slots)])
-
-    def _widened(self, mask: Tensor) -> Tensor:
-        hidden = torch.finfo(mask.dtype).min
-        mask = torch.nn.functional.pad(mask, (self.padding, 0), value=hidden)
-        return mask.repeat(self.size, 1, 1, 1)
+            mask = widened(mask)
+        return (
+            [*neighbours, [ids[0]] * pad + list(ids)],
+            [*([None] * len(slots) for _ in others), [*[None] * pad, *places]],
+            [*(ahead for _ in others), [0] * pad + list(at)],
+            mask,
+        )

@@ -1,4 +1,4 @@
-"""Finding the tokens in a call of any module, and splitting its tensors into a row for each."""
+"""Finds the tokens in a call of any module, and splits its tensors into a row for each."""
 
 import inspect
 from collections import defaultdict
@@ -118,10 +118,11 @@ def _start(named: Mapping[str, Any]) -> int | None:
 
 
 class Splitter:
-    """Splits the tensors of one step, in the order in which they were made.
+    """Finds which token each vector of a tensor belongs to. Give it a step's tensors in order.
 
     Vectors that were all seen before are known by their bits, however they were transposed, sliced
-    or gathered since. New ones lie as in the enclosing module's input, or else as their shape says.
+    or gathered since. New ones are taken to be laid out like the enclosing module's input of the
+    same shape. Failing that, the tokens' axes are found by their sizes.
     """
 
     def __init__(self, step: Step) -> None:
@@ -160,7 +161,7 @@ class Splitter:
     def _recognised(
         self, digests: list[int], shape: tuple[int, ...], first: list[Layout]
     ) -> Layout:
-        """Place known vectors. Repeated tokens may have equal ones, so a regular layout wins."""
+        """Lay out vectors by their bits. Repeated tokens may tie, so try regular layouts first."""
         tail = self.slots[:, -max(1, len(digests) // len(self.slots)) :]
         for layout in (*first, *self._by_axes(shape), tail):
             pairs = zip(layout.ravel().tolist(), digests, strict=False)
@@ -173,10 +174,10 @@ class Splitter:
         return np.reshape(taken, shape)
 
     def _guessed(self, shape: tuple[int, ...]) -> list[Layout]:
-        """Guess a layout from a shape. As many heads as tokens leave several open."""
+        """Return the layouts that fit a shape. Several do if there are as many heads as tokens."""
         batch = len(self.slots)
         if not (layouts := self._by_axes(shape)):
-            # With no axis for the tokens, it is what a sequence came to at its last one.
+            # A tensor with no axis for the tokens belongs to each sequence's last token.
             return [_spread(self.last, shape, [0])] if shape[:1] == (batch,) else []
         leading = [way for way in layouts if np.isin(way[:1], self.slots[:1]).all()]
         return leading if batch > 1 and leading else layouts

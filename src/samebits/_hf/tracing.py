@@ -1,4 +1,4 @@
-"""Two recordings side by side: the first boundary at which the same token has other bits."""
+"""Compares two recordings, to find the first module boundary at which a token's bits differ."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from numpy.linalg import norm
 
 from samebits._hf.paths import Path, Text
-from samebits._hf.recording import Boundary, Depth, Recorder, Recording, Seen, within
+from samebits._hf.recording import Boundary, Depth, Recorder, Recording, RowSummary, within
 from samebits._hf.steps import Place
 
 
@@ -20,12 +20,12 @@ class SlotPair(NamedTuple):
     b: int
 
 
-Compared = list[tuple[SlotPair, Seen, Seen]]
+Compared = list[tuple[SlotPair, RowSummary, RowSummary]]
 
 
 @dataclass(frozen=True)
 class Culprit:
-    """The module that was running when values first differed, all before having been the same."""
+    """The module that was running when values first differed."""
 
     module: str
     kind: str
@@ -103,20 +103,15 @@ def culprit_at(b: Recording, boundary: Boundary, guilty: Compared, compared: Com
     )
 
 
-def first_culprit(
-    a: Recording, b: Recording, pairs: Sequence[SlotPair] | None = None
-) -> Culprit | None:
-    for boundary, compared in side_by_side(a, b, pairs or pairs_by_place(a, b)):
+def first_culprit(a: Recording, b: Recording) -> Culprit | None:
+    for boundary, compared in side_by_side(a, b, pairs_by_place(a, b)):
         if guilty := differing(compared):
             return culprit_at(b, boundary, guilty, compared)
     return None
 
 
-def rerouting(
-    a: Recording, b: Recording, pairs: Sequence[SlotPair] | None = None
-) -> Rerouting | None:
+def rerouting(a: Recording, b: Recording, pairs: Sequence[SlotPair]) -> Rerouting | None:
     """Count the tokens that a mixture of experts was seen to route differently, if any."""
-    pairs = pairs or pairs_by_place(a, b)
     changed = [
         (name, pair.place, ours[pair.a].hidden, theirs[pair.b].hidden)
         for name, theirs in b.experts.items()

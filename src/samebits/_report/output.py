@@ -1,4 +1,4 @@
-"""Whole documents: pages made from templates, and writing to standard output."""
+"""Writes whole documents: HTML pages to files, and any text to standard output."""
 
 import errno
 import io
@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from samebits._core.errors import UsageError
-from samebits._core.files import check_replaceable
+from samebits._core.files import check_replaceable, write_files
+from samebits._report.terminal import say
 
 
 def check_page(out: Path | None, command: str) -> None:
@@ -20,6 +21,12 @@ def check_page(out: Path | None, command: str) -> None:
     if out:
         mark = rf"<!doctype html>.*?<title>[^<]* · samebits {command}</title>"
         check_replaceable(out, f"a page of `{command}`", mark)
+
+
+def save_page(out: Path, html: str, quiet: bool) -> None:
+    write_files([(out, html.encode(errors="backslashreplace"))])
+    if not quiet:
+        say(f"Drawn in {out}")
 
 
 def rendered(template: str, **values: object) -> str:

@@ -166,10 +166,9 @@ def drafts_sentence(decoding: Decoding) -> str | None:
         matches = zip(lookup.aligned_sequences, lookup.lengths, strict=False)
         text = "texts that match plain decoding: "
         text += ", ".join(f"{count} with {length}-grams" for count, length in matches)
-        changed = plural(lookup.disagreeing_sequences, "text")
-        return text + f"; the length changes at least {changed}" * bool(
-            lookup.disagreeing_sequences
-        )
+        if changed := lookup.disagreeing_sequences:
+            text += f"; the length changes at least {plural(changed, 'text')}"
+        return text
     return None
 
 

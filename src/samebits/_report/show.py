@@ -3,9 +3,16 @@
 import shlex
 import textwrap
 
-from samebits._core.records.record import CheckResult, Record, Timing, speed_ratio, with_verdict
+from samebits._core.records.record import (
+    CheckResult,
+    Record,
+    Timing,
+    oracle_dtype,
+    speed_ratio,
+    with_verdict,
+)
 from samebits._core.suites.case import split_case
-from samebits._core.suites.ops import DECODER_OPS, FUNCTION
+from samebits._core.suites.ops import DECODER_OPS
 from samebits._core.text import duration, figure
 from samebits._report.cover import not_finite, tried_lines
 from samebits._report.record import (
@@ -32,7 +39,7 @@ def show_record(record: Record) -> None:
         say(f"error against {oracle_name(record)}: {error}, within the bound of {bound}", indent=2)
     elif record.accuracy:
         say(accuracy_problem(record), "bold red", indent=2)
-    elif record.op == FUNCTION:
+    elif oracle_dtype(record) is None:
         say("accuracy: not judged, since it has no reference", indent=2)
     if record.max_logit_drift is not None:
         say(f"max logit drift: {figure(record.max_logit_drift)}", indent=2)

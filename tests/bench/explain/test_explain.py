@@ -94,7 +94,7 @@ def test_a_short_time_limit_says_what_was_not_tried():
 
 
 def test_a_cut_that_the_caller_did_not_ask_for_is_inconclusive(monkeypatch):
-    monkeypatch.setattr("samebits._cli.explain._DEFAULT_SECONDS", (1e-9, 90))
+    monkeypatch.setattr(driver, "_DEFAULT_SECONDS", (1e-9, 90))
     ran = samebits("explain", "--op", "rmsnorm", "--kernel", "portable", "--shape", "width=16")
     assert ran.status == 3 and "the time ran out" in ran.words
 

@@ -38,7 +38,7 @@ def test_stock_differs_by_rounding_and_invariant_does_not(commands):
     assert (status, record.claims, record.accurate) == (0, tuple(CHECKS), True)
     assert set(diagnoses(record).values()) == {"identical"}
     assert record.max_logit_drift == 0
-    assert "p/q, is exactly 1" in text
+    assert "drafts accepted; p/q is exactly 1" in text
     assert commands.run("show", commands.out)[0] == 0
 
 
@@ -153,8 +153,10 @@ def test_a_run_that_compares_nothing_is_inconclusive(commands):
 
 def test_the_figures_of_a_flip_and_a_tie():
     tally, row = Tally(), torch.tensor([1.0, 1.0, 0.0])
-    assert tally.compare(row, row.clone(), text=0, step=0, position=5)
-    assert not tally.compare(row, torch.tensor([1.0, 1.5, 0.0]), text=0, step=1, position=6)
+    tally.compare(row, row.clone(), text=0, step=0, position=5)
+    assert not tally.differs
+    tally.compare(row, torch.tensor([1.0, 1.5, 0.0]), text=0, step=1, position=6)
+    assert tally.differs
     tally.compare(torch.tensor([2.0, 1.75, 0.0]), torch.tensor([2.0, 2.25, 0.0]), 0, 2, 7)
     assert (tally.rows, tally.identical_rows, tally.difference.max_abs) == (3, 1, 0.5)
     assert [(flip.position, flip.margin) for flip in tally.flips] == [(6, 0.0), (7, 0.25)]

@@ -136,7 +136,7 @@ def test_rejected_drafts_that_stay_in_the_cache(commands, monkeypatch):
     stock = Session.retain
 
     def retain(self, slots):
-        stock(self, [*slots[:-1], self.length - 1])
+        stock(self, [*slots[:-1], self.length - self.batching.padding - 1])
 
     monkeypatch.setattr(Session, "retain", retain)
     _, _, record = commands.model(commands.save("llama"), "--check", "chain", "--quick")

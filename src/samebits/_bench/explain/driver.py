@@ -17,6 +17,10 @@ from samebits._bench.harness.supervisor import Worker, WorkerLost
 from samebits._core.records.cause import Cause
 from samebits._core.suites.shapes import Shape
 
+# For trying sizes, and for recovering a matmul's orders. The first is only a safety limit, so that
+# the exit status does not depend on how busy the machine is.
+_DEFAULT_SECONDS = 600.0, 90.0
+_SCAN_SHARE = 0.25  # of a matmul's --time-limit
 _MOST_LOSSES = 5  # of workers in each stage, since every loss costs a new process
 
 
@@ -24,19 +28,22 @@ def explain(
     case: tuple[str, str, str, Shape],
     device: str | None,
     gpu: str | None,
-    scan_seconds: float,
-    order_seconds: float,
+    time_limit: float | None,
     on_stage: Callable[[str], None],
 ) -> Explanation:
     """Explain an op, kernel, dtype and shape. Raises KernelError if no finding would hold."""
-    host, hang_limit = f"{__package__}.host:ExplainHost", scan_seconds + order_seconds
+    host, hang_limit = f"{__package__}.host:ExplainHost", time_limit or sum(_DEFAULT_SECONDS)
     worker = Worker(host, *case, device, hang_limit=hang_limit, gpu=gpu)
     try:
         info: CaseInfo = worker.call("info")
+        scan_seconds, order_seconds = _DEFAULT_SECONDS
+        if time_limit:
+            scan_seconds = time_limit * (_SCAN_SHARE if info.has_order else 1)
+            order_seconds = time_limit * (1 - _SCAN_SHARE)
         on_stage("batch sizes")
         scan, stopped = _scan(worker, info, scan_seconds)
         regimes = sorted(scan.regimes, key=lambda regime: regime.sizes[0])
-        if case[0] == "matmul":
+        if info.has_order:
             on_stage("orders of summation")
             _recover(worker, regimes, time.monotonic() + order_seconds)
         caveats = worker.call("finish")

@@ -94,6 +94,7 @@ class CaseInfo:
     machine: str
     letter: str  # for the batch size
     claimed: bool  # that no size changes the bits
+    has_order: bool  # its order of summation can be probed
     passes: list[list[int]]  # of sizes to try, the most telling first
     shortened: Why | None  # why the largest are not among them
 

@@ -10,6 +10,7 @@ from samebits._bench.harness.case import why_refused
 from samebits._bench.harness.child import Child
 from samebits._bench.harness.subject import Subject
 from samebits._bench.ops import make_op
+from samebits._bench.ops.matmul import Matmul
 from samebits._bench.ops.sequences import MAX_REQUESTS
 from samebits._bench.ops.series import listed
 from samebits._core import cuda
@@ -35,7 +36,7 @@ class ExplainHost:
             raise UsageError(f"cannot explain {self._case.id}: {reason}")
         self._subject = Subject(make_op(op, shape, dtype, place), kernel, Child())
         self._phases = [p for p in listed(self._subject.op.batch_phases(Sweep())) if p.sizes]
-        self._finder = OrderFinder(self._subject) if op == "matmul" else None
+        self._finder = OrderFinder(self._subject) if type(self._subject.op) is Matmul else None
 
     def info(self) -> CaseInfo:
         op, kernel = self._subject.op, self._subject.kernel
@@ -56,10 +57,9 @@ class ExplainHost:
             ]
             if fitting != passes:
                 passes, limit = fitting, Why.OUT_OF_MEMORY
-        claimed = "batch" in kernel.claims
-        return CaseInfo(
-            self._case.id, machine_name(op.device), op.batch_letter, claimed, passes, limit
-        )
+        machine, claimed = machine_name(op.device), "batch" in kernel.claims
+        has_order = self._finder is not None
+        return CaseInfo(self._case.id, machine, op.batch_letter, claimed, has_order, passes, limit)
 
     def run_size(self, size: int, shift: int) -> RowHashes | Cause:
         """Return the outputs' hashes at one batch size, or the reason why there are none."""

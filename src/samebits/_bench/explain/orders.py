@@ -16,6 +16,7 @@ from samebits._bench.explain.tree import NothingLost, Terms, recover_tree
 from samebits._bench.harness.subject import Subject
 from samebits._bench.ops.matmul import Matmul
 from samebits._core.bits import as_integers, same_bits
+from samebits._core.groups import grouped
 from samebits._core.suites.schedule import Inputs
 
 # A huge term and a small one. fp16 has only 39 octaves between them, counting its subnormals.
@@ -198,10 +199,7 @@ def _replays(arithmetic: Arithmetic, samples: list[_Sample]) -> bool:
 
 def _alike(x: Tensor) -> list[list[int]]:
     """Group the numbers of the rows of `x` that hold the same bits."""
-    groups: dict[int, list[int]] = {}
-    for number, row_hash in enumerate(row_hashes(x)):
-        groups.setdefault(row_hash, []).append(number)
-    return list(groups.values())
+    return list(grouped(range(len(x)), row_hashes(x).__getitem__).values())
 
 
 def _spaced(places: list[int], most: int) -> list[int]:

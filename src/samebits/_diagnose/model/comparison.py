@@ -1,4 +1,4 @@
-"""Running plain decoding and each check's paths over the same texts."""
+"""Runs plain decoding and each check's paths over the same texts."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samebits._core.bits import same_bits
+from samebits._core.bits import as_integers, same_bits
 from samebits._core.errors import KernelError, Unsupported, UsageError, describe, traceback_of
 from samebits._core.records.cause import Cause, Kind
 from samebits._diagnose.judge.oracle import Block, Oracle
@@ -52,7 +52,7 @@ class PathComparison:
     tallies: dict[str, list[Tally]] = field(default_factory=dict)
 
     def restarted(self, model: Any, oracle: Oracle | None) -> "PathComparison":
-        """Return the same checks, with no texts yet."""
+        """Return a comparison of the same checks on another model, with no texts yet."""
         return replace(self, model=model, oracle=oracle, texts=[], plain=Tally(decode), tallies={})
 
     def generate(self, prompts: Sequence[Sequence[int]], tokens: int) -> None:
@@ -77,15 +77,15 @@ class PathComparison:
         checks: Sequence[str],
         label: str,
         plain: Path = decode,
-        further: bool = True,
+        rebatch: bool = True,
     ) -> None:
-        """Add some texts. Without `further`, each check runs in its first schedule only."""
+        """Add some texts. With `rebatch`, checks also run at other batch sizes and paddings."""
         with RowStore() as store:
             group = _Group(texts, len(self.texts), label, store)
             self.on_progress(f"{label}: plain decoding")
             with self.scope(self.model):
                 for row in _timed(plain(self.model, texts), self.plain):
-                    # Only the oracle can vouch for a logit of -inf.
+                    # A logit of -inf is allowed only if the oracle can confirm it.
                     if not (row.logits.max() if self.oracle else row.logits).isfinite().all():
                         raise _not_finite(label)
                     store[self.plain, row.text, row.step] = row.logits
@@ -93,20 +93,20 @@ class PathComparison:
             for check in (name for name in checks if name not in self.crashes):
                 self.on_progress(f"{label}: {check}")
                 with self.scope(self.model):
-                    self._check(check, group, further)
+                    self._check(check, group, rebatch)
             self.on_progress(f"{label}: the model in a wider dtype")
             for block in self.oracle.rescore(texts) if self.oracle else ():
                 self._score(block, group)
 
-    def _check(self, check: str, group: _Group, further: bool) -> None:
-        """Run a check on a group. Its further batchings run once, on a single text."""
+    def _check(self, check: str, group: _Group, rebatch: bool) -> None:
+        """Run a check on a group. Its other batch sizes and paddings run once, on one text."""
         batching = None if check == "batch" else ALONE
         tallies = self.tallies.setdefault(check, [Tally(p, batching) for p in paths_of(check)])
-        for tally in (tally for tally in tallies if not tally.further):
+        for tally in (tally for tally in tallies if not tally.rebatched):
             self._take(check, tally, group, group.texts)
         # The shortest text on which the check made calls of its own.
         numbers = [n - group.first for n in tallies[-1].drift_by_text if n >= group.first]
-        if not further or tallies[-1].further or not numbers:
+        if not rebatch or tallies[-1].rebatched or not numbers:
             return
         number = min(numbers, key=lambda n: len(group.texts[n].prompt))
         text = group.texts[number]
@@ -143,7 +143,7 @@ class PathComparison:
         except Unsupported as error:
             tally.skipped = str(error)
         except Exception as error:
-            stage = f"{check}, {label}, {tally.batching}" if tally.further else f"{check}, {label}"
+            stage = f"{check}, {label}" + (f", {tally.batching}" if tally.rebatched else "")
             cause = Cause(kind=Kind.RAISED, detail=describe(error), stage=stage)
             self.crashes[check] = Crash(cause, traceback_of(error))
 
@@ -166,12 +166,13 @@ def _not_finite(label: str) -> KernelError:
 
 
 def _timed(rows: Iterator[Row], tally: Tally) -> Iterator[Row]:
-    """Yield copies of the rows, which `invariant` does not watch. Only the path is timed."""
+    """Yield a CPU copy of each row. Add the rows' bits and the path's own time to the tally."""
     seconds, count, start = 0.0, 0, time.perf_counter()
     for row in rows:
         logits = row.logits.cpu()
         seconds, count = seconds + time.perf_counter() - start, count + 1
-        tally.digest(logits := copied(logits))
+        logits = copied(logits)
+        tally.sha.update(as_integers(logits).numpy().data)
         yield row._replace(logits=logits)
         start = time.perf_counter()
     if count:

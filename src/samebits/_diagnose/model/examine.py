@@ -1,4 +1,4 @@
-"""Rounding or fault, for each check. A cause is named only if an experiment supports it."""
+"""Decides whether a check differs by rounding or by a fault, and tests likely causes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +18,11 @@ from samebits._diagnose.model.library_paths import other_backend
 from samebits._diagnose.model.tally import Tally, copied
 from samebits._hf.paths import Path, Text, decode, no_cache
 from samebits._hf.session import Batching, Places, cache_argument, is_recurrent
-from samebits._hf.tracing import Rerouting, rerouting, trace
+from samebits._hf.tracing import Rerouting, pairs_by_place, rerouting, trace
 
 _FP32_ROUNDING = 1e-3  # relative; thousands of times what fp32's rounding does to a hidden state
-# As shares of the fault's own size. Where nothing leaks, logits move by 0.
+# As shares of the fault's size: how far an experiment must move the logits, and how much may
+# remain after a cure. Where nothing leaks, the logits move by 0.
 _MOVED, _CURED = 0.05, 0.25
 _STATES = ("recurrent_states", "ssm_states")  # in transformers' caches
 _LEAKS: tuple[Kind, ...] = ("padding_leak", "neighbour_leak", "draft_leak")
@@ -33,7 +34,7 @@ _Experiment = Callable[[dict[str, Any], Places], None]  # changes the arguments 
 class CheckDiagnosis:
     verdict: Verdict
     evidence: Finding
-    faulty: tuple[Batching | None, ...] = ()  # the schedules that went wrong
+    faulty: tuple[Batching | None, ...] = ()  # the batchings that went wrong
 
     def within(self, kind: Kind, **facts: Any) -> "CheckDiagnosis":
         """Wrap the evidence in a finding that says more about it."""
@@ -45,11 +46,11 @@ SAME_BITS = CheckDiagnosis("identical", Finding("same_bits"))
 
 @dataclass
 class Examiner:
-    """Diagnoses the checks of one comparison. It runs the model again where that tells more."""
+    """Diagnoses the checks of one comparison. It runs the model again to find a cause."""
 
     run: PathComparison
     is_moe: bool
-    promised: bool  # every op is invariant, so rounding cannot make a difference
+    all_invariant: bool  # every op is invariant, so rounding cannot make a difference
 
     def examine(self, check: str) -> CheckDiagnosis:
         tallies = [tally for tally in self.run.tallies.get(check, ()) if tally.tokens]
@@ -58,15 +59,15 @@ class Examiner:
             count = sum(tally.nonfinite_rows for tally in broken)
             path = f"{other_backend(self.run.model)} attention" if check == "backend" else check
             return _fault(Finding("nonfinite_rows", path=path, count=count), broken, tallies)
-        if self.promised:
+        if self.all_invariant:
             if not differing:
                 return SAME_BITS
             return self._explained(Finding("logic_differs"), differing, tallies)
         if self.run.oracle is None:
             return CheckDiagnosis("inconclusive", Finding("no_oracle"))
         if flaw := self.run.oracle.flaw:
-            # The model itself does more than round. That accuses the checks which vary the same
-            # thing as the oracle's test did, and leaves nothing to judge the others by.
+            # Even in the wider dtype, the model's logits depend on how it is called. That is a
+            # fault in the checks that vary the same thing, and the others have no reference.
             reached = (flaw.kind == "oracle_backends") == (check == "backend")
             verdict: Verdict = "fault" if reached else "inconclusive"
             return CheckDiagnosis(verdict, flaw) if differing else SAME_BITS
@@ -74,13 +75,13 @@ class Examiner:
         judged = [(tally, self._judged(tally)) for tally in tallies]
         if faults := [(tally, result) for tally, result in judged if result.verdict == "fault"]:
             return self._explained(faults[0][1].reason, [tally for tally, _ in faults], tallies)
-        # A further schedule has too few rows to be cleared alone.
+        # One batch size and padding gives too few rows to be cleared alone, so they are pooled.
         pooled = self._judge([rows for tally in tallies for rows in tally.evidence], self.is_moe)
         sides = CheckDiagnosis(pooled.verdict, pooled.reason), self._plain
         return max(sides, key=lambda side: GRAVITY.index(side.verdict))
 
     def rerouted(self, check: str) -> Rerouting | None:
-        """Look for tokens that went to other experts, in the schedule that drifted most."""
+        """Look for tokens that went to other experts, in the batching that drifted most."""
         tally = max(self.run.tallies[check], key=lambda tally: tally.difference.max_abs)
         return self._rerouting(tally) if self.is_moe and tally.difference.differing else None
 
@@ -95,9 +96,9 @@ class Examiner:
         return CheckDiagnosis(judged.verdict, reason)
 
     @property
-    def _exact(self) -> bool:
+    def _seldom_reroutes(self) -> bool:
         """Tell whether rounding is too small to reroute tokens to other experts often."""
-        return self.promised or self.run.model.dtype == torch.float32
+        return self.all_invariant or self.run.model.dtype == torch.float32
 
     def _judge(self, evidence: list[Rows], is_moe: bool) -> Judgement:
         return judge(join(evidence), dtype_name(self.run.model.dtype), is_moe=is_moe)
@@ -105,7 +106,7 @@ class Examiner:
     def _judged(self, tally: Tally) -> Judgement:
         """Judge a tally. In fp32, experts excuse an error only if rounding rerouted a token."""
         judged = self._judge(tally.evidence, self.is_moe)
-        excused = self._exact and judged.reason.includes("experts")
+        excused = self._seldom_reroutes and judged.reason.includes("experts")
         if excused and not self._rerouted_by_rounding(tally):
             return self._judge(tally.evidence, False)
         return judged
@@ -117,14 +118,14 @@ class Examiner:
             return self.run.texts[rows.sequence[rows.error.argmax()]], decode, no_cache
         drifts = tally.drift_by_text or {0: 0.0}
         text = self.run.texts[max(drifts, key=drifts.__getitem__)]
-        steps = tally.tokens if tally.further else None
+        steps = tally.tokens if tally.rebatched else None
         return Text(text.prompt, text.tokens[:steps]), tally.path, decode
 
     def _rerouting(self, tally: Tally) -> Rerouting | None:
         text, *paths = self._sides(tally)
         with self.run.scope(self.run.model):
             a, b = (trace(self.run.model, path, [text], "layers") for path in paths)
-        return rerouting(a, b)
+        return rerouting(a, b, pairs_by_place(a, b))
 
     def _rerouted_by_rounding(self, tally: Tally) -> Rerouting | None:
         seen = self._rerouting(tally) if self.is_moe else None
@@ -135,7 +136,7 @@ class Examiner:
     ) -> CheckDiagnosis:
         """Diagnose a fault, and add its likely kind if an experiment finds one."""
         diagnosis = _fault(reason, faulty, tallies)
-        if self.is_moe and not self._exact:  # any change may reroute a token, so none proves much
+        if self.is_moe and not self._seldom_reroutes:  # any experiment may reroute a token
             return diagnosis
         tally = min(faulty, key=lambda tally: (tally.batching is None, tally.batching))
         if seen := self._rerouted_by_rounding(tally):
@@ -154,7 +155,7 @@ class Examiner:
         gaps = _gaps(wrong, expected)
         size = float(gaps.max())
         if not size > _CURED * max(tally.drift_by_text.values(), default=0.0):
-            return None  # it takes the other texts to go wrong
+            return None  # this text goes wrong only beside the others
         for leak in _LEAKS:
             moved = _gaps(_logits(model, path, text, partial(_replace_tokens, leak)), wrong)
             if moved.max() > _MOVED * size:
@@ -174,7 +175,7 @@ class Examiner:
 
 
 def _fault(reason: Finding, faulty: Sequence[Tally], tallies: Sequence[Tally]) -> CheckDiagnosis:
-    """Add what the schedules that went wrong have in common, if some others did not."""
+    """Diagnose a fault, and say which batch sizes or padding it needs, unless all have it."""
     wrong, tried = ({t.batching for t in group if t.batching} for group in (faulty, tallies))
     sizes, padded = {batching.size for batching in wrong}, {b.padding > 0 for b in wrong}
     common = []
@@ -188,6 +189,7 @@ def _fault(reason: Finding, faulty: Sequence[Tally], tallies: Sequence[Tally]) -
 
 
 def _logits(model: Any, path: Path, text: Text, experiment: _Experiment | None = None) -> Tensor:
+    """Return the path's logits [tokens, V], with `experiment` applied before each call."""
     told: list[Places] = []
 
     def before(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,7 +1,7 @@
-"""Paths through transformers' own speculation and attention backends, and every check's paths.
+"""Adds paths through transformers' own speculation and backends, and gives each check's paths.
 
-`generate` is held to the text by a logits processor, so that positions after a flip still count.
-Up to the first flip it makes just the calls that it would make when left free.
+A logits processor forces `generate` to write the given text, so that positions after a flip can
+still be compared. Up to the first flip, it makes the same calls as it would without the processor.
 """
 
 import copy
@@ -38,22 +38,24 @@ def ngram(
     batching: Batching = ALONE,
     length: int = NGRAMS[-1],
 ) -> Iterator[Row]:
+    """Let transformers draft by prompt lookup, with n-grams of up to `length` tokens."""
     options = {"prompt_lookup_num_tokens": DRAFTS, "max_matching_ngram_size": length}
     for number, text in enumerate(texts):
-        yield from _generated(model, number, text, watch, batching.padding, None, options)
+        yield from _generated(model, number, text, watch, batching.padding, **options)
 
 
 def draft(
     model: Any, texts: Sequence[Text], watch: Watch | None = None, batching: Batching = ALONE
 ) -> Iterator[Row]:
-    assistant = _twin(
+    """Let transformers draft with the model as its own assistant."""
+    twin = _twin(
         model,
         num_assistant_tokens=DRAFTS,
         num_assistant_tokens_schedule="constant",
         assistant_confidence_threshold=0.0,
     )
     for number, text in enumerate(texts):
-        yield from _generated(model, number, text, watch, batching.padding, assistant, {})
+        yield from _generated(model, number, text, watch, batching.padding, assistant_model=twin)
 
 
 def backend(
@@ -80,7 +82,7 @@ def paths_of(check: str) -> list[Path]:
 
 
 def batchings_of(check: str) -> list[Batching]:
-    """Return a check's further schedules: every batch size, with and without padding."""
+    """Return the batchings that repeat a check: each batch size, with and without padding."""
     sizes = MODEL_CHECKS[check].batch_sizes
     grid = [Batching(size, padding) for size in sizes for padding in (0, PADDING)]
     return [batching for batching in grid if batching != ALONE]
@@ -91,7 +93,7 @@ def batched_path(check: str, batching: Batching) -> Path:
 
 
 def _twin(model: Any, **settings: Any) -> Any:
-    """Share the weights and hooks, but not the checkpoint's penalties, sampling and stop tokens."""
+    """Return the model with the same weights and hooks, but no penalty, sampling or stop token."""
     from transformers import GenerationConfig
 
     twin = copy.copy(model)
@@ -110,15 +112,10 @@ def _refusal_as_unsupported() -> Iterator[None]:
 
 
 def _generated(
-    model: Any,
-    number: int,
-    text: Text,
-    watch: Watch | None,
-    padding: int,
-    assistant: Any,
-    options: Any,
+    model: Any, number: int, text: Text, watch: Watch | None, padding: int, **options: Any
 ) -> Iterator[Row]:
-    attention_windows(model)
+    """Run `generate` on one text, and yield the logits that hooks catch at the text's tokens."""
+    attention_windows(model)  # refuses a model whose cache cannot drop a draft
     target, cache_name = _twin(model), cache_argument(model)
     padded = [text.prompt[0]] * padding + list(text.prompt)
     whole, first = [*padded, *text.tokens], len(text.prompt) - 1
@@ -165,7 +162,6 @@ def _generated(
                 attention_mask=padding_mask(model, [padding], range(len(padded))),
                 max_new_tokens=len(text.tokens),
                 logits_processor=[hold_to_text],
-                assistant_model=assistant,
                 **options,
             )
         for step in range(len(text.tokens)):

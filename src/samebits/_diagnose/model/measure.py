@@ -1,7 +1,7 @@
-"""`samebits model`: from a model's name to one record.
+"""Measures a model's checks for `samebits model`, and returns one record.
 
-Three kinds of evidence go to the judge that `samebits diagnose` uses: the run itself, a re-run in
-fp32, where a fault stands out a thousandfold, and a long context. A fault in any is a fault.
+Three runs go to the judge that `samebits diagnose` uses: the run that was asked for, a re-run in
+fp32, where rounding is too small to hide a fault, and a long context. A fault in any one counts.
 """
 
 import gc
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from samebits._core.bits import Difference, digest
 from samebits._core.busy import Watch
@@ -61,7 +61,6 @@ class Measurement:
     quick: bool  # without the re-run in fp32 and the long contexts
     evidence: dict[str, Finding] = field(default_factory=dict)  # by check
     accuracy: Finding | None = None  # of plain decoding
-    crashed: list[str] = field(default_factory=list)
     uncovered: dict[str, None] = field(default_factory=dict)
 
     def run(self, on_progress: Callable[[str], None]) -> Record:
@@ -97,7 +96,7 @@ class Measurement:
         waited, disturbed = watch.read()
         ran = [name for name in run.checks if name not in run.crashes]
         run.checks = [name for name in ran if any(tally.rows for tally in run.tallies[name])]
-        # Before any re-run adds texts.
+        # The figures are taken now, before a re-run adds texts.
         results = {name: _check_result(self.source, run, name) for name in ran}
         tallies = {"decode": [run.plain]} | {name: run.tallies[name] for name in run.checks}
         timing = {"phase": "decode", "size": self.tokens, "unit": "tokens/s", "waited": waited}
@@ -113,13 +112,13 @@ class Measurement:
         for name, diagnosis in self._diagnoses(run).items():
             results[name] = _with_diagnosis(results[name], diagnosis)
             self.evidence[name] = diagnosis.evidence
-        self.crashed, crashes = list(run.crashes), list(run.crashes.values())
+        crashes = list(run.crashes.values())
         return fields | {
             "status": "error" if crashes else "ok",
             "causes": tuple(crash.cause for crash in crashes),
             "traceback": crashes[0].traceback if crashes else None,
             "checks": {name: result for name, result in results.items() if name not in run.crashes},
-            "claims": tuple(self.checks) if self._promised else (),
+            "claims": tuple(self.checks) if self._all_invariant else (),
             "uncovered": tuple(self.uncovered),
         }
 
@@ -139,7 +138,7 @@ class Measurement:
         self.uncovered |= dict.fromkeys(coverage.uncovered)
 
     @property
-    def _promised(self) -> bool:
+    def _all_invariant(self) -> bool:
         """Tell whether every op is invariant, so that any difference is a fault."""
         return self.invariant and not self.uncovered
 
@@ -157,22 +156,20 @@ class Measurement:
         self.accuracy = Finding("in_plain_decoding", finding=judged.reason)
         baseline = judged.baseline_error or 0.0
         bound = LIMITS[self.dtype][1] * baseline
-        details = Accuracy(
-            precision=self.dtype, torch_error=baseline, bound=bound, nonfinite=0, worst=""
-        )
+        details = Accuracy(precision=self.dtype, torch_error=baseline, bound=bound, nonfinite=0)
         return {"accurate": judged.verdict != "fault", "error": judged.error, "accuracy": details}
 
     def _diagnoses(self, run: PathComparison) -> dict[str, CheckDiagnosis]:
-        """Diagnose the run itself, unless a long context or the re-run in fp32 knows better."""
-        examiner = Examiner(run, self.source.is_moe, self._promised)
+        """Diagnose each check from the run itself, and then let the longer runs revise that."""
+        examiner = Examiner(run, self.source.is_moe, self._all_invariant)
         same = [name for name in run.checks if not any(t.differs for t in run.tallies[name])]
         diagnoses = {name: examiner.examine(name) for name in run.checks}
         rerouted = {name: examiner.rerouted(name) for name in run.checks}
         # A fault needs no second look, unless rerouting in 16 bits hides its cause.
-        cause_hidden = self.source.is_moe and self.dtype != "fp32" and not self._promised
+        cause_hidden = self.source.is_moe and self.dtype != "fp32" and not self._all_invariant
         run.checks = [n for n in diagnoses if cause_hidden or diagnoses[n].verdict != "fault"]
         if run.checks and not self.quick and not (run.oracle and run.oracle.flaw):
-            for name, later in self._looked_further(run, diagnoses).items():
+            for name, later in self._longer_runs(run, diagnoses).items():
                 if later.verdict == "fault" or diagnoses[name].verdict != "fault":
                     diagnoses[name] = later
         for name, diagnosis in diagnoses.items():
@@ -183,27 +180,27 @@ class Measurement:
                 diagnoses[name] = diagnosis.within("after_rerouting", rerouted=rerouting)
         return diagnoses
 
-    def _looked_further(
+    def _longer_runs(
         self, run: PathComparison, before: dict[str, CheckDiagnosis]
     ) -> dict[str, CheckDiagnosis]:
         """Diagnose the checks again, at a long context and in fp32."""
         text, is_moe = _long_text(self.source, run.texts), self.source.is_moe
         length, checks = len(text.fed) + 1, [name for name in run.checks if MODEL_CHECKS[name].long]
         context = f"a context of {length:,} tokens"
-        # In the run's own dtype: for the bits if they are promised, and for a growing error.
+        # The run's own dtype shows whether invariance holds that far, and if the error grows.
         long = run.restarted(run.model, run.oracle if self.dtype != "fp32" and not is_moe else None)
-        if self._promised or long.oracle:
-            long.add([text], checks if self._promised else (), context, further=False)
+        if self._all_invariant or long.oracle:
+            long.add([text], checks if self._all_invariant else (), context, rebatch=False)
         if long.oracle and (growth := _growth_with_position(run, long)):
             return dict.fromkeys(run.checks, CheckDiagnosis("fault", growth))
         if self.invariant and long.tallies:
-            late = _examined(long, is_moe, self._promised)
+            late = _examined(long, is_moe, self._all_invariant)
             return {name: late[name].within("at_context", length=length) for name in late}
         del long  # it holds the model
         if (rerun := self._rerun(run)) is None:
             return {}
         drifts = {name: (_drift(run, name), _drift(rerun, name)) for name in run.checks}
-        rerun.add([text], checks, f"{context} in fp32", further=False)
+        rerun.add([text], checks, f"{context} in fp32", rebatch=False)
         diagnoses = _examined(rerun, is_moe, False)
         # fp32 overrules doubt in 16 bits, which is nearly always too few rows or rerouting.
         for name, diagnosis in diagnoses.items() if rerun is not run else ():
@@ -236,9 +233,9 @@ class Measurement:
         return rerun
 
 
-def _examined(run: PathComparison, is_moe: bool, promised: bool) -> dict[str, CheckDiagnosis]:
-    """Diagnose the checks that got through some text. A long one may be too much for a check."""
-    examiner, left = Examiner(run, is_moe, promised), set(run.checks) - run.crashes.keys()
+def _examined(run: PathComparison, is_moe: bool, all_invariant: bool) -> dict[str, CheckDiagnosis]:
+    """Diagnose the checks that ran. One may have crashed, or been skipped for a long text."""
+    examiner, left = Examiner(run, is_moe, all_invariant), set(run.checks) - run.crashes.keys()
     took = (name for name, tallies in run.tallies.items() if any(t.tokens for t in tallies))
     return {name: examiner.examine(name) for name in took if name in left}
 
@@ -285,12 +282,12 @@ def _growth_with_position(run: PathComparison, long: PathComparison) -> Finding 
 
 def _seconds(tallies: Sequence[Tally]) -> list[float]:
     """Return the time of a new token, prefill included, for each batch of prompts."""
-    return [seconds for tally in tallies if not tally.further for seconds in tally.seconds]
+    return [seconds for tally in tallies if not tally.rebatched for seconds in tally.seconds]
 
 
 def _check_result(source: Source, run: PathComparison, check: str) -> CheckResult:
     planned = run.tallies[check]
-    tallies, main = [t for t in planned if t.rows], [t for t in planned if not t.further]
+    tallies, main = [t for t in planned if t.rows], [t for t in planned if not t.rebatched]
     idle = "there was nothing to draft" if check == "ngram" else "it needs more tokens"
     skips = [tally.skipped for tally in planned if tally.skipped] or [idle] * (not tallies)
     causes = tuple(Cause(kind=Kind.NOT_APPLICABLE, detail=skip) for skip in skips[:1])
@@ -299,7 +296,7 @@ def _check_result(source: Source, run: PathComparison, check: str) -> CheckResul
     rows = sum(tally.rows for tally in tallies)
     total = sum((tally.difference for tally in tallies), Difference())
     flips = [flip for tally in tallies for flip in tally.flips]
-    # The further schedules are of the last path.
+    # Only the check's last path is repeated at other batch sizes and paddings.
     departed = [set(tally.departures) for tally in main]
     departed[-1].update(*(tally.departures for tally in planned[len(main) :]))
     aligned = tuple(len(run.texts) - len(texts) for texts in departed)
@@ -332,23 +329,27 @@ def _check_result(source: Source, run: PathComparison, check: str) -> CheckResul
             tokens_per_second=sum(t.tokens for t in main) / sum(t.total_seconds for t in main),
             drafting=main[0].drafting() if main[0].drafted else None,
             lookup=lookup if check == "ngram" else None,
-            schedules=tuple(map(_schedule, tallies)),
+            schedules=tuple(
+                Batched(
+                    batch=tally.batching.size if tally.batching else None,
+                    padding=tally.batching.padding if tally.batching else None,
+                    rows=tally.rows,
+                    identical_rows=tally.identical_rows,
+                    max_abs=tally.difference.max_abs,
+                )
+                for tally in tallies
+            ),
         ),
     )
 
 
 def _with_diagnosis(result: CheckResult, diagnosis: CheckDiagnosis) -> CheckResult:
-    assert result.decoding is not None
-    faulty, edited = [b or (None, None) for b in diagnosis.faulty], msgspec.structs.replace
-    schedules = (edited(s, fault=(s.batch, s.padding) in faulty) for s in result.decoding.schedules)
-    decoding = edited(result.decoding, schedules=tuple(schedules))
-    return edited(result, diagnosis=diagnosis.verdict, decoding=decoding)
-
-
-def _schedule(tally: Tally) -> Batched:
-    (batch, padding), drift = tally.batching or (None, None), tally.difference.max_abs
-    counts: Any = {"rows": tally.rows, "identical_rows": tally.identical_rows}
-    return Batched(batch=batch, padding=padding, max_abs=drift, **counts)
+    decoding = result.decoding
+    assert decoding is not None
+    faulty = [batching or (None, None) for batching in diagnosis.faulty]
+    schedules = (replace(s, fault=(s.batch, s.padding) in faulty) for s in decoding.schedules)
+    decoding = replace(decoding, schedules=tuple(schedules))
+    return replace(result, diagnosis=diagnosis.verdict, decoding=decoding)
 
 
 def _first_divergence(

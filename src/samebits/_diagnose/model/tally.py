@@ -1,4 +1,4 @@
-"""Keeping rows of logits on disk, and comparing a path's with those of plain decoding."""
+"""Keeps rows of logits on disk, and compares a path's with those of plain decoding."""
 
 import hashlib
 import tempfile
@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from samebits._core.bits import Difference, as_integers, difference
+from samebits._core.bits import Difference, difference
 from samebits._core.drafts import draft_mismatch
 from samebits._core.errors import UsageError
 from samebits._core.records.model import Drafting, Flip
@@ -60,7 +60,7 @@ class Departure:
 
 @dataclass(eq=False)
 class Tally:
-    """The running totals of one path in one schedule, against plain decoding."""
+    """The running totals of one path at one batch size and padding, against plain decoding."""
 
     path: Any = None
     batching: Batching | None = ALONE  # None if the path batches the texts with one another
@@ -85,15 +85,12 @@ class Tally:
     total_lost: float = 0.0
 
     @property
-    def further(self) -> bool:
-        """Tell whether this is one of a check's further schedules, which take one text only."""
+    def rebatched(self) -> bool:
+        """Whether it repeats its check at another batch size or padding, on one text only."""
         return self.batching not in (ALONE, None)
 
-    def digest(self, row: Tensor) -> None:
-        self.sha.update(as_integers(row).contiguous().numpy().data)
-
-    def compare(self, plain: Tensor, row: Tensor, text: int, step: int, position: int) -> bool:
-        """Count one row. Return whether it has the same bits."""
+    def compare(self, plain: Tensor, row: Tensor, text: int, step: int, position: int) -> None:
+        """Count one row of logits against plain decoding's."""
         change = difference(plain, row)
         self.difference += change
         self.rows += 1
@@ -101,10 +98,10 @@ class Tally:
         if change.nonfinite and not finite_alike(plain, row):
             self.nonfinite_rows += 1
             self.departures.setdefault(text, None)
-            return False
+            return
         if not change.differing:
             self.identical_rows += 1
-            return True
+            return
         ours, theirs = _log_probabilities(plain), _log_probabilities(row)
         kl = max(0.0, float((ours.exp() * (ours - theirs)).sum()))
         self.total_kl, self.max_kl = self.total_kl + kl, max(self.max_kl, kl)
@@ -112,7 +109,6 @@ class Tally:
             best, second = plain.topk(2).values.tolist()
             self.flips.append(Flip(request=text, position=position, margin=best - second))
             self.departures.setdefault(text, Departure(step, token, best - second))
-        return False
 
     def verify(self, draft: Tensor, target: Tensor) -> None:
         """Count one drafted token, which is taken to be the best in the draft's logits."""
@@ -140,7 +136,7 @@ class Tally:
 
 
 def copied(row: Tensor) -> Tensor:
-    """Copy a row to the CPU by its bytes, so that it no longer counts as computed by the model."""
+    """Copy a row to the CPU by its bytes, so that `invariant` does not follow our ops on it."""
     return torch.from_numpy(row.cpu().contiguous().view(torch.uint8).numpy().copy()).view(row.dtype)
 
 

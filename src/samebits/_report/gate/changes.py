@@ -72,9 +72,8 @@ def _finding(change: Change, old: Record, new: Record) -> str:
             return "accurate again"
         case Topic.WRONG, kind:
             lead = "still gives" if kind == "failing" else "gives"
-            return (
-                f"{'lost its accuracy, with' if old.accurate else lead} a {accuracy_problem(new)}"
-            )
+            lead = "lost its accuracy, with" if old.accurate else lead
+            return f"{lead} a {accuracy_problem(new)}"
         case Topic.CRASH, kind:
             return f"{'still ' * (kind == 'failing')}errors: {new.reason}"
         case Topic.FAULT, "improvement":

@@ -1,4 +1,4 @@
-"""What `locate` found as a layer × token heatmap, on one page with no script and no network."""
+"""Draws what `locate` found as a layer × token heatmap, on a page that needs no network."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,9 +1,9 @@
-"""A location in words. It is plain text, since `samebits.locate` returns it as well."""
+"""Puts a location into words. They are plain text, since `samebits.locate` returns it as well."""
 
 import json
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,16 +15,19 @@ from samebits._diagnose.model.locate.pairing import LayerDrift, OutputDrift, Pai
 from samebits._diagnose.model.locate.search import Located, locate_runs
 from samebits._hf.tracing import Culprit
 from samebits._report.diagnose.sentences import sentence, words
+from samebits._report.terminal import printable, runnable
 
 _WIDTH = 100
 _LAYERS_SHOWN = 12
+PLAIN_DECODING = "Plain decoding is greedy, with a KV cache and one prompt at a time."
 _DRIFT = (
-    "Drift is the change in a layer's output between the two runs: the largest of any value, and "
-    "for a typical token, relative to that output's norm."
+    "Max drift is the largest change in any value of the layer's output. Relative drift is the "
+    "size of a typical token's change, as a share of the size of its output."
 )
 _FAMILIES = (
-    "Each row runs both sides again, with those ops on torch's own kernels and the rest on "
-    "samebits' invariant ones. Same rows counts the tokens whose outputs have the same bits."
+    "Each row repeats both runs with the ops that it names on torch's kernels, and all others on "
+    "samebits' invariant kernels, whose bits do not depend on how tokens are batched. Same bits "
+    "counts the tokens whose outputs agree exactly."
 )
 
 
@@ -77,12 +80,18 @@ def versions_line(env: Env) -> str:
     return f"{machine}, {env.cpu_capability}; {libraries}."
 
 
-def location_text(location: Location, runnable: Callable[[str], str] = str) -> str:
+def tell_location(location: Location) -> None:
+    """Print the text of `samebits locate`, whose first run is plain decoding."""
+    notes, commands = (*location.notes, PLAIN_DECODING), tuple(map(runnable, location.commands))
+    print(printable(location_text(replace(location, notes=notes, commands=commands))))
+
+
+def location_text(location: Location) -> str:
     ops = [line for op in location.ops for line in _op(op, location.runs)]
     blocks = [
         [_wrapped(line) for line in (finding(location), *location.notes, subject(location))],
         _section("Not compared", location.not_compared),
-        _section("Ops that ran there", ops),
+        _section("Ops that ran there, with the shapes of their arguments", ops),
     ]
     if location.culprit or location.nonfinite:
         headers = ["after layer", "tokens that differ", "max drift", "relative drift"]
@@ -90,7 +99,7 @@ def location_text(location: Location, runnable: Callable[[str], str] = str) -> s
         blocks.append([*_table(headers, rows), _wrapped(_DRIFT)])
     if "none" in location.families:
         logits = location.families["none"].mean_kl is not None
-        headers = ["stock kernels for", "same rows", "max drift", "mean KL"][: 3 + logits]
+        headers = ["on torch's kernels", "same bits", "max drift", "mean KL"][: 3 + logits]
         rows = [_family_row(*row)[: len(headers)] for row in location.families.items()]
         blocks += [
             [*_table(headers, rows), _wrapped(_FAMILIES)],
@@ -101,7 +110,7 @@ def location_text(location: Location, runnable: Callable[[str], str] = str) -> s
         blocks.append([_wrapped(f"A further run, made to blame ops, crashed: {location.error}")])
     if location.commands:
         lead = "To measure that op alone, and to see at which sizes its order of adding changes:"
-        blocks.append([lead, *(f"    {runnable(command)}" for command in location.commands)])
+        blocks.append([lead, *(f"    {command}" for command in location.commands)])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
@@ -127,14 +136,16 @@ def finding(location: Location) -> str:
 def subject(location: Location) -> str:
     sequences = plural(len({token.place[0] for token in location.tokens}), "sequence")
     size = f"{plural(len(location.tokens), 'token')} of {sequences}"
-    return f"{location.model} in {location.dtype}, {size}. {versions_line(location.env)}"
+    return (
+        f"{location.model} in {location.dtype}, {size}. Layers, positions and sequences count "
+        f"from 0. {versions_line(location.env)}"
+    )
 
 
 def _blame(location: Location, culprit: Culprit) -> str:
     return (
-        f"{_where(location, culprit)}. There {culprit.differing:,} of "
-        f"{plural(culprit.compared, 'token')} {'differs' if culprit.differing == 1 else 'differ'}, "
-        "and nothing before it does."
+        f"{_where(location, culprit)}. The bits differ there for {culprit.differing:,} of "
+        f"{plural(culprit.compared, 'token')}, and in no earlier module."
     )
 
 
@@ -147,7 +158,7 @@ def _where(location: Location, culprit: Culprit) -> str:
         for word, name in (("after", culprit.after), ("before", culprit.before))
         if name
     ]
-    own_code = f", in its own code {' and '.join(bounds)}" if bounds else ""
+    own_code = f", in the code that runs {' and '.join(bounds)}" if bounds else ""
     return (
         f"{layer}in {culprit.module or 'the model'} ({culprit.kind}){own_code}, at position "
         f"{culprit.place[1]}{shown} of sequence {culprit.place[0]}"
@@ -170,10 +181,10 @@ def _op(op: BlamedOp, runs: Sequence[str]) -> Iterator[str]:
 def _conclusion(location: Location, logits: bool) -> Iterator[str]:
     if location.remaining:
         where = _blame(location, location.remaining)
-        yield f"samebits.invariant is no cure: under it, the runs still part {where}"
+        yield f"samebits.invariant is no cure: under it, the runs still differ {where}"
         return
     if location.families["none"].nonfinite_rows:
-        yield "With every op family invariant, the output is NaN or infinite."
+        yield "With all ops on invariant kernels, the output is NaN or infinite."
         return
     if location.uncovered:
         yield "samebits.invariant is no cure: it refuses this model, for what is not covered above."
@@ -188,7 +199,7 @@ def _conclusion(location: Location, logits: bool) -> Iterator[str]:
         others = [name for name in causes if name != largest]
         also = f", but {listing(others)} would still move them" if others else ""
         yield f"Alone, {largest} moves the {'logits' if logits else 'outputs'} most{also}."
-    yield "With every family invariant the bits are the same: use samebits.invariant(model)."
+    yield "With all ops on invariant kernels the bits are the same: use samebits.invariant(model)."
 
 
 def _some(layers: Sequence[LayerDrift]) -> list[LayerDrift]:

@@ -1,40 +1,44 @@
-"""What `samebits model` prints."""
+"""Prints what `samebits model` found: the verdict, a table, the evidence and the next step."""
 
 import json
 import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
+from samebits._core.groups import grouped
 from samebits._core.records.model import Decoding
 from samebits._core.records.record import CheckResult, Record, with_verdict
 from samebits._core.suites.model_checks import MODEL_CHECKS
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.model.measure import Measurement
 from samebits._report.diagnose.sentences import words
-from samebits._report.model.location import versions_line
-from samebits._report.record import worded
+from samebits._report.model.location import PLAIN_DECODING, versions_line
+from samebits._report.record import drafts_sentence, worded
 from samebits._report.terminal import say, say_command, say_verbatim, table
 
 _quoted = partial(json.dumps, ensure_ascii=False)
 
 _MARGINS_SHOWN = 8
 _TRACEBACK_SHOWN = 8  # lines. The record has the rest
-_FIGURES = "batchings", "same rows", "max drift", "mean KL", "flips", "ties", "aligned", "tokens/s"
-_LEGEND = (
-    "Each check feeds the tokens of plain decoding (cached, greedy, one prompt at a time) in "
-    "another way, in several batchings: batch sizes with and without padding. Same rows: steps "
-    "whose logits have the same bits. Drift: the change in a logit. Flips: steps whose best token "
-    "changes. Ties: flips where the top two were equal. Aligned: texts with no flip."
-)
+_COLUMNS = {
+    "batchings": "how many combinations of batch size and padding were tried",
+    "same bits": "steps whose logits have the same bits as in plain decoding",
+    "max drift": "the largest change in a logit",
+    "mean KL": "the KL divergence from plain decoding, in nats",
+    "flips": "steps whose best token changed",
+    "ties": "flips between two tokens that had equal logits",
+    "same text": "texts with no flip",
+    "tokens/s": "the speed, prefill included",
+}
+_DIAGNOSIS = "rounding if the order of float additions explains the drift, or else fault"
 _QUICK = (
     "--quick skipped the re-run in fp32 and the long context, so a small or late fault may hide."
 )
 _ERROR = (
-    "Error is the distance from the same model in a wider dtype. Baseline paths are correct runs "
-    "on torch's own kernels, so theirs is what rounding alone causes."
+    "The error is the distance from the same model in a wider dtype. Baseline paths are runs that "
+    "are known to be correct, so an error near 1× theirs is what rounding alone causes."
 )
 
 
@@ -61,7 +65,8 @@ def tell_record(record: Record, measurement: Measurement) -> None:
         say(f"{subject} failed: {record.reason}", "bold red")
         say(versions_line(record.env))
         return
-    say(_finding(record, measurement.crashed), "bold")
+    crashed = [name for name in measurement.checks if name not in record.checks]
+    say(_finding(record, crashed), "bold")
     plain = record.timings[0]
     speed = f"plain decoding gives {figure(plain.throughput)} tokens/s"
     say(
@@ -73,15 +78,18 @@ def tell_record(record: Record, measurement: Measurement) -> None:
     if measured := _measured(record):
         say()
         rows = (_row(name, record.checks[name], d, plain.disturbed) for name, d in measured.items())
-        table(["check", *(f">{name}" for name in _FIGURES), "diagnosis"], rows)
-        say(_LEGEND, "dim")
+        table(["check", *(f">{name}" for name in _COLUMNS), "diagnosis"], rows)
+        ways = listing(f"{MODEL_CHECKS[name].compares} ({name})" for name in measured)
+        say(f"{PLAIN_DECODING} The checks feed the same tokens in other ways: {ways}.", "dim")
+        for name, meaning in (_COLUMNS | {"diagnosis": _DIAGNOSIS}).items():
+            say(f"{name}: {meaning}", "dim", indent=2)
     _section("Crashed", [record.reason] if record.reason else [])
     if record.traceback:
         say_verbatim("\n".join(record.traceback.splitlines()[-_TRACEBACK_SHOWN:]))
     _section("Skipped", _skipped(record))
     _section("Not covered by samebits.invariant", record.uncovered)
     _section("First divergence", [_divergence(*pair) for pair in measured.items() if pair[1].flips])
-    _section("Speculation", [line for d in measured.values() for line in _speculation(d)])
+    _section("Speculation", _speculation(measured))
     _section("Evidence", _evidence(record, measurement))
 
 
@@ -98,7 +106,7 @@ def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
 
     faults, stock = diagnosed(record, "fault"), record.kernel != "invariant"
     for check in (faults or with_verdict(record, "differs"))[:1]:
-        # `locate` finds a schedule that differs by itself, but cannot tell which one is at fault.
+        # `locate` finds a batching that differs by itself, but cannot tell which one is at fault.
         schedules = decoding.schedules if (decoding := record.checks[check].decoding) else ()
         faulty = [s for s in schedules if s.fault and not schedules[0].fault][:1]
         where = {"batch": faulty[0].batch, "padding": faulty[0].padding} if faulty else {}
@@ -106,7 +114,12 @@ def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
         if stock and not faults:
             chosen = ",".join(record.checks) if len(record.checks) < len(MODEL_CHECKS) else None
             same_run = {"check": chosen, "quick": record.sweep.get("quick")}
-            tell("To see if invariant kernels remove it:", "model", invariant=True, **same_run)
+            tell(
+                "To see if invariant kernels remove it:",
+                "model",
+                invariant=True,
+                **same_run,
+            )
 
 
 def _measured(record: Record) -> dict[str, Decoding]:
@@ -203,42 +216,26 @@ def _divergence(name: str, decoding: Decoding) -> str:
     )
 
 
-def _speculation(decoding: Decoding) -> list[str]:
-    if lookup := decoding.lookup:
-        count, changed = decoding.sequences // len(lookup.lengths), lookup.disagreeing_sequences
-        (short, long), (a, b) = lookup.lengths, lookup.aligned_sequences
-        return [
-            f"ngram: {a} of {count} texts match plain decoding at n={short}, and {b} at n={long}"
-            + (f"; the length changes the text of at least {changed}" if changed else "")
-        ]
-    if not (drafting := decoding.drafting):
-        return []
-    ratio = (
-        f"is off 1 by up to {figure(drafting.max_ratio_error)}, so sampling would reject "
-        f"{figure(100 * drafting.acceptance_lost)}%"
-        if drafting.max_ratio_error or drafting.acceptance_lost
-        else "is exactly 1"
-    )
-    accepted = f"{drafting.accepted:,} of {drafting.drafted:,} drafts accepted"
-    return [f"draft: {accepted}; the target's probability over the draft's, p/q, {ratio}"]
+def _speculation(measured: dict[str, Decoding]) -> list[str]:
+    lines = [f"{name}: {text}" for name, d in measured.items() if (text := drafts_sentence(d))]
+    if any(decoding.drafting for decoding in measured.values()):
+        lines.append("p/q is a drafted token's probability when verified, over that when drafted.")
+    return lines
 
 
 def _evidence(record: Record, measurement: Measurement) -> list[str]:
     """List every fault and doubt, and one example of the checks that were cleared."""
-    alike = defaultdict(list)
-    for name in (*diagnosed(record, "fault"), *diagnosed(record, "inconclusive")):
-        alike[record.checks[name].evidence].append(name)
+    doubtful = [*diagnosed(record, "fault"), *diagnosed(record, "inconclusive")]
+    alike = grouped(doubtful, lambda name: record.checks[name].evidence)
     lines = [f"{listing(names)}: {evidence}" for evidence, names in alike.items()]
     if cleared := diagnosed(record, "rounding"):
         worst = max(cleared, key=lambda name: record.checks[name].max_abs or 0)
         lines.append(f"{worst}, which drifts most: {record.checks[worst].evidence}")
         if rerouted := [n for n in cleared if measurement.evidence[n].includes("rerouted")]:
             lines.append(f"Rounding rerouted tokens to other experts in {listing(rerouted)}.")
-        lines.append(
-            "A fault that every check shares, or that only other inputs reach, is not seen."
-        )
+        lines.append("A fault that all paths share, or that needs other prompts, is not seen.")
     shown = list(measurement.evidence.values())
     if record.accuracy and measurement.accuracy and not record.accurate:
         lines.append(record.accuracy.worst)
         shown.append(measurement.accuracy)
-    return lines + [_ERROR] * any(finding.includes("ratio", "stretch") for finding in shown)
+    return [_ERROR] * any(finding.includes("ratio", "stretch") for finding in shown) + lines

@@ -1,4 +1,4 @@
-"""Finding the same token in two runs. A token is known by its id and by the ids before it.
+"""Finds the same token in two runs. A token is known by its id and by the ids before it.
 
 A call seldom says for sure which axis is the batch, or whether it continues the call before. So
 each run is read in every usual way, and the two ways that pair the most tokens are taken.
@@ -27,9 +27,9 @@ _RUNS = ("run_a", "run_b")
 @dataclass(frozen=True)
 class Alignment:
     pairs: list[SlotPair]
-    whole: bool = True  # some sequence was paired up to its end
+    complete: bool = True  # some sequence was paired up to its end
     unpaired: tuple[Finding, ...] = ()
-    oddity: Finding | None = None  # in how the runs placed their tokens, which may explain a gap
+    oddity: Finding | None = None  # in how the runs placed their tokens, which may be the cause
 
 
 class _Chain(NamedTuple):
@@ -47,7 +47,7 @@ class _Matching:
         self.places: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # by slots, in each run
         self.done: tuple[set[int], set[int]] = set(), set()
         self.linked: set[tuple[int, int]] = set()  # paired along with the token before
-        self.whole, self.offset = False, (0, 0)
+        self.complete, self.offset = False, (0, 0)
         for stage, side in product((self._prefix, self._inside, self._in_part), (0, 1)):
             starting = defaultdict(list)
             for chain in sides[1 - side]:
@@ -62,7 +62,7 @@ class _Matching:
             return other.text == ours.text, other.slots[0] not in self.done[1 - side]
 
         if longer := [other for other in others if other.text.startswith(ours.text)]:
-            self.whole = True
+            self.complete = True
             self._pair(side, ours, max(longer, key=fit), range(len(ours.text)))
 
     def _inside(self, side: int, ours: _Chain, others: Sequence[_Chain]) -> None:
@@ -73,7 +73,7 @@ class _Matching:
         other, at = holders[0], holders[0].text.find(ours.text)
         free = self.done[1 - side].isdisjoint(other.slots[at : at + len(ours.text)])
         if free and at == other.text.rfind(ours.text):
-            self.whole, self.offset = True, (1 - side, at)
+            self.complete, self.offset = True, (1 - side, at)
             self._pair(side, ours, other, range(len(ours.text)), at)
 
     def _in_part(self, side: int, ours: _Chain, others: Sequence[_Chain]) -> None:
@@ -121,7 +121,7 @@ def align(a: Recording, b: Recording) -> Alignment:
         for name, count, done in zip(_RUNS, real, best.done, strict=True)
         if len(done) < count
     )
-    return Alignment(pairs, best.whole, unpaired, None if embedded else _oddity(a, b, best))
+    return Alignment(pairs, best.complete, unpaired, None if embedded else _oddity(a, b, best))
 
 
 def _best_matching(a: Recording, b: Recording, real: list[int], embedded: bool) -> _Matching:

@@ -1,4 +1,4 @@
-"""The reductions that ran in the blamed module, and the case that measures one alone."""
+"""Lists the reductions that ran in the blamed module, and picks a case that measures one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

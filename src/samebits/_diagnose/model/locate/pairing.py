@@ -1,4 +1,4 @@
-"""One pair of recorded runs, and the figures that come of comparing them."""
+"""Compares two recorded runs: where they first differ, and how far each layer drifts."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ import torch
 from samebits._diagnose.findings import Finding
 from samebits._diagnose.model.locate.alignment import align
 from samebits._diagnose.model.tally import Tally
-from samebits._hf.recording import Boundary, Recording, Values
+from samebits._hf.recording import Boundary, Finiteness, Recording
 from samebits._hf.tracing import Compared, Culprit, culprit_at, side_by_side
 
 
@@ -90,7 +90,7 @@ class RunPair:
                 max_abs = max(max_abs, float(gap.abs().max()))
                 # Never 0, which would mean the same bits: zeros may differ in sign alone.
                 relative = max(float(gap.norm() / (a.norm() or gap.norm() or 1)), 1e-300)
-            if _is_broken(ours.values, theirs.values):
+            if _is_broken(ours.finiteness, theirs.finiteness):
                 relative = math.inf
             worst[pair.place] = max(relative, worst.get(pair.place, 0.0))
         places = dict.fromkeys(pair.place for pair in self.alignment.pairs)
@@ -111,7 +111,7 @@ class RunPair:
         )
 
     def _rows(self, boundary: Any, pair: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.a.whole[boundary, pair.a], self.b.whole[boundary, pair.b]
+        return self.a.store[boundary, pair.a], self.b.store[boundary, pair.b]
 
     def not_compared(self, runs: tuple[str, str]) -> Iterator[Finding]:
         yield from self.alignment.unpaired
@@ -125,13 +125,13 @@ class RunPair:
             yield Finding("unpaired_modules", modules=names, kinds=kinds, run=run)
         if self.output is None:
             yield Finding("no_output")
-        elif any(ours.values is Values.MASKED for _, ours, _ in self.compared[self.output]):
+        elif any(ours.finiteness is Finiteness.MASKED for _, ours, _ in self.compared[self.output]):
             yield Finding("masked_outputs")
 
 
-def _is_broken(ours: Values, theirs: Values) -> bool:
-    return ours is not theirs or ours is Values.BROKEN
+def _is_broken(ours: Finiteness, theirs: Finiteness) -> bool:
+    return ours is not theirs or ours is Finiteness.BROKEN
 
 
 def nonfinite(compared: Compared) -> Compared:
-    return [row for row in compared if _is_broken(row[1].values, row[2].values)]
+    return [row for row in compared if _is_broken(row[1].finiteness, row[2].finiteness)]

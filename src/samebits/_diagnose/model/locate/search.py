@@ -1,4 +1,4 @@
-"""Running two ways of feeding a module the same tokens, as often as it takes to explain a gap."""
+"""Finds the first module that differs between two runs, and which of its ops are to blame."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -94,7 +94,7 @@ def locate_check(
     tokens: int,
     on_progress: Callable[[str], None] = lambda _: None,
 ) -> Located:
-    """Compare plain decoding with a check's path, on the texts and in the schedule that differ."""
+    """Compare plain decoding with a check's path, on the texts and in a batching that differ."""
     try:
         on_progress("looking for a text that differs")
         batching, path, texts = _worst_case(model, check, batching, prompts, tokens)
@@ -117,7 +117,7 @@ def locate_check(
 def _worst_case(
     model: Any, check: str, given: Batching | None, prompts: Sequence[Sequence[int]], tokens: int
 ) -> tuple[Batching | None, Path, dict[int, Text]]:
-    """Run what `samebits model` runs, up to the first schedule that differs, and pick its texts."""
+    """Return the first batching that differs, its path, and the texts that drifted most in it."""
     with RowStore() as store:
         texts = []
         for number, prompt in enumerate(prompts):
@@ -132,9 +132,9 @@ def _worst_case(
             tallies = [Tally(path, None) for path in paths_of(check)[::-1]]
             tallies += [Tally(batched_path(check, b), b) for b in batchings_of(check)]
         for tally in tallies:
-            further = tally.batching is not given  # such a schedule may not fit the model
-            with suppress(Unsupported, IndexError) if further else nullcontext():
-                for row in tally.path(model, texts[:BATCH] if further else texts):
+            optional = tally.batching is not given  # a batching that we chose may not fit the model
+            with suppress(Unsupported, IndexError) if optional else nullcontext():
+                for row in tally.path(model, texts[:BATCH] if optional else texts):
                     if not row.shared:
                         tally.compare(store[row.text, row.step], copied(row.logits), row.text, 0, 0)
             if tally.differs:
@@ -151,7 +151,7 @@ def _worst_case(
 
 @dataclass(frozen=True)
 class _Search:
-    """Runs both sides to find the module, then to hear its ops, and then on invariant kernels."""
+    """Runs both sides to find the module, again to list its ops, and then on invariant kernels."""
 
     module: Module
     name: str
@@ -170,14 +170,14 @@ class _Search:
             return located
         try:
             self.on_progress("listening for ops")
-            with self._paired(ops=True) as heard:
-                steady = not self._changed(pair, heard)
-            if not steady:  # listening alone may do that, by turning a fused path off
+            with self._paired(ops=True) as listened:
+                steady = not self._changed(pair, listened)
+            if not steady:  # the listener itself can cause that, by turning a fused path off
                 with self._paired() as again:
                     if names := self._changed(pair, again):
                         notes = Finding("unsteady", run=names[0]), *located.notes
                         return replace(located, notes=notes)
-            located = self._with_ops(located, heard)
+            located = self._with_ops(located, listened)
             return self._with_families(located) if located.families else located
         except Exception as error:  # the module is known by now, and that is worth keeping
             return replace(located, error=describe(error))
@@ -197,13 +197,13 @@ class _Search:
     def _first_look(self, pair: RunPair) -> Located:
         (culprit, _), (broken, rows) = pair.first(differing), pair.first(nonfinite)
         a, b = self.runs
-        worst = max((seen.values for row in rows for seen in row[1:]), default=None)
-        seen_in = {a: [row[1].values for row in rows], b: [row[2].values for row in rows]}
+        worst = max((seen.finiteness for row in rows for seen in row[1:]), default=None)
+        seen_in = {a: [row[1].finiteness for row in rows], b: [row[2].finiteness for row in rows]}
         sides = [run for run, values in seen_in.items() if worst in values]
         notes = [pair.alignment.oddity] if culprit and pair.alignment.oddity else []
         if rerouted := rerouting(pair.a, pair.b, pair.alignment.pairs):
             notes.append(Finding("rerouted", **rerouted._asdict()))
-        enough = pair.alignment.whole and pair.output
+        enough = pair.alignment.complete and pair.output
         weight = next(self.module.parameters(), torch.empty(0))
         agreement: Any = "same" if enough else "inconclusive"
         return Located(
@@ -223,7 +223,7 @@ class _Search:
         )
 
     def _without_hooks(self) -> Located | None:
-        """Look again from the root, since hooks turn off fused paths and so may hide a gap."""
+        """Compare only the outputs, since hooks turn off fused paths and may hide a difference."""
         # A run that goes straight to `forward`, or to a submodule, is not seen from the root.
         with suppress(UsageError), self._paired("root") as pair:
             if (located := self._first_look(pair)).verdict in ("differs", "nonfinite"):
@@ -240,10 +240,10 @@ class _Search:
         both = zip(self.runs, (first.a, first.b), (again.a, again.b), strict=True)
         return [name for name, before, after in both if outputs(before) != outputs(after)]
 
-    def _with_ops(self, located: Located, heard: RunPair) -> Located:
+    def _with_ops(self, located: Located, listened: RunPair) -> Located:
         """Add the ops that ran in the culprit, unless listening for them moved the difference."""
         assert located.culprit is not None
-        culprit, rows = heard.first(differing)
+        culprit, rows = listened.first(differing)
         if culprit is None or culprit.module != located.culprit.module:
             return located
         calls = [call for _, ours, theirs in rows for call in (*ours.ops, *theirs.ops)]
