@@ -1,4 +1,4 @@
-"""samebits compare"""
+"""The command `samebits compare`."""
 
 from pathlib import Path
 from typing import Annotated

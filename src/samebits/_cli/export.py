@@ -1,4 +1,4 @@
-"""samebits export"""
+"""The command `samebits export`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""samebits list"""
+"""The command `samebits list`."""
 
 
 def command() -> None:

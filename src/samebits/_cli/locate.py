@@ -1,4 +1,4 @@
-"""samebits locate"""
+"""The command `samebits locate`."""
 
 from pathlib import Path
 from typing import Annotated

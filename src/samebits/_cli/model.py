@@ -1,4 +1,4 @@
-"""samebits model"""
+"""The command `samebits model`."""
 
 import shlex
 from pathlib import Path

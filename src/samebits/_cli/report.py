@@ -1,4 +1,4 @@
-"""samebits report"""
+"""The command `samebits report`."""
 
 import gc
 from pathlib import Path

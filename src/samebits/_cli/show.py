@@ -1,4 +1,4 @@
-"""samebits show"""
+"""The command `samebits show`."""
 
 from pathlib import Path
 from typing import Annotated

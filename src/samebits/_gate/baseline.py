@@ -1,4 +1,4 @@
-"""What a case's next record is judged against, and how that carries over from run to run."""
+"""Keeps the verdicts and timings that a case's next record is judged against."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from samebits._gate.environment import bits_comparable, times_comparable
 
 class Baseline(NamedTuple):
     last: Record
-    # The last with status ok. It holds each check's last verdict and each undisturbed timing.
+    # The last record with status ok, holding each check's last verdict and last undisturbed timing.
     measured: Record | None
 
 
@@ -36,16 +36,16 @@ def next_baseline(old: Baseline | None, new: Record) -> Baseline:
     return Baseline(new, replace(new, checks=checks, timings=tuple(timings)))
 
 
-def with_earlier_verdicts(rerun: Record, old: Record, wider_too: bool) -> Record:
+def with_earlier_verdicts(rerun: Record, old: Record, keep_wider: bool) -> Record:
     """Add the old verdicts of the checks that a rerun left out.
 
-    With `wider_too`, an old verdict also stands where the rerun's sweep tried far fewer sizes.
+    With `keep_wider`, an old verdict also stands where the rerun's sweep tried far fewer sizes.
     """
-    wider_too &= rerun.sweep != old.sweep
+    keep_wider &= rerun.sweep != old.sweep
     kept = {
         name: result
         for name, result in old.checks.items()
-        if name not in rerun.checks or (wider_too and narrowing(name, result, rerun.checks[name]))
+        if name not in rerun.checks or (keep_wider and narrowing(name, result, rerun.checks[name]))
     }
     if not kept or rerun.status != "ok" or not bits_comparable(old, rerun):
         return rerun

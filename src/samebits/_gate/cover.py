@@ -1,4 +1,4 @@
-"""What a record's verdicts rest on: which checks it has, and which of them count as tried."""
+"""Tells which of a record's checks count as tried, and whether one tries less than before."""
 
 from enum import Enum, auto
 
@@ -6,7 +6,7 @@ from samebits._core.records.record import CheckResult, Record, applies, known_ch
 
 
 class Narrowing(Enum):
-    """How a `same` came to rest on much less than the earlier verdict did."""
+    """The ways in which a check that is `same` can have tried much less than before."""
 
     TRIALS_LOST = auto()
     NOT_FINITE = auto()
@@ -36,7 +36,7 @@ def untried(record: Record) -> list[str]:
 
 
 def tried_as_much(new: Record, old: Record) -> bool:
-    """Whether `new` would have shown whatever `old` did. A crash needs the sweep that it met."""
+    """Whether `new` would show whatever `old` did. After a crash, that takes the same sweep."""
     if new.status != "ok" or old.status == "error":
         return new.status != "skipped" and new.sweep == old.sweep
     return all(
@@ -49,7 +49,7 @@ def tried_as_much(new: Record, old: Record) -> bool:
 
 
 def narrowing(name: str, old: CheckResult, new: CheckResult) -> Narrowing | None:
-    """Return how the new verdict is a `same` that rests on much less than the old, if it is."""
+    """If the new verdict is `same` but tried much less than the old one, return how."""
     if new.verdict != "same":
         return None
     if thin(name, new) and not thin(name, old):

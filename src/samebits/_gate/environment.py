@@ -1,4 +1,4 @@
-"""Whether two records can be compared, and what changed around their kernels."""
+"""Tells whether two records can be compared, and which versions or settings differ."""
 
 from collections.abc import Iterable
 from operator import attrgetter

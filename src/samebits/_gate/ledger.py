@@ -1,7 +1,8 @@
-"""Which earlier record each new one is judged against, and which cases a run should have held.
+"""Finds each new record's baseline, and the cases that a run should have held but does not.
 
-The gate and the dashboard both use this. It goes by what records state in `Record.selected`, and
-never by the clock. A *scope* is the suite and filters of that statement, without the shard.
+The gate and the dashboard both use this. It goes by what each record says that its run selected,
+in `Record.selected`, and never by the clock. A *scope* is that selection's suite and filters,
+without its shard. Machines that have shared a run id are *partners*.
 """
 
 from collections import defaultdict
@@ -18,14 +19,15 @@ from samebits._gate.environment import hardware
 from samebits._gate.runs import Subject, subject
 from samebits._gate.scopes import Shortfall, is_sharded, keeps_case, narrows, scope_of, shortfall
 
-# What a run must hold.
-# "history": the cases that its own scope chose before. This is for the dashboard.
-# "whole": those, or if its scope is new, the cases of the run that it replaces.
-# "partial": nothing.
+# Which cases a run must hold:
+# "history": those that earlier runs of its scope held. The dashboard uses this.
+# "whole": the same, or if its scope is new, those of the run that it replaces. For `compare`.
+# "partial": none. For `compare --partial`.
 Mode = Literal["history", "whole", "partial"]
 
+# Why a case is missing:
 # "unreported": its shard was lost. "vanished": the last run of its scope did not hold it.
-# "retired": a later run that was complete did not hold it either, so the suite has dropped it.
+# "retired": a later, complete run did not hold it either, so the suite has dropped it.
 Absence = Literal["unreported", "vanished", "retired"]
 
 
@@ -36,14 +38,14 @@ class Pair(NamedTuple):
 
 @dataclass(eq=False)
 class Track:
-    """Follows one case from run to run: in one suite, on one machine, with one kind of hardware."""
+    """The history of one case in one suite, on one machine with one kind of hardware."""
 
     baseline: Baseline
     hardware: object
     suite: str | None = None
-    scopes: set[Selected | None] = field(default_factory=set)  # that have chosen it here
+    scopes: set[Selected | None] = field(default_factory=set)  # that have selected the case
     run_number: int = 0  # of the last run that held it
-    news: Pair | None = None  # what the dashboard shows as its latest change
+    news: Pair | None = None  # the comparison that the dashboard shows as its latest change
     absence: Absence | None = None
 
     @property
@@ -53,7 +55,7 @@ class Track:
 
 @dataclass
 class Outcome:
-    """What the ledger made of one run."""
+    """The comparisons to make for one run, and what the run lacks."""
 
     pairs: dict[Track, Pair] = field(default_factory=dict)
     shortfalls: list[Shortfall] = field(default_factory=list)
@@ -68,11 +70,11 @@ class _Match(NamedTuple):
 
 
 class Ledger:
-    """Add runs to it, oldest first."""
+    """Holds every case's tracks. Add runs to it, oldest first."""
 
     def __init__(self) -> None:
         self.tracks: defaultdict[Subject, list[Track]] = defaultdict(list)
-        self._partners: defaultdict[str, set[str]] = defaultdict(set)  # that shared a run with it
+        self._partners: defaultdict[str, set[str]] = defaultdict(set)  # by machine
         self._runs = 0
 
     def add(self, run: Sequence[Record], mode: Mode = "history") -> Outcome:
@@ -90,7 +92,7 @@ class Ledger:
         for scope, matches in parts:
             records = [match.record for match in matches]
             if scope and mode != "partial":
-                expected = self._chosen_before(scope, records)
+                expected = self._selected_before(scope, records)
                 if mode == "whole" and not expected:
                     expected = self._replaced(scope, matches, suites - {scope.suite})
                 _note_absences(scope, records, expected, held, outcome)
@@ -107,11 +109,11 @@ class Ledger:
         return outcome
 
     def _pool(self, record: Record) -> set[str]:
-        """Return the machines among which the case may move: a shard can land on any partner."""
+        """Return the machines that may run this case: any partner, if the run is sharded."""
         return self._partners[record.machine] if is_sharded(record) else {record.machine}
 
     def _match(self, record: Record, mode: Mode) -> _Match:
-        """Prefer like hardware, then the same suite, then the same pool, then the latest run."""
+        """Find the baseline. Prefer like hardware, then the same suite, pool and latest run."""
         pool, kind = self._pool(record), hardware(record)
 
         def preference(track: Track) -> tuple[bool, bool, bool, int, bool]:
@@ -121,13 +123,13 @@ class Ledger:
 
         tracks = self.tracks[subject(record)]
         source = max(tracks, key=preference) if tracks[1:] else next(iter(tracks), None)
-        # The gate must say that it could not compare. A machine's history has no place for that.
+        # `compare` takes an unrelated machine's record too, to report that it cannot compare.
         if source and (mode != "history" or _same_machine_or_hardware(source.record, record)):
             return _Match(record, source, source.baseline)
         return _Match(record, None, None)
 
-    def _chosen_before(self, scope: Selected, records: Sequence[Record]) -> list[Track]:
-        """Return the tracks here that this scope has chosen, or keeps from a wider one."""
+    def _selected_before(self, scope: Selected, records: Sequence[Record]) -> list[Track]:
+        """Return these machines' tracks that this scope, or a wider one, has selected."""
         pool = set.union(*map(self._pool, records))
         machines, device = {record.machine for record in records}, _device(records[0])
         return [
@@ -148,7 +150,7 @@ class Ledger:
     def _replaced(
         self, scope: Selected, matches: Sequence[_Match], other_suites: set[str]
     ) -> list[Track]:
-        """Return the tracks of the last run that shares a case with a scope that is new."""
+        """For a new scope, return the tracks of the last run with which it shares a case."""
         sources = [
             source
             for record, source, _ in matches
@@ -177,13 +179,13 @@ class Ledger:
             earlier = track.record if track and track.run_number == self._runs else old.last
             if _same_suite(source, record):
                 if mode == "partial" or _may_leave_out_checks(scope, earlier.selected, mode):
-                    judged = with_earlier_verdicts(record, earlier, wider_too=mode != "whole")
+                    judged = with_earlier_verdicts(record, earlier, keep_wider=mode != "whole")
                 carried = next_baseline(old, judged)
                 if is_sharded(record) and source is not track and source.run_number < self._runs:
                     source.news = None  # the case has moved here with its shard
                     source.scopes.discard(scope)
             elif mode != "whole" or source.suite in suites:  # this suite does not replace that one
-                judged = with_earlier_verdicts(record, earlier, wider_too=True)
+                judged = with_earlier_verdicts(record, earlier, keep_wider=True)
         baseline = carried or next_baseline(None, record)
         if track is None:
             self.tracks[subject(record)].append(track := Track(baseline, kind))
@@ -256,7 +258,7 @@ def _same_suite(track: Track, record: Record) -> bool:
 
 
 def _may_leave_out_checks(scope: Selected | None, earlier: Selected | None, mode: Mode) -> bool:
-    """Whether the run chose its checks. The gate still misses one that `--check` used to list."""
+    """Whether `--check` excuses absent checks. For `compare`, a shortened list does not."""
     if scope is None:  # it selected just the checks that it holds
         return True
     shortened = earlier is not None and not set(earlier.check) <= set(scope.check)

@@ -1,4 +1,4 @@
-"""What changed in a set of cases, each against its baseline."""
+"""Collects what changed in a set of cases, each against its baseline."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ class Review:
     new: list[Record]
     changes: list[Change]
     environment: list[EnvChange]
-    cases: int  # those that vanished too
+    cases: int  # including those that vanished
     compared: int  # of those, with a baseline on like hardware and by the same method
     elsewhere: int  # measured before only on other hardware
     remeasured: int  # last measured by another method

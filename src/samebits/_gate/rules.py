@@ -1,4 +1,4 @@
-"""What can change in one case's bits, accuracy and drift. See docs/reference/gate.md."""
+"""Finds the changes in one case's bits, accuracy and drift. See docs/reference/gate.md."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -54,6 +54,7 @@ class Change:
 
 
 def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Change]:
+    """Yield all that changed but speed. A new case has no `baseline`, a vanished one no `new`."""
     last, measured = baseline or (None, None)
     if new is None:
         if last and last.status != "skipped":
@@ -70,7 +71,7 @@ def case_changes(baseline: Baseline | None, new: Record | None) -> Iterator[Chan
         yield from _failures(comparable, new)
         # A new method starts a new baseline, since it has other inputs and trials.
         if last and measured and measured.method.bits == new.method.bits:
-            for change in _on_bits(last if last.status == "ok" else measured, measured, new):
+            for change in _bit_changes(last if last.status == "ok" else measured, measured, new):
                 yield _excused(change, _excuse(measured, new))
         if (last is None or last.status != "ok") and not failed(new):
             yield Change("improvement", Topic.RUNS_AGAIN if last else Topic.NEW, last, new)
@@ -114,14 +115,14 @@ def _failures(old: Record | None, new: Record) -> Iterator[Change]:
         yield Change("failing", Topic.BROKEN_CLAIM, old, new, still)
 
 
-def _on_bits(last: Record, measured: Record, new: Record) -> Iterator[Change]:
-    steady = last.checks == new.checks  # as on most nights
-    if not steady or last.server:
+def _bit_changes(last: Record, measured: Record, new: Record) -> Iterator[Change]:
+    same_checks = last.checks == new.checks  # as on most nights
+    if not same_checks or last.server:
         yield from _verdicts(measured, new)
         yield from _cover(last, new)
     if not new.server:  # its drift depends on the order in which requests happened to arrive
         yield from _drift(measured, new)
-    yield from _digests(measured, new, steady)
+    yield from _digests(measured, new, same_checks)
 
 
 def _verdicts(old: Record, new: Record) -> Iterator[Change]:
@@ -167,12 +168,12 @@ def _drift(old: Record, new: Record) -> Iterator[Change]:
         yield Change("regression" if after > before else "improvement", Topic.DRIFT, old, new)
 
 
-def _digests(old: Record, new: Record, steady: bool) -> Iterator[Change]:
+def _digests(old: Record, new: Record, same_checks: bool) -> Iterator[Change]:
     if _differ(old.input_digest, new.input_digest):
         yield Change("note", Topic.OTHER_INPUTS, old, new)
     elif _differ(old.output_digest, new.output_digest):
         yield Change("digest", Topic.OTHER_BITS, old, new)
-    elif not steady and old.sweep == new.sweep:
+    elif not same_checks and old.sweep == new.sweep:
         # The output digest covers a few small calls. The checks' digests cover every trial.
         names = [
             name

@@ -1,4 +1,4 @@
-"""Records from files and folders, as runs in the order in which they ended."""
+"""Reads records from files and folders, and yields them run by run."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""What follows from a record's statement of the suite, filters and shard that its run selected."""
+"""Compares the suites, filters and shards that runs selected. See `ledger` for the terms."""
 
 from collections.abc import Sequence
 from functools import cache

@@ -1,4 +1,4 @@
-"""Whether a kernel slowed beyond the noise. docs/reference/gate.md explains the rule.
+"""Decides whether a kernel slowed beyond the noise. docs/reference/gate.md explains the rule.
 
 A shared machine changes speed from one second to the next, by far more than the spread of any one
 timing shows. So two figures are judged. One is the ratio to a kernel that was timed in alternation
@@ -22,8 +22,8 @@ from samebits._gate.rules import Change, Kind, Topic
 # The least slow-down that counts on a perfectly quiet machine: in the ratio, and in the time.
 _CPU_FLOORS = (math.log(1.25), math.log(1.5))
 _GPU_FLOORS = (math.log(1.1), math.log(1.2))
-_SUPPORT = 1.5  # a ratio counts only if the time moved by its limit over this
-_ALONE = 6  # times the noise, for one timing alone: page faults can triple it in one process
+_SUPPORT = 1.5  # a ratio counts only if the time itself moved by the ratio's limit over this
+_ALONE = 6  # multiplies the noise when only one timing moved, since page faults can triple one
 _KINDS: dict[int, Kind] = {1: "regression", -1: "improvement"}  # by the sign of a change
 _SAMPLED = 48  # cases, from which the noise is estimated
 _MIN_SAMPLES = 5  # fewer have no spread to speak of
@@ -93,6 +93,7 @@ def _have_graphs(old: Timing, new: Timing) -> bool:
 
 
 def _limits(record: Record, noise: Noise, multiple: int) -> tuple[float, float]:
+    """Return the slow-downs that fail, in the ratio and in the time."""
     ratio, time = _CPU_FLOORS if record.env.device_type == "cpu" else _GPU_FLOORS
     return ratio + multiple * noise.ratio, time + multiple * noise.time
 
@@ -138,7 +139,7 @@ def _workload(record: Record) -> tuple[str, str, str]:
 
 
 def _inferred(shift: Shift, rivals: Sequence[Shift], sign: int) -> Shift:
-    """Give torch the ratio that it lacks: if it slowed, the kernels beside it gained on it."""
+    """Infer a ratio for torch itself: if it slowed, the kernels timed beside it gained on it."""
     gains = [
         -sign * rival.ratio - rival.waits
         for rival in rivals
@@ -178,7 +179,7 @@ def _shifts(old: Record, new: Record) -> Iterator[Shift]:
 
 
 def _cost_of_waiting(timing: Timing) -> float:
-    """Return twice the time that was lost, since it falls unevenly."""
+    """Return how far waiting for a CPU may have moved a median: twice the share that was lost."""
     if not timing.waited or timing.seconds * max(timing.vs_torch or 1, 1) < _SLICE:
         return 0.0  # the waits fell on a few samples, and neither median was among them
     return 2 * max(timing.waited, 0)

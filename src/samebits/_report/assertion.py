@@ -1,4 +1,4 @@
-"""The messages of `assert_same_bits` and `assert_invariant`."""
+"""Builds the messages of `assert_same_bits` and `assert_invariant`."""
 
 from samebits._core.records.cause import Kind, find_cause
 from samebits._core.records.record import Record, barely_tried, inconclusive, unproven, with_verdict

@@ -1,4 +1,4 @@
-"""What `samebits list` prints."""
+"""Prints the ops, kernels, checks and suites, for `samebits list`."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""The sentence for each kind of cause."""
+"""Gives the sentence for each reason why a case or a check was skipped, cut or failed."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Records in other tools' formats. What was not measured is left out, never written as 0."""
+"""Exports records to other tools. What was not measured is left out, never written as 0."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""What `samebits replay` prints."""
+"""Prints what `samebits replay` found."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""What `samebits run` prints: a table, a few lines of conclusion, and one next step."""
+"""Prints the result of `samebits run`: a table, a few lines of conclusion, and one next step."""
 
 import shlex
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What `samebits show` prints. A record may have come from anywhere."""
+"""Prints one record in full, for `samebits show`. None of a record's text is trusted."""
 
 import shlex
 import textwrap

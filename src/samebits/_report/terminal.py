@@ -1,4 +1,4 @@
-"""Writing to the terminal: findings to standard output, progress and warnings to standard error."""
+"""Writes to the terminal: findings to standard output, progress and warnings to standard error."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The figures that the page's scripts filter and draw."""
+"""Builds the JSON that the page's scripts filter and draw."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Each machine's past. Every run goes through the gate, and only what a page shows is kept."""
+"""Puts every run through the gate, and keeps for each machine only what its page shows."""
 
 import sys
 from collections import defaultdict, deque

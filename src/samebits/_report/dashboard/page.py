@@ -1,4 +1,4 @@
-"""What one machine's page shows. Every record here has been made public."""
+"""Collects what one machine's page shows, with private details removed."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Sequence

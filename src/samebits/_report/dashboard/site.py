@@ -1,4 +1,4 @@
-"""Writing the site: an overview, a page for each machine, and all that they load."""
+"""Writes the site: an overview, a page for each machine, and all that they load."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The title and the sentence for each change that the gate finds."""
+"""Gives a title and a sentence for each change that the gate finds."""
 
 from samebits._core.records.record import CheckResult, Record
 from samebits._core.text import duration, figure, listing, plural

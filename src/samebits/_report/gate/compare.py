@@ -1,4 +1,4 @@
-"""What `samebits compare` prints: for a terminal, or as Markdown for a CI summary."""
+"""Prints what `samebits compare` found: for a terminal, or as Markdown for a CI summary."""
 
 import re
 from collections.abc import Iterator

@@ -1,7 +1,4 @@
-"""Taking what is private out of records that are about to be published.
-
-That is the folders of the machine that measured, and all that a failing kernel printed.
-"""
+"""Removes local paths and kernels' own output from records that are about to be published."""
 
 import dataclasses
 import re

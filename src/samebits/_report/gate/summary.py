@@ -1,4 +1,4 @@
-"""A review arranged for reading: by kernel and by what happened to it, worst first."""
+"""Arranges a review for reading: by kernel and by what happened to it, worst first."""
 
 import math
 from collections import Counter
@@ -33,7 +33,7 @@ _NAMED = 3  # kernels in a headline, and ops or runs in a line
 
 @dataclass(frozen=True)
 class Finding:
-    """The cases of one kernel in which the same thing is the worst that happened."""
+    """The cases of one kernel whose worst change is the same."""
 
     kind: Kind
     kernel: str
@@ -58,6 +58,11 @@ def some(names: Iterable[str], noun: str) -> str:
     if len(every) <= _NAMED + 1:
         return listing(every)
     return listing([*every[:_NAMED], plural(len(every) - _NAMED, f"more {noun}")])
+
+
+def _first_few(clauses: Sequence[str], noun: str) -> str:
+    more = [f"and {plural(len(clauses) - _NAMED, f'more {noun}')}"] if clauses[_NAMED:] else []
+    return "; ".join([*clauses[:_NAMED], *more])
 
 
 def _case(change: Change) -> tuple[str, str]:
@@ -85,9 +90,7 @@ def in_brief(findings: Sequence[Finding]) -> str:
         op, *others = {changes[0].record.op for changes in finding.cases}
         vague = others or len(findings) > _NAMED or op in ("server", "function")
         happened.setdefault(finding.kernel, []).append(finding.happened + f" in {op}" * (not vague))
-    clauses = [f"{kernel} {listing(titles)}" for kernel, titles in happened.items()]
-    more = len(clauses) - _NAMED
-    return "; ".join(clauses[:_NAMED] + [f"and {plural(more, 'more kernel')}"] * (more > 0))
+    return _first_few([f"{kernel} {listing(what)}" for kernel, what in happened.items()], "kernel")
 
 
 def headline(review: Review, quote: Callable[[str], str] = str) -> str:
@@ -212,14 +215,13 @@ def describe_runs(records: Sequence[Record]) -> str:
         f"{when(min(run, key=time_of))} UTC" + f" ({plural(len(run), 'case')})" * (len(runs) > 1)
         for run in runs
     ]
-    more = len(lines) - _NAMED
-    return "; ".join(lines[:_NAMED] + [f"and {plural(more, 'more run')}"] * (more > 0)) or "none"
+    return _first_few(lines, "run") or "none"
 
 
 def entries(
     finding: Finding, review: Review
 ) -> dict[tuple[tuple[str, str | None], ...], list[str]]:
-    """Map a case's sentences, each with its replay command, to the cases that have just those."""
+    """Group a finding's cases by their (sentence, replay command) pairs, to print each once."""
     several = any(len({r.machine for r in run}) > 1 for run in (review.old, review.new))
     alike = grouped(finding.cases, lambda case: tuple((sentence(c), command(c)) for c in case))
     return {
