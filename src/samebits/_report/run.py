@@ -31,9 +31,9 @@ _MOST_LISTED = 3  # kernels or cases that get a sentence each. Any more are summ
 # The checks that matter most to an inference engine are named first.
 _CHECK_ORDER = ("rerun", "batch", "cache", "chain", "tree")
 _LEGEND = {
-    "error": "error: relative to the same op in higher precision.",
-    "drift": "drift: the most that a logit moved.",
-    "speed": "speed: as a multiple of torch's, on average.",
+    "error": "error: against a wider dtype.",
+    "drift": "drift: largest change in a logit.",
+    "speed": "speed: times torch's, on average.",
     "*": "*: with a caveat, which `show` gives.",
 }
 
@@ -42,8 +42,7 @@ def summarise(records: Sequence[Record]) -> None:
     say(heading(records[0]), "bold")
     say()
     _table([record for record in records if record.status != "skipped"])
-    verdicts = _verdicts([record for record in records if record.status == "ok"])
-    for line in (*verdicts, *dict.fromkeys(_omissions(records))):
+    for line in (*_verdicts([r for r in records if r.status == "ok"]), *_omissions(records)):
         say(line)
     doubts = [record for record in records if inconclusive(record) and not failed(record)]
     for word, style, cases in (
@@ -74,10 +73,12 @@ def next_step(
     full: Sequence[str] | None,
 ) -> None:
     """End with one command: to `resume`, to run the `full` suite after `quick`, or to show."""
-    cut, saved = sum(map(was_cut, records)), f"Saved {plural(len(records), 'record')} in {path}."
+    cut = sum(map(was_cut, records))
     findings = any(
         failed(r) or inconclusive(r) or with_verdict(r, "differs") or drift_note(r) for r in records
     )
+    if full and not (stopped or cut):
+        say("The suite quick tries few sizes, so confirm a `same` with the suite full.")
     say()
     if stopped:
         cause = "Interrupted" if stopped == "interrupt" else "The time limit ran out"
@@ -86,12 +87,10 @@ def next_step(
         text = f"The case limit cut {plural(cut, 'case')} short. To measure in full:"
         command = [*resume, "--case-limit", "inf"]
     elif full and not findings:
-        text, command = f"{saved} quick tries few sizes, so before you rely on it:", full
+        text, command = f"Saved {plural(len(records), 'record')} in {path}. To confirm:", full
     else:
         text = "For an example of each difference, and every caveat and timing:"
         command = ["samebits", "show", str(path)]
-        if full:
-            text = f"quick tries few sizes, so rely only on a `same` of the suite full. {text}"
     say(text)
     say_command(shlex.join(command))
 
@@ -222,9 +221,10 @@ def _omissions(records: Sequence[Record]) -> Iterator[str]:
     """Yield what the table lacks or cannot show."""
     if busy := sum(map(_disturbed, records)):
         yield f"No speed is given for {plural(busy, 'case')}: {BUSY}."
-    for record in records:  # this is a flaw of the kernel's, whatever its verdict
-        if stray_load := find_cause(record.causes, Kind.LOAD_OUTSIDE):
-            yield f"{record.kernel}: {cause_text(stray_load)}."
+    by_stray_load = grouped(records, lambda record: find_cause(record.causes, Kind.LOAD_OUTSIDE))
+    for load, cases in by_stray_load.items():
+        if load:  # a flaw of the kernel's, whatever its verdict
+            yield f"{_some([record.kernel for record in cases], 'kernels')}: {cause_text(load)}."
     measured = [record for record in records if record.status == "ok" and not inconclusive(record)]
     if idle := [r.case for r in measured if len(with_verdict(r, "skipped")) == len(r.checks)]:
         yield f"No chosen check could run for {_some(idle, 'cases')}."
