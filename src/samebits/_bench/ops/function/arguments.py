@@ -24,12 +24,12 @@ class Arguments:
         self._private = tuple(sorted({*example.batched, *example.written}))  # copied for each call
         others = (place for place in range(len(example.args)) if place not in self._private)
         self._shared = [place for place in others if example.tensors([place])]
-        self._copies = self._copied(example.args, self._shared)
+        self._copies = _converted(_copy, example.args, self._shared)
         self._varied: dict[int, Tensor] = {}
 
     def shared(self, layout: str | None = None) -> list[Any]:
         """Return the arguments that every call starts from. Read-only ones are copied once."""
-        return self._arranged(self._copies, self._shared, layout)
+        return _arranged(self._copies, self._shared, layout)
 
     def for_call(
         self,
@@ -57,44 +57,24 @@ class Arguments:
             else:
                 convert = take if place in self.example.batched else _copy
                 args[place] = with_tensors(convert, args[place])
-        return self._arranged(args, self._private, layout)
+        return _arranged(args, self._private, layout)
 
     def rows(self, x: Tensor, rows: Sequence[int], varied: bool = False) -> Tensor:
         pool = (self._pool(x, max(rows) + 1) if varied else x).detach()
         rows = [row % len(pool) for row in rows]
-        # torch cannot select from every dtype, such as fp8 and uint32.
-        return (
-            rows_of(as_integers(pool), rows).view(x.dtype) if is_dense(x) else rows_of(pool, rows)
-        )
+        if is_dense(x):  # torch cannot select from every dtype, such as fp8 and uint32
+            return rows_of(as_integers(pool), rows).view(x.dtype)
+        return rows_of(pool, rows)
 
     def as_given(self) -> list[Any]:
         return self.for_call(self.shared(), range(self.example.rows))
 
     def first_rows(self, args: Sequence[Any], rows: int) -> list[Any]:
-        return [
-            with_tensors(lambda x: x[:rows], arg) if place in self.example.batched else arg
-            for place, arg in enumerate(args)
-        ]
+        return _converted(lambda x: x[:rows], args, self.example.batched)
 
     def copy_of(self, args: Sequence[Any]) -> list[Any]:
         """Return copies of these arguments, for another call."""
-        return self._copied(args, self._private)
-
-    @staticmethod
-    def _copied(args: Sequence[Any], places: Sequence[int]) -> list[Any]:
-        return [
-            with_tensors(_copy, arg) if place in places else arg for place, arg in enumerate(args)
-        ]
-
-    @staticmethod
-    def _arranged(args: Sequence[Any], places: Sequence[int], layout: str | None) -> list[Any]:
-        operand, _, arrangement = (layout or "").partition(":")
-        return [
-            with_tensors(partial(_moved, arrangement), arg)
-            if place in places and operand == f"arg{place}"
-            else arg
-            for place, arg in enumerate(args)
-        ]
+        return _converted(_copy, args, self._private)
 
     def _pool(self, x: Tensor, count: int) -> Tensor:
         """Return at least `count` rows. Integers wider than a byte may be indices, and repeat."""
@@ -102,12 +82,25 @@ class Arguments:
             return x
         pool = self._varied.get(id(x), x.detach())
         if turns := range(len(pool) // len(x), -(-count // len(x))):
-            blocks = [pool, *(_turned(x.detach(), turn) for turn in turns)]
+            blocks = [pool, *(_altered(x.detach(), turn) for turn in turns)]
             pool = self._varied[id(x)] = torch.cat([*map(as_integers, blocks)]).view(x.dtype)
         return pool
 
 
-def _turned(x: Tensor, turn: int) -> Tensor:
+def _converted(
+    convert: Callable[[Tensor], Tensor], args: Sequence[Any], places: Sequence[int]
+) -> list[Any]:
+    return [with_tensors(convert, arg) if at in places else arg for at, arg in enumerate(args)]
+
+
+def _arranged(args: Sequence[Any], places: Sequence[int], layout: str | None) -> list[Any]:
+    """Give the argument that `layout` names its strides, if it is at one of `places`."""
+    operand, _, arrangement = (layout or "").partition(":")
+    named = [place for place in places if operand == f"arg{place}"]
+    return _converted(partial(_moved, arrangement), args, named)
+
+
+def _altered(x: Tensor, turn: int) -> Tensor:
     """Return other rows like these: rotated, and shrunk by up to an eighth to stay in range."""
     beat()
     if x.ndim > 1:
@@ -127,9 +120,8 @@ def in_order_of(x: Tensor, rows: Tensor) -> Tensor:
     """Return `rows` with their axes in the same memory order as `x`, as a kernel may insist."""
     if x.is_contiguous() or not is_dense(x) or 0 in x.stride():
         return rows
-    return torch.empty_permuted(rows.shape, x.dim_order(), dtype=x.dtype, device=x.device).copy_(
-        rows
-    )
+    ordered = torch.empty_permuted(rows.shape, x.dim_order(), dtype=x.dtype, device=x.device)
+    return ordered.copy_(rows)
 
 
 def _moved(arrangement: str, x: Tensor) -> Tensor:
