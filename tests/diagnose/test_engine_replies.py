@@ -25,6 +25,7 @@ from engine_replies import (
 
 from diagnose_testing import write
 from samebits._core.errors import UsageError
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge.diagnose import diagnose_without_model
 from samebits._diagnose.judge.pairing import paired
 from samebits._diagnose.traces.contrast import contrast
@@ -91,7 +92,7 @@ def test_an_output_that_has_ended_is_not_doubled_by_later_pieces(read):
 def test_a_stream_that_broke_off_is_pointed_out(read):
     whole = WITH_TEXT["ollama chat stream"]
     broken = [*whole[:2], *whole[:2], *whole]
-    assert read(broken).unread == ["tokens that the reply does not count"]
+    assert read(broken).unread == [Finding("uncounted")]
 
 
 @pytest.mark.parametrize("name", [name for name in REPLIES if "after sampling" not in name])
@@ -122,7 +123,7 @@ def test_logprobs_that_are_all_null_are_no_agreement(compared, key):
         (lambda x: {"extra": {"draft_logprobs": [[x]]}}, "extra.draft_logprobs"),
         (lambda x: {"scores": [x, x]}, "scores"),
         (lambda x: {"cumulative_logprob": x}, "cumulative_logprob"),
-        (lambda x: {"prompt_logprobs": [x, -1.0]}, "the logprob of the prompt's first token"),
+        (lambda x: {"prompt_logprobs": [x, -1.0]}, Finding("first_prompt_token")),
     ],
 )
 def test_what_is_not_judged_is_named_and_still_compared(read, compared, more, name):
@@ -168,7 +169,7 @@ def test_an_echo_with_no_new_tokens_is_a_forced_prompt(read):
     assert (generation.tokens, generation.scored_prompt.tokens, generation.unread) == (
         [],
         [2, *TOKENS],
-        {"token_ids": "[30]"},
+        {"token_ids": [30]},
     )
 
 
@@ -227,7 +228,7 @@ def test_both_copies_of_the_chosen_tokens_logprob_count(compared, name, copy):
     parts = json.dumps(REPLIES[name]).split("-0.5")
     changed = "-0.5".join(parts[: copy + 1]) + "-7.0" + "-0.5".join(parts[copy + 1 :])
     result = compared(REPLIES[name], json.loads(changed))
-    assert result.verdict == "inconclusive" and "a second" in result.traces[1].unread[0]
+    assert result.verdict == "inconclusive" and result.traces[1].unread == [Finding("second_copy")]
 
 
 def test_text_that_no_listed_token_covers_is_compared(read, compared):
@@ -245,7 +246,7 @@ def test_text_that_no_listed_token_covers_is_compared(read, compared):
     for lines in (whole, streamed, ollama):
         assert compared(lines("x"), lines("x")).verdict == "identical"
         assert "the generated text" in summary(compared(lines("x"), lines("y")))
-    assert read(streamed("x")).unread == ["tokens that the reply does not list"]
+    assert read(streamed("x")).unread == [Finding("unlisted")]
 
 
 @pytest.mark.parametrize("name", [name for name in REPLIES if "stream" in name])

@@ -127,6 +127,11 @@ def test_answers_that_differ_beside_the_numbers_of_a_table_are_not_identical(tmp
     assert samebits("diagnose", tmp_path / "a", tmp_path / "b").status == 3
 
 
+def test_the_word_inf_beside_a_table_is_no_overflow(tmp_path):
+    (tmp_path / "a").write_text(f"{TABLE}\nThe inf is 20.")
+    assert samebits("diagnose", tmp_path / "a", tmp_path / "a").status == 0
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -10,6 +10,10 @@ Kind = (
     # Of reading a trace.
     Literal["id_column", "placeholders", "clamped", "gaps", "broken_off", "reordered", "no_id"]
     | Literal["echoed_prompt", "padding", "untrained_length", "not_finite", "unused_fields"]
+    # These name the parts of a trace that cannot be judged.
+    | Literal["unlisted", "uncounted", "after_gap", "split_characters", "first_prompt_token"]
+    | Literal["second_echo", "second_copy", "table_words", "spare_logits", "without_id"]
+    | Literal["after_end", "clamped_values", "text", "scored_tokens", "unmasked_padding"]
     # Of an engine's error against the oracle.
     | Literal["ratio", "stretch", "signature", "signature_hint", "near_limit", "non_argmax"]
     | Literal["distant_token", "tokens_alone", "few_steps", "few_logprobs", "coarse_values"]
@@ -56,6 +60,9 @@ class Finding:
 
     def __init__(self, kind: Kind, /, **facts: Any) -> None:
         self.kind, self.facts = kind, facts
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
 
     def includes(self, *kinds: Kind) -> bool:
         """Tell whether this finding, or one inside it, is of one of these kinds."""

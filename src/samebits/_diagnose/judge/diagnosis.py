@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits._diagnose.findings import Finding, Verdict
-from samebits._diagnose.traces.trace import Floats, Trace
+from samebits._diagnose.traces.trace import Floats, Name, Trace
 
 # Error ratios: up to the first is rounding, and beyond the second is a fault.
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
@@ -148,7 +148,7 @@ class TracePair:
     renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
     unexplained_drift: float | None  # of a typical step, beyond renormalising and coarse storage
     printed_to: str | None  # such as "2 decimals", if that explains all of the drift
-    unread_differences: list[str]
+    unread_differences: list[Name]
     shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from samebits._core.errors import UsageError
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge.diagnosis import SequencePair, TracePair, importance_ratio
 from samebits._diagnose.judge.pairing import different_prompts, seem_shuffled
 from samebits._diagnose.judge.storage import MANTISSA_BITS, grid_of, storage_of, ulp, usual_grid
@@ -16,6 +17,7 @@ from samebits._diagnose.traces.trace import (
     TYPICAL_LOGIT,
     Detail,
     Generation,
+    Name,
     Sampling,
     Token,
     Trace,
@@ -136,20 +138,21 @@ def _parting(
     return SequencePair(at, lengths, None, (x, y), parting.margins, (first, second), unit)
 
 
-def _unread_differences(a: Trace, b: Trace) -> list[str]:
+def _unread_differences(a: Trace, b: Trace) -> list[Name]:
     """Name the values that cannot be judged, but differ and so rule out `identical`."""
-    names: set[str] = set()
+    names: list[Name] = []
     for pair in zip(a.generations, b.generations, strict=True):
         prompts = [generation.scored_prompt or Generation([]) for generation in pair]
         for ours, theirs in (pair, prompts):
-            names |= {name for name, _ in ours.unread.items() ^ theirs.unread.items()}
+            x, y = ours.unread, theirs.unread
+            names += [name for name in x | y if repr(x.get(name)) != repr(y.get(name))]
             if ours.tokens == theirs.tokens and ours.clamped != theirs.clamped:
-                names.add("clamped or null logprobs")
+                names.append(Finding("clamped_values"))
         if texts_differ(*pair, same_format=a.format == b.format):
-            names.add("the generated text")
+            names.append(Finding("text"))
         if prompts[0].tokens != prompts[1].tokens:
-            names.add("which prompt tokens have logprobs")
-    return sorted(names)
+            names.append(Finding("scored_tokens"))
+    return list(dict.fromkeys(names))
 
 
 def texts_differ(a: Generation, b: Generation, same_format: bool) -> bool:

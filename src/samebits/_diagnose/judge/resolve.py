@@ -17,15 +17,7 @@ from samebits._diagnose.judge.pairing import same_width
 from samebits._diagnose.judge.scoring import Rows
 from samebits._diagnose.judge.vocabulary import Vocabulary
 from samebits._diagnose.traces.engines.base import encoded, with_ids
-from samebits._diagnose.traces.trace import (
-    UNDECODABLE,
-    UNLISTED,
-    Floats,
-    Generation,
-    Step,
-    Trace,
-    shown,
-)
+from samebits._diagnose.traces.trace import UNDECODABLE, Floats, Generation, Step, Trace, shown
 from samebits._hf.loading import Source, check_length
 from samebits._hf.paths import Text
 from samebits._hf.prompts import Prompt, encode_prompt
@@ -68,8 +60,7 @@ def resolve(trace: Trace, vocabulary: Vocabulary) -> Trace:
             scored = replace(with_ids(scored, prompt[start:]), prompt=prompt[:start])
             scored = _with_ids(scored, f"the prompt of {place}", vocabulary, spaced)
         if prompt[:2] == [getattr(source.text_config, "pad_token_id", None)] * 2:
-            unused = *resolved.unused, "padding with no attention_mask"
-            resolved = replace(resolved, unused=unused)
+            resolved = replace(resolved, unused=(*resolved.unused, Finding("unmasked_padding")))
         resolved = replace(resolved, prompt=prompt, prompt_text=text, chat=chat)
         generations.append(replace(resolved, scored_prompt=scored))
     if all(map(_echoes, generations)):
@@ -106,7 +97,7 @@ def _tokenised(
         raise UsageError(f"{place}: the model's tokenizer cannot spell this text. Record token ids")
     missing = 0 if broken else (generation.counted or len(tokens)) - len(tokens)
     tokenised = replace(generation, tokens=tokens, cut=bool(broken))
-    return tokenised.with_unread(UNLISTED, missing if abs(missing) > 1 else 0)
+    return tokenised.with_unread(Finding("unlisted"), missing if abs(missing) > 1 else 0)
 
 
 def _keeps_spaces(trace: Trace, vocabulary: Vocabulary) -> bool:
@@ -182,7 +173,7 @@ def _with_ids(output: Generation, place: str, vocabulary: Vocabulary, spaced: bo
     if len(tokens) < len(output.tokens):  # the rest can still be compared as text
         text = output.text if any(output.text) else (repr(output.tokens),)
         output = replace(output, text=text, cut=True)
-    output = output.with_unread("tokens whose text gives no id", unnamed)
+    output = output.with_unread(Finding("without_id"), unnamed)
     return replace(output, tokens=[*tokens], top=top if any(top) else None)
 
 
@@ -250,7 +241,7 @@ def _without_padding(output: Generation, source: Source) -> Generation:
     stops = (at + 1 for at in range(length, len(output.tokens)) if output.tokens[at] in ends)
     stop = next(stops, None)
     rest = output.top[stop:] if output.top and stop else []
-    output = output.with_unread("logprobs after end-of-text", any(rest) and rest)
+    output = output.with_unread(Finding("after_end"), any(rest) and rest)
     return replace(output, tokens=output.tokens[:stop], top=output.top and output.top[:stop])
 
 

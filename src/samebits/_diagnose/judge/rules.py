@@ -18,7 +18,7 @@ from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge.diagnosis import Judgement, Settings, TraceFinding, TracePair
 from samebits._diagnose.judge.pair import texts_differ
 from samebits._diagnose.judge.pairing import different_prompts
-from samebits._diagnose.traces.trace import CUTS, PENALTIES, UNLISTED, Detail, Sampling, Trace
+from samebits._diagnose.traces.trace import CUTS, PENALTIES, Detail, Sampling, Trace
 
 if TYPE_CHECKING:
     from samebits._hf.loading import Source
@@ -134,7 +134,7 @@ def excuse(judged: Judgement, trace: Trace, source: "Source") -> Finding | None:
         return None
     if steering := steered_by(trace):
         return Finding("steered", names=steering)
-    if UNLISTED in trace.unread:
+    if Finding("unlisted") in trace.unread:
         return Finding("unlisted_tokens")
     # Other angles or another prompt would show from the first step on.
     if judged.valued_rows and judged.onset and judged.onset.step:

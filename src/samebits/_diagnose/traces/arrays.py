@@ -4,6 +4,7 @@ Logits stay in their file until they are needed. Nothing in a file is run.
 """
 
 import hashlib
+import math
 import pickle
 import re
 import zipfile
@@ -185,12 +186,15 @@ def _logits_in(opener: _Opener) -> list[Logits]:
     return [rows(count, width, lambda array, part: array.reshape(count, width)[part])]
 
 
-def digest(array: Any) -> str:
-    """Hash values that are too many to keep, so that two files can still be compared."""
-    if isinstance(array, list | tuple):
-        return " ".join(map(digest, array))
-    values = _numpy(array).astype(np.float64)  # as JSON would give them
-    return "nan" if np.isnan(values).any() else hashlib.sha256(values.tobytes()).hexdigest()
+def digest(arrays: Any) -> str | float:
+    """Hash an array or a list of them, so that two files can still be compared. NaN gives NaN."""
+    hashes = []
+    for array in arrays if isinstance(arrays, list | tuple) else [arrays]:
+        values = _numpy(array).astype(np.float64)  # as JSON would give them
+        if np.isnan(values).any():
+            return math.nan
+        hashes.append(hashlib.sha256(values.tobytes()).hexdigest())
+    return " ".join(hashes)
 
 
 def _axes(value: Any) -> int:

@@ -116,7 +116,7 @@ def _unpadded(row: _Fields) -> Iterator[_Fields]:
             spare = rows[len(run) :] if one_pass else range(len(ids) - start, logits.count)
             line["logits"] = _picked(logits, np.array(rows[: len(run)]))
             spare_rows = [logits.read(at, at + 1) for at in spare if at < logits.count]
-            line["logits after the last token"] = digest(spare_rows)
+            line["spare_logits"] = digest(spare_rows)
         picked = {key: [values[at] for at in run] for key, values in per_step.items()}
         line["top_logprobs"] = picked.get("top_logprobs")
         for key, rescored in logprob_keys.items():

@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from samebits._core.errors import UsageError
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.trace import Generation
 
 _PYTHON_LIMIT = 16 * 2**20  # characters; a syntax tree is a hundred times the size of its source
@@ -67,7 +68,7 @@ def read_table(text: str) -> list[Generation]:
     # The file could still be an answer that a model wrote, so its words count for `identical`.
     words = [cell for row in rows for cell in row if not looks_like_ids(cell)]
     words += [line for line in text.split("\n") if line.strip() and "|" not in line]
-    return [g.with_unread("the words around the ids", words) for g in generations]
+    return [g.with_unread(Finding("table_words"), words) for g in generations]
 
 
 def _holds_ids(cells: list[str]) -> bool:

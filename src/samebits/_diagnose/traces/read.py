@@ -178,13 +178,12 @@ def _cleaned(trace: Trace) -> Trace:
             else:
                 counts["clamped"] += len(step) - len(known)
             top.append(known)
-        unread = generation.unread.values()
-        nonfinite += any(re.search(r"\b(nan|(?<!-)inf)\b(?!')|\['nan'", text) for text in unread)
+        nonfinite += _holds_overflow([generation.unread])
         nonfinite += sum(value <= NOT_KNOWN for _, value in copies)
         scored = generation.scored_prompt
         counts.update({"gaps": generation.cut, "broken_off": not generation.ended})
         return replace(
-            generation.with_unread("a second, different logprob for the chosen token", copies),
+            generation.with_unread(Finding("second_copy"), copies),
             top=top if any(top) else None,
             scored_prompt=scored and cleaned(scored, f"the prompt of {place}"),
             clamped=tuple(clamped),
@@ -195,6 +194,14 @@ def _cleaned(trace: Trace) -> Trace:
     kinds: tuple[Kind, ...] = "placeholders", "clamped", "gaps", "broken_off"
     warnings = tuple(Finding(kind, count=int(counts[kind])) for kind in kinds if counts[kind])
     return replace(trace, generations=generations, warnings=warnings)
+
+
+def _holds_overflow(values: list[Any]) -> bool:
+    """Tell whether there is a NaN or +inf at any depth."""
+    for value in values:  # the list grows, since JSON may nest too deeply for recursion
+        if isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
+    return any(isinstance(value, float) and not value < math.inf for value in values)
 
 
 def _masked_choices(generation: Generation, place: str) -> int:

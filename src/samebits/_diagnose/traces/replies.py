@@ -12,22 +12,11 @@ from samebits._core.errors import UsageError
 from samebits._core.files import is_token_ids
 from samebits._diagnose.traces.arrays import with_arrays
 from samebits._diagnose.traces.batches import is_batch, native_lines
+from samebits._diagnose.traces.engines import native, openai, others
 from samebits._diagnose.traces.engines.base import ChatLogprob, EngineReply
-from samebits._diagnose.traces.engines.native import NativeLine, TextLine, VllmOutput
-from samebits._diagnose.traces.engines.openai import OpenAiReply, ResponsesReply
-from samebits._diagnose.traces.engines.others import (
-    LlamaCppReply,
-    OllamaReply,
-    SgLangReply,
-    TgiReply,
-)
 from samebits._diagnose.traces.request import PROMPT_KEYS, SETTINGS_KEYS, STEERING_KEYS, stated_in
 from samebits._diagnose.traces.trace import Generation
 
-_SHAPES: tuple[type[EngineReply], ...] = (
-    *(OpenAiReply, SgLangReply, LlamaCppReply, NativeLine),
-    *(VllmOutput, ResponsesReply, OllamaReply, TgiReply, TextLine),
-)
 _ID_KEYS = ("custom_id", "request_id", "id")
 _NOT_OUTPUT = (*PROMPT_KEYS, *SETTINGS_KEYS, *STEERING_KEYS, "stop_token_ids")
 _HOLDS_TOKENS = re.compile(r"log_?p|probs|logits|(tokens|ids|scores|\blps?)$")
@@ -49,14 +38,14 @@ class Exchange:
     reply: EngineReply
     name: str | None
     request: _Object
-    said: _Object  # the reply's other keys
-    unread: dict[str, list[Any]]
+    extras: _Object  # the reply's other keys
+    unread: dict[str, list[Any]]  # tokens and logprobs that no reader takes, by their path
     keys: set[str]  # that hold something, at any depth of the request or the reply
 
     def extend(self, piece: "Exchange", streamed: bool) -> bool:
         """Take in `piece`, if it is the next part of this reply's stream."""
         # A whole reply may have a null finish_reason too, so those with no id are not joined.
-        streamed = streamed or piece.said.get("object") == "chat.completion.chunk"
+        streamed = streamed or piece.extras.get("object") == "chat.completion.chunk"
         if (
             (piece.request and piece.request != self.request)
             or (piece.reply.STREAMS_HAVE_IDS and piece.name is None and not streamed)
@@ -64,20 +53,19 @@ class Exchange:
             or not self.reply.extend(piece.reply)
         ):
             return False
-        self.said |= {key: value for key, value in piece.said.items() if value is not None}
+        self.extras |= {key: value for key, value in piece.extras.items() if value is not None}
         self.keys |= piece.keys
         for key, values in piece.unread.items():
             self.unread.setdefault(key, []).extend(values)
         return True
 
     def generations(self) -> list[Generation]:
-        stated = stated_in(self.request, self.said)
-        unread = {key: repr(values) for key, values in self.unread.items()}
+        stated = stated_in(self.request, self.extras, self.reply.DEFAULTS)
         inputs = tuple(sorted(filter(_OTHER_INPUTS.search, self.keys)))
         split_off = tuple(key for key in _SPLIT_OFF if key in self.keys)
-        told = self.request | self.said
-        weights = " ".join(str(told[key]) for key in ("model", "quantization_level") if key in told)
-        endings = [self.said.get(key) for key in ("finish_reason", "done_reason", "stop_type")]
+        both = self.request | self.extras
+        weights = " ".join(str(both[key]) for key in ("model", "quantization_level") if key in both)
+        endings = [self.extras.get(key) for key in ("finish_reason", "done_reason", "stop_type")]
         generations = []
         for number, generation in enumerate(self.reply.generations(stated)):
             prompt = generation.prompt or stated.prompt()
@@ -91,8 +79,8 @@ class Exchange:
                 hit_limit=generation.hit_limit or "length" in endings or "limit" in endings,
                 name=self.name and f"{self.name}, choice {number}",
                 weights=weights,
-                sampling=self.reply.sampling(stated.sampling),
-                unread=generation.unread | unread,
+                sampling=stated.sampling,
+                unread=generation.unread | self.unread,
                 unused=generation.unused + unused,
             )
             generations.append(generation)
@@ -109,24 +97,53 @@ def exchanges(value: _Object) -> Iterator[Exchange]:
         yield from _read(request, {key: item for key, item in value.items() if key != "request"})
         return
     outer = {key: item for key, item in value.items() if key not in ("request", "response")}
-    prompts = stated_in(request, {}).prompts
+    prompts = stated_in(request, {}, {}).prompts
     for number, reply in enumerate(wrapped):
         for key in ("body", "response"):  # of a batch job; of an event in a stream
             if isinstance(inner := reply.get(key), dict):
                 reply = {k: item for k, item in reply.items() if k != key} | inner
         asked = request
-        if len(prompts) == len(wrapped) > 1 and not OpenAiReply.recognises(reply):
+        if len(prompts) == len(wrapped) > 1 and "choices" not in reply:
             asked = {key: item for key, item in request.items() if key not in PROMPT_KEYS}
             asked["prompt"] = prompts[number]
         yield from _read(asked, outer | reply)
 
 
+def _shape_of(value: _Object) -> type[EngineReply] | None:
+    """Recognise the engine that wrote an object, by its keys."""
+    match value:
+        case {"choices": _}:
+            return openai.OpenAiReply
+        # A batch from verl has a meta_info too.
+        case {"meta_info": dict(info)} if info.keys() & others.SgLangInfo.__struct_fields__:
+            return others.SgLangReply
+        case {"completion_probabilities": _} | {"tokens_predicted": _}:
+            return others.LlamaCppReply
+        case {"token_ids": _}:
+            return native.NativeLine
+        case {"outputs": _}:
+            return native.VllmOutput
+        case {"object": "response"}:
+            return openai.ResponsesReply
+        case {"type": str(event)} if event.startswith("response."):
+            return openai.ResponsesReply
+        case {"done": _, "response": _} | {"done": _, "message": _}:
+            return others.OllamaReply
+        case {"generated_text": _} | {"token": dict()}:
+            return others.TgiReply
+        case {"text": str()}:
+            return native.TextLine
+    return None
+
+
 def _read(request: _Object, value: _Object) -> Iterator[Exchange]:
-    shape = next((shape for shape in _SHAPES if shape.recognises(value)), None)
-    if shape in (None, NativeLine, TextLine) and is_batch(value := with_arrays(value)):
-        yield from (_exchange(request, line, NativeLine) for line in native_lines(value))
+    shape = _shape_of(value)
+    if shape in (None, native.NativeLine, native.TextLine) and is_batch(
+        value := with_arrays(value)
+    ):
+        yield from (_exchange(request, line, native.NativeLine) for line in native_lines(value))
         return
-    failed = value.get("error") and shape in (None, ResponsesReply, TextLine)
+    failed = value.get("error") and shape in (None, openai.ResponsesReply, native.TextLine)
     if failed or value.get("object") == "error":
         raise UsageError(f"the server answered with an error: {value.get('error', value)!s:.200}")
     if shape is None:
@@ -142,13 +159,13 @@ def _exchange(request: _Object, value: _Object, shape: type[EngineReply]) -> Exc
     unread: dict[str, list[Any]] = {}
     for key, item in _leftovers({k: v for k, v in value.items() if k not in _NOT_OUTPUT}, reply):
         unread.setdefault(key, []).append(item)
-    holders = (value, request, value["meta_info"] if shape is SgLangReply else {})
+    holders = (value, request, value["meta_info"] if shape is others.SgLangReply else {})
     # Only a response's first and last events have its id, and Ollama's short ids collide.
-    event = shape is ResponsesReply and "type" in value
+    event = shape is openai.ResponsesReply and "type" in value
     keys = _ID_KEYS[:1] if event or value.get("system_fingerprint") == "fp_ollama" else _ID_KEYS
     names = (str(h[key]) for key in keys for h in holders if h.get(key) is not None)
-    said = {key: item for key, item in value.items() if key not in reply.__struct_fields__}
-    return Exchange(reply, next(names, None), request, said, unread, {*_keys([request, value])})
+    extras = {key: item for key, item in value.items() if key not in reply.__struct_fields__}
+    return Exchange(reply, next(names, None), request, extras, unread, {*_keys([request, value])})
 
 
 def _keys(value: Any) -> Iterator[str]:

@@ -59,7 +59,7 @@ class Stated:
         return self.prompts[choice * len(self.prompts) // choices]
 
 
-def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
+def stated_in(request: dict[str, Any], reply: dict[str, Any], defaults: dict[str, Any]) -> Stated:
     """Read the prompt and the settings. The reply overrules the request, and ids overrule text."""
     given = [(key, side.get(key)) for key in PROMPT_KEYS for side in (reply, request)]
     given += [(key, request.get(key)) for key in _REQUEST_PROMPT_KEYS]
@@ -75,7 +75,7 @@ def stated_in(request: dict[str, Any], reply: dict[str, Any]) -> Stated:
     switched = request | {"add_generation_prompt": request.get("add_generation_prompt") is False}
     options = tuple(filter(switched.get, TEMPLATE_KEYS))
     raw = bool(request.get("raw"))
-    return Stated(_prompts(key, prompt), _sampling(request, reply), text, raw, options)
+    return Stated(_prompts(key, prompt), _sampling(defaults, request, reply), text, raw, options)
 
 
 def _prompts(key: str, value: Any) -> list[Prompt]:

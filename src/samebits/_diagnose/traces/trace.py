@@ -18,12 +18,12 @@ TYPICAL_LOGIT = 16.0  # assumed where logprobs hide the logits' size
 BLOCK = 64  # rows of logits that are held at once
 UNDECODABLE = "\ufffd".encode()  # what most servers print for part of a character
 SECOND_COPY = b"\xff again"  # the key of the chosen token's other logprob, where the two disagree
-UNLISTED = "tokens that the reply does not list"  # a key of Generation.unread
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 CUTS = ("top_k", "top_p", "min_p")
 
 Floats = NDArray[np.float64]
 Token = int | bytes  # an id, or its text where a reply has no ids
+Name = str | Finding  # of a part of a trace: its key in the file, or else what it is
 Step = dict[Token, float]  # logprobs, or raw logits; empty if the engine recorded none
 
 
@@ -61,6 +61,11 @@ class Sampling:
         return (self.temperature or 0) > 0
 
     @property
+    def drawn(self) -> bool:
+        """Tell whether these settings leave a token to chance. A top-k of 1 is greedy decoding."""
+        return self.sampled and self.top_k != 1
+
+    @property
     def cuts_tail(self) -> bool:
         cuts = (self.top_k or 0) > 0 or 0 < (self.top_p or 1) < 1 or (self.min_p or 0) > 0
         return cuts and (self.temperature is None or self.sampled)
@@ -89,8 +94,8 @@ class Generation:
     ended: bool = True  # or the stream broke off, or the server aborted the request
     hit_limit: bool = False  # it stopped at the request's number of tokens
     placeholders: bool = False  # the engine writes 0.0 where it has no logprob
-    unread: dict[str, str] = field(default_factory=dict)  # values that cannot be judged, by name
-    unused: tuple[str, ...] = ()  # fields that were not applied, and may change what the rest mean
+    unread: dict[Name, Any] = field(default_factory=dict)  # values that cannot be judged
+    unused: tuple[Name, ...] = ()  # fields that were not applied, and may change what the rest mean
     clamped: tuple[tuple[int, float], ...] = ()  # the steps and values that were left out of `top`
     nonfinite: int = 0  # steps whose chosen token has no finite value
 
@@ -102,8 +107,8 @@ class Generation:
     def only_text(self) -> bool:
         return any(self.text) and not (self.tokens or self.cut or self.scored_prompt)
 
-    def with_unread(self, name: str, values: object) -> "Generation":
-        return replace(self, unread=self.unread | {name: repr(values)}) if values else self
+    def with_unread(self, name: Name, values: object) -> "Generation":
+        return replace(self, unread=self.unread | {name: values}) if values else self
 
 
 @dataclass(frozen=True)
@@ -130,8 +135,13 @@ class Trace:
         return sum(len(generation.tokens) for generation in self.generations)
 
     @property
-    def unread(self) -> list[str]:
-        return sorted({name for part in self.parts() for name in part.unread})
+    def unread(self) -> list[Name]:
+        return list(dict.fromkeys(name for part in self.parts() for name in part.unread))
+
+    @property
+    def steered_by(self) -> list[str]:
+        """Name the stated settings that overrule the best token, such as a grammar."""
+        return [key for g in self.generations for key, _ in g.sampling.steered_by]
 
     @property
     def listed(self) -> int:

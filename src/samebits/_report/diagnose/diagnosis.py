@@ -84,7 +84,11 @@ def summary(diagnosis: Diagnosis) -> str:
 
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    comparison = diagnosis.comparison and asdict(diagnosis.comparison)
+    comparison = None
+    if pair := diagnosis.comparison:
+        comparison = asdict(
+            replace(pair, unread_differences=[*map(words, pair.unread_differences)])
+        )
     sequences = comparison.pop("sequences") if comparison else _departures(diagnosis)
     traces = [
         {"name": t.name, "format": t.format, "evidence": _detail(t)} for t in diagnosis.traces

@@ -78,6 +78,21 @@ SENTENCES: dict[Kind, str | Callable[..., str]] = {
     "not_finite": "{trace} has no finite logprob for the very token of {count:step}, as when a "
     "server writes null or -9999 in its place",
     "unused_fields": "{names} could not be applied, and may change what the other fields mean",
+    "unlisted": "tokens that the reply does not list",
+    "uncounted": "tokens that the reply does not count",
+    "after_gap": "steps after a gap",
+    "split_characters": "logprobs of characters that span tokens",
+    "first_prompt_token": "the logprob of the prompt's first token",
+    "second_echo": "echoed logprobs",
+    "second_copy": "a second, different logprob for the chosen token",
+    "table_words": "the words around the ids",
+    "spare_logits": "logits after the last token",
+    "without_id": "tokens whose text gives no id",
+    "after_end": "logprobs after end-of-text",
+    "clamped_values": "clamped or null logprobs",
+    "text": "the generated text",
+    "scored_tokens": "which prompt tokens have logprobs",
+    "unmasked_padding": "padding with no attention_mask",
     "ratio": "the error is {ratio}× that of baseline {dtype} paths",
     "stretch": "over {length:step} from "
     + _PLACE

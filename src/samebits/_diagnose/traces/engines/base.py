@@ -9,16 +9,9 @@ from typing import Annotated, Any, ClassVar, Self
 from msgspec import UNSET, Meta, Struct
 
 from samebits._core.errors import UsageError
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.request import Id, Stated
-from samebits._diagnose.traces.trace import (
-    SECOND_COPY,
-    UNDECODABLE,
-    UNLISTED,
-    Generation,
-    Sampling,
-    Step,
-    Token,
-)
+from samebits._diagnose.traces.trace import SECOND_COPY, UNDECODABLE, Generation, Step, Token
 
 _SPELT_ID = re.compile(r"token_id:(\d{1,10})", re.ASCII)
 _SPELT_BYTES = re.compile(r"bytes:((?:\\x[0-9a-f]{2}|[ -~])+)")
@@ -32,10 +25,7 @@ class EngineReply(Struct):
 
     FORMAT: ClassVar[str]
     STREAMS_HAVE_IDS: ClassVar[bool] = False
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        raise NotImplementedError
+    DEFAULTS: ClassVar[dict[str, Any]] = {}  # settings that apply unless the request has others
 
     @property
     def ended(self) -> bool:
@@ -46,10 +36,6 @@ class EngineReply(Struct):
         if streaming := not self.ended:
             absorb(self, piece)
         return streaming
-
-    def sampling(self, stated: Sampling) -> Sampling:
-        """Fill in what this engine does where a request says nothing."""
-        return stated
 
     def generations(self, stated: Stated) -> list[Generation]:
         raise NotImplementedError
@@ -111,11 +97,10 @@ def from_entries(
     missing = (counted or 0) - len(tokens)
     if missing > 0 and llamacpp and True in merged:
         end = merged.index(True)
-        rest = {"steps after a gap": repr((tokens[end:], top[end:]))}
-        return replace(output, tokens=tokens[:end], top=top[:end], cut=True, unread=rest)
+        output = output.with_unread(Finding("after_gap"), [tokens[end:], top[end:]])
+        return replace(output, tokens=tokens[:end], top=top[:end], cut=True)
     if counted and abs(missing) > 1:  # end-of-text is often counted and not listed
-        name = UNLISTED if missing > 0 else "tokens that the reply does not count"
-        output = output.with_unread(name, missing)
+        output = output.with_unread(Finding("unlisted" if missing > 0 else "uncounted"), missing)
     return with_ids(output, ids) if ids else output
 
 
@@ -161,7 +146,7 @@ def _with_gaps(output: Generation, ids: list[int], merged: list[bool]) -> Genera
         top += [{} for _ in range(len(top), at)] + [{} if spans else step]
         dropped += [step] * spans
     top += [{} for _ in ids[len(top) :]]
-    output = output.with_unread("logprobs of characters that span tokens", dropped)
+    output = output.with_unread(Finding("split_characters"), dropped)
     return replace(output, tokens=list(ids), top=top)
 
 
@@ -169,10 +154,10 @@ def scored_prompt(output: Generation) -> Generation | None:
     """Turn a prompt's logprobs into steps with forced tokens, from its second token on."""
     first, *rest = output.top or [{}]
     given = any(value != -math.inf for value in first.values())
-    unread = {"the logprob of the prompt's first token": repr(first)} if given else {}
-    if not (unread or any(rest)):
+    if not (given or any(rest)):
         return None
-    return replace(output, tokens=output.tokens[1:], top=rest, forced=True, unread=unread)
+    output = replace(output, tokens=output.tokens[1:], top=rest, forced=True)
+    return output.with_unread(Finding("first_prompt_token"), given and first)
 
 
 def per_token(steps: list[Any] | None, tokens: Sequence[Any], name: str) -> list[Any]:

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from samebits._core.errors import UsageError
 from samebits._core.files import is_token_ids
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.engines.base import (
     EngineReply,
     absorb,
@@ -38,14 +39,11 @@ class NativeLine(EngineReply):
     prompt_logprobs: ById | int | None = None
     cumulative_logprob: float | None = None
     finish_reason: Any = None
-    logits: Any = None  # these four come from unpadding a batch
+    logits: Any = None  # this and the rest come from unpadding a batch
+    spare_logits: Any = None  # a digest of the rows after the last token
     forced: bool = False
     side: str | None = None
     unused: tuple[str, ...] = ()
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "token_ids" in value
 
     def generations(self, stated: Stated) -> list[Generation]:
         ids = self.token_ids
@@ -61,20 +59,17 @@ class NativeLine(EngineReply):
         output = Generation(list(ids), top if any(top) else None, self.logits, scored_prompt=scored)
         output = replace(output, forced=self.forced, side=self.side, unused=self.unused)
         output = replace(output, hit_limit=self.finish_reason == "length")
+        output = output.with_unread(Finding("spare_logits"), self.spare_logits)
         total = sum(step.get(token, math.nan) for token, step in zip(ids, top, strict=True))
         if self.cumulative_logprob is None or math.isclose(total, self.cumulative_logprob):
             return [output]
-        return [replace(output, unread={"cumulative_logprob": repr(self.cumulative_logprob)})]
+        return [output.with_unread("cumulative_logprob", [self.cumulative_logprob])]
 
 
 class TextLine(EngineReply):
     FORMAT: ClassVar[str] = "text"
 
     text: str
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return isinstance(value.get("text"), str)
 
     def generations(self, stated: Stated) -> list[Generation]:
         return [Generation([], text=(self.text,))]
@@ -99,10 +94,6 @@ class VllmOutput(EngineReply):
     outputs: list[_Output]
     prompt_logprobs: ById | None = None
     finished: bool = True
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "outputs" in value and "token_ids" not in value
 
     @property
     def ended(self) -> bool:

@@ -8,19 +8,23 @@ from msgspec import UNSET, Struct, UnsetType
 
 from samebits._core.errors import UsageError
 from samebits._core.files import is_token_ids
-from samebits._diagnose.traces.engines import base
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.engines.base import (
     ChatLogprob,
     EngineReply,
     absorb,
+    from_entries,
     per_token,
+    scored_prompt,
+    step_of,
     text_in,
     token_of,
     value_of,
+    with_ids,
 )
 from samebits._diagnose.traces.engines.native import ById, prompt_by_id
 from samebits._diagnose.traces.request import Id, Stated
-from samebits._diagnose.traces.trace import UNLISTED, Generation, Step
+from samebits._diagnose.traces.trace import Generation, Step
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _BROKEN_TEXT = re.compile("[\x80-\x9f\ufffd]")  # left by tokens that are parts of characters
@@ -68,10 +72,6 @@ class OpenAiReply(EngineReply):
     usage: _Usage | None = None
     prompt_logprobs: ById | None = None
 
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "choices" in value
-
     @property
     def ended(self) -> bool:
         return all(choice.finish_reason not in (None, "abort") for choice in self.choices)
@@ -104,7 +104,7 @@ class OpenAiReply(EngineReply):
             output = _generation(choice, prompt, usage)
             if scored := prompt_by_id(choice.prompt_logprobs or self.prompt_logprobs, prompt):
                 output = _with_scores(output, scored)
-            output = output.with_unread(UNLISTED, output.tokens and choice.bare_pieces)
+            output = output.with_unread(Finding("unlisted"), output.tokens and choice.bare_pieces)
             output = replace(output, text=tuple(choice.pieces), counted=usage.completion_tokens)
             output = replace(output, prompt=prompt or output.prompt, chat=chat)
             hit_limit = choice.finish_reason == "length"
@@ -116,7 +116,7 @@ def _generation(choice: _Choice, prompt: Any, usage: _Usage) -> Generation:
     logprobs, ids = choice.logprobs or _Logprobs(), choice.response_token_ids or choice.token_ids
     if logprobs.tokens and not logprobs.content:
         return _completion(logprobs, ids, prompt if is_token_ids(prompt) else None, usage)
-    return base.from_entries(logprobs.content, ids, usage.completion_tokens)
+    return from_entries(logprobs.content, ids, usage.completion_tokens)
 
 
 def _completion(
@@ -130,7 +130,7 @@ def _completion(
     for token, logprob, step in zip(tokens, chosen, others, strict=True):
         listed = [(token_of(text), value_of(value)) for text, value in (step or {}).items()]
         given = bool(logprobs.token_logprobs)
-        top.append(base.step_of(token, logprob, listed) if given else dict(listed))
+        top.append(step_of(token, logprob, listed) if given else dict(listed))
     length = len(prompt) if prompt else usage.prompt_tokens
     if prompt and ids and len(ids) == len(tokens) and ids[:length] == prompt and chosen[0] is None:
         ids = ids[length:]
@@ -139,11 +139,11 @@ def _completion(
     adds_up = length and generated and length + generated == len(tokens)
     if generated == len(tokens) or not (echoes or adds_up):
         output = Generation(tokens, top)
-        return output if ids is None else base.with_ids(output, ids)
+        return output if ids is None else with_ids(output, ids)
 
-    unread = {}
+    spare = None
     if length == len(tokens):  # with max_tokens 0, vLLM still lists a token that it sampled
-        unread, ids = {"token_ids": repr(ids)} if ids else {}, None
+        spare, ids = ids, None
     elif generated is not None and generated < len(tokens):
         length = len(tokens) - generated
     elif length is None:
@@ -152,17 +152,13 @@ def _completion(
         )
     echo = Generation(tokens[:length], top[:length])
     if prompt and len(prompt) == length:
-        echo = base.with_ids(echo, prompt)
+        echo = with_ids(echo, prompt)
     text = b"".join(t or b"\x80" for t in echo.tokens if isinstance(t, bytes))
     spelt: Any = text.decode(errors="replace") or echo.tokens
-    output = Generation(
-        tokens[length:],
-        top[length:],
-        prompt=None if text and _BROKEN_TEXT.search(spelt) else spelt,
-        scored_prompt=base.scored_prompt(echo),
-        unread=unread,
-    )
-    return output if ids is None else base.with_ids(output, ids)
+    spelt = None if text and _BROKEN_TEXT.search(spelt) else spelt
+    output = Generation(tokens[length:], top[length:], prompt=spelt)
+    output = replace(output, scored_prompt=scored_prompt(echo)).with_unread("token_ids", spare)
+    return output if ids is None else with_ids(output, ids)
 
 
 def _with_scores(output: Generation, scored: Generation) -> Generation:
@@ -172,7 +168,7 @@ def _with_scores(output: Generation, scored: Generation) -> Generation:
         return [step.get(t) for t, step in zip(part.tokens, part.top or (), strict=True)]
 
     if output.scored_prompt and chosen(output.scored_prompt) != chosen(scored):
-        output = output.with_unread("echoed logprobs", output.scored_prompt.top)
+        output = output.with_unread(Finding("second_echo"), output.scored_prompt.top)
     return replace(output, scored_prompt=scored)
 
 
@@ -200,10 +196,6 @@ class ResponsesReply(EngineReply):
     part: _Part | None = None  # these two repeat what the deltas said
     item: _Item | None = None
 
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return value.get("object") == "response" or str(value.get("type")).startswith("response.")
-
     @property
     def ended(self) -> bool:
         return self.type in (None, *_LAST_EVENTS)
@@ -221,6 +213,6 @@ class ResponsesReply(EngineReply):
         parts = [part for item in self.output or () for part in item.content or ()]
         entries = [entry for part in parts for entry in part.logprobs or ()] or self.logprobs
         usage = self.usage or _Counts()
-        output = base.from_entries(entries, None, usage.output_tokens)
+        output = from_entries(entries, None, usage.output_tokens)
         text = () if entries else tuple(part.text for part in parts if isinstance(part.text, str))
         return [replace(output, text=text, prompt_length=usage.input_tokens, chat=True)]

@@ -16,10 +16,8 @@ from samebits._diagnose.traces.engines.base import (
     step_of,
     text_in,
 )
-from samebits._diagnose.traces.request import REPEAT_LAST_N, Id, Stated
-from samebits._diagnose.traces.trace import Generation, Sampling
-
-_OLLAMA_PENALTY = 1.1
+from samebits._diagnose.traces.request import Id, Stated
+from samebits._diagnose.traces.trace import Generation
 
 
 class LlamaCppReply(EngineReply):
@@ -36,10 +34,6 @@ class LlamaCppReply(EngineReply):
     def __post_init__(self) -> None:
         self.content = [text_in({"content": self.content})]
 
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "completion_probabilities" in value or "tokens_predicted" in value
-
     @property
     def ended(self) -> bool:
         return self.stop is not False
@@ -52,6 +46,7 @@ class LlamaCppReply(EngineReply):
 
 class OllamaReply(EngineReply):
     FORMAT: ClassVar[str] = "Ollama reply"
+    DEFAULTS: ClassVar[dict[str, Any]] = {"repeat_penalty": 1.1}
 
     done: bool
     logprobs: list[ChatLogprob] | None = None
@@ -65,10 +60,6 @@ class OllamaReply(EngineReply):
     def __post_init__(self) -> None:
         plain = {"thinking": self.thinking, "content": self.response}
         self.response = [text_in(self.message or plain)]
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "done" in value and ("response" in value or "message" in value)
 
     @property
     def ended(self) -> bool:
@@ -85,11 +76,6 @@ class OllamaReply(EngineReply):
             output = output.with_unread("context", self.context)
         text = tuple(self.response)
         return [replace(output, text=text, prompt_length=length, chat=not stated.raw)]
-
-    def sampling(self, stated: Sampling) -> Sampling:
-        if stated.repeat_last_n is None:
-            stated = replace(stated, repeat_last_n=REPEAT_LAST_N)
-        return replace(stated, repetition_penalty=stated.repetition_penalty or _OLLAMA_PENALTY)
 
 
 class _Scored(Struct):
@@ -117,7 +103,7 @@ def _from_ids(chosen: list[Any] | None, rivals: list[Any] | None) -> Generation:
     return Generation([token.id for token in chosen], top, spellings=spellings)
 
 
-class _MetaInfo(Struct):
+class SgLangInfo(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     finish_reason: Any = UNSET  # null while streaming
@@ -131,14 +117,9 @@ class SgLangReply(EngineReply):
     FORMAT: ClassVar[str] = "SGLang reply"
     STREAMS_HAVE_IDS: ClassVar[bool] = True
 
-    meta_info: _MetaInfo
+    meta_info: SgLangInfo
     output_ids: list[Id] | None = None
     text: str | None = None
-
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        info = value.get("meta_info")  # a batch from verl has one too
-        return isinstance(info, dict) and not info.keys().isdisjoint(_MetaInfo.__struct_fields__)
 
     @property
     def ended(self) -> bool:
@@ -199,10 +180,6 @@ class TgiReply(EngineReply):
             self.details = self.details or _Details()
             self.details.tokens, self.details.top_tokens = [self.token], [self.top_tokens or []]
 
-    @staticmethod
-    def recognises(value: dict[str, Any]) -> bool:
-        return "generated_text" in value or isinstance(value.get("token"), dict)
-
     @property
     def ended(self) -> bool:
         return self.token is None or self.generated_text is not None
@@ -217,12 +194,12 @@ class TgiReply(EngineReply):
     def generations(self, stated: Stated) -> list[Generation]:
         if (details := self.details) is None:
             return [Generation([], text=(self.generated_text or "",))]
-        given, output = (
-            _from_ids(details.prefill, None),
+        prefill = _from_ids(details.prefill, None)
+        output = replace(
             _from_ids(details.tokens, details.top_tokens),
+            prompt=[token.id for token in details.prefill] or None,
+            prompt_length=details.input_length,
+            scored_prompt=scored_prompt(prefill),
+            hit_limit=details.finish_reason == "length",
         )
-        prompt: Any = given.tokens or None
-        output = replace(output, prompt=prompt, hit_limit=details.finish_reason == "length")
-        return [
-            replace(output, prompt_length=details.input_length, scored_prompt=scored_prompt(given))
-        ]
+        return [output]
