@@ -26,8 +26,8 @@ from engine_replies import (
 from diagnose_testing import write
 from samebits._core.errors import UsageError
 from samebits._diagnose.findings import Finding
-from samebits._diagnose.judge.diagnose import diagnose_without_model
-from samebits._diagnose.judge.pairing import paired
+from samebits._diagnose.judge.pair_verdict import diagnose_without_model
+from samebits._diagnose.judge.pairing import read_paired
 from samebits._diagnose.traces.contrast import contrast
 from samebits._diagnose.traces.read import read_trace
 from samebits._diagnose.traces.trace import Generation, Sampling
@@ -43,8 +43,12 @@ def read(tmp_path):
 
 
 @pytest.fixture
-def compared(read):
-    return lambda a, b: diagnose_without_model(paired([read(a), read(b)], None, None), None, False)
+def compared(tmp_path):
+    def compare(a, b):
+        traces = read_paired([write(tmp_path / "a", a), write(tmp_path / "b", b)])
+        return diagnose_without_model(traces, None, False)
+
+    return compare
 
 
 @pytest.mark.parametrize("name", WITH_IDS)

@@ -18,7 +18,8 @@ def rows_with(factor=lambda rows: 1.0, sequences=8, steps=48, seed=0):
     noise = np.sqrt(draw.chisquare(4, (len(step), 3)) / 4) * scale[:, None]
     zero = np.zeros(len(step))
     position = step + 5 + 3 * sequence
-    rows = Rows(sequence, step, position, noise[:, 0], noise[:, 1:], zero, scale, zero.copy(), zero)
+    errors, gaps = (noise[:, 0], noise[:, 1:], zero, scale), (zero.copy(), zero)
+    rows = Rows(sequence, step, position, *errors, *gaps, np.zeros((len(step), 4, 4)))
     rows.error[:] *= factor(rows)
     return rows
 

@@ -21,10 +21,11 @@ def command(
     """Plant faults in a model, and see which the diagnosis catches."""
     given = read_prompts(prompts) if prompts else None
 
+    from samebits._diagnose.findings import Finding
     from samebits._diagnose.judge.calibrate import PROMPTS, TOKENS, calibrate
     from samebits._diagnose.judge.oracle import Oracle
     from samebits._hf.loading import choose_dtype, load_model, open_model
-    from samebits._report.diagnose.calibration import tell_calibration
+    from samebits._report.diagnose.calibration import tell_calibration, tell_flaw
     from samebits._report.terminal import progress, warn
 
     source = open_model(model, trust_remote_code)
@@ -38,4 +39,8 @@ def command(
             calibration = calibrate(oracle, ids, on_progress=on_progress)
         except Unsupported as reason:
             raise UsageError(f"cannot calibrate {source.name}: {reason}") from None
-    raise typer.Exit(tell_calibration(calibration, as_json))
+    if isinstance(calibration, Finding):
+        tell_flaw(calibration)
+        raise typer.Exit(3)
+    tell_calibration(calibration, as_json)
+    raise typer.Exit(1 if calibration.accused else 0)

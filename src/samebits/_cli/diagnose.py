@@ -7,6 +7,10 @@ import typer
 from typer import Argument, Option
 
 from samebits._cli import model_options
+from samebits._core.errors import UsageError
+from samebits._core.suites.dtypes import FLOATS, dtype_name
+
+EXIT_STATUS = {"identical": 0, "rounding": 0, "fault": 1, "inconclusive": 3}
 
 
 def command(
@@ -48,21 +52,36 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Tell rounding from a fault, in the output of any engine."""
-    from samebits._diagnose.judge.diagnose import diagnose_files
+    from samebits._diagnose.judge.pair_verdict import diagnose_without_model
+    from samebits._diagnose.judge.pairing import read_paired
     from samebits._report.diagnose.diagnosis import tell_diagnosis
     from samebits._report.terminal import progress
 
-    with progress() as on_progress:
-        diagnosis = diagnose_files(
-            [trace, other] if other else [trace],
-            model,
-            dtype,
-            prompts=prompts,
-            greedy=greedy,
-            quantised=quantised,
-            width=width,
-            device=device,
-            trust_remote_code=trust_remote_code,
-            on_progress=on_progress,
+    if quantised and not other:
+        raise UsageError("--quantised judges one trace against another, so give two")
+    dtype = engine_dtype(model, dtype, quantised)
+    traces = read_paired([trace, other] if other else [trace], prompts, width)
+    if model is None or dtype is None:
+        diagnosis = diagnose_without_model(traces, dtype, quantised)
+    else:
+        from samebits._diagnose.judge.against_model import diagnose_with_model
+        from samebits._hf.loading import open_model
+
+        with progress() as show:
+            source = open_model(model, trust_remote_code)
+            diagnosis = diagnose_with_model(traces, source, dtype, show, greedy, quantised, device)
+    tell_diagnosis(diagnosis, as_json)
+    raise typer.Exit(EXIT_STATUS[diagnosis.verdict])
+
+
+def engine_dtype(model: str | None, dtype: str | None, quantised: bool = False) -> str | None:
+    """Return our name for the dtype that an engine computed in, or refuse it."""
+    dtype = dtype and dtype_name(dtype)
+    if dtype and dtype not in FLOATS and not (quantised and dtype == "fp8"):
+        raise UsageError(
+            f"there is no baseline {dtype} path to compare with. Give the dtype of the engine's "
+            f"activations ({', '.join(FLOATS)}), or two traces and --quantised"
         )
-    raise typer.Exit(tell_diagnosis(diagnosis, as_json))
+    if model is not None and not dtype:
+        raise UsageError(f"a model needs --dtype, what the engine computed in: {', '.join(FLOATS)}")
+    return dtype

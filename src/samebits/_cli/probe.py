@@ -4,16 +4,20 @@ import re
 import shlex
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from samebits._cli import model_options
+from samebits._cli.diagnose import EXIT_STATUS, engine_dtype
 from samebits._core.errors import UsageError, known
 from samebits._core.records.cause import Kind
 from samebits._core.records.record import Record, broken_claims, with_verdict
 from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS
+
+if TYPE_CHECKING:
+    from samebits._hf.loading import Source
 
 _TOKENS = 32
 _REPEATED = {"model", "prompts", "tokens", "concurrency", "timeout", "against"}
@@ -92,11 +96,10 @@ def command(
     elif against is not None:
         probe.repeat(results.read_earlier(Path(against)), bool(prompts), bool(tokens))
     if weights:  # a wrong model or --out is refused before the probe, not after it
-        from samebits._diagnose.judge.diagnose import engine_dtype
         from samebits._hf.loading import open_model
 
         dtype = engine_dtype(weights, dtype)
-        open_model(weights)
+        source = open_model(weights)
     run = new_run_id()
     if out:
         start_results(out, run, terminal.warn)
@@ -126,8 +129,9 @@ def command(
     report.tell_files(path, folder)
 
     traces, status = results.traces_to_diagnose(record, folder), _status(record)
-    if weights and (not probe.stopped or probe.stopped.kind is Kind.DECLINED):  # not by the user
-        judged = _diagnose(traces, weights, dtype)
+    # A user who stopped the probe does not want to wait for a diagnosis.
+    if weights and dtype and (not probe.stopped or probe.stopped.kind is Kind.DECLINED):
+        judged = _diagnose(traces, source, dtype)
         status = 1 if 1 in (status, judged) else max(status, judged)
     elif traces:
         report.tell_how_to_diagnose(traces, probe.clients[0].weights)
@@ -143,9 +147,10 @@ def _repeat_command(context: typer.Context) -> str:
     return shlex.join(words)
 
 
-def _diagnose(traces: list[Path], weights: str, dtype: str | None) -> int:
+def _diagnose(traces: list[Path], source: "Source", dtype: str) -> int:
     """Print the diagnosis of a probe's traces, and return its exit status."""
-    from samebits._diagnose.judge.diagnose import diagnose_files
+    from samebits._diagnose.judge.against_model import diagnose_with_model
+    from samebits._diagnose.judge.pairing import read_paired
     from samebits._report.diagnose.diagnosis import tell_diagnosis
     from samebits._report.terminal import progress, say
 
@@ -154,8 +159,9 @@ def _diagnose(traces: list[Path], weights: str, dtype: str | None) -> int:
         say("There is no diagnosis: the replies hold no logprobs, and none of them differ.")
         return 3
     with progress() as show:
-        diagnosis = diagnose_files(traces, weights, dtype, greedy=True, on_progress=show)
-    return tell_diagnosis(diagnosis)
+        diagnosis = diagnose_with_model(read_paired(traces), source, dtype, show, greedy=True)
+    tell_diagnosis(diagnosis)
+    return EXIT_STATUS[diagnosis.verdict]
 
 
 def _status(record: Record) -> int:

@@ -8,20 +8,21 @@ from functools import cache
 
 import numpy as np
 
-from samebits._diagnose.findings import GRAVITY, Finding, Verdict
-from samebits._diagnose.judge import rules
+from samebits._core.errors import Unsupported, UsageError
+from samebits._diagnose.findings import GRAVITY, Finding
+from samebits._diagnose.judge.comparison import compare, same_values, shared_prompt
 from samebits._diagnose.judge.diagnosis import (
     MIN_ROWS,
     Diagnosis,
     Estimate,
     SequencePair,
-    TraceFinding,
     TracePair,
+    TraceResult,
 )
 from samebits._diagnose.judge.evidence import Evidence
 from samebits._diagnose.judge.judge import quotient
 from samebits._diagnose.judge.oracle import Oracle
-from samebits._diagnose.judge.pair import compare, same_values, shared_prompt
+from samebits._diagnose.judge.pair_verdict import verdict_on_difference, verdict_with_model
 from samebits._diagnose.judge.pairing import in_order_of
 from samebits._diagnose.judge.quantised import judge_difference
 from samebits._diagnose.judge.resolve import resolve, text_of
@@ -38,11 +39,13 @@ def diagnose_with_model(
     traces: list[Trace],
     source: Source,
     dtype: str,
-    greedy: bool,
-    quantised: bool,
-    device: str | None,
     on_progress: _Progress,
+    greedy: bool,
+    quantised: bool = False,
+    device: str | None = None,
 ) -> Diagnosis:
+    """Diagnose one trace, or two that are paired. With `greedy`, no token counts as sampled."""
+
     @cache
     def load_oracle() -> Oracle:  # as late as possible, so that bad input is refused first
         on_progress(f"loading {source.name}")
@@ -51,63 +54,61 @@ def diagnose_with_model(
         inputs = "int8" if quantised or source.is_quantised_gguf else None
         return Oracle(source, load_model(source, dtype, device), inputs)
 
-    vocabulary = Vocabulary(source, load_oracle)
-    traces, pair = [resolve(trace, vocabulary) for trace in traces], None
-    if len(traces) == 2:
-        traces[1] = in_order_of(*traces)  # prompts that were text on one side can pair now
-        pair = compare(traces[0], traces[1], dtype)
-    oracle = load_oracle()
-    diagnosis = Diagnosis(
-        "inconclusive",
-        Finding("no_shared_step"),
-        traces,
-        pair,
-        model=source.name,
-        dtype=dtype,
-        oracle_dtype=oracle.dtype,
-        yardstick=oracle.yardstick,
-        decode=source.tokenizer and source.tokenizer.decode,
-    )
-    if pair and quantised:
-        diagnosis = _against_each_other(diagnosis, pair, oracle, on_progress)
-    else:
-        diagnosis = _against_oracle(diagnosis, oracle, greedy, on_progress)
-    if pair and pair.identical and diagnosis.verdict != "fault":
-        reason = Finding("identical", bare=traces[0].detail <= Detail.TOKENS)
-        return replace(diagnosis, verdict="identical", reason=reason)
-    return diagnosis
+    try:
+        vocabulary = Vocabulary(source, load_oracle)
+        traces, pair = [resolve(trace, vocabulary) for trace in traces], None
+        if len(traces) == 2:
+            traces[1] = in_order_of(*traces)  # prompts that were text on one side can pair now
+            pair = compare(traces[0], traces[1], dtype)
+        oracle = load_oracle()
+        diagnosis = Diagnosis(
+            "inconclusive",
+            Finding("no_shared_step"),
+            traces,
+            pair,
+            model=source.name,
+            dtype=dtype,
+            oracle_dtype=oracle.dtype,
+            baseline_dtype=oracle.baseline_dtype,
+            decode=source.tokenizer and source.tokenizer.decode,
+        )
+        if pair and quantised:
+            diagnosis = _against_each_other(diagnosis, pair, oracle, on_progress)
+        else:
+            diagnosis = _against_oracle(diagnosis, oracle, greedy, on_progress)
+    except Unsupported as reason:
+        raise UsageError(str(reason)) from None
+    identical = pair and pair.identical and diagnosis.verdict != "fault"
+    return diagnosis.as_identical() if identical else diagnosis
 
 
 def _against_oracle(
     diagnosis: Diagnosis, oracle: Oracle, greedy: bool, on_progress: _Progress
 ) -> Diagnosis:
-    traces = diagnosis.traces
+    """Judge each trace alone, and then the two together."""
+    traces, pair = diagnosis.traces, diagnosis.comparison
     evidence = [(Evidence(t, oracle), Evidence(t.scored_prompts(), oracle)) for t in traces]
     _gather([part for parts in evidence for part in parts], oracle, on_progress)
-    findings = [
-        _joined(outputs.finding(greedy), prompts.finding(greedy), [outputs.trace], oracle)
+    results = [
+        _joined(outputs.result(greedy), prompts.result(greedy), [outputs.trace], oracle)
         for outputs, prompts in evidence
     ]
-    pair = diagnosis.comparison
-    if pair and (doubt := rules.shared_departure(pair, traces, findings)):
-        findings = [
-            replace(f, judgement=f.judgement.mark_inconclusive(doubt))
-            if f.judgement.verdict == "fault"
-            else f
-            for f in findings
-        ]
-    worst = max(range(len(traces)), key=lambda n: GRAVITY.index(findings[n].judgement.verdict))
-    judged = findings[worst].judgement
-    diagnosis = replace(diagnosis, verdict=judged.verdict, reason=judged.reason, findings=findings)
+    if pair and (doubt := _shared_departure(pair, traces, results[0])):
+        for side, result in enumerate(results):
+            if result.judgement.verdict == "fault":
+                results[side] = replace(result, judgement=result.judgement.mark_inconclusive(doubt))
+    worst = max(range(len(traces)), key=lambda n: GRAVITY.index(results[n].judgement.verdict))
+    judged = results[worst].judgement
+    diagnosis = replace(diagnosis, verdict=judged.verdict, reason=judged.reason, results=results)
     if pair is None:
         return diagnosis
     ends = oracle.source.end_tokens
-    sequences = [_with_margin(s, n, traces, findings, ends) for n, s in enumerate(pair.sequences)]
+    sequences = [_with_margin(s, n, diagnosis, ends) for n, s in enumerate(pair.sequences)]
     pair = replace(pair, sequences=sequences)
-    diagnosis = replace(diagnosis, comparison=pair, likelihood_gap=_likelihood_gap(*findings))
+    diagnosis = replace(diagnosis, comparison=pair, likelihood_gap=_likelihood_gap(*results))
     if oracle.flaw:
         return diagnosis
-    verdict, reason = _pair_verdict(diagnosis, pair, traces[worst])
+    verdict, reason = verdict_with_model(diagnosis, pair, traces[worst])
     return replace(diagnosis, verdict=verdict, reason=reason)
 
 
@@ -126,46 +127,60 @@ def _gather(evidence: Sequence[Evidence], oracle: Oracle, on_progress: _Progress
             else:
                 earlier.append((side, number))
     # Faults are planted in each side's first texts, if it has values in which they could show.
-    suspected = [
+    plant_in = [
         [text for text, owners in readers.items() if any(owner is side for owner, _ in owners)]
         for side in evidence
         if side.trace.detail > Detail.TOKENS
     ]
-    for block in oracle.rescore(list(readers), suspected, on_progress):
+    for block in oracle.rescore(list(readers), plant_in, on_progress):
         for side, number in readers[block.text]:
             side.add(block, number)
 
 
 def _joined(
-    outputs: TraceFinding | None, prompts: TraceFinding | None, traces: list[Trace], oracle: Oracle
-) -> TraceFinding:
-    """Take the graver of the findings on generated tokens and on prompts, and apply the rules."""
+    outputs: TraceResult | None, prompts: TraceResult | None, traces: list[Trace], oracle: Oracle
+) -> TraceResult:
+    """Join the results on generated tokens and on prompt logprobs. The worse verdict counts."""
     if prompts:
         reason = Finding("in_prompts", finding=prompts.judgement.reason)
         prompts = replace(prompts, judgement=replace(prompts.judgement, reason=reason))
 
-    def gravity(part: TraceFinding) -> int:
+    def gravity(part: TraceResult) -> int:
         judged = part.judgement
         # A part that is only too short to clear an engine does not overrule the other.
         short = judged.valued_rows < MIN_ROWS and not judged.non_argmax
         return -1 if judged.verdict == "inconclusive" and short else GRAVITY.index(judged.verdict)
 
-    finding, *rest = sorted(filter(None, (outputs, prompts)), key=gravity, reverse=True)
-    judged = finding.judgement
-    also = [Finding("also", finding=p.judgement.reason, verdict=p.judgement.verdict) for p in rest]
-    not_finite = [trace.not_finite for trace in traces if judged.verdict != "fault"]
-    if doubt := next(filter(None, [oracle.flaw, rules.unused_fields(*traces), *not_finite]), None):
+    worse, *rest = sorted(filter(None, (outputs, prompts)), key=gravity, reverse=True)
+    judged, unused = worse.judgement, [name for trace in traces for name in trace.unused]
+    doubts = [oracle.flaw, Finding("unused_fields", names=unused) if unused else None]
+    doubts += [trace.not_finite for trace in traces if judged.verdict != "fault"]
+    if doubt := next(filter(None, doubts), None):
         judged = judged.mark_inconclusive(doubt)
-    chosen = outputs or replace(finding, choices={})
-    return replace(chosen, judgement=judged, notes=(*finding.notes, *also))
+    also = [Finding("also", finding=p.judgement.reason, verdict=p.judgement.verdict) for p in rest]
+    result = outputs or replace(worse, choices={})
+    return replace(result, judgement=judged, notes=(*worse.notes, *also))
+
+
+def _shared_departure(pair: TracePair, traces: list[Trace], first: TraceResult) -> Finding | None:
+    """Find a token that two texts share, though the oracle would never choose it.
+
+    With no logprobs and no prompt ids, we may simply have the wrong prompt, as when the engines
+    applied a chat template. That is at least as likely as the same fault in both engines.
+    """
+    if max(trace.detail for trace in traces) > Detail.TOKENS:
+        return None
+    for number, sequence in enumerate(pair.sequences):
+        if any(trace.generations[number].prompt_text for trace in traces):
+            shared = first.choices.get(number, [])[: sequence.first_divergence]
+            for step, choice in enumerate(shared):
+                if choice.gap > choice.allowed:
+                    return Finding("shared_departure", sequence=number, step=step)
+    return None
 
 
 def _with_margin(
-    sequence: SequencePair,
-    number: int,
-    traces: list[Trace],
-    findings: list[TraceFinding],
-    ends: set[int],
+    sequence: SequencePair, number: int, diagnosis: Diagnosis, ends: set[int]
 ) -> SequencePair:
     """Add how far apart the two tokens of a flip are, as the oracle sees them.
 
@@ -173,10 +188,10 @@ def _with_margin(
     stopped of its own accord is taken to have chosen end-of-text. There is no margin if it stopped
     for another reason, or if the other side was not allowed to stop.
     """
-    sides = [trace.generations[number] for trace in traces]
+    sides = [trace.generations[number] for trace in diagnosis.traces]
     if (at := sequence.first_divergence) is None or sides[0].prompt != sides[1].prompt:
         return sequence
-    choices = [choice for f in findings for choice in f.choices.get(number, [])[at : at + 1]]
+    choices = [c for result in diagnosis.results for c in result.choices.get(number, [])[at:][:1]]
     shorter, longer = sorted(sides, key=lambda side: len(side.tokens))
     if len(choices) == 2:
         first, second = (choice.token for choice in choices)
@@ -199,51 +214,15 @@ def _with_margin(
     return replace(sequence, oracle_margin=margin, allowed_margin=allowed)
 
 
-def _pair_verdict(diagnosis: Diagnosis, pair: TracePair, worst: Trace) -> tuple[Verdict, Finding]:
-    """Call a pair rounding only if both sides are, and rounding explains every place they part."""
-    given = pair, diagnosis.traces, diagnosis.findings
-    cause = (
-        rules.incomparable(*given)
-        or rules.unexplained_parting(*given)
-        or rules.unlike_logprobs(*given)
-    )
-    judged = [finding.judgement for finding in diagnosis.findings]
-    reason = Finding("in_trace", trace=worst.name, finding=diagnosis.reason)
-    bare = worst.detail <= Detail.TOKENS  # then the flip is all that the user has seen
-    if diagnosis.verdict == "fault":
-        if all(side.verdict == "fault" for side in judged):
-            reason = Finding("in_both", finding=reason)
-        if bare and cause and cause.kind == "distant_flip":
-            reason = Finding("and", first=cause, second=reason)
-        return "fault", reason
-    if cause:
-        if cause.kind == "distant_flip" and diagnosis.verdict != "rounding":
-            cause = Finding("and", first=cause, second=reason)  # this says why it is no fault
-        return "inconclusive", cause
-    if diagnosis.verdict == "rounding":
-        first, second = (side.ratio and side.ratio.value for side in judged)
-        return "rounding", Finding("both_rounding", first=first, second=second)
-    flips = {n: s for n, s in enumerate(pair.sequences) if s.oracle_margin is not None}
-    if not flips:
-        return "inconclusive", reason
-    number, widest = max(flips.items(), key=lambda flip: flip[1].oracle_margin or 0)
-    near_ties = Finding(
-        "near_ties",
-        count=len(flips),
-        sequence=number,
-        step=widest.first_divergence,
-        margin=widest.oracle_margin,
-        allowed=widest.allowed_margin,
-    )
-    return "inconclusive", near_ties.but(diagnosis.reason if bare else reason)
+def _likelihood_gap(first: TraceResult, second: TraceResult) -> Estimate | None:
+    """Estimate how much likelier the oracle finds the second trace's choices than the first's.
 
-
-def _likelihood_gap(first: TraceFinding, second: TraceFinding) -> Estimate | None:
-    """Compare logit gaps, since likelihoods mostly say which side wandered into an easier text."""
+    This compares logit gaps. Likelihoods would mostly say which side wandered into an easier text.
+    """
     shared = [number for number in first.choices if number in second.choices]
     if not (shared and first.greedy and second.greedy):
         return None
-    a, b = ([np.mean([step.gap for step in f.choices[n]]) for n in shared] for f in (first, second))
+    a, b = ([np.mean([step.gap for step in r.choices[n]]) for n in shared] for r in (first, second))
     return quotient(np.subtract(a, b), np.ones(len(shared)), np.array(shared)).estimate()
 
 
@@ -251,24 +230,14 @@ def _against_each_other(
     diagnosis: Diagnosis, pair: TracePair, oracle: Oracle, on_progress: _Progress
 ) -> Diagnosis:
     """Judge the difference of two traces from the same lossy weights, whose error then cancels."""
-    a, b = traces = diagnosis.traces
+    a, b = diagnosis.traces
     outputs = [list(sides) for sides in zip(a.generations, b.generations, strict=True)]
-    storages = storage_of(a), storage_of(b)
-    parts = [
-        judge_difference(sequences, storages, oracle, on_progress)
+    on_outputs, on_prompts = (
+        judge_difference(sequences, (storage_of(a), storage_of(b)), oracle, on_progress)
         for sequences in (outputs, [shared_prompt(*sides) for sides in outputs])
-    ]
-    if not any(parts):
+    )
+    if not (on_outputs or on_prompts):
         return diagnosis
-    mutual = _joined(parts[0], parts[1], traces, oracle)
-    verdict, reason = mutual.judgement.verdict, Finding("between", finding=mutual.judgement.reason)
-    cause = rules.incomparable(pair, traces)
-    # Lone logprobs cannot be centred, so there a cut of the tail would pass for a fault.
-    if verdict != "fault" or min(a.detail, b.detail) < Detail.TOP_LOGPROBS:
-        cause = cause or rules.unlike_logprobs(pair, traces)
-    if verdict != "fault":
-        cause = cause or rules.unexplained_parting(pair, traces)
-        if not (cause or mutual.greedy or pair.aligned == len(pair.sequences)):
-            cause = reason.but(Finding("not_greedy"))
-    verdict = "inconclusive" if cause else verdict
-    return replace(diagnosis, verdict=verdict, reason=cause or reason, mutual=mutual)
+    diagnosis = replace(diagnosis, mutual=_joined(on_outputs, on_prompts, [a, b], oracle))
+    verdict, reason = verdict_on_difference(diagnosis, pair)
+    return replace(diagnosis, verdict=verdict, reason=reason)

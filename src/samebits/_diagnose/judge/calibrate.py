@@ -16,7 +16,7 @@ from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge import faults
 from samebits._diagnose.judge.diagnosis import LIMITS, Judgement
 from samebits._diagnose.judge.judge import judge
-from samebits._diagnose.judge.oracle import SUSPECT_ROWS, Oracle
+from samebits._diagnose.judge.oracle import PLANTED_ROWS, Oracle
 from samebits._diagnose.judge.scoring import Recorded, Rows, grain_of, join, score
 from samebits._diagnose.judge.storage import FP32
 from samebits._hf.paths import BATCH, PATHS, Path, Text, greedy
@@ -164,7 +164,7 @@ def calibrate(
         runs = [list(greedy(oracle.model, prompt, tokens)) for prompt in group]
         texts = [Text(p, [token for token, _ in run]) for p, run in zip(group, runs, strict=True)]
         decoded = [torch.stack([logits for _, logits in run]) for run in runs]
-        blocks = list(oracle.rescore(texts, [texts[: max(SUSPECT_ROWS // tokens - first, 0)]]))
+        blocks = list(oracle.rescore(texts, [texts[: max(PLANTED_ROWS // tokens - first, 0)]]))
         if oracle.flaw:
             return oracle.flaw
         for engine in (engine for engine in ENGINES if engine.name not in skipped):
@@ -182,7 +182,7 @@ def calibrate(
                 scored[engine.name].append((top5, full, float(drift.max())))
 
     def judged(rows: Rows) -> Judgement:
-        return judge(rows, oracle.yardstick, is_moe=oracle.source.is_moe)
+        return judge(rows, oracle.baseline_dtype, is_moe=oracle.source.is_moe)
 
     def outcome(engine: MockEngine) -> EngineResult:
         if engine.name in skipped:
@@ -190,8 +190,8 @@ def calibrate(
         top5, full, drifts = zip(*scored[engine.name], strict=True)
         evidence = {"tokens": join(top5).tokens_only(), "top5": join(top5), "logits": join(full)}
         verdicts: dict[str, str] = {name: judged(rows).verdict for name, rows in evidence.items()}
-        unaided = {name: judged(replace(r, signatures={})).verdict for name, r in evidence.items()}
-        by_signature = tuple(n for n in EVIDENCE if verdicts[n] == "fault" != unaided[n])
+        unaided = {n: judged(replace(r, signatures=0 * r.signatures)) for n, r in evidence.items()}
+        by_signature = tuple(n for n in EVIDENCE if verdicts[n] == "fault" != unaided[n].verdict)
         whole = judged(evidence["logits"])
         figures = whole.ratio.value if whole.ratio else None, whole.error, max(drifts)
         return EngineResult(engine.name, engine.honest, None, verdicts, by_signature, *figures)
@@ -200,8 +200,8 @@ def calibrate(
     plain_decoding = judged(join([full for _, full, _ in scored[ENGINES[0].name]]))
     tolerances = Tolerances(
         atol=_HEADROOM * max(result.drift or 0 for result in outcomes if result.honest),
-        mean_error=LIMITS[oracle.yardstick][1] * (plain_decoding.baseline_error or 0),
+        mean_error=LIMITS[oracle.baseline_dtype][1] * (plain_decoding.baseline_error or 0),
         margin=plain_decoding.allowed_logit_gap,
     )
-    names = oracle.source.name, oracle.yardstick, oracle.dtype
+    names = oracle.source.name, oracle.baseline_dtype, oracle.dtype
     return Calibration(*names, len(prompts), tokens, outcomes, tolerances)

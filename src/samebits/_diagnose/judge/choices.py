@@ -160,12 +160,12 @@ def _avoid_repeats(choices: Choices, non_argmax: Flags) -> bool:
 
 def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float, float]:
     """Return log odds against a fault, for plain sampling and for any top-k, and a temperature."""
-    gaps, leaders, blur = rows.logit_gap, choices.plain[:, 1:2] - choices.plain[:, 1:], rows.blur
+    gaps, leaders, noise = rows.logit_gap, choices.plain[:, 1:2] - choices.plain[:, 1:], rows.noise
     weights, margin = -gaps[:, None] / _TEMPERATURES, leaders[:, 1]
     sampling = weights - choices.normalisers
     # Greedy decoding blurred by rounding, and now and then the runner-up or any other token.
-    greedy = -gaps / blur - np.logaddexp(0, -margin / blur)
-    runner_up = np.where((gaps > 0) & (gaps <= margin + _RUNNER_UP * blur), 0, -np.inf)
+    greedy = -gaps / noise - np.logaddexp(0, -margin / noise)
+    runner_up = np.where((gaps > 0) & (gaps <= margin + _RUNNER_UP * noise), 0, -np.inf)
     other = np.logaddexp.reduce([runner_up, sampling[:, _UNIT], sampling[:, -1]]) - np.log(3)
     faulty = max(
         np.logaddexp(greedy + np.log1p(-rate), wrong + np.log(rate)).sum()
@@ -175,7 +175,7 @@ def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float, float
     totals = sampling.sum(0)
     truncated = totals.max()
     for k in _TOP_KS:
-        if (gaps <= leaders[:, k - 1] + _IN_TOP_K * blur).all():
+        if (gaps <= leaders[:, k - 1] + _IN_TOP_K * noise).all():
             kept = np.logaddexp.reduce(-leaders[:, :k, None] / _TEMPERATURES, axis=1)
             truncated = max(truncated, (weights - kept).sum(0).max())
     temperature = round(float(_TEMPERATURES[totals.argmax()]), 2)

@@ -1,5 +1,6 @@
 """A diagnosis and its parts, as data. Nothing here imports torch."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -7,16 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samebits._diagnose.findings import Finding, Verdict
-from samebits._diagnose.traces.trace import Floats, Name, Trace
+from samebits._diagnose.traces.trace import Detail, Floats, Name, Trace
 
 # Error ratios: up to the first is rounding, and beyond the second is a fault.
 LIMITS = {"bf16": (1.5, 2.0), "fp16": (2.0, 5.0), "fp32": (6.0, 20.0)}
 LIMITS |= dict.fromkeys(("int8", "fp8"), LIMITS["bf16"])  # these round activations, as bf16 does
 MIN_ROWS, MIN_SHARE = 32, 0.5  # of steps with logprobs, to clear an engine
 
+_SAME_SETTING = 0.02  # relative: how far a fit to noisy logprobs may miss
 _LARGEST_EXPONENT = 300  # keeps a mean of ratios finite
 
 Settings = dict[str, float]  # of a sampler, by their names in a request
+
+
+def same_setting(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_SAME_SETTING)
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TraceFinding:
+class TraceResult:
     """One trace against the model, or two against each other."""
 
     judgement: Judgement
@@ -158,11 +164,15 @@ class Diagnosis:
     reason: Finding
     traces: list[Trace]
     comparison: TracePair | None = None
-    findings: list[TraceFinding] = field(default_factory=list)  # one for each trace, given a model
-    mutual: TraceFinding | None = None  # in their place, with --quantised
+    results: list[TraceResult] = field(default_factory=list)  # one for each trace, given a model
+    mutual: TraceResult | None = None  # in their place, with --quantised
     model: str | None = None
     dtype: str | None = None
     oracle_dtype: str | None = None
-    yardstick: str = ""  # what the baseline paths round to
+    baseline_dtype: str = ""  # what the baseline paths round to
     likelihood_gap: Estimate | None = None  # the second trace's, less the first's
-    decode: Callable[[Any], str] | None = None
+    decode: Callable[[Any], str] | None = None  # turns a token id into text
+
+    def as_identical(self) -> "Diagnosis":
+        reason = Finding("identical", bare=self.traces[0].detail <= Detail.TOKENS)
+        return replace(self, verdict="identical", reason=reason)

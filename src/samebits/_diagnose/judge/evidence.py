@@ -3,14 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from samebits._diagnose.findings import Finding
-from samebits._diagnose.judge import rules
 from samebits._diagnose.judge.choices import (
     Choices,
     Decoding,
@@ -24,8 +23,9 @@ from samebits._diagnose.judge.diagnosis import (
     Choice,
     Judgement,
     Settings,
-    TraceFinding,
+    TraceResult,
     importance_ratio,
+    same_setting,
 )
 from samebits._diagnose.judge.judge import allowed_logit_gaps
 from samebits._diagnose.judge.oracle import Block, Oracle
@@ -42,8 +42,8 @@ from samebits._diagnose.judge.scoring import (
     Integers,
     Recorded,
     Rows,
+    concatenated,
     grain_of,
-    join,
     recorded_in,
     score,
     to_numpy,
@@ -86,17 +86,15 @@ class Evidence:
         elif waiting > _HELD_ROWS:
             self._score_held(next(iter(self.held)))
 
-    def finding(self, greedy: bool) -> TraceFinding | None:
+    def result(self, greedy: bool) -> TraceResult | None:
         """Judge all that was added. With `greedy`, the user vouches that nothing was sampled."""
         for group in list(self.held):
             self._score_held(group)
         if not self.parts:
             return None
         parts = [self.parts[key] for key in sorted(self.parts)]
-        rows = join([rows for rows, _ in parts])
-        columns = ([getattr(part, f.name) for _, part in parts] for f in fields(Choices))
-        choices = Choices(*map(np.concatenate, columns))
-        dtype, is_moe = self.oracle.yardstick, self.oracle.source.is_moe
+        rows, choices = map(concatenated, zip(*parts, strict=True))
+        dtype, is_moe = self.oracle.baseline_dtype, self.oracle.source.is_moe
         applied = {k: v for shown in self.transforms.values() for k, v in shown.settings().items()}
         temperature, tempered = self._stated_temperature(greedy), "temperature" in applied
         decoding = judge_decoding(rows, choices, dtype, is_moe, temperature, greedy, tempered)
@@ -114,7 +112,7 @@ class Evidence:
         penalties = decoding.guess.settings() or shown or (stated if decoding.penalised else {})
         by_sequence = _by_sequence(rows, choices.ids, decoding.logits, dtype)
         log_ratios = [choices.log_ratio[rows.sequence == number] for number in by_sequence]
-        return TraceFinding(
+        return TraceResult(
             judged,
             longest=int(rows.position.max()),
             greedy=not sampled_at,
@@ -139,7 +137,7 @@ class Evidence:
         self, sequence: int, sample: Sample, transform: LogprobTransform
     ) -> tuple[Rows, Choices]:
         recorded, block, seen = sample
-        generation, dtype = self.trace.generations[sequence], self.oracle.yardstick
+        generation, dtype = self.trace.generations[sequence], self.oracle.baseline_dtype
         if not (self.lone or transform.settings(CUTS)):  # then nothing accounts for a lone 0.0
             unknown = (recorded.counts == 1)[:, None] & (recorded.values == 0)
             recorded = replace(recorded, values=recorded.values.masked_fill(unknown, -torch.inf))
@@ -168,7 +166,7 @@ class Evidence:
         raised = _above_oracle(value, oracle, tokens, transform)
         unpenalised = _above_oracle(value, block.oracle, tokens, transform) if shown else raised
         # Only a test for unstated sampling needs sums over the whole vocabulary.
-        settled = rules.is_drawn(generation.sampling) or generation.forced
+        settled = generation.sampling.drawn or generation.forced
         whole = not settled and gaps_of(logits).any()
         return replace(rows, logit_gap=np.where(passed, gaps_of(logits), rows.logit_gap)), Choices(
             ids=ids.cpu().numpy(),
@@ -188,11 +186,11 @@ class Evidence:
         hidden[:, min(width, len(tokenizer) if tokenizer else width) :] = -torch.inf
         hidden[:, self.ends] = -torch.inf
         leads = to_numpy(hidden.amax(1) - oracle.masked_fill(~present, torch.inf).amin(1))
-        self.masked += int((leads > allowed_logit_gaps(rows, self.oracle.yardstick)).sum())
+        self.masked += int((leads > allowed_logit_gaps(rows, self.oracle.baseline_dtype)).sum())
 
     def _stated_temperature(self, greedy: bool) -> float | None:
         """Return the hottest that is stated, or infinity if the model did not choose the tokens."""
-        if rules.steered_by(self.trace) or any(g.forced for g in self.trace.generations):
+        if self.trace.steered_by or any(g.forced for g in self.trace.generations):
             return math.inf
         stated = [0.0 if greedy or s.top_k == 1 else s.temperature for s in self.stated]
         hottest = max(0.0, *(temperature or 0 for temperature in stated))
@@ -205,17 +203,39 @@ class Evidence:
         judged = decoding.judgement
         shown = [(stated, decoding.guess) for stated in self.stated]
         shown += [(stated, transform) for (stated, _), transform in self.transforms.items()]
-        ignored: Settings = {}
-        for stated, transform in shown:
-            ignored |= rules.ignored_settings(stated, transform.settings())
+        ignored = {
+            key: size
+            for stated, transform in shown
+            for key, size in transform.settings().items()
+            if getattr(stated, key) is not None and not same_setting(getattr(stated, key), size)
+        }
         if judged.verdict != "fault" and ignored:
             return Finding("ignored_settings", settings=ignored)
         if judged.verdict == "rounding":
             return Finding("masked_logits", count=self.masked) if self.masked else None
-        if excuse := rules.excuse(judged, self.trace, self.oracle.source):
-            return excuse
-        if judged.verdict == "fault" and decoding.sampled_at:
-            return Finding("maybe_cut") if self._cut_may_explain(choices, temperature) else None
+        for name in dict.fromkeys(generation.weights for generation in self.trace.generations):
+            if self.oracle.source.lacks_weights_of(name):
+                return Finding("quantised_weights", name=name)
+        if judged.verdict != "fault":
+            return None
+        cut = decoding.sampled_at and self._cut_may_explain(choices, temperature)
+        return self._other_inputs(judged) or (Finding("maybe_cut") if cut else None)
+
+    def _other_inputs(self, judged: Judgement) -> Finding | None:
+        """Find a sign that an engine with too much error was not fed what the oracle was."""
+        trace, source = self.trace, self.oracle.source
+        if trace.steered_by:
+            return Finding("steered", names=trace.steered_by)
+        if Finding("unlisted") in trace.unread:
+            return Finding("unlisted_tokens")
+        # Another prompt, or other RoPE angles, would show from the first step on.
+        if judged.valued_rows and judged.onset and judged.onset.step:
+            return None
+        if source.template_has_date and any(generation.chat for generation in trace.generations):
+            return Finding("dated_template")
+        switch = source.rope_switch
+        if switch and any(len(g.prompt or ()) <= switch for g in trace.generations):
+            return Finding("rope_switch", length=switch)
         return None
 
     def _cut_may_explain(self, choices: Choices, temperature: float | None) -> bool:
@@ -238,22 +258,22 @@ class Evidence:
                 yield Finding("raw_logits")
         if stated:
             yield Finding("stated_settings", settings=stated)
-        if steering := rules.steered_by(self.trace):
-            yield Finding("not_chosen", names=steering)
+        if self.trace.steered_by:
+            yield Finding("not_chosen", names=self.trace.steered_by)
         if self.twins:
             yield Finding("repeats", count=len(self.twins))
         if choices.passed_over_end.any():
             yield Finding("passed_over_end", count=int(choices.passed_over_end.sum()))
-        dtype, stored = self.oracle.yardstick, self.storage.name
+        dtype, stored = self.oracle.baseline_dtype, self.storage.name
         if judged.ratio is None or dtype not in MANTISSA_BITS:
             return
         if judged.ratio.value < _FAR_MORE_EXACT and dtype != "fp32":
             yield Finding("wider_dtype", dtype=dtype)
         elif judged.ratio.value > LIMITS[dtype][0]:
             if MANTISSA_BITS.get(stored, math.inf) < MANTISSA_BITS[dtype]:
-                yield Finding("narrower_dtype", dtype=dtype, stored=stored)
+                yield Finding("narrower_dtype", dtype=dtype, stored=[stored])
             elif dtype == "fp32" and usual_grid(self.trace):
-                yield Finding("narrower_dtype", dtype=dtype, stored="bf16 or fp16")
+                yield Finding("narrower_dtype", dtype=dtype, stored=["bf16", "fp16"])
             elif stored not in MANTISSA_BITS:
                 yield Finding("printed_values", storage=stored)
 

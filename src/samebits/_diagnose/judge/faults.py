@@ -95,7 +95,7 @@ def wrong_eps(model: Any, text: Text) -> Tensor:
 
 
 # The faults whose signatures the judge looks for.
-SUSPECTS = {
+KNOWN_FAULTS = {
     f.__name__: f for f in (position_off_by_one, low_precision_rope, wrong_scale, wrong_eps)
 }
 

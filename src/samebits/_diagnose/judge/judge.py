@@ -21,6 +21,7 @@ from samebits._diagnose.judge.diagnosis import (
     Judgement,
     Onset,
 )
+from samebits._diagnose.judge.faults import KNOWN_FAULTS
 from samebits._diagnose.judge.scoring import TINY, Flags, Integers, Rows
 from samebits._diagnose.traces.trace import Floats
 
@@ -96,7 +97,7 @@ def _groups(rows: Rows) -> Integers:
 
 def allowed_logit_gaps(rows: Rows, dtype: str) -> Floats:
     """Return how far below the best token rounding alone can put each step's choice."""
-    return _ALLOWED_GAP * LIMITS[dtype][1] * rows.blur
+    return _ALLOWED_GAP * LIMITS[dtype][1] * rows.noise
 
 
 def judge(rows: Rows, dtype: str, *, is_moe: bool = False, greedy: bool = True) -> Judgement:
@@ -141,13 +142,14 @@ def _judge_choices(judged: Judgement, rows: Rows, wrong: Flags, is_moe: bool) ->
 
 def _judge_values(judged: Judgement, rows: Rows, dtype: str, is_moe: bool) -> Judgement:
     clear, limit = LIMITS[dtype]
-    # The yardstick is the noisiest baseline path.
+    # The engine is measured against the noisiest baseline path.
     baseline = np.maximum(rows.baseline[:, rows.baseline.mean(0).argmax()], TINY)
     certain = np.maximum(rows.error - rows.slack, 0)
     ratio = quotient(rows.error, baseline, _groups(rows)).estimate(log_scale=True)
     least = quotient(certain, baseline, _groups(rows)).estimate(log_scale=True)
     stretch, where = _worst_stretch(rows, certain, baseline, limit)
-    matches = [_match(name, rows, baseline) for name, x in rows.signatures.items() if x[:, 0].any()]
+    planted = rows.signatures[..., 0].any(0)
+    matches = [_match(fault, rows, baseline) for fault in np.flatnonzero(planted).tolist()]
     suspect = max(matches, key=lambda m: (m.strength > 1, m.hinted, m.strength), default=_Match(""))
     size = Finding("ratio", ratio=ratio.value, dtype=dtype)
     judged = replace(
@@ -198,8 +200,8 @@ def _worst_stretch(
     runs = []
     for length in (length for length in _STRETCHES if length <= len(rows)):
         window = np.full(length, 1 / length)
-        yardstick = np.convolve(usual, window, "valid")
-        ratios = np.convolve(error, window, "valid") / np.maximum(yardstick, baseline.mean())
+        expected = np.maximum(np.convolve(usual, window, "valid"), baseline.mean())
+        ratios = np.convolve(error, window, "valid") / expected
         ratios[rows.sequence[length - 1 :] != rows.sequence[: len(ratios)]] = 0
         at, ratio = int(ratios.argmax()), float(ratios.max())
         place = {"sequence": int(rows.sequence[at]), "step": int(rows.step[at]), "length": length}
@@ -227,15 +229,16 @@ class _Match:
     first_step: int = 0  # that the fault touches
 
 
-def _match(name: str, rows: Rows, baseline: Floats) -> _Match:
+def _match(fault: int, rows: Rows, baseline: Floats) -> _Match:
     """Look for a known fault beneath the noise.
 
     A fault moves the logits in a direction that planting it shows. Rounding does not favour that
     direction, so over many rows the fault shows even where it adds little to the error.
     """
-    tried, usual = rows.signatures[name][:, 0] > 0, baseline.mean()
+    name, usual = list(KNOWN_FAULTS)[fault], baseline.mean()
+    tried = rows.signatures[:, fault, 0] > 0
     rows, baseline = rows.where(tried), baseline[tried]
-    size, along, *baseline_along = rows.signatures[name].T
+    size, along, *baseline_along = rows.signatures[:, fault].T
     weight = 1 / (np.maximum(baseline, usual) ** 2 + size)  # so that a few rows do not decide
     signal = float((weight * size).sum())
     if signal < _DETECTABLE:

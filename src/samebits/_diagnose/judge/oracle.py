@@ -19,14 +19,14 @@ from samebits._core.errors import Unsupported
 from samebits._core.records.environment import memory_limit
 from samebits._core.suites.dtypes import dtype_name
 from samebits._diagnose.findings import Finding
-from samebits._diagnose.judge.faults import SUSPECTS
+from samebits._diagnose.judge.faults import KNOWN_FAULTS
 from samebits._diagnose.traces.trace import BLOCK
 from samebits._hf.loading import Source, load_model
 from samebits._hf.paths import Text, chunk, no_cache
 from samebits._hf.session import Session, attention, has_plain_cache
 from samebits._hf.tracing import first_culprit, trace
 
-SUSPECT_ROWS = 384  # each known fault costs a pass, so they are planted in this many rows only
+PLANTED_ROWS = 384  # each known fault costs a pass, so they are planted in this many rows only
 
 # Bounds on memory and time. A longer text, or one with more steps, goes through a cache in chunks.
 _ONE_PASS, _ONE_PASS_STEPS = 2048, 512
@@ -48,7 +48,7 @@ class Block:
     start: int
     oracle: Tensor
     baseline: list[Tensor]  # one for each attention backend
-    suspects: dict[str, Tensor]  # the change that each known fault makes
+    planted: dict[str, Tensor]  # the change that each known fault makes
 
     @property
     def steps(self) -> slice:
@@ -64,7 +64,7 @@ class Oracle:
 
     def __init__(self, source: Source, model: Any, inputs: str | None = None) -> None:
         self.source, self.model, self.inputs = source, model, inputs
-        self.yardstick = inputs or dtype_name(model.dtype)
+        self.baseline_dtype = inputs or dtype_name(model.dtype)
         self.dtype = "fp64" if model.dtype == torch.float32 else "fp32"
         self.flaw: Finding | None = None  # why it can neither accuse nor clear an engine
         # From the checkpoint, not from the rounded weights: an engine may round fewer of them.
@@ -78,26 +78,26 @@ class Oracle:
     def rescore(
         self,
         texts: Sequence[Text],
-        suspected: Sequence[Sequence[Text]] = (),
+        plant_in: Sequence[Sequence[Text]] = (),
         on_progress: Callable[[str], None] = lambda text: None,
     ) -> Iterator[Block]:
         """Test the oracle, and then yield the blocks of each text.
 
-        The known faults are planted in the first few texts of each list in `suspected`.
+        The known faults are planted in the first few texts of each list in `plant_in`.
         """
         if texts and not self.flaw:
             self.flaw = self._find_flaw(texts)
-        planted = [text for group in suspected for text in _first_texts(group)]
+        planted = [text for group in plant_in for text in _first_texts(group)]
         for number, text in enumerate(texts):
             on_progress(f"rescoring text {number + 1} of {len(texts)}")
             contexts = [partial(self._baseline, backend) for backend in self.backends]
             paths = [self._pass(self.model, text, context) for context in contexts]
             for at, (oracle, *baseline) in enumerate(zip(self.logits(text), *paths, strict=True)):
                 self._finite([oracle], self.dtype)
-                baseline = self._finite(baseline, self.yardstick)
+                baseline = self._finite(baseline, self.baseline_dtype)
                 plant = at == 0 and text in planted
-                suspects = self._suspects(text, oracle, baseline[0]) if plant else {}
-                yield Block(number, text, at * BLOCK, oracle, baseline, suspects)
+                changes = self._plant_faults(text, oracle, baseline[0]) if plant else {}
+                yield Block(number, text, at * BLOCK, oracle, baseline, changes)
 
     def logits(self, text: Text) -> Iterator[Tensor]:
         """Yield the oracle's own logits [at most BLOCK, V], for all of a text's tokens in turn."""
@@ -142,16 +142,18 @@ class Oracle:
             )
         return [x if ok else paths[sound.index(True)] for x, ok in zip(paths, sound, strict=True)]
 
-    def _suspects(self, text: Text, oracle: Tensor, baseline: Tensor) -> dict[str, Tensor]:
+    def _plant_faults(self, text: Text, oracle: Tensor, baseline: Tensor) -> dict[str, Tensor]:
         """Return the change that each known fault makes to the logits of a text's first block."""
         text = Text(text.prompt, text.tokens[: len(oracle)])
         limits = _ONE_PASS, self.source.position_limit, self.source.rope_switch
         if len(text.fed) >= min(filter(None, limits)):
             return {}
         # Against the same model unbroken, so that its own rounding is no part of the change.
-        model, base = (self.model, baseline) if self.yardstick == "fp32" else (self.wide, oracle)
+        model, base = (
+            (self.model, baseline) if self.baseline_dtype == "fp32" else (self.wide, oracle)
+        )
         changes = {}
-        for name, fault in SUSPECTS.items():
+        for name, fault in KNOWN_FAULTS.items():
             try:
                 changes[name] = fault(model, text).to(base.device) - base
             except Unsupported:
@@ -204,7 +206,7 @@ class Oracle:
 def _first_texts(texts: Sequence[Text]) -> Iterator[Text]:
     rows = 0
     for text in texts:
-        if rows >= SUSPECT_ROWS:
+        if rows >= PLANTED_ROWS:
             return
         rows += min(len(text.tokens), BLOCK)
         yield text

@@ -4,17 +4,19 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from samebits._core.errors import UsageError
+from samebits._core.files import is_token_ids
 from samebits._core.text import plural
 from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.contrast import common_steps, first_unequal
-from samebits._diagnose.traces.read import PLAIN_TEXT
+from samebits._diagnose.traces.read import PLAIN_TEXT, read_trace
 from samebits._diagnose.traces.request import TEMPLATE_KEYS
 from samebits._diagnose.traces.trace import Generation, Token, Trace
-from samebits._hf.prompts import Prompt
+from samebits._hf.prompts import Prompt, read_prompts
 
 _PADDING, _PADDING_SHARE = 512, 0.25  # of a vocabulary: more than engines are known to add
 _OPENING = 8  # tokens, which answers to different prompts seldom share
@@ -22,20 +24,28 @@ _OPENING = 8  # tokens, which answers to different prompts seldom share
 _Key = Callable[[Generation], Hashable]
 
 
-def paired(traces: Sequence[Trace], prompts: list[Prompt] | None, path: Path | None) -> list[Trace]:
-    """Put both traces in the first's order. A missing prompt is the user's, or the other side's."""
-    if len(traces) == 1 and len(prompts or ()) != len(traces[0].generations):
+def read_paired(
+    paths: Sequence[Path], prompts_path: Path | None = None, width: int | None = None
+) -> list[Trace]:
+    """Read one or two traces, and put the second in the order of the first.
+
+    A sequence that lacks its prompt takes it from `prompts_path`, or else from the other trace.
+    """
+    traces = [read_trace(path, width) for path in paths]
+    prompts = read_prompts(prompts_path) if prompts_path else []
+    if len(traces) == 1 and len(prompts) != len(traces[0].generations):
         traces = _sides(traces[0])
-    first, *others = (_a_text_a_line(trace, len(prompts or ())) for trace in traces)
-    first = _with_prompts(first, prompts, path)
+    first, *others = (_split_lines(trace) if len(prompts) > 1 else trace for trace in traces)
+    first = _with_prompts(first, prompts, prompts_path)
     if not others:
         return [first]
-    second = _with_prompts(in_order_of(first, others[0]), prompts, path)
+    second = _with_prompts(in_order_of(first, others[0]), prompts, prompts_path)
     for number, (a, b) in enumerate(zip(first.generations, second.generations, strict=True)):
-        if (difference := prompt_difference(a, b)) and not _same_request(a, b):
+        if not _same_request(a, b):
+            unit, at = _first_difference(*_comparable_prompts(a, b))
             raise UsageError(
                 f"the prompts of sequence {number} differ between {first.name} and {second.name}, "
-                f"from {difference[0]} {difference[1]} on. Both must answer the same prompts"
+                f"from {unit} {at} on. Both must answer the same prompts"
             )
         if a.logits and b.logits and not same_width(a.logits.width, b.logits.width):
             raise UsageError(
@@ -55,9 +65,9 @@ def _sides(trace: Trace) -> list[Trace]:
     return [replace(trace, name=f"{trace.name} [{k}]", generations=v) for k, v in sides.items()]
 
 
-def _a_text_a_line(trace: Trace, prompts: int) -> Trace:
-    """Read each line of plain text as a sequence, if there are several prompts."""
-    if trace.format != PLAIN_TEXT or prompts < 2:
+def _split_lines(trace: Trace) -> Trace:
+    """Read each line of a plain text as a sequence."""
+    if trace.format != PLAIN_TEXT:
         return trace
     lines = filter(str.strip, trace.generations[0].text[0].split("\n"))
     return replace(trace, generations=[Generation([], text=(line,)) for line in lines])
@@ -82,7 +92,7 @@ def in_order_of(a: Trace, b: Trace) -> Trace:
         for number, ours in enumerate(a.generations):
             queue = waiting[key(ours)] if number not in partners and key(ours) else None
             # An id may be a counter that gave another request this number in the other run.
-            if queue and (basis != "id" or not prompt_difference(ours, free[queue[0]])):
+            if queue and (basis != "id" or not _prompt_difference(ours, free[queue[0]])):
                 partners[number] = queue.popleft()
                 del free[partners[number]]
                 moved_by += [basis] * (partners[number] != number)
@@ -144,24 +154,22 @@ def _comparable_prompts(a: Generation, b: Generation) -> tuple[Any, Any]:
 
 
 def different_prompts(a: Trace, b: Trace) -> Finding | None:
-    for number, sides in enumerate(zip(a.generations, b.generations, strict=True)):
-        if difference := prompt_difference(*sides):
-            unit, at = difference
-            kind: Any = "prompts_differ" if unit else "prompt_lengths_differ"
-            return Finding(kind, sequence=number, unit=unit, at=at)
-    return None
+    differences = map(_prompt_difference, a.generations, b.generations, count())
+    return next(filter(None, differences), None)
 
 
-def prompt_difference(a: Generation, b: Generation) -> tuple[str, int | str] | None:
-    """Return the unit and the place at which two prompts differ, or no unit if only sizes do."""
+def _prompt_difference(a: Generation, b: Generation, sequence: int = 0) -> Finding | None:
+    """Compare two prompts, or else their counts of tokens."""
     x, y = _comparable_prompts(a, b)
     if x != y:
-        return {str: "character", int: "token"}.get(type(x[0]), "message"), first_unequal(x, y)
-    m, n = (
-        len(g.prompt) if g.prompt and isinstance(g.prompt[0], int) else g.prompt_length
-        for g in (a, b)
-    )
-    return ("", "") if m and n and m != n else None
+        unit, at = _first_difference(x, y)
+        return Finding("prompts_differ", sequence=sequence, unit=unit, at=at)
+    m, n = (len(g.prompt or ()) if is_token_ids(g.prompt) else g.prompt_length for g in (a, b))
+    return Finding("prompt_lengths_differ", sequence=sequence) if m and n and m != n else None
+
+
+def _first_difference(a: Prompt, b: Prompt) -> tuple[str, int]:
+    return {str: "character", int: "token"}.get(type(a[0]), "message"), first_unequal(a, b)
 
 
 def _same_request(a: Generation, b: Generation) -> bool:
@@ -172,7 +180,7 @@ def _same_request(a: Generation, b: Generation) -> bool:
     return same_text or all(item in rest for item in shorter)
 
 
-def _with_prompts(trace: Trace, prompts: list[Prompt] | None, path: Path | None) -> Trace:
+def _with_prompts(trace: Trace, prompts: list[Prompt], path: Path | None) -> Trace:
     if not prompts:
         return trace
     if len(prompts) not in (1, len(trace.generations)):

@@ -8,12 +8,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from samebits._diagnose.judge.diagnosis import TraceFinding
+from samebits._diagnose.judge.comparison import same_values
+from samebits._diagnose.judge.diagnosis import TraceResult
 from samebits._diagnose.judge.judge import judge
 from samebits._diagnose.judge.oracle import Block, Oracle
-from samebits._diagnose.judge.pair import same_values
 from samebits._diagnose.judge.resolve import text_of
-from samebits._diagnose.judge.rules import is_drawn
 from samebits._diagnose.judge.scoring import (
     Recorded,
     Rows,
@@ -37,7 +36,7 @@ def judge_difference(
     storages: Sequence[Storage],
     oracle: Oracle,
     on_progress: Callable[[str], None],
-) -> TraceFinding | None:
+) -> TraceResult | None:
     """Judge each pair of sequences up to its first divergence. Return None if no step is shared."""
     readers: dict[Text, list[int]] = defaultdict(list)
     for number, sides in enumerate(sequences):
@@ -50,8 +49,8 @@ def judge_difference(
     blocks = oracle.rescore(texts, [texts], on_progress)
     rows = join([_score(b, n, sequences[n], storages) for b in blocks for n in readers[b.text]])
     greedy = all(map(_is_greedy, zip(*sequences, strict=True)))
-    judged = judge(rows, oracle.yardstick, is_moe=oracle.source.is_moe, greedy=greedy)
-    return TraceFinding(replace(judged, gap=None), int(rows.position.max()), greedy)
+    judged = judge(rows, oracle.baseline_dtype, is_moe=oracle.source.is_moe, greedy=greedy)
+    return TraceResult(replace(judged, gap=None), int(rows.position.max()), greedy)
 
 
 def _score(
@@ -82,7 +81,7 @@ def _is_greedy(generations: Sequence[Generation]) -> bool:
     """Tell whether an engine meant to take its best token, with no sampling and no penalty."""
     penalised = []  # for each step that passed over better tokens: had they all come before?
     for generation in generations:
-        if generation.forced or is_drawn(generation.sampling) or generation.sampling.steered_by:
+        if generation.forced or generation.sampling.drawn or generation.sampling.steered_by:
             return False
         seen = set(generation.prompt or ())
         for token, step in zip(generation.tokens, generation.top or (), strict=False):

@@ -1,14 +1,16 @@
 """Reducing a block of logits to the few numbers per row that a verdict needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from samebits._diagnose.judge.faults import KNOWN_FAULTS
 from samebits._diagnose.judge.oracle import Block
 from samebits._diagnose.judge.storage import Storage
 from samebits._diagnose.traces.trace import NOT_KNOWN, Floats, Generation
@@ -39,42 +41,35 @@ class Rows:
     scale: Floats  # baseline error on the oracle's leading tokens; known even with tokens alone
     logit_gap: Floats  # the oracle's best logit less that of the chosen token
     baseline_logit_gap: Floats  # the same for the tokens that baseline paths choose
-    # Per suspected fault, [rows, 2 + paths]: the change that it makes, multiplied by itself, by
-    # the engine's error and by each baseline path's error. Zero in rows where it was not tried.
-    signatures: dict[str, Floats] = field(default_factory=dict)
+    # [rows, known faults, 2 + paths]: the change that a fault makes, multiplied by itself, by the
+    # engine's error and by each baseline path's error. Zero in rows where it was not planted.
+    signatures: Floats
 
     def __len__(self) -> int:
         return len(self.step)
 
     @property
-    def blur(self) -> Floats:
+    def noise(self) -> Floats:
         """Return how far rounding moves each row's leading logits, but no less than the mean."""
         return np.maximum(self.scale, max(self.scale.mean(), TINY))
 
-    def where(self, keep: Flags) -> "Rows":
-        columns = {name: getattr(self, name)[keep] for name in _COLUMNS}
-        return Rows(**columns, signatures={k: v[keep] for k, v in self.signatures.items()})
+    def where(self, keep: Flags | Integers) -> "Rows":
+        return Rows(*(column[keep] for column in vars(self).values()))
 
     def tokens_only(self) -> "Rows":
-        return replace(self, error=np.full(len(self), np.nan), signatures={})
+        return replace(self, error=np.full(len(self), np.nan))
 
 
-_COLUMNS = [column.name for column in fields(Rows) if column.name != "signatures"]
+def concatenated(parts: Sequence[Any]) -> Any:
+    """Concatenate dataclasses whose fields are all arrays."""
+    columns = zip(*(vars(part).values() for part in parts), strict=True)
+    return type(parts[0])(*map(np.concatenate, columns))
 
 
 def join(parts: Sequence[Rows]) -> Rows:
     """Join the parts, in order of sequence and step."""
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _COLUMNS}
-    width = 2 + parts[0].baseline.shape[1]
-    signatures = {
-        name: np.concatenate([p.signatures.get(name, np.zeros((len(p), width))) for p in parts])
-        for name in dict.fromkeys(name for part in parts for name in part.signatures)
-    }
-    order = np.lexsort((columns["step"], columns["sequence"]))
-    return Rows(
-        **{name: column[order] for name, column in columns.items()},
-        signatures={name: column[order] for name, column in signatures.items()},
-    )
+    rows = concatenated(parts)
+    return rows.where(np.lexsort((rows.step, rows.sequence)))
 
 
 @dataclass(frozen=True)
@@ -189,17 +184,17 @@ def score(
         else:
             storage = spacing / 12  # the variance of rounding to nearest
 
-    signatures = {}
-    for name, change in block.suspects.items():
+    signatures = np.zeros((len(oracle), len(KNOWN_FAULTS), 2 + len(baseline)))
+    for name, change in block.planted.items():
         moved = recorded.moved(oracle, change)
-        products = [product(moved, other) for other in (moved, error, *baseline_errors)]
-        signatures[name] = np.nan_to_num(to_numpy(torch.stack(products, 1)))
+        products = torch.stack([product(moved, x) for x in (moved, error, *baseline_errors)], 1)
+        signatures[:, list(KNOWN_FAULTS).index(name)] = np.nan_to_num(to_numpy(products))
 
     best, leaders = oracle.topk(min(_LEADERS, oracle.shape[1]))
     scales = [(path.gather(1, leaders).double() - best).std(1, correction=0) for path in baseline]
 
-    def logit_gap(ids: Tensor) -> Tensor:
-        return best[:, 0].double() - oracle.gather(1, ids.to(oracle.device)[:, None])[:, 0]
+    def logit_gap(ids: Tensor) -> Floats:
+        return to_numpy(best[:, 0]) - to_numpy(oracle.gather(1, ids.to(best.device)[:, None])[:, 0])
 
     steps = block.start + np.arange(len(oracle))
     size = product(error, error).sqrt().clamp(max=_BROKEN)
@@ -210,15 +205,11 @@ def score(
         step=steps,
         position=steps + len(block.text.prompt),
         error=to_numpy(size),
-        baseline=to_numpy(
-            torch.stack([(product(e, e) + storage).sqrt() for e in baseline_errors], 1)
-        ),
+        baseline=np.stack([to_numpy((product(e, e) + storage).sqrt()) for e in baseline_errors], 1),
         slack=to_numpy(slack),
         scale=to_numpy(torch.stack(scales).amax(0)),
-        logit_gap=np.minimum(to_numpy(logit_gap(tokens)), _BROKEN),
-        baseline_logit_gap=to_numpy(
-            torch.stack([logit_gap(x.argmax(1)) for x in baseline]).mean(0)
-        ),
+        logit_gap=np.minimum(logit_gap(tokens), _BROKEN),
+        baseline_logit_gap=np.mean([logit_gap(path.argmax(1)) for path in baseline], 0),
         signatures=signatures,
     )
 

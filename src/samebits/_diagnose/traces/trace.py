@@ -139,6 +139,10 @@ class Trace:
         return list(dict.fromkeys(name for part in self.parts() for name in part.unread))
 
     @property
+    def unused(self) -> list[Name]:
+        return [name for part in self.parts() for name in part.unused]
+
+    @property
     def steered_by(self) -> list[str]:
         """Name the stated settings that overrule the best token, such as a grammar."""
         return [key for g in self.generations for key, _ in g.sampling.steered_by]

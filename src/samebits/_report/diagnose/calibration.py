@@ -23,19 +23,10 @@ _LEGEND = (
 )
 
 
-def tell_calibration(calibration: Calibration | Finding, in_json: bool) -> int:
-    """Print a calibration, and return the exit status that goes with it."""
-    if isinstance(calibration, Finding):
-        terminal.warn(f"nothing can be calibrated on this model: {words(calibration)}")
-        return 3
+def tell_calibration(calibration: Calibration, in_json: bool) -> None:
     if in_json:
         print(json.dumps(asdict(calibration), indent=2, allow_nan=False))
-    else:
-        _tell(calibration)
-    return int(bool(calibration.accused))
-
-
-def _tell(calibration: Calibration) -> None:
+        return
     ran = [result for result in calibration.outcomes if not result.skipped]
     honest = [result for result in ran if result.honest]
     planted = [result for result in ran if not result.honest]
@@ -62,6 +53,10 @@ def _tell(calibration: Calibration) -> None:
         if result.skipped:
             terminal.say(f"Not run: {result.name}, since {result.skipped}.")
     _tell_tolerances(calibration, planted)
+
+
+def tell_flaw(flaw: Finding) -> None:
+    terminal.warn(f"nothing can be calibrated on this model: {words(flaw)}")
 
 
 def _row(result: EngineResult) -> list[terminal.Cell]:

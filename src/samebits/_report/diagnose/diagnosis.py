@@ -15,8 +15,8 @@ from samebits._diagnose.judge.diagnosis import (
     ImportanceRatio,
     Onset,
     SequencePair,
-    TraceFinding,
     TracePair,
+    TraceResult,
 )
 from samebits._diagnose.traces.trace import CUTS, Detail, Trace
 from samebits._report.diagnose.sentences import FAULTS, near_one, sentence, words
@@ -61,24 +61,22 @@ _CURES: dict[tuple[Kind, ...], str] = {
 }
 
 
-def tell_diagnosis(diagnosis: Diagnosis, in_json: bool = False) -> int:
-    """Print a diagnosis with its warnings, and return the exit status that goes with it."""
+def tell_diagnosis(diagnosis: Diagnosis, in_json: bool = False) -> None:
     for warning in _warnings(diagnosis):
         warn(warning)
     if in_json:
         print(json.dumps(as_json(diagnosis), indent=2, allow_nan=False))
     else:
         _tell(diagnosis)
-    return {"fault": 1, "inconclusive": 3}.get(diagnosis.verdict, 0)
 
 
 def summary(diagnosis: Diagnosis) -> str:
     if diagnosis.reason.kind == "renormalised":
         return f"Renormalised: {words(diagnosis.reason)}."
     text = f"{diagnosis.verdict.capitalize()}: {words(diagnosis.reason)}."
-    if any(map(_looks_sampled, diagnosis.traces, diagnosis.findings)):
+    if any(map(_looks_sampled, diagnosis.traces, diagnosis.results)):
         text += " The tokens look sampled, not greedy, so they were not judged."
-    if cut := next(filter(None, map(_cut, diagnosis.findings)), None):
+    if cut := next(filter(None, map(_cut, diagnosis.results)), None):
         text += f" The logprobs were renormalised after {cut}, which is allowed for."
     return text
 
@@ -93,8 +91,8 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     traces = [
         {"name": t.name, "format": t.format, "evidence": _detail(t)} for t in diagnosis.traces
     ]
-    for described, finding in zip(traces, diagnosis.findings, strict=False):
-        described |= _finding_json(finding)
+    for described, result in zip(traces, diagnosis.results, strict=False):
+        described |= _result_json(result)
     return {
         "verdict": diagnosis.verdict,
         "summary": summary(diagnosis),
@@ -103,7 +101,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
         "sequences": sequences,
         "comparison": comparison,
         "renormalised": diagnosis.reason.kind == "renormalised",
-        "quantised": diagnosis.mutual and _finding_json(diagnosis.mutual),
+        "quantised": diagnosis.mutual and _result_json(diagnosis.mutual),
         "likelihood_gap": diagnosis.likelihood_gap and asdict(diagnosis.likelihood_gap),
         "traces": traces,
         "could_have_missed": _could_have_missed(diagnosis),
@@ -114,7 +112,7 @@ def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
 
 def _departures(diagnosis: Diagnosis) -> list[dict[str, int | None]]:
     """List the step at which each sequence of a lone trace first leaves the oracle's best token."""
-    choices = diagnosis.findings[0].choices if diagnosis.findings else {}
+    choices = diagnosis.results[0].choices if diagnosis.results else {}
     steps = (
         next((at for at, step in enumerate(choices.get(number, ())) if step.gap > 0), None)
         for number in range(len(diagnosis.traces[0].generations))
@@ -122,19 +120,19 @@ def _departures(diagnosis: Diagnosis) -> list[dict[str, int | None]]:
     return [{"first_divergence": step} for step in steps]
 
 
-def _finding_json(finding: TraceFinding) -> dict[str, Any]:
-    judged = finding.judgement
+def _result_json(result: TraceResult) -> dict[str, Any]:
+    judged = result.judgement
     return asdict(replace(judged, kind=None)) | {
         "reason": words(judged.reason),
         "kind": judged.kind and words(judged.kind),
         "ruled_out": [FAULTS[name] for name in judged.ruled_out],
         "unseen": [FAULTS[name] for name in judged.unseen],
-        "logprob_temperature": finding.applied.get("temperature", 1.0),
-        "sampled_at": finding.sampled_at,
-        "penalties": finding.penalties,
-        "notes": list(dict.fromkeys(map(sentence, finding.notes))),
-        "importance_ratio": finding.importance_ratio and asdict(finding.importance_ratio),
-        "renormalised_after": _cut(finding) or None,
+        "logprob_temperature": result.applied.get("temperature", 1.0),
+        "sampled_at": result.sampled_at,
+        "penalties": result.penalties,
+        "notes": list(dict.fromkeys(map(sentence, result.notes))),
+        "importance_ratio": result.importance_ratio and asdict(result.importance_ratio),
+        "renormalised_after": _cut(result) or None,
     }
 
 
@@ -151,12 +149,12 @@ def _detail(trace: Trace) -> str:
     return _DETAILS[trace.detail].format(trace.listed)
 
 
-def _cut(finding: TraceFinding) -> str:
-    return words({key: size for key, size in finding.applied.items() if key in CUTS})
+def _cut(result: TraceResult) -> str:
+    return words({key: size for key, size in result.applied.items() if key in CUTS})
 
 
-def _looks_sampled(trace: Trace, finding: TraceFinding) -> bool:
-    return bool(finding.sampled_at) and not any(g.sampling.sampled for g in trace.generations)
+def _looks_sampled(trace: Trace, result: TraceResult) -> bool:
+    return bool(result.sampled_at) and not any(g.sampling.sampled for g in trace.generations)
 
 
 def _is_rollout(trace: Trace) -> bool:
@@ -168,7 +166,7 @@ def _is_rollout(trace: Trace) -> bool:
 def _tell(diagnosis: Diagnosis) -> None:
     say(summary(diagnosis), style=f"bold {_COLOURS.get(diagnosis.verdict, 'green')}")
     for number, trace in enumerate(diagnosis.traces):
-        if diagnosis.findings or number == 0:
+        if diagnosis.results or number == 0:
             say()
         counts = [plural(len(trace.generations), "sequence")]
         counts += [plural(trace.token_count, "token")] * bool(trace.token_count)
@@ -177,7 +175,7 @@ def _tell(diagnosis: Diagnosis) -> None:
         counts.append(_detail(trace) if trace.detail > Detail.TOKENS else "no logprobs")
         side = f"{'AB'[number]}: " if diagnosis.comparison else ""
         say(f"{side}{trace.name} ({trace.format}): {', '.join(counts)}")
-        shown = diagnosis.findings[number] if diagnosis.findings else number and diagnosis.mutual
+        shown = diagnosis.results[number] if diagnosis.results else number and diagnosis.mutual
         for line in dict.fromkeys(_evidence(diagnosis, shown, trace)) if shown else ():
             say(line, indent=2)
     if diagnosis.comparison:
@@ -187,7 +185,7 @@ def _tell(diagnosis: Diagnosis) -> None:
     if diagnosis.oracle_dtype:
         say(
             f"The oracle is the model in {diagnosis.oracle_dtype}. Baseline paths are correct runs "
-            f"that round to {diagnosis.yardstick}, so their error is rounding alone.",
+            f"that round to {diagnosis.baseline_dtype}, so their error is rounding alone.",
             style="dim",
         )
     if missed := _could_have_missed(diagnosis):
@@ -195,36 +193,36 @@ def _tell(diagnosis: Diagnosis) -> None:
     say(f"Next: {' '.join(_next_steps(diagnosis))}")
 
 
-def _evidence(diagnosis: Diagnosis, finding: TraceFinding, trace: Trace) -> Iterator[str]:
-    judged, mutual = finding.judgement, finding is diagnosis.mutual
+def _evidence(diagnosis: Diagnosis, result: TraceResult, trace: Trace) -> Iterator[str]:
+    judged, mutual = result.judgement, result is diagnosis.mutual
     if diagnosis.comparison and not mutual:
         yield f"{judged.verdict.capitalize()}: {words(judged.reason)}."
     if judged.ratio:
-        clear, limit = LIMITS[diagnosis.yardstick]
+        clear, limit = LIMITS[diagnosis.baseline_dtype]
         error = "B against A" if mutual else f"Error against the {diagnosis.oracle_dtype} oracle"
         yield (
             f"{error}: {figure(judged.error)} nats a step, where {'two ' * mutual}baseline "
-            f"{diagnosis.yardstick} paths have {figure(judged.baseline_error)}."
+            f"{diagnosis.baseline_dtype} paths have {figure(judged.baseline_error)}."
         )
         ratio = f"{figure(judged.ratio.value)} ({_interval(judged.ratio)})"
         yield f"Ratio: {ratio}. Up to {clear:g} is rounding, over {limit:g} a fault."
-    if _looks_sampled(trace, finding):
+    if _looks_sampled(trace, result):
         yield (
-            f"The tokens look sampled, at a temperature near {_roughly(finding.sampled_at or 0)}. "
+            f"The tokens look sampled, at a temperature near {_roughly(result.sampled_at or 0)}. "
             "If decoding was meant to be greedy, that is a fault."
         )
-    elif finding.sampled_at:
+    elif result.sampled_at:
         yield "The trace says that its tokens were sampled, so only logprobs are judged."
-    elif finding.greedy:
+    elif result.greedy:
         beyond = f"; {judged.non_argmax:,} of {judged.rows:,} are beyond that"
         best = "either side's" if mutual else "the oracle's"
         yield (
             f"Chosen tokens: at most {figure(judged.worst_logit_gap)} nats below {best} best; "
             f"rounding allows {figure(judged.allowed_logit_gap)}{beyond * bool(judged.non_argmax)}."
         )
-    rollout = _is_rollout(trace) or finding.sampled_at
-    if finding.importance_ratio and rollout and not diagnosis.comparison:
-        yield _importance("the oracle's over the engine's", finding.importance_ratio)
+    rollout = _is_rollout(trace) or result.sampled_at
+    if result.importance_ratio and rollout and not diagnosis.comparison:
+        yield _importance("the oracle's over the engine's", result.importance_ratio)
     if judged.gap and judged.gap.low is not None:
         yield f"Log-likelihood against the baseline: {_gap(judged.gap)}."
     if judged.onset and judged.kind:
@@ -234,7 +232,7 @@ def _evidence(diagnosis: Diagnosis, finding: TraceFinding, trace: Trace) -> Iter
         yield f"{lead} {words(judged.kind)}."
     elif judged.ruled_out:
         yield f"Ruled out by signature: {listing(FAULTS[name] for name in judged.ruled_out)}."
-    yield from map(sentence, finding.notes)
+    yield from map(sentence, result.notes)
 
 
 def _importance(whose: str, ratio: ImportanceRatio) -> str:
@@ -327,21 +325,21 @@ def _row(diagnosis: Diagnosis, number: int, sequence: SequencePair) -> dict[str,
 
 
 def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
-    findings = [diagnosis.mutual] if diagnosis.mutual else diagnosis.findings
+    results = [diagnosis.mutual] if diagnosis.mutual else diagnosis.results
     missed = []
-    if diagnosis.comparison and not diagnosis.findings:
+    if diagnosis.comparison and not diagnosis.results:
         missed.append("a fault that both sides share")
-    if not findings:
+    if not results:
         bare = diagnosis.verdict == "identical" and diagnosis.traces[0].detail <= Detail.TOKENS
         return ["any fault that changed no token here"] * bare + missed
-    if not (unaccused := [f for f in findings if f.judgement.verdict != "fault"]):
+    if not (unaccused := [f for f in results if f.judgement.verdict != "fault"]):
         return ["a second, smaller fault behind this one"]
     missed += ["errors after a sequence's first divergence"] * bool(diagnosis.mutual)
     if unread := [name for trace in diagnosis.traces for name in trace.unread]:
         missed.append(f"errors in what is not judged: {words(unread)}")
-    judged = [finding.judgement for finding in unaccused]
+    judged = [result.judgement for result in unaccused]
     if errors := [side.baseline_error for side in judged if side.baseline_error is not None]:
-        floor = max(errors) * (LIMITS[diagnosis.yardstick][0] ** 2 - 1) ** 0.5
+        floor = max(errors) * (LIMITS[diagnosis.baseline_dtype][0] ** 2 - 1) ** 0.5
         unseen = words([FAULTS[name] for side in judged for name in side.unseen])
         missed.append(
             f"an error under about {_roughly(floor)} nats a step{unseen and ', such as '}{unseen}"
@@ -351,11 +349,11 @@ def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
             f"any fault that changed no token in the {plural(blind, 'step')} without logprobs"
         )
     allowed = _roughly(max(side.allowed_logit_gap for side in judged))
-    greedy = all(finding.greedy for finding in unaccused)
+    greedy = all(result.greedy for result in unaccused)
     missed.append(
         f"a wrong token within {allowed} nats of the best" if greedy else "any wrong acceptance"
     )
-    longest = max(finding.longest for finding in findings)
+    longest = max(result.longest for result in results)
     missed.append(
         f"whatever starts past position {longest:,} or on a path that this run never took"
     )
@@ -367,7 +365,7 @@ def _next_steps(diagnosis: Diagnosis) -> list[str]:
     named, traces = bool(steps), diagnosis.traces
     if any(trace.detail <= Detail.CHOSEN_LOGPROB for trace in traces):
         steps.append(_RECORD_LOGPROBS)
-    judged = [finding.judgement for finding in diagnosis.findings]
+    judged = [result.judgement for result in diagnosis.results]
     if diagnosis.oracle_dtype is None:
         lacking = any(not generation.prompt for trace in traces for generation in trace.generations)
         prompts = ", and the prompts, which are not in the trace, with --prompts FILE" * lacking
@@ -383,7 +381,7 @@ def _next_steps(diagnosis: Diagnosis) -> list[str]:
     elif not named and (valued := min((side.valued_rows for side in judged), default=0)):
         if diagnosis.verdict == "inconclusive" and valued < 8 * MIN_ROWS:
             steps.append("record logprobs for 8 or more prompts of 48 tokens each.")
-        if diagnosis.yardstick in ("bf16", "fp16"):
+        if diagnosis.baseline_dtype in ("bf16", "fp16"):
             steps.append(
                 "for a stricter test, run the engine in fp32, where a small fault stands out."
             )

@@ -158,8 +158,10 @@ SENTENCES: dict[Kind, str | Callable[..., str]] = {
     "repeats": "left out: {count:exact repeat} of other sequences",
     "passed_over_end": "end-of-text was passed over at {count:step}, as a minimum length or "
     "ignore_eos would do; that is allowed for",
-    "narrower_dtype": "the values lie on a grid too coarse for {dtype}. If the engine computes in "
-    "{stored}, say so with --dtype",
+    "narrower_dtype": lambda dtype, stored: (
+        f"the values lie on a grid too coarse for {dtype}. If "
+        f"the engine computes in {' or '.join(stored)}, say so with --dtype"
+    ),
     "printed_values": "the values were rounded to {storage}; that alone is never called a fault",
     "wider_dtype": "this is far more exact than {dtype}. If the engine computes in a wider dtype, "
     "give that as --dtype: the test is then much stricter",
