@@ -1,4 +1,4 @@
-"""What a diagnosis found, as data. `_report.diagnose.sentences` has a sentence for each kind."""
+"""Holds what a diagnosis found, as data. `_report.diagnose.sentences` words each kind."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -53,7 +53,7 @@ Kind = (
 
 @dataclass(init=False)
 class Finding:
-    """A kind, with the figures, names and other findings that its sentence needs."""
+    """A finding has a kind, and the figures, names and other findings that its sentence needs."""
 
     kind: Kind
     facts: dict[str, Any]

@@ -16,4 +16,4 @@ def _own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def _short_prompts(monkeypatch):
     """Leave out the prompts that are made to a length, which are half of a probe's requests."""
-    monkeypatch.setattr("samebits._diagnose.probe.lengths.RUNGS", (40,))
+    monkeypatch.setattr("samebits._diagnose.probe.lengths.TEST_LENGTHS", (40,))

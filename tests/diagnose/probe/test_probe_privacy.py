@@ -43,6 +43,12 @@ def test_a_key_is_not_sent_unasked_and_a_401_says_how(monkeypatch):
     assert {call.headers["Authorization"] for call in result.server.calls} == {None}
 
 
+def test_a_refused_key_is_not_taken_for_a_wrong_model(monkeypatch):
+    monkeypatch.setenv("MODEL_KEY", KEY)
+    result = probe("--api-key-env", "MODEL_KEY", intercept=lambda _: (401, ""))
+    assert result.message.endswith("It does not take the key in MODEL_KEY")
+
+
 @pytest.mark.parametrize("name", [KEY, ""])
 def test_a_key_given_in_place_of_its_variable_is_refused_and_not_repeated(name):
     result = probe("--api-key-env", name)

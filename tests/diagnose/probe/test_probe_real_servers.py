@@ -27,7 +27,7 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _within_the_context(monkeypatch):
-    monkeypatch.setattr("samebits._diagnose.probe.lengths.RUNGS", (70, 600))
+    monkeypatch.setattr("samebits._diagnose.probe.lengths.TEST_LENGTHS", (70, 600))
 
 
 def _program(variable, name):

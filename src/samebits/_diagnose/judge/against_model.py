@@ -1,4 +1,4 @@
-"""One or two traces, judged against the model that should have produced them."""
+"""Judges one or two traces against the model that should have produced them."""
 
 import math
 from collections import defaultdict

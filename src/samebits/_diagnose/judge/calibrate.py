@@ -1,4 +1,4 @@
-"""Putting correct paths and planted faults through the judge, with three kinds of evidence."""
+"""Puts correct paths and planted faults through the judge, with three kinds of evidence."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ _Run = Callable[[Oracle, Sequence[Text], Sequence[Tensor]], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class MockEngine:
-    """A way to compute logits and choose tokens, which is correct or has a planted fault."""
+    """Computes logits and chooses tokens, either correctly or with a planted fault."""
 
     name: str
     honest: bool

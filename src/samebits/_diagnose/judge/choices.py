@@ -1,7 +1,7 @@
-"""Was a token that is not the best one sampled, pushed up by a penalty, or wrongly chosen?
+"""Decides whether a token other than the argmax is due to sampling, a penalty or a fault.
 
-Sampling leaves the best token mostly at near ties. A fault leaves it whatever the margin. The
-likelihoods of the two accounts, each at its best setting, tell them apart.
+A sampler departs from the argmax mostly at near ties, while a fault does so whatever the margin.
+Each explanation is fitted to the chosen tokens, and the two likelihoods are compared.
 """
 
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ _PENALTY_REMOVES = 0.5
 
 @dataclass(frozen=True)
 class Choices:
-    """One entry per generated token, as in `Rows`."""
+    """Holds the oracle's view of the tokens that an engine chose, with one entry for each step."""
 
     ids: Integers  # [rows, 1 + K]: the chosen token, and then the oracle's K best
     # [rows, 3, 1 + K]: their logits under two ways to apply the known penalties, and under none
@@ -55,7 +55,7 @@ class Choices:
 
 
 class Decoding(NamedTuple):
-    """How an engine chose its tokens, and the verdict that follows."""
+    """Says how an engine chose its tokens, and gives the verdict that follows."""
 
     judgement: Judgement
     logits: Floats  # [rows, 1 + K], under whatever penalty was at work
@@ -151,7 +151,7 @@ def _penalty_for(choices: Choices, gaps: Floats, allowed: Floats) -> LogprobTran
 
 
 def _avoid_repeats(choices: Choices, non_argmax: Flags) -> bool:
-    """Tell whether each such token is the best new one, as under a ban on repeated n-grams."""
+    """Tell whether every choice other than the argmax is the best token that is not a repeat."""
     new = choices.repeats[:, WHOLE_TEXT] == 0
     best_new = np.where(new, choices.plain, -np.inf).max(1)
     avoids = (new[:, 0] & ~new[:, 1] & (choices.plain[:, 0] >= best_new))[non_argmax]
@@ -159,7 +159,10 @@ def _avoid_repeats(choices: Choices, non_argmax: Flags) -> bool:
 
 
 def _odds_of_sampling(rows: Rows, choices: Choices) -> tuple[float, float, float]:
-    """Return log odds against a fault, for plain sampling and for any top-k, and a temperature."""
+    """Return the log odds of sampling against a fault, and the likeliest temperature.
+
+    The first odds are for plain sampling, and the second for the likeliest top-k.
+    """
     gaps, leaders, noise = rows.logit_gap, choices.plain[:, 1:2] - choices.plain[:, 1:], rows.noise
     weights, margin = -gaps[:, None] / _TEMPERATURES, leaders[:, 1]
     sampling = weights - choices.normalisers

@@ -1,4 +1,4 @@
-"""Measuring two traces against each other: where they part, and how far they drift until then."""
+"""Measures where two traces part, and how far their logprobs drift until then."""
 
 import math
 from collections import Counter
@@ -167,7 +167,7 @@ def texts_differ(a: Generation, b: Generation, same_format: bool) -> bool:
 
 
 def _in_common_terms(a: Trace, b: Trace) -> tuple[Trace, Trace]:
-    """Give tokens ids wherever a text has only one. If a side has no ids, spell the rest."""
+    """Name tokens alike in both traces: by id where a text has only one, and otherwise by text."""
     everything = [*a.parts(), *b.parts()]
     spellings = {n: text for part in everything for n, text in part.spellings.items()}
     kinds = {type(token) for part in everything for token in part.tokens}

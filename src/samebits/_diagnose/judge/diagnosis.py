@@ -1,4 +1,4 @@
-"""A diagnosis and its parts, as data. Nothing here imports torch."""
+"""Defines a diagnosis and its parts, as data. Nothing here imports torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def same_setting(a: float, b: float) -> bool:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval. The ends are None if there is too little to give one."""
+    """Gives a value with its 95% interval. The ends are None if there are too few steps for one."""
 
     value: float
     low: float | None = None
@@ -36,7 +36,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class ImportanceRatio:
-    """The ratio of two probabilities of each generated token, by which RL weighs its samples."""
+    """Summarises the ratios of two probabilities of each token, by which RL weighs its samples."""
 
     mean: float
     lowest: float
@@ -57,7 +57,7 @@ def importance_ratio(log_ratios: Sequence[Sequence[float] | Floats]) -> Importan
 
 @dataclass(frozen=True)
 class Onset:
-    """Where an error starts."""
+    """Says where an error starts."""
 
     step: int  # among the generated tokens, from 0
     sequences: tuple[int, ...]  # that are affected
@@ -88,7 +88,7 @@ class Judgement:
 
 
 class Choice(NamedTuple):
-    """How the oracle sees one step, in nats and under the engine's penalties."""
+    """Gives the oracle's view of one step, in nats and under the engine's penalties."""
 
     token: int
     gaps: dict[int, float]  # below the best token, of this one and of the oracle's leaders
@@ -101,7 +101,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class TraceResult:
-    """One trace against the model, or two against each other."""
+    """Holds the result for one trace against the model, or for two against each other."""
 
     judgement: Judgement
     longest: int  # the last position that was reached
@@ -117,7 +117,7 @@ class TraceResult:
 
 @dataclass(frozen=True)
 class SequencePair:
-    """One sequence. A margin is how far a side put its own token above the other side's."""
+    """Compares one sequence. A margin is how far a side put its token above the other side's."""
 
     first_divergence: int | None  # None if they agree, or are texts that no model has tokenised
     lengths: tuple[int, int]
@@ -137,7 +137,7 @@ class SequencePair:
 
 @dataclass(frozen=True)
 class TracePair:
-    """Two traces side by side. These are the keys of `comparison` in `diagnose --json`."""
+    """Compares two traces. The fields are the keys of `comparison` in `diagnose --json`."""
 
     sequences: list[SequencePair]
     aligned: int

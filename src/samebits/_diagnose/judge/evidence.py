@@ -1,4 +1,4 @@
-"""The evidence on one engine: gathered a block of rows at a time, and then judged."""
+"""Scores one trace against the oracle, a block of rows at a time, and then judges the scores."""
 
 import math
 from collections import defaultdict
@@ -136,6 +136,7 @@ class Evidence:
     def _score(
         self, sequence: int, sample: Sample, transform: LogprobTransform
     ) -> tuple[Rows, Choices]:
+        """Score a block's logprobs and its chosen tokens, allowing for the engine's sampler."""
         recorded, block, seen = sample
         generation, dtype = self.trace.generations[sequence], self.oracle.baseline_dtype
         if not (self.lone or transform.settings(CUTS)):  # then nothing accounts for a lone 0.0
@@ -181,6 +182,7 @@ class Evidence:
         )
 
     def _count_masked(self, recorded: Recorded, oracle: Tensor, rows: Rows, width: int) -> None:
+        """Count the rows of full logits that mask a token which is likelier than one they keep."""
         present, tokenizer = recorded.values.isfinite(), self.oracle.source.tokenizer
         hidden = oracle.masked_fill(present, -torch.inf)
         hidden[:, min(width, len(tokenizer) if tokenizer else width) :] = -torch.inf
@@ -189,7 +191,7 @@ class Evidence:
         self.masked += int((leads > allowed_logit_gaps(rows, self.oracle.baseline_dtype)).sum())
 
     def _stated_temperature(self, greedy: bool) -> float | None:
-        """Return the hottest that is stated, or infinity if the model did not choose the tokens."""
+        """Return the highest stated temperature, or infinity for forced or steered tokens."""
         if self.trace.steered_by or any(g.forced for g in self.trace.generations):
             return math.inf
         stated = [0.0 if greedy or s.top_k == 1 else s.temperature for s in self.stated]
@@ -294,7 +296,10 @@ def _valued_rows(held: list[tuple[int, Sample]]) -> int:
 def _above_oracle(
     value: Tensor, oracle: Tensor, tokens: Tensor, transform: LogprobTransform
 ) -> Floats:
-    """Return [R, 2]: how much higher the engine puts its token, and the part no cut explains."""
+    """Return [R, 2]: how far the engine's logprob of its token is above the oracle's.
+
+    The second column is the part of that which no top-k or top-p could explain.
+    """
     logprobs = (oracle.double() / transform.temperature).log_softmax(1)
     truth = logprobs.gather(1, tokens)
     raised = (value - truth).where(value.isfinite() & (not transform.raw), torch.nan)

@@ -1,4 +1,4 @@
-"""Faults that real engines have had, planted in a transformers model.
+"""Plants faults that real engines have had in a transformers model.
 
 Each is `fault(model, text)` and returns the logits [steps, V] that an engine with that fault
 would compute when fed the text's tokens. One pass does it: positions and a mask reproduce what

@@ -1,4 +1,4 @@
-"""The verdict: is an engine's error against the oracle more than baseline paths show?
+"""Decides whether an engine has more error against the oracle than the baseline paths have.
 
 In bf16 the error is mostly the rounding of activations, which every engine shares, so honest
 engines lie close together. In fp16 some accumulate in 16 bits as well. In fp32 the error is mostly
@@ -55,7 +55,7 @@ _NEARLY_CLEAR = 0.9  # of the first limit
 
 @dataclass(frozen=True)
 class Quotient:
-    """A ratio of two sums, with its standard error over some groups of steps."""
+    """Gives a ratio of two sums, with its standard error over some groups of steps."""
 
     value: float
     standard_error: float
@@ -195,7 +195,7 @@ def _judge_values(judged: Judgement, rows: Rows, dtype: str, is_moe: bool) -> Ju
 def _worst_stretch(
     rows: Rows, error: Floats, baseline: Floats, limit: float
 ) -> tuple[float, Finding]:
-    """Return the worst run of steps, with its share of its limit. A mean would hide a short one."""
+    """Find the worst short run of steps, which a mean would hide. Return its share of its limit."""
     usual = np.maximum(rows.baseline.max(1), rows.scale)
     runs = []
     for length in (length for length in _STRETCHES if length <= len(rows)):
@@ -219,7 +219,7 @@ def _in_most_steps(rows: Rows, error: Floats, limit: float) -> bool:
 
 @dataclass(frozen=True)
 class _Match:
-    """How well an engine's error fits the signature of one known fault."""
+    """Says how well an engine's error fits the signature of one known fault."""
 
     name: str
     strength: float = 0.0  # above 1: surely more than a third of the planted fault is there
@@ -297,7 +297,7 @@ def _onset(rows: Rows, error: Floats, baseline: Floats, dtype: str) -> tuple[Ons
 
 
 def _change(places: Integers, votes: Floats) -> tuple[int, float]:
-    """Return the place from which on the votes add up to most, and that sum."""
+    """Return the step or position from which on the votes have their largest sum, and that sum."""
     known, member = np.unique(places, return_inverse=True)
     sums = np.bincount(member, votes)[::-1].cumsum()[::-1]
     return int(known[sums.argmax()]), float(sums.max())

@@ -1,4 +1,4 @@
-"""The oracle, which is the model in a wider dtype, and the baseline paths that set the bar.
+"""Runs the oracle, which is the model in a wider dtype, and the baseline paths in the engine's.
 
 `Oracle.rescore` is the one loop that feeds them, for `diagnose`, `model` and `calibrate` alike.
 """
@@ -41,7 +41,7 @@ _Context = Callable[[], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class Block:
-    """Logits [at most BLOCK, V] for consecutive steps of one text."""
+    """Holds the logits [at most BLOCK, V] of consecutive steps of one text."""
 
     number: int  # of the text
     text: Text
@@ -56,7 +56,7 @@ class Block:
 
 
 class Oracle:
-    """`model` in the engine's dtype, and a wider copy. Raises Unsupported if that fits nowhere.
+    """Holds `model` in the engine's dtype, and a wider copy. Raises Unsupported if that won't fit.
 
     Kernels for quantised weights also round a matmul's input. Given `inputs`, which is int8 or fp8,
     the baseline paths do so too.

@@ -1,4 +1,4 @@
-"""Finding which sequences of two traces answer the same request, and giving each its prompt."""
+"""Finds which sequences of two traces answer the same request, and gives each its prompt."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
@@ -118,7 +118,7 @@ def _keys(a: Trace, b: Trace) -> list[tuple[str, _Key]]:
 
 
 def seem_shuffled(a: Trace, b: Trace) -> bool:
-    """Tell whether a sequence that only its line pairs seems to answer another request."""
+    """Tell whether a sequence that is paired only by its line seems to answer another request."""
     pairs = list(zip(a.generations, b.generations, strict=True))
     some_named = any(ours.name and ours.name == theirs.name for ours, theirs in pairs)
     texts = sorted(_spelt(theirs.tokens) for theirs in b.generations)

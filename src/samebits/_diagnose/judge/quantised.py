@@ -1,4 +1,4 @@
-"""Two engines that share lossy weights, judged by their difference: `diagnose --quantised`."""
+"""Judges two engines that share lossy weights by their difference, for `diagnose --quantised`."""
 
 import math
 from collections import defaultdict

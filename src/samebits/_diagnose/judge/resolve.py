@@ -1,4 +1,4 @@
-"""Turning a trace's prompts and tokens into one model's ids, and refusing what does not fit."""
+"""Turns a trace's prompts and tokens into one model's ids, and refuses what does not fit."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a sampler does to logits, and finding out which of those steps an engine's logprobs show.
+"""Models what a sampler does to logits, and finds which of those steps an engine's logprobs show.
 
 What a trace states may or may not show in its logprobs, so each way is tried. Other settings are
 searched for whatever it states, since a server has defaults and may ignore a request.
@@ -46,7 +46,7 @@ _MOSTLY = 0.75  # of logprobs are too high, if the tail was cut off
 
 @dataclass(frozen=True)
 class Repeats:
-    """How often each token of a text has come before each step of a block."""
+    """Counts how often each token of a text has come before each step of a block."""
 
     ids: Tensor  # [U]
     counts: Tensor  # [R, scopes, U]
@@ -71,7 +71,7 @@ class Repeats:
 
 @dataclass(frozen=True)
 class LogprobTransform:
-    """Penalties, then a temperature, then top-k, top-p and min-p. The defaults do nothing."""
+    """Applies penalties, then a temperature, then top-k, top-p and min-p. By default, none."""
 
     raw: bool = False  # the values are logits, not logprobs
     repetition_penalty: float = 1.0
@@ -106,7 +106,10 @@ class LogprobTransform:
         return rows
 
     def read(self, recorded: Recorded, oracle: Tensor, lenient: bool = True) -> Recorded:
-        """Say how to read values, given penalised logits. `lenient` lets a cut move by a token."""
+        """Attach this temperature and cut to an engine's values, given the penalised logits.
+
+        With `lenient`, the cut may keep one token more or fewer, as rounding can make it do.
+        """
         recorded = replace(recorded, temperature=self.temperature, raw=self.raw)
         if not self.settings(CUTS) or recorded.linear:
             return recorded
@@ -151,7 +154,7 @@ def stated_penalties(stated: Sampling) -> list[LogprobTransform]:
 
 
 class Sample(NamedTuple):
-    """An engine's values for one block, with what is needed to predict them."""
+    """Holds an engine's values for one block, with what is needed to predict them."""
 
     recorded: Recorded
     block: Block

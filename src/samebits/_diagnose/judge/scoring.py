@@ -1,4 +1,4 @@
-"""Reducing a block of logits to the few numbers per row that a verdict needs."""
+"""Reduces a block of logits to the few numbers for each row that a verdict needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,10 +26,10 @@ _BROKEN = 1e6  # the error of a row that is not finite
 
 @dataclass(frozen=True)
 class Rows:
-    """One entry per generated token. Errors are in nats, against the oracle.
+    """Holds the scores, with one entry for each generated token. Errors are in nats.
 
-    An error is the RMS over the candidates that the engine recorded, less their mean, since a
-    constant added to a row of logits changes nothing. It is NaN where the engine recorded none.
+    An error is the RMS difference from the oracle over the candidates that the engine recorded, or
+    NaN if it recorded none. Their mean is removed, since a constant added to logits does nothing.
     """
 
     sequence: Integers
@@ -74,7 +74,7 @@ def join(parts: Sequence[Rows]) -> Rows:
 
 @dataclass(frozen=True)
 class Recorded:
-    """What an engine wrote down for some rows, and how to read it."""
+    """Holds the logprobs or logits that an engine recorded for some rows, and how to read them."""
 
     values: Tensor  # [R, K] logprobs or logits; not finite where missing
     ids: Tensor | None = None  # [R, K]; None if the columns are the whole vocabulary

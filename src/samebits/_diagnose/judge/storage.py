@@ -1,4 +1,4 @@
-"""What the numbers in a trace give away about the formats that they passed through."""
+"""Infers from a trace's values the dtype, or the number of digits, in which they were saved."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ def ulp(values: Floats | float, dtype: str) -> Floats:
 
 @dataclass(frozen=True)
 class Storage:
-    """A format in which values were saved or printed."""
+    """Describes a format in which values were saved or printed."""
 
     name: str  # a dtype, or a number of decimals or digits
     spacing: Callable[[Floats], Floats]

@@ -1,4 +1,4 @@
-"""From a token's text back to its id, and from a generated text back to its tokens."""
+"""Finds the id of a token that is given as text, and the tokens of a generated text."""
 
 import codecs
 import re
@@ -19,7 +19,7 @@ _CUT_SHORT = 1.0  # nats by which a longer token must lead, for a text to have e
 
 
 class Vocabulary:
-    """A tokenizer's pieces as bytes. `oracle` loads the model, which only whole texts need."""
+    """Holds a tokenizer's pieces as bytes. `oracle` loads the model, which only texts need."""
 
     def __init__(self, source: Source, oracle: Callable[[], Oracle]) -> None:
         self.source, self.oracle = source, oracle

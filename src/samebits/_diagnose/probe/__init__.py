@@ -1,1 +1,1 @@
-"""The live client behind `samebits probe`. docs/reference/probe.md gives its method."""
+"""This package is the client behind `samebits probe`. docs/reference/probe.md gives its method."""

@@ -1,4 +1,4 @@
-"""A server's address and credentials, and what of them may be shown or stored."""
+"""Parses a server's URL, finds its key, and keeps both out of what is shown or stored."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class ServerAddress:
 
     @property
     def root(self) -> str:
-        """The path before /v1, under which an engine's own API lies."""
+        """Return the path before /v1, under which an engine's own API lies."""
         return self.bases[-1].removesuffix("/v1")
 
     def shown(self, path: str = "") -> str:

@@ -1,9 +1,9 @@
-"""What a server said to one request."""
+"""Reads a server's reply to one request."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import ValidationError, convert
 
 from samebits._core.errors import UsageError
 from samebits._diagnose.probe.connection import Declined, Delivery
@@ -11,24 +11,7 @@ from samebits._diagnose.traces.contrast import is_lone_zero
 from samebits._diagnose.traces.replies import exchanges
 from samebits._diagnose.traces.trace import ABSURD, NOT_KNOWN, Generation
 
-_UNFINISHED = ("abort", "error", "content_filter")
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "num_predict")
-_Count = Annotated[int, Meta(ge=-1, le=2**31)]
-
-
-class _Counts(Struct):
-    """OpenAI's `usage` with its `prompt_tokens_details`, or llama.cpp's `timings`."""
-
-    prompt_tokens_details: "_Counts | None" = None
-    cached_tokens: _Count | None = None
-    cache_n: _Count | None = None
-
-
-class _Envelope(Struct):
-    choices: list[dict[str, Any]] = []
-    id: Any = None
-    usage: _Counts | None = None
-    timings: _Counts | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +21,9 @@ class Answer:
     delivery: Delivery
     generation: Generation
     id: Any
-    cached: int | None  # prompt tokens; vLLM and SGLang may leave out a count of 0
+    cached: (
+        int | None
+    )  # tokens of the prompt that hit the cache; vLLM and SGLang may leave out a count of 0
 
     @property
     def version(self) -> str | None:
@@ -70,19 +55,26 @@ def read_answer(request: dict[str, Any], reply: Any, delivery: Delivery) -> Answ
         return next(exchanges({"request": request, "response": response})).generations()
 
     try:
-        envelope, generations = convert(reply, _Envelope), generations_in(reply)
+        generations = generations_in(convert(reply, dict))
     except (ValidationError, UsageError) as error:
         raise Declined("the reply is not a completion", str(error), 200) from None
     if len(generations) != 1:
         raise Declined(f"the reply has {len(generations):,} choices, not 1")
-    if envelope.choices and (ending := envelope.choices[0].get("finish_reason")) in _UNFINISHED:
-        raise Declined(f"the reply ended with {ending!r}")
+    match reply:
+        case {"choices": [{"finish_reason": "abort" | "error" | "content_filter" as ending}]}:
+            raise Declined(f"the reply ended with {ending!r}")
     generation = generations[0]
     if generation.cut:  # at a token that is counted but not listed. The later ones still compare
         whole = generations_in(reply | {"usage": None})[0]
         generation = replace(generation, tokens=whole.tokens, top=whole.top)
-    details = envelope.usage and envelope.usage.prompt_tokens_details
-    cached = details.cached_tokens if details else None
-    if cached is None and envelope.timings:
-        cached = envelope.timings.cache_n
-    return Answer(request, reply, delivery, generation, envelope.id, cached)
+    return Answer(request, reply, delivery, generation, reply.get("id"), _cached_tokens(reply))
+
+
+def _cached_tokens(reply: dict[str, Any]) -> int | None:
+    """Return how many of the prompt's tokens came from the cache, as OpenAI or llama.cpp says."""
+    match reply:
+        case {"usage": {"prompt_tokens_details": {"cached_tokens": int(count)}}} if count < 2**31:
+            return count
+        case {"timings": {"cache_n": int(count)}} if count < 2**31:
+            return count
+    return None

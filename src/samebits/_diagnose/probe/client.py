@@ -1,4 +1,4 @@
-"""Finding out how to talk to a server: its endpoint, its model, and the fields that it takes."""
+"""Finds out how to talk to a server: its endpoint, its model, and the fields that it takes."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,9 +13,8 @@ from samebits._diagnose.probe import engines
 from samebits._diagnose.probe.address import CHAT, COMPLETIONS, MODELS, OLLAMA_API, public_name
 from samebits._diagnose.probe.answer import Answer, read_answer
 from samebits._diagnose.probe.connection import Connection, Declined
-from samebits._diagnose.probe.engines import OLLAMA, OTHER, ServerEngine
-from samebits._diagnose.probe.weights import Weights, find_weights
-from samebits._diagnose.probe.workload import Request, unseen
+from samebits._diagnose.probe.engines import OLLAMA, OTHER, ServerEngine, Weights, find_weights
+from samebits._diagnose.probe.workload import Request, uncached
 from samebits._hf.prompts import Prompt
 
 _TOP = 5  # the most that OpenAI's completions give
@@ -41,14 +40,15 @@ class Client:
     path: str
     model: str | None
     engine: ServerEngine
-    parameters: dict[str, Any]
+    weights: Weights
+    unlisted: bool  # the server answers to a model that it does not list
+    # Ollama's templates lack the default system message of the model's own, so one is stated.
+    states_system: bool
+    # These are negotiated:
+    parameters: dict[str, Any] = field(default_factory=lambda: {"temperature": 0.0})
     cache_switch: str | None = None
     length_field: str = "max_tokens"
     refused: tuple[str, ...] = ()
-    unlisted: bool = False  # the server answers to a model that it does not list
-    # Ollama's templates lack the default system message of the model's own, so one is stated.
-    states_system: bool = False
-    weights: Weights = field(default_factory=Weights)
 
     @property
     def url(self) -> str:
@@ -60,7 +60,7 @@ class Client:
 
     @property
     def is_native(self) -> bool:
-        """Whether this is Ollama's own API, which obeys a penalty and can skip the template."""
+        """Tell whether this is Ollama's own API, which obeys penalties and can skip templates."""
         return self.path.endswith(tuple(OLLAMA_API.values()))
 
     async def ask(self, request: Request, queued: float = 0) -> Answer:
@@ -94,6 +94,7 @@ class Client:
             outer = {key: stated.pop(key) for key in ("logprobs", "top_logprobs") if key in stated}
             return outer | {"stream": False, "options": {"num_predict": request.tokens} | stated}
         if self.cache_switch and not request.use_cache:
+            # A new salt shares no block with another request. llama.cpp takes cache_prompt=false.
             stated[self.cache_switch] = self.cache_switch == "cache_salt" and token_hex(16)
         return {self.length_field: request.tokens} | stated
 
@@ -131,13 +132,12 @@ async def connect(
     paths = [base + endpoint for base in bases for endpoint in endpoints]
     if engine is OLLAMA and len(address.endpoints) > 1:
         paths.insert(0, address.root + OLLAMA_API[endpoints[0]])
-    plain = Client(connection, "", model, engine, {"temperature": 0.0}, unlisted=bool(unlisted))
     weights = await find_weights(connection, engine, model)
-    plain = replace(plain, states_system=engine is OLLAMA, weights=weights)
+    plain = Client(connection, "", model, engine, weights, bool(unlisted), engine is OLLAMA)
     without_logprobs: list[Client] = []
     failures: dict[str, Declined] = {}
     for path in paths:
-        trial = Request(unseen(prompts[0]), 2)
+        trial = Request(uncached(prompts[0]), 2)
         try:
             client, answer = await _negotiate(replace(plain, path=path), trial)
         except Declined as error:
@@ -155,16 +155,17 @@ async def connect(
 
 def _why_none_works(failures: dict[str, Declined], model: str | None, unlisted: str | None) -> str:
     """Give each distinct error once, leaving out those that only say that a path is not there."""
-    blames_model = {url for url, error in failures.items() if "model" in str(error).lower()}
+    blames_model = {url for url, error in failures.items() if "model" in error.server_text.lower()}
     if unlisted and blames_model:
         return unlisted
-    telling: dict[str, str] = {}
+    messages: dict[str, str] = {}
     for url, error in failures.items():
         if error.status not in _NO_ENDPOINT or url in blames_model:
-            telling.setdefault(str(error), f"{url}: {error}")
-    if not telling:
+            messages.setdefault(str(error), f"{url}: {error}")
+    if not messages:
         return f"there is no endpoint at {' or '.join(failures)}"
-    return "; ".join(telling.values()) + ". It may need --model" * bool(blames_model and not model)
+    advice = ". It may need --model" if blames_model and not model else ""
+    return "; ".join(messages.values()) + advice
 
 
 def _endpoints(offered: tuple[str, ...], prompts: list[Prompt], chat: bool | None) -> list[str]:
@@ -211,11 +212,12 @@ async def _negotiate(plain: Client, request: Request) -> tuple[Client, Answer]:
     try:
         client, answer = plain, await plain.ask(request)
     except Declined as error:
-        if "max_completion_tokens" not in str(error):
+        if "max_completion_tokens" not in error.server_text:
             raise
         client = replace(plain, length_field="max_completion_tokens")
         answer = await client.ask(request)
 
+    # A server that refuses five logprobs may still give one.
     offers = [*wanted.items(), *((name, 1) for name in wanted if wanted[name] == _TOP)]
     for name, value in offers:
         if name not in client.parameters:

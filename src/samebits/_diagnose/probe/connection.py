@@ -1,4 +1,4 @@
-"""JSON over HTTP, with a bound on every wait and on every reply's size."""
+"""Sends JSON over HTTP, with a limit on every wait and on every reply's size."""
 
 import asyncio
 import json
@@ -19,19 +19,19 @@ _BUSY = (429, 503)
 
 
 class RequestError(Exception):
-    """A request failed. Only `summary` may be stored: what a server `said` may name its files."""
+    """A request failed. Only `summary` may be stored, since `server_text` may name its files."""
 
-    def __init__(self, summary: str, said: str = "", status: int | None = None) -> None:
-        super().__init__(f"{summary}: {said}" if said else summary)
-        self.summary, self.said, self.status = summary, said, status
+    def __init__(self, summary: str, server_text: str = "", status: int | None = None) -> None:
+        super().__init__(f"{summary}: {server_text}" if server_text else summary)
+        self.summary, self.server_text, self.status = summary, server_text, status
 
 
 class Declined(RequestError):
-    """One request came to nothing, and others may still work."""
+    """One request failed, but others may still work."""
 
 
 class Unreachable(RequestError):
-    """There is no use in sending more."""
+    """The server cannot be used, so the probe must stop."""
 
 
 class StillBusy(Unreachable):
@@ -40,7 +40,7 @@ class StillBusy(Unreachable):
 
 @dataclass(frozen=True)
 class Delivery:
-    """When the attempt that succeeded was in flight, and how many failed before it."""
+    """Records when the successful attempt was in flight, and how many failed before it."""
 
     sent: float = 0
     received: float = 0
@@ -143,10 +143,10 @@ class Connection:
     def _message(self, content: bytes) -> str:
         """Find the message in the body of an error."""
         try:
-            said = json.loads(content)
+            body = json.loads(content)
             for key in ("error", "detail", "message"):
-                said = said.get(key) or said if isinstance(said, dict) else said
-            return self.address.quotable(said)
+                body = body.get(key) or body if isinstance(body, dict) else body
+            return self.address.quotable(body)
         except (ValueError, RecursionError):
             return self.address.quotable(content.decode(errors="replace"))
 

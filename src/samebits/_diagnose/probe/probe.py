@@ -1,4 +1,4 @@
-"""Running a probe on one or two servers, and keeping its answers if it is stopped early."""
+"""Runs a probe on one or two servers, and keeps its answers if it is stopped early."""
 
 import asyncio
 import signal
@@ -19,7 +19,7 @@ from samebits._diagnose.probe.workload import ProbePlan
 
 @dataclass
 class Probe:
-    """What to probe, and after `run` what was measured."""
+    """Holds what to probe and, after `run`, what was measured."""
 
     address: ServerAddress
     model: str | None

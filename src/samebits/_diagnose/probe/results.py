@@ -1,4 +1,4 @@
-"""What a probe leaves behind: a record, and traces for `diagnose` or for a later probe."""
+"""Builds a probe's record, and saves its replies as traces for `diagnose` or a later probe."""
 
 import hashlib
 import json
@@ -162,7 +162,7 @@ def _evidence(answers: list[Answer]) -> Literal["logprobs", "tokens", "text"]:
 
 
 def _weaknesses(probe: Probe, answers: list[Answer]) -> Iterator[Note]:
-    """Yield the limits that apply to every verdict."""
+    """Yield the caveats that apply to every check's verdict."""
     client = probe.clients[0]
     references = [lone[0] for lone in probe.seen.alone.values()]
     lengths = [answer.generation.length or len(answer.text.split()) for answer in references]
@@ -182,18 +182,12 @@ def _weaknesses(probe: Probe, answers: list[Answer]) -> Iterator[Note]:
 
 
 def _output_digest(probe: Probe, outcomes: dict[str, Outcome]) -> str | None:
-    """Digest the lone answers, if the next probe can expect them whatever the cache then holds."""
-    references = [lone[0] for lone in probe.seen.alone.values()]
+    """Hash the lone answers, but only if the next probe should get the same whatever is cached."""
+    lone = [answers[0] for answers in probe.seen.alone.values()]
     steady = probe.clients[0].cache_switch or outcomes["prefix"].verdict == "same"
-    if (
-        not steady
-        or outcomes["rerun"].verdict != "same"
-        or len(references) < len(probe.plan.prompts)
-    ):
-        return None
-    return _digest(
-        [(lone.text, lone.generation.tokens, sorted(lone.logprobs)) for lone in references]
-    )
+    if steady and outcomes["rerun"].verdict == "same" and len(lone) == len(probe.plan.prompts):
+        return _digest([(x.text, x.generation.tokens, sorted(x.logprobs)) for x in lone])
+    return None
 
 
 def _digest(value: object) -> str:
@@ -203,11 +197,8 @@ def _digest(value: object) -> str:
 def _timings(probe: Probe) -> Iterator[Timing]:
     """Yield the seconds for each new token, with the prefill and the network included."""
     alone = [[answer] for answers in probe.seen.alone.values() for answer in answers]
-    most = probe.plan.concurrency
-    for label, size, groups in (
-        ("alone", 1, alone),
-        (f"{most} at once", most, probe.seen.full_waves),
-    ):
+    for size, groups in ((1, alone), (probe.plan.concurrency, probe.seen.full_waves)):
+        label = "alone" if size == 1 else f"{size} at once"
         samples = []
         for group in groups:
             spans = [answer.delivery for answer in group]

@@ -1,4 +1,4 @@
-"""Sending each check's requests. A trial is two answers that ought to be the same."""
+"""Sends each check's requests. A trial is two answers that ought to be the same."""
 
 import asyncio
 import math
@@ -13,7 +13,14 @@ from samebits._diagnose.probe import lengths
 from samebits._diagnose.probe.answer import Answer
 from samebits._diagnose.probe.client import Client
 from samebits._diagnose.probe.connection import Declined, RequestError, StillBusy
-from samebits._diagnose.probe.workload import Company, ProbePlan, Request, Wave, beginning, unseen
+from samebits._diagnose.probe.workload import (
+    Neighbours,
+    ProbePlan,
+    Request,
+    Wave,
+    beginning,
+    uncached,
+)
 from samebits._diagnose.traces.contrast import Contrast, contrast
 from samebits._hf.prompts import Prompt
 
@@ -31,7 +38,7 @@ class ServerTrial:
     other: Answer
     length: int | None = None  # that it was made to
     in_flight: int = 1  # the most requests at once, as the client saw it
-    company: Company | None = None  # of the neighbours that the server answered
+    neighbours: Neighbours | None = None  # their kind, if the server answered them
     longest: int = 0  # tokens in the longest prompt of its wave
     spanning: bool = False  # a rerun with the whole probe between its two sides
 
@@ -50,7 +57,7 @@ class ServerTrial:
 
 @dataclass
 class Observed:
-    """All that was measured on one server so far."""
+    """Holds all that was measured on one server so far."""
 
     # By check: the trials that got both answers, and why the others did not.
     # The error that ended the probe, if any, is under "stop".
@@ -88,7 +95,7 @@ class Observed:
 def most_requests(plan: ProbePlan, client: Client) -> int:
     """Return the most requests that `Prober.observe` sends to this server, apart from retries."""
     rerun = len(plan.prompts) * (plan.reruns + 2) + _MORE_RERUNS + 3 * _MORE_PROMPTS + 4
-    prefix = 3 * len(plan.cold_prompts) + 2 * (len(lengths.RUNGS) + 1)
+    prefix = 3 * len(plan.cold_prompts) + 2 * (len(lengths.TEST_LENGTHS) + 1)
     prefix += client.engine.paged * _MOST_LENGTHS * (lengths.TRIES + 3)
     batch = sum(wave.size for wave in plan.waves)
     warming = sum(len(wave.prompts) + 1 for wave in plan.waves)
@@ -100,8 +107,8 @@ class Prober:
 
     def __init__(self, client: Client, plan: ProbePlan, seen: Observed) -> None:
         self.client, self.plan, self.seen = client, plan, seen
-        self.ruler = lengths.Ruler(self._send, plan.token_ids)
-        self.neighbours = count()
+        self.cutter = lengths.PromptCutter(self._send, plan.token_ids)
+        self.neighbour_numbers = count()
         seen.bypasses_cache = bool(client.cache_switch)
 
     async def observe(
@@ -110,7 +117,7 @@ class Prober:
         """Run every check. `batch` is last, since what it leaves in a cache could move others."""
         on_check("rerun")
         # It joins no batch. If it changes, the server did, and that must not be blamed on batches.
-        control = unseen(self.plan.prompts[0])
+        control = uncached(self.plan.prompts[0])
         before = await self._warm(control)
         for number in range(len(self.plan.prompts)):
             await self._rerun(number, self.plan.reruns)
@@ -149,12 +156,12 @@ class Prober:
     async def _prefix(self) -> None:
         """Lengthen prompts until one hits, learn the block size, and try lengths around it."""
         seen, paged = self.seen, self.client.engine.paged
-        await self.ruler.climb(self.client.connection.timeout / 16)
+        await self.cutter.find_longest(self.client.connection.timeout / 16)
         for block in lengths.BLOCKS if paged else ():
             if not any(trial.hit for trial in seen.trials["prefix"]):
                 await self._at_length(block + 1)
         for turn, number in enumerate(self.plan.cold_prompts):
-            await self._cold_then_cached(unseen(self.plan.prompts[number]), number, turn % 2 == 1)
+            await self._cold_then_cached(uncached(self.plan.prompts[number]), number, turn % 2 == 1)
         hits = [trial.other.cached or 0 for trial in seen.trials["prefix"] if trial.hit]
         seen.cache_block = math.gcd(*hits) or None
         if paged and (hits or not seen.reports_hits):
@@ -164,11 +171,11 @@ class Prober:
             await self._at_length(7 * max(seen.cache_block or 128, 16) // 2, partly=True)
 
     async def _at_length(self, length: int, partly: bool = False) -> None:
-        if not self.ruler.reaches(length):
+        if not self.cutter.reaches(length):
             return
         was_same = not self.seen.differing("prefix")
         for _ in range(3):  # the first difference is repeated, to show that the length causes it
-            await self._cold_then_cached(await self.ruler.exactly(length), None, partly, length)
+            await self._cold_then_cached(await self.cutter.exactly(length), None, partly, length)
             if not (was_same and self.seen.differing("prefix")):
                 break
 
@@ -196,16 +203,16 @@ class Prober:
         seen, plan = self.seen, self.plan
         ours = [Request(plan.prompts[number], plan.tokens, number=number) for number in numbers]
         *theirs, flush = (
-            plan.neighbour(next(self.neighbours), wave.company)
+            plan.neighbour(next(self.neighbour_numbers), wave.neighbours)
             for _ in range(wave.size - len(ours) + 1)
         )
-        if wave.company is Company.LONG_PREFILL:
-            theirs[0] = Request(self.ruler.about(self.ruler.longest - lengths.NEW_TOKENS), 2)
+        if wave.neighbours is Neighbours.LONG_PREFILL:
+            theirs[0] = Request(self.cutter.about(self.cutter.longest - lengths.NEW_TOKENS), 2)
         turns = zip_longest(ours, theirs) if wave.staggered else zip_longest(theirs, ours)
         requests = [request for turn in turns for request in turn if request]
         fastest = [min(answer.delivery.seconds for answer in seen.alone[n]) for n in numbers]
         gap = min(fastest) / (2 * wave.size) if wave.staggered else 0
-        queued = wave.size * max(fastest) + 4 * self.ruler.longest_seconds
+        queued = wave.size * max(fastest) + 4 * self.cutter.longest_seconds
 
         # After `flush`, a cache of one prompt is in the same state for the wave and for its replay.
         warming = [] if seen.bypasses_cache else [replace(r, tokens=1) for r in (flush, *ours)]
@@ -215,10 +222,10 @@ class Prober:
         results = list(zip(requests, await asyncio.gather(*sending), strict=True))
         answered = [(request, result) for request, result in results if isinstance(result, Answer)]
         answers = [answer for _, answer in answered]
-        if len(answers) == plan.concurrency and wave.company is Company.GREEDY and not gap:
+        if len(answers) == plan.concurrency and wave.neighbours is Neighbours.GREEDY and not gap:
             seen.full_waves.append(answers)
         replayed = await self._replay(warming, answered)
-        had_company = any(request is theirs[0] for request, _ in answered)
+        had_neighbours = any(request is theirs[0] for request, _ in answered)
         for request, result in results:
             if request.number is not None and isinstance(result, RequestError):
                 seen.failures["batch"].append(result)
@@ -226,7 +233,7 @@ class Prober:
                 trial = replace(
                     self._against_alone(request.number, result, replayed.get(request.number)),
                     in_flight=_in_flight(result, answers),
-                    company=wave.company if had_company else None,
+                    neighbours=wave.neighbours if had_neighbours else None,
                     longest=max(answer.generation.prompt_length or 0 for answer in answers),
                 )
                 seen.trials["batch"].append(trial)
@@ -234,7 +241,7 @@ class Prober:
     async def _replay(
         self, warming: list[Request], answered: list[tuple[Request, Answer]]
     ) -> dict[int | None, Result]:
-        """Repeat a wave one request at a time, if a cache that cannot be seen may have moved it."""
+        """Resend a differing batch one request at a time, if a hidden cache may be the cause."""
         moved = any(
             self._against_alone(request.number, answer).contrast.differs
             for request, answer in answered
@@ -264,6 +271,7 @@ class Prober:
         return list(dict.fromkeys(numbers))
 
     async def _warm(self, prompt: Prompt) -> Result:
+        """Send a prompt once to fill the cache, and return the answer to a second request."""
         warming = await self._send(Request(prompt, 1))
         if isinstance(warming, RequestError):
             return warming

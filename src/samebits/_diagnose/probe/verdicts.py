@@ -1,4 +1,4 @@
-"""From trials to verdicts. A check is blamed only for what no other check explains."""
+"""Turns trials into verdicts. A check is blamed only for what no other check explains."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -10,14 +10,14 @@ from samebits._core.records.record import CheckResult
 from samebits._core.records.server import Caveat, Note
 from samebits._diagnose.probe.address import public_name
 from samebits._diagnose.probe.trials import Observed, ServerTrial
-from samebits._diagnose.probe.workload import Company
+from samebits._diagnose.probe.workload import Neighbours
 
 _ABOVE_NOISE = 4  # a check's median drift over the reruns' largest, for it to have its own effect
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one check showed."""
+    """Holds one check's verdict, with the trials that count towards it."""
 
     verdict: Literal["same", "differs", "skipped"]
     counted: list[ServerTrial]
@@ -51,6 +51,7 @@ class Outcome:
 
 
 def size_of_change(trial: ServerTrial) -> tuple[bool, float, bool]:
+    """Return a sort key by which the trial with the largest change comes last."""
     return trial.contrast.differs, trial.contrast.drift, trial.contrast.parting is not None
 
 
@@ -150,10 +151,10 @@ def _reruns_explain(trials: list[ServerTrial], reruns: list[ServerTrial]) -> Cav
 
 
 def _limits(seen: Observed, check: str, trials: list[ServerTrial], same: bool) -> Iterator[Note]:
-    """Yield what the trials that count did not show."""
+    """Yield the caveats on one check's verdict, such as a cache that was never hit."""
     if check == "batch" and same:
-        tried = {trial.company for trial in trials}
-        yield from (Note(Caveat.COMPANY_MISSING, detail=c) for c in Company if c not in tried)
+        tried = {trial.neighbours for trial in trials}
+        yield from (Note(Caveat.COMPANY_MISSING, detail=c) for c in Neighbours if c not in tried)
     if check == "prefix" and same:
         if not any(trial.hit for trial in trials):
             yield Note(Caveat.NEVER_HIT if seen.reports_hits else Caveat.HITS_UNREPORTED)

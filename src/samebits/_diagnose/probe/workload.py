@@ -1,4 +1,4 @@
-"""What a probe sends: its prompts, and how they are grouped for each check."""
+"""Plans what a probe sends: its prompts, and how each check groups them."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ MAX_TOKENS = 2**16  # prompts × new tokens, since every reply is kept
 PASSAGES = read_prompts(Path(__file__).with_name("passages.jsonl"))
 
 
-class Company(StrEnum):
-    """What a wave's neighbours ask for. One request can move a whole batch to another kernel."""
+class Neighbours(StrEnum):
+    """Says what a wave's other requests ask for. One can move a whole batch to another kernel."""
 
     GREEDY = auto()
     SAMPLING = auto()
@@ -30,9 +30,9 @@ class Company(StrEnum):
 
 
 _PENALTIES = {"frequency_penalty": 0.5, "presence_penalty": 0.5}
-_SETTINGS: dict[Company, dict[str, Any]] = {
-    Company.SAMPLING: {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": None},
-    Company.PENALTIES: _PENALTIES | {"repetition_penalty": 1.2, "repeat_penalty": 1.2},
+_SETTINGS: dict[Neighbours, dict[str, Any]] = {
+    Neighbours.SAMPLING: {"temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": None},
+    Neighbours.PENALTIES: _PENALTIES | {"repetition_penalty": 1.2, "repeat_penalty": 1.2},
 }
 
 
@@ -47,12 +47,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Wave:
-    """Requests that are sent together: some of the prompts, and neighbours to make up the size."""
+    """A wave is sent at once. It holds some of the prompts, and neighbours to make up its size."""
 
     size: int
     prompts: range
     staggered: bool  # so that some prefill while others decode
-    company: Company
+    neighbours: Neighbours
 
 
 @dataclass(frozen=True)
@@ -72,43 +72,43 @@ class ProbePlan:
 
     @property
     def reruns(self) -> int:
-        """How often each prompt is sent again."""
+        """Return how often each prompt is sent again."""
         return max(2, math.ceil(16 / len(self.prompts)))
 
     @property
     def cold_prompts(self) -> list[int]:
-        """The numbers of the prompts that `prefix` tries, repeated to make at least 8 trials."""
+        """Return the numbers of the prompts for `prefix`, repeated to make at least 8 trials."""
         return [number % len(self.prompts) for number in range(max(8, len(self.prompts)))]
 
     @property
     def token_ids(self) -> list[Any]:
-        """The prompts that are ids. If there are any, send no text: there may be no tokenizer."""
+        """Return the prompts that are ids. If there are any, the server may not take text."""
         return [prompt for prompt in self.prompts if is_token_ids(prompt)]
 
     @property
     def waves(self) -> list[Wave]:
         full, numbers = self.concurrency, range(len(self.prompts))
         rounds = (
-            (full, numbers, False, Company.GREEDY),
-            (full, numbers, True, Company.GREEDY),
-            (max(2, full // 2 | 1), numbers, False, Company.GREEDY),
-            (full, numbers[:8], False, Company.SAMPLING),
-            (full, numbers[:8], False, Company.PENALTIES),
-            (full, numbers[:8], True, Company.LONG_PREFILL),
+            (full, numbers, False, Neighbours.GREEDY),
+            (full, numbers, True, Neighbours.GREEDY),
+            (max(2, full // 2 | 1), numbers, False, Neighbours.GREEDY),
+            (full, numbers[:8], False, Neighbours.SAMPLING),
+            (full, numbers[:8], False, Neighbours.PENALTIES),
+            (full, numbers[:8], True, Neighbours.LONG_PREFILL),
         )
         return [
-            Wave(size, chosen[start : start + math.ceil(size / 2)], staggered, company)
-            for size, chosen, staggered, company in rounds
+            Wave(size, chosen[start : start + math.ceil(size / 2)], staggered, neighbours)
+            for size, chosen, staggered, neighbours in rounds
             for start in chosen[:: math.ceil(size / 2)]
         ]
 
-    def neighbour(self, number: int, company: Company) -> Request:
+    def neighbour(self, number: int, neighbours: Neighbours) -> Request:
         """Return an uncached request to run beside ours. Its lengths vary with its number."""
         pool: Any = self.token_ids or PASSAGES
         whole = pool[number % len(pool)]
-        prompt = unseen(whole[: math.ceil(len(whole) / (1, 8, 2)[number % 3])])
-        if company in _SETTINGS:
-            return Request(prompt, self.tokens, settings=_SETTINGS[company])
+        prompt = uncached(whole[: math.ceil(len(whole) / (1, 8, 2)[number % 3])])
+        if neighbours in _SETTINGS:
+            return Request(prompt, self.tokens, settings=_SETTINGS[neighbours])
         return Request(prompt, math.ceil(self.tokens * (1, 0.5, 0.75, 0.25)[number % 4]))
 
 
@@ -123,7 +123,7 @@ def beginning(prompt: Any) -> Prompt:
     )
 
 
-def unseen(prompt: Any) -> Prompt:
+def uncached(prompt: Any) -> Prompt:
     """Put a random start before the prompt, so that no prefix cache can hold it."""
     if isinstance(prompt, str):
         # Unlike digits, spaced capitals make the same number of tokens whichever are drawn.
@@ -134,5 +134,5 @@ def unseen(prompt: Any) -> Prompt:
     first, *rest = prompt
     content = first.get("content") or ""
     if isinstance(content, list):
-        return [first | {"content": [{"type": "text", "text": unseen("")}, *content]}, *rest]
-    return [first | {"content": unseen(str(content))}, *rest]
+        return [first | {"content": [{"type": "text", "text": uncached("")}, *content]}, *rest]
+    return [first | {"content": uncached(str(content))}, *rest]

@@ -1,1 +1,1 @@
-"""Reading what engines produce. Only .pt and .safetensors files need torch."""
+"""This package reads what engines produce. Only .pt and .safetensors files need torch."""

@@ -1,4 +1,4 @@
-"""Opening .npy, .npz, .safetensors, .pt and raw float32 files, as the fields that JSON would give.
+"""Reads .npy, .npz, .safetensors, .pt and raw float32 files into the fields that JSON would give.
 
 Logits stay in their file until they are needed. Nothing in a file is run.
 """
@@ -33,6 +33,7 @@ _Opener = Callable[[], Any]
 
 
 def array_format(head: bytes) -> str | None:
+    """Recognise an array file by its first bytes. Return None for text."""
     if head.startswith(b"\x93NUMPY"):
         return "npy"
     if head.startswith(b"PK\x03\x04"):
@@ -118,7 +119,7 @@ def _item(opener: _Opener, key: Any) -> Any:
 
 
 def _named(opener: _Opener) -> _Opener:
-    """Name a file's only array by its dtype."""
+    """Call a file's only array `logits` if it holds floats, and otherwise `token_ids`."""
     return lambda: {"logits" if _float_axes(saved := opener()) else "token_ids": saved}
 
 
@@ -216,6 +217,7 @@ def holds_numbers(value: Any) -> bool:
 
 
 def _float_axes(value: Any) -> int:
+    """Count the axes of an array of floats, or of a list of them. Anything else has 0."""
     first = value[0] if isinstance(value, list | tuple) and value else value
     return _axes(value) if "float" in str(getattr(first, "dtype", "")) else 0
 

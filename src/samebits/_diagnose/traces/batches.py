@@ -1,4 +1,4 @@
-"""Unpadding a batch that a trainer or a forward pass saved, into a native line for each sequence.
+"""Splits a padded batch from a trainer or a forward pass into one line of ids for each sequence.
 
 Fields from JSON and from array files both come through here, so they mean the same in each. Nothing
 depends on the order of the keys, which safetensors does not keep.
@@ -39,7 +39,7 @@ _Fields = dict[str, Any]
 
 
 def is_batch(fields: _Fields) -> bool:
-    """Tell whether these fields hold ids or logits that are not yet a plain native line."""
+    """Tell whether these fields are a padded batch, or logits, and not one plain sequence."""
     lists = {key for key, value in fields.items() if isinstance(value, list)}
     if not lists & {*_OUTPUTS, *_WHOLE, "logits"}:
         return False
@@ -96,7 +96,8 @@ def _unpadded(row: _Fields) -> Iterator[_Fields]:
     attended, chosen = _take_masks(row, ids, start)
     per_step = {key: _aligned(key, values, len(ids), start) for key, values in per_step.items()}
     # One forward pass has a row for each id, which predicts the next.
-    one_pass = logits and start and len(ids) - start != logits.count in (len(ids), len(ids) - 1)
+    count = logits.count if logits else None
+    one_pass = start > 0 and count in (len(ids), len(ids) - 1) and count != len(ids) - start
     if logits and not one_pass and (needed := (attended & chosen)[start + logits.count :]).any():
         steps = logits.count + int(needed.sum())
         raise UsageError(f"a sequence has {steps:,} tokens but {logits.count:,} rows of logits")
@@ -109,7 +110,7 @@ def _unpadded(row: _Fields) -> Iterator[_Fields]:
     )
 
     for context, run in _runs(row, np.flatnonzero(attended).tolist(), chosen, start):
-        line = row | {"token_ids": [ids[at] for at in run], "forced": given or bool(one_pass)}
+        line = row | {"token_ids": [ids[at] for at in run], "forced": given or one_pass}
         line |= {"prompt_token_ids": [ids[at] for at in context]} if context else {}
         if logits and run:
             rows = [*context[-1:], *run] if one_pass else [at - start for at in run]
@@ -128,7 +129,7 @@ def _unpadded(row: _Fields) -> Iterator[_Fields]:
 
 
 def _aligned(key: str, values: list[Any], total: int, start: int, filler: Any = None) -> list[Any]:
-    """Line values up with the last ids, as every trainer does."""
+    """Pad a list of values on the left to one for each id, since trainers align them at the end."""
     if len(values) not in (total - start, total - 1, total):
         raise UsageError(f"{key} has {len(values):,} entries for {total - start:,} tokens")
     return [filler] * (total - len(values)) + values

@@ -1,4 +1,4 @@
-"""Comparing two answers to one request: where they part, and how far apart they were until then.
+"""Compares two answers to one request: where they part, and how far apart they were until then.
 
 `probe` and `diagnose` both use this. An answer may hold only text, tokens, logprobs or logits.
 """
@@ -32,7 +32,7 @@ Row = Step | Floats  # the logprobs that a step lists, or all of its logits
 
 
 class Differs(StrEnum):
-    """What differs, and so what the two `values` of a `Difference` are."""
+    """Says what differs, and so what the two `values` of a `Difference` are."""
 
     LOGPROB = auto()  # floats
     ALTERNATIVES = auto()  # lists of tokens
@@ -53,7 +53,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class StepDrift:
-    """The values of one step that both sides computed from the same tokens."""
+    """Compares the values of one step that both sides computed from the same tokens."""
 
     same: bool  # both list the same tokens with the same values
     compared: int = 0
@@ -72,7 +72,7 @@ class StepDrift:
 
 @dataclass(frozen=True)
 class Contrast:
-    """How two answers compare up to their first different token, past which nothing can."""
+    """Compares two answers up to their first different token. Later steps have other inputs."""
 
     drifts: tuple[StepDrift, ...] = ()
     first: Difference | None = None  # of any kind
@@ -258,7 +258,7 @@ def _paired_values(ours: Row, theirs: Row, chosen: Token | None) -> tuple[Floats
 
 
 def _is_named(token: Token | None) -> bool:
-    """Tell whether this is surely one token. Many are printed as the replacement character."""
+    """Tell whether a token is identified. Servers print many different ones as U+FFFD."""
     return token is not None and not (isinstance(token, bytes) and UNDECODABLE in token)
 
 

@@ -1,4 +1,4 @@
-"""Evidence as bug reports paste it: rows of ids, Markdown tables, and what Python prints."""
+"""Reads what people paste in bug reports: rows of ids, Markdown tables, and Python's output."""
 
 import ast
 import math
@@ -20,7 +20,7 @@ _TABLE_RULE = re.compile(r"^ *\|? *:?-+:? *(\| *(:?-+:? *)?)+$", re.MULTILINE)
 
 
 def looks_like_ids(text: str) -> bool:
-    """Tell ids, even damaged ones, from generated text."""
+    """Tell whether at least half of the words are numbers, so that this is not generated text."""
     words = _WORD.findall(re.sub(r"(?m)^# .*|tensor\(", "", text))
     return 2 * sum(bool(re.fullmatch(r"[-0-9.]+", word)) for word in words) >= len(words)
 

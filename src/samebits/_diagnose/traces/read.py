@@ -1,4 +1,4 @@
-"""Reading a trace, whose format is recognised by its content."""
+"""Reads a trace file, and recognises its format by its content."""
 
 import math
 import re
@@ -143,7 +143,7 @@ def _read_objects(
 
 @contextmanager
 def _placed(place: str) -> Iterator[None]:
-    """Name the place in the file in any error."""
+    """Turn a parsing error into a UsageError that names this place in the file."""
     try:
         yield
     except (ValueError, ValidationError, RecursionError) as error:

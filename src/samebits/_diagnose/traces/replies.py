@@ -1,4 +1,4 @@
-"""From JSON objects to sequences: unwrapping logs, joining streams, and noting what is unread."""
+"""Turns JSON objects into sequences. It unwraps logs, joins streams, and notes what is unread."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _Object = dict[str, Any]
 
 @dataclass
 class Exchange:
-    """One request with its reply, which may still be growing."""
+    """Holds one request with its reply, to which a stream may still add pieces."""
 
     reply: EngineReply
     name: str | None

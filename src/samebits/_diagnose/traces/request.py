@@ -1,4 +1,4 @@
-"""What a trace says of a request: its prompt and its sampling, under each engine's names."""
+"""Reads a request's prompt and sampling settings, under each engine's names for them."""
 
 from dataclasses import dataclass, fields
 from typing import Annotated, Any
@@ -46,6 +46,8 @@ _Setting = Annotated[float, Meta(ge=-ABSURD, le=ABSURD)]
 
 @dataclass(frozen=True)
 class Stated:
+    """Holds what a request, or its reply, states of the prompt and the sampling."""
+
     prompts: list[Prompt]  # one request may hold several
     sampling: Sampling
     text: Prompt | None  # the request's one prompt, unless that is ids

@@ -1,4 +1,4 @@
-"""A trace: the sequences that an engine generated, with whatever it recorded of each step."""
+"""Defines a trace: the sequences that an engine generated, with what it recorded of each step."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -28,14 +28,14 @@ Step = dict[Token, float]  # logprobs, or raw logits; empty if the engine record
 
 
 class Detail(IntEnum):
-    """How much a trace records of each step."""
+    """Says how much a trace records of each step."""
 
     TEXT, TOKENS, CHOSEN_LOGPROB, TOP_LOGPROBS, LOGITS = range(5)
 
 
 @dataclass(frozen=True)
 class Logits:
-    """Full rows, which stay in their file until they are asked for."""
+    """Gives full rows of logits, which stay in their file until they are read."""
 
     count: int
     width: int
@@ -44,7 +44,7 @@ class Logits:
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings that a trace states. A server may ignore them, or have defaults for the rest."""
+    """Holds the settings that a trace states. A server may ignore them, or add its own defaults."""
 
     temperature: float | None = None
     top_k: int | None = None

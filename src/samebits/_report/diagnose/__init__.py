@@ -1,1 +1,1 @@
-"""What `diagnose`, `calibrate` and `probe` found, in words."""
+"""This package puts what `diagnose`, `calibrate` and `probe` found into words."""

@@ -1,4 +1,4 @@
-"""A calibration in words."""
+"""Prints which planted faults a calibration caught, and the tolerances that follow."""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""A diagnosis in words and as JSON, with what it could have missed and what to do next."""
+"""Prints a diagnosis as text or JSON, with what it could have missed and what to do next."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A probe in words: the answer, then the figures, then what to do."""
+"""Prints a probe's answer, then its figures, and then what to do."""
 
 import json
 import shlex
@@ -13,10 +13,10 @@ from samebits._core.records.record import Record, Witness, broken_claims, with_v
 from samebits._core.records.server import PROBE_CHECKS, SERVER_CHECKS, Caveat, Note, Server
 from samebits._core.text import figure, listing, plural
 from samebits._diagnose.probe.client import Client
+from samebits._diagnose.probe.engines import Weights
 from samebits._diagnose.probe.trials import ServerTrial
 from samebits._diagnose.probe.verdicts import Outcome, size_of_change
-from samebits._diagnose.probe.weights import Weights
-from samebits._diagnose.probe.workload import Company
+from samebits._diagnose.probe.workload import Neighbours
 from samebits._diagnose.traces.contrast import Differs
 from samebits._report.terminal import Cell, printable, say, say_command, table
 
@@ -38,11 +38,11 @@ _WHAT = {
     Differs.LENGTH: "the length",
     Differs.TEXT: "the text",
 }
-_COMPANY: dict[str | None, str] = {
-    Company.GREEDY: "greedy requests",
-    Company.SAMPLING: "requests that sample",
-    Company.PENALTIES: "requests with penalties",
-    Company.LONG_PREFILL: "a long prefill",
+_NEIGHBOURS: dict[str | None, str] = {
+    Neighbours.GREEDY: "greedy requests",
+    Neighbours.SAMPLING: "requests that sample",
+    Neighbours.PENALTIES: "requests with penalties",
+    Neighbours.LONG_PREFILL: "a long prefill",
 }
 _NOTES = {
     Caveat.FAILED: "{left_out}: {detail}",
@@ -62,7 +62,7 @@ _NOTES = {
     Caveat.NEVER_HIT: "by the server's count the cache was never hit, so it seems to be off",
     Caveat.HITS_UNREPORTED: "the server reports no hits{flag}, so its cache may be untested",
     Caveat.LENGTHS_MISSED: "{count} of {total} prompts could not be cut to a block's edge",
-    Caveat.COMPANY_MISSING: "no trial ran beside {company}",
+    Caveat.COMPANY_MISSING: "no trial ran beside {neighbours}",
     Caveat.OTHER_MODEL: "the other side's model is named {detail}",
     Caveat.OTHER_TEMPLATE: "a prompt is {count:,} tokens here and {total:,} there, so the two "
     "tokenizers or chat templates differ",
@@ -135,7 +135,7 @@ def _note(note: Note, engine: str) -> str:
         total=note.total,
         detail=note.detail,
         left_out=f"{plural(note.count, 'trial')} not counted",
-        company=_COMPANY.get(note.detail),
+        neighbours=_NEIGHBOURS.get(note.detail),
         why=" (llama.cpp gives none for an accepted draft)" if engine == "llama.cpp" else "",
         flag=f" (it needs {_CACHE_REPORTS[engine]})" if engine in _CACHE_REPORTS else "",
     )
@@ -177,9 +177,9 @@ def _witness(check: str, outcome: Outcome, command: str | None) -> Witness:
     text = f"{name}, {place}: {_WHAT[change.what]} is {left} {before} and {right} {after}"
     if forks := sum(trial.contrast.parting is not None for trial in outcome.differing):
         text += f"; the output changed in {plural(forks, 'trial')}"
-    companies = [trial.company for trial in outcome.differing]
-    if all(companies) and Company.GREEDY not in companies:
-        text += f"; it differs only beside {listing(_COMPANY[kind] for kind in companies)}"
+    kinds = [trial.neighbours for trial in outcome.differing]
+    if all(kinds) and Neighbours.GREEDY not in kinds:
+        text += f"; it differs only beside {listing(_NEIGHBOURS[kind] for kind in kinds)}"
     return Witness(
         text=text,
         inputs=name,

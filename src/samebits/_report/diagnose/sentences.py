@@ -1,4 +1,4 @@
-"""The sentence for each kind of finding.
+"""Holds the sentence for each kind of finding.
 
 A sentence is a template or a function of the finding's facts. In a template, `{x}` puts a finding,
 a figure or a list into words, and `{x:step}` gives a count with its noun, such as "3 steps".

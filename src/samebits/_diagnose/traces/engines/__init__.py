@@ -1,1 +1,1 @@
-"""The shape of each engine's replies, and how its streams join."""
+"""This package has a reader for each engine's replies, whole or streamed."""

@@ -1,4 +1,4 @@
-"""What every engine's reader provides, and the shapes that several engines share."""
+"""Defines what every engine's reader provides, and the shapes that several engines share."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _Byte = Annotated[int, Meta(ge=0, le=255)]
 
 
 class EngineReply(Struct):
-    """One JSON object from an engine. Tokens or logprobs in no field here count as unread."""
+    """Parses one JSON object. Tokens or logprobs that no field takes are reported as unread."""
 
     FORMAT: ClassVar[str]
     STREAMS_HAVE_IDS: ClassVar[bool] = False
@@ -62,7 +62,7 @@ def absorb(whole: Struct, piece: Struct) -> None:
 
 
 class ChatLogprob(Struct):
-    """One token's logprobs in the shape of OpenAI's chat API, which most servers have copied."""
+    """Holds one token's logprobs in the shape of OpenAI's chat API, which most servers copy."""
 
     id: Id | None = None  # llama.cpp
     token_id: Id | None = None  # vLLM's token API
@@ -105,7 +105,7 @@ def from_entries(
 
 
 def step_of(token: Token, logprob: float | None, listed: Sequence[tuple[Token, Any]]) -> Step:
-    """Return a step's logprobs by token. If two tokens have one text, the second is unnamed."""
+    """Return a step's logprobs by token. A second token with the same text is marked U+FFFD."""
     chosen = value_of(logprob)
     step: Step = {token: chosen}
     for rival, given in listed:

@@ -1,4 +1,4 @@
-"""Our own line of token ids or text, and vLLM's offline outputs, which have the same shape."""
+"""Reads our own lines of token ids or text, and vLLM's offline outputs, which are alike."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""OpenAI's completions, chat and responses, with what other servers add to them."""
+"""Reads OpenAI's completions, chat and responses, with what other servers add to them."""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The native endpoints of llama.cpp, Ollama, SGLang and TGI."""
+"""Reads the replies of llama.cpp's, Ollama's, SGLang's and TGI's own endpoints."""
 
 from dataclasses import replace
 from typing import Any, ClassVar, Self
