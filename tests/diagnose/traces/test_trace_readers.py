@@ -6,11 +6,11 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from engine_replies import NATIVE, entries
 from safetensors.torch import save_file
 
 from command_line import samebits
 from diagnose_testing import write
+from engine_replies import NATIVE, entries
 from samebits._core.errors import UsageError
 from samebits._diagnose.traces.read import TEXT_LIMIT_MIB, read_trace
 from samebits._diagnose.traces.trace import Detail

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from engine_replies import text_maps
 
 from diagnose_testing import PROMPTS, STEPS, Engine, generated, tiny_tokenizer, write
+from engine_replies import text_maps
 from samebits._diagnose.judge import faults
 from samebits._diagnose.judge.vocabulary import Vocabulary
 from samebits._hf.loading import open_model

@@ -5,6 +5,8 @@ import math
 from dataclasses import replace
 
 import pytest
+
+from diagnose_testing import write
 from engine_replies import (
     ECHO,
     NATIVE,
@@ -22,8 +24,6 @@ from engine_replies import (
     spelt_id,
     text_maps,
 )
-
-from diagnose_testing import write
 from samebits._core.errors import UsageError
 from samebits._diagnose.findings import Finding
 from samebits._diagnose.judge.pair_verdict import diagnose_without_model

@@ -190,7 +190,7 @@ def test_options_that_make_no_sense(tmp_path):
 def test_needs_no_torch_transformers_or_scipy(tmp_path):
     program = (
         "import sys; sys.modules.update(torch=None, transformers=None, scipy=None); "
-        f"sys.path.insert(0, {str(Path(__file__).parents[2] / 'src')!r}); "
+        f"sys.path.insert(0, {str(Path(__file__).parents[3] / 'src')!r}); "
         "from samebits._cli import main; main()"
     )
     paths = write(tmp_path / "a", [A]), write(tmp_path / "b", [B])
