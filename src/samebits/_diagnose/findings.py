@@ -30,6 +30,7 @@ Kind = (
     # Of what was allowed for.
     | Literal["stated_settings", "shown_settings", "raw_logits", "not_chosen", "repeats"]
     | Literal["passed_over_end", "narrower_dtype", "printed_values", "wider_dtype"]
+    | Literal["decimals", "digits", "probability_decimals"]
     # Of two traces.
     | Literal["identical", "lone_trace", "parted", "aligned", "shuffled"]
     | Literal["fp32_drift", "unread_differs", "no_values", "one_sided_values", "printed_drift"]

@@ -37,7 +37,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
     storages = [storage_of(a), storage_of(b)]
     grid = max(usual_grid(a) or 0, usual_grid(b) or 0)
     if dtype not in MANTISSA_BITS:
-        stored = [storage_of(trace).name for trace in (a, b) if trace.detail is Detail.LOGITS]
+        stored = [storage_of(trace).dtype for trace in (a, b) if trace.detail is Detail.LOGITS]
         dtype = next((name for name in MANTISSA_BITS if name in stored), "fp32")
     outputs = [contrast(_comparable(x, y), _comparable(y, x)) for x, y in pairs]
     scored = [contrast(*shared_prompt(x, y)) for x, y in pairs]
@@ -57,7 +57,7 @@ def compare(a: Trace, b: Trace, dtype: str | None = None) -> TracePair:
         for part, centred in ((_valued(outputs), bool(side)), (prompt_steps, False))
         if len(part) >= _ENOUGH_STEPS
     ]
-    printed = [storage.name for storage in storages if storage.name not in MANTISSA_BITS]
+    printed = [storage.digits for storage in storages if storage.digits]
     aligned, unread = sum(not sequence.parts for sequence in sequences), _unread_differences(a, b)
     return TracePair(
         sequences,

@@ -153,7 +153,7 @@ class TracePair:
     importance_ratio: ImportanceRatio | None  # B's probability of each shared token over A's
     renormalised: str | None  # A or B, if cutting off the tail explains why its values are higher
     unexplained_drift: float | None  # of a typical step, beyond renormalising and coarse storage
-    printed_to: str | None  # such as "2 decimals", if that explains all of the drift
+    printed_to: Finding | None  # a number of digits, if printing so few explains all of the drift
     unread_differences: list[Name]
     shuffled: bool  # nothing but their lines pairs the sequences, and those seem wrong
 

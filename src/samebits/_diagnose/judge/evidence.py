@@ -143,8 +143,8 @@ class Evidence:
             unknown = (recorded.counts == 1)[:, None] & (recorded.values == 0)
             recorded = replace(recorded, values=recorded.values.masked_fill(unknown, -torch.inf))
         # Raw logits in the engine's dtype have been through the same rounding as the baseline's.
-        if not (transform.raw and self.storage.name == dtype):
-            grain, stored = grain_of(recorded.values, self.storage), self.storage.name
+        if not (transform.raw and self.storage.dtype == dtype):
+            grain, stored = grain_of(recorded.values, self.storage), self.storage.dtype
             recorded = replace(recorded, grain=grain, coarse=stored not in (dtype, "fp32"))
         oracle = transform.penalised_rows(block.oracle, seen)
         baseline = [transform.penalised_rows(path, seen) for path in block.baseline]
@@ -266,7 +266,7 @@ class Evidence:
             yield Finding("repeats", count=len(self.twins))
         if choices.passed_over_end.any():
             yield Finding("passed_over_end", count=int(choices.passed_over_end.sum()))
-        dtype, stored = self.oracle.baseline_dtype, self.storage.name
+        dtype, stored = self.oracle.baseline_dtype, self.storage.dtype
         if judged.ratio is None or dtype not in MANTISSA_BITS:
             return
         if judged.ratio.value < _FAR_MORE_EXACT and dtype != "fp32":
@@ -276,8 +276,8 @@ class Evidence:
                 yield Finding("narrower_dtype", dtype=dtype, stored=[stored])
             elif dtype == "fp32" and usual_grid(self.trace):
                 yield Finding("narrower_dtype", dtype=dtype, stored=["bf16", "fp16"])
-            elif stored not in MANTISSA_BITS:
-                yield Finding("printed_values", storage=stored)
+            elif self.storage.digits:
+                yield Finding("printed_values", storage=self.storage.digits)
 
 
 def _by_sequence(rows: Rows, ids: Integers, logits: Floats, dtype: str) -> dict[int, list[Choice]]:

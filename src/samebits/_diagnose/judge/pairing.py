@@ -199,7 +199,7 @@ def _with_prompts(trace: Trace, prompts: list[Prompt], path: Path | None) -> Tra
             )
         # Ids say more than text, whichever side has them, and settle what a template did.
         if not (held and (isinstance(held[0], int) or not isinstance(given[0], int))):
-            settled = TEMPLATE_KEYS if isinstance(given[0], int) else ()
+            settled = TEMPLATE_KEYS if isinstance(given[0], int) else []
             unused = tuple(name for name in generation.unused if name not in settled)
             generation = replace(generation, prompt=given, borrowed=True, unused=unused)
         generations.append(generation)

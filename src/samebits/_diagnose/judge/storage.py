@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from samebits._core.text import plural
+from samebits._diagnose.findings import Finding
 from samebits._diagnose.traces.trace import Floats, Trace
 
 MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp32": 23}
@@ -30,37 +30,39 @@ def ulp(values: Floats | float, dtype: str) -> Floats:
 class Storage:
     """Describes a format in which values were saved or printed."""
 
-    name: str  # a dtype, or a number of decimals or digits
-    spacing: Callable[[Floats], Floats]
+    spacing: Callable[[Floats], Floats]  # between neighbouring numbers, at each of these values
+    dtype: str = ""
+    digits: Finding | None = None  # how many were printed, if there is no dtype
 
 
-BF16, FP16, FP32 = (Storage(dtype, partial(ulp, dtype=dtype)) for dtype in MANTISSA_BITS)
+BF16, FP16, FP32 = (Storage(partial(ulp, dtype=dtype), dtype) for dtype in MANTISSA_BITS)
 
 
 def storage_of(trace: Trace) -> Storage:
     """Find the coarsest format that holds every sampled value."""
-    values = _sample(trace)
-
-    def decimals(count: int) -> Storage:
-        return Storage(plural(count, "decimal"), lambda x: np.full_like(x, 10.0**-count))
-
-    def digits(count: int) -> Storage:
-        return Storage(
-            f"{count} digits",
-            lambda x: 10 ** (np.floor(np.log10(np.maximum(np.abs(x), 1e-30))) + 1 - count),
-        )
+    if not len(values := _sample(trace)):
+        return FP32
 
     def fits(storage: Storage) -> bool:
         unit = storage.spacing(values)
-        most = _ON_GRID if storage.name in MANTISSA_BITS else _ON_GRID_AT_MOST
+        most = _ON_GRID if storage.dtype else _ON_GRID_AT_MOST
         play = np.clip(ulp(values, "fp32") / unit / 2, _ON_GRID, most)
         return bool((np.abs(values / unit - (values / unit).round()) <= play).all())
 
-    printed = [*map(decimals, range(8)), *map(digits, range(2, 8))]
+    printed = [*map(_decimals, range(8)), *map(_digits, range(2, 8))]
     printed.sort(key=lambda storage: -storage.spacing(values).sum())
-    if not len(values):
-        return FP32
     return next(filter(fits, (BF16, FP16, *printed)), None) or _as_probabilities(values) or FP32
+
+
+def _decimals(count: int) -> Storage:
+    return Storage(lambda x: np.full_like(x, 10.0**-count), digits=Finding("decimals", count=count))
+
+
+def _digits(count: int) -> Storage:
+    def spacing(x: Floats) -> Floats:
+        return 10 ** (np.floor(np.log10(np.maximum(np.abs(x), 1e-30))) + 1 - count)
+
+    return Storage(spacing, digits=Finding("digits", count=count))
 
 
 def _as_probabilities(values: Floats) -> Storage | None:
@@ -68,8 +70,8 @@ def _as_probabilities(values: Floats) -> Storage | None:
     for count in range(1, 7) if values.max() <= 0 else ():
         units = np.exp(values) * 10**count
         if (np.abs(units - np.maximum(units.round(), 1)) <= _ON_GRID).all():
-            name, unit = f"{plural(count, 'decimal')} of probability", 10.0**-count
-            return Storage(name, lambda x, unit=unit: unit / np.maximum(np.exp(-np.abs(x)), unit))  # type: ignore[misc]
+            spacing = partial(lambda unit, x: unit / np.exp(-np.abs(x)).clip(unit), 10.0**-count)
+            return Storage(spacing, digits=Finding("probability_decimals", count=count))
     return None
 
 

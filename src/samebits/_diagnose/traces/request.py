@@ -24,17 +24,14 @@ SETTINGS_KEYS = (
 )
 
 # These change which tokens a request's text or messages become.
-TEMPLATE_KEYS: tuple[str, ...] = (
-    "tools",
-    "documents",
-    "suffix",
-    "truncate_prompt_tokens",
-    "continue_final_message",
-)
-TEMPLATE_KEYS += ("template", "chat_template", "chat_template_kwargs", "add_generation_prompt")
+TEMPLATE_KEYS = """
+    tools documents suffix truncate_prompt_tokens continue_final_message
+    template chat_template chat_template_kwargs add_generation_prompt
+""".split()  # noqa: SIM905
 
 _REQUEST_PROMPT_KEYS = ("token_ids", "input", "inputs", "text")  # in a reply these mean otherwise
 _SAMPLING_KEYS = [field.name for field in fields(Sampling) if field.name != "steered_by"]
+# These can overrule the best token.
 STEERING_KEYS = """
     logit_bias response_format format grammar json_schema regex ebnf structured_outputs guided_json
     guided_regex guided_choice guided_grammar allowed_token_ids bad_words bad_words_ids num_beams

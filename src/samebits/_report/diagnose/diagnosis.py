@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from typing import Any
 
 from samebits._core.text import figure, listing, plural
@@ -84,9 +84,10 @@ def summary(diagnosis: Diagnosis) -> str:
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
     comparison = None
     if pair := diagnosis.comparison:
-        comparison = asdict(
-            replace(pair, unread_differences=[*map(words, pair.unread_differences)])
-        )
+        comparison = asdict(pair) | {
+            "printed_to": pair.printed_to and words(pair.printed_to),
+            "unread_differences": list(map(words, pair.unread_differences)),
+        }
     sequences = comparison.pop("sequences") if comparison else _departures(diagnosis)
     traces = [
         {"name": t.name, "format": t.format, "evidence": _detail(t)} for t in diagnosis.traces
@@ -122,7 +123,7 @@ def _departures(diagnosis: Diagnosis) -> list[dict[str, int | None]]:
 
 def _result_json(result: TraceResult) -> dict[str, Any]:
     judged = result.judgement
-    return asdict(replace(judged, kind=None)) | {
+    return asdict(judged) | {
         "reason": words(judged.reason),
         "kind": judged.kind and words(judged.kind),
         "ruled_out": [FAULTS[name] for name in judged.ruled_out],

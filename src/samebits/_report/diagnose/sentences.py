@@ -159,10 +159,13 @@ SENTENCES: dict[Kind, str | Callable[..., str]] = {
     "passed_over_end": "end-of-text was passed over at {count:step}, as a minimum length or "
     "ignore_eos would do; that is allowed for",
     "narrower_dtype": lambda dtype, stored: (
-        f"the values lie on a grid too coarse for {dtype}. If "
-        f"the engine computes in {' or '.join(stored)}, say so with --dtype"
+        f"the values lie on a grid too coarse for {dtype}. "
+        f"If the engine computes in {' or '.join(stored)}, say so with --dtype"
     ),
     "printed_values": "the values were rounded to {storage}; that alone is never called a fault",
+    "decimals": "{count:decimal}",
+    "digits": "{count:digit}",
+    "probability_decimals": "{count:decimal} of probability",
     "wider_dtype": "this is far more exact than {dtype}. If the engine computes in a wider dtype, "
     "give that as --dtype: the test is then much stricter",
     "identical": _identical,
