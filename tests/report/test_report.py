@@ -26,9 +26,8 @@ from made_records import (
     write,
 )
 from samebits._gate.runs import read_runs
-from samebits._report.dashboard.data import history_data
 from samebits._report.dashboard.history import read_history
-from samebits._report.dashboard.page import page_of
+from samebits._report.dashboard.page import history_data, page_of
 from samebits._report.gate.public import public_text
 from samebits._report.gate.summary import findings, headline
 

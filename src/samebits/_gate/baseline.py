@@ -1,4 +1,4 @@
-"""Keeps the verdicts and timings that a case's next record is judged against."""
+"""Says which records are comparable, and keeps what a case's next record is judged against."""
 
 from typing import NamedTuple
 
@@ -6,13 +6,34 @@ from msgspec.structs import replace
 
 from samebits._core.records.record import Record
 from samebits._gate.cover import narrowing
-from samebits._gate.environment import bits_comparable, times_comparable
 
 
 class Baseline(NamedTuple):
     last: Record
     # The last record with status ok, holding each check's last verdict and last undisturbed timing.
     measured: Record | None
+
+
+def hardware(record: Record) -> tuple[object, ...]:
+    """Return a key that is equal for two records whose bits ought to be."""
+    env = record.env
+    if env.device_type == "server":  # its hardware is not known
+        return ("server",)
+    if record.emulated:
+        return ("emulated", record.emulated)
+    on_cpu = (env.cpu_capability, env.threads) if env.device_type == "cpu" else ()
+    return env.device_type, env.device_name, *on_cpu
+
+
+def bits_comparable(old: Record, new: Record) -> bool:
+    return old.method.bits == new.method.bits and hardware(old) == hardware(new)
+
+
+def times_comparable(old: Record, new: Record) -> bool:
+    """Whether the timer and hardware are the same. On a GPU, that includes the host's CPU."""
+    timer = "cpu_time" if new.env.device_type == "cpu" else "gpu_time"
+    same_timer = getattr(old.method, timer) == getattr(new.method, timer)
+    return same_timer and hardware(old) == hardware(new) and old.env.cpu == new.env.cpu
 
 
 def next_baseline(old: Baseline | None, new: Record) -> Baseline:

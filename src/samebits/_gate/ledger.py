@@ -8,16 +8,15 @@ without its shard. Machines that have shared a run id are *partners*.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Literal, NamedTuple
 
 from samebits._core.groups import grouped
-from samebits._core.records.files import last_of_each_case
+from samebits._core.records.files import last_of_each_case, time_of
 from samebits._core.records.record import Record
-from samebits._core.suites.selection import Selected
-from samebits._gate.baseline import Baseline, next_baseline, with_earlier_verdicts
-from samebits._gate.environment import hardware
+from samebits._core.suites.selection import FILTERS, Selected
+from samebits._gate.baseline import Baseline, hardware, next_baseline, with_earlier_verdicts
 from samebits._gate.runs import Subject, subject
-from samebits._gate.scopes import Shortfall, is_sharded, keeps_case, narrows, scope_of, shortfall
 
 # Which cases a run must hold:
 # "history": those that earlier runs of its scope held. The dashboard uses this.
@@ -29,6 +28,18 @@ Mode = Literal["history", "whole", "partial"]
 # "unreported": its shard was lost. "vanished": the last run of its scope did not hold it.
 # "retired": a later, complete run did not hold it either, so the suite has dropped it.
 Absence = Literal["unreported", "vanished", "retired"]
+
+_MOST_SHARDS = 10**6  # that --shard takes
+_scope = cache(Selected.scope)
+
+
+class Shortfall(NamedTuple):
+    """A run holds fewer cases than it selected."""
+
+    selected: Selected
+    held: int
+    lost_shards: list[int]
+    machines: set[str]  # that took part
 
 
 class Pair(NamedTuple):
@@ -110,7 +121,7 @@ class Ledger:
 
     def _pool(self, record: Record) -> set[str]:
         """Return the machines that may run this case: any partner, if the run is sharded."""
-        return self._partners[record.machine] if is_sharded(record) else {record.machine}
+        return self._partners[record.machine] if _is_sharded(record) else {record.machine}
 
     def _match(self, record: Record, mode: Mode) -> _Match:
         """Find the baseline. Prefer like hardware, then the same suite, pool and latest run."""
@@ -136,12 +147,12 @@ class Ledger:
             track
             for tracks in self.tracks.values()
             for track in tracks
-            if track.record.machine in (pool if is_sharded(track.record) else machines)
+            if track.record.machine in (pool if _is_sharded(track.record) else machines)
             and _device(track.record) == device
             and (
                 scope in track.scopes
                 or any(
-                    narrows(scope, wider) and keeps_case(scope, wider, track.record)
+                    _narrows(scope, wider) and _keeps_case(scope, wider, track.record)
                     for wider in track.scopes
                 )
             )
@@ -164,7 +175,7 @@ class Ledger:
             for tracks in self.tracks.values()
             for track in tracks
             if track.run_number == last and _part(track.record) in parts
-            if keeps_case(scope, track.record.selected, track.record)
+            if _keeps_case(scope, track.record.selected, track.record)
         ]
 
     def _advance(
@@ -181,7 +192,7 @@ class Ledger:
                 if mode == "partial" or _may_leave_out_checks(scope, earlier.selected, mode):
                     judged = with_earlier_verdicts(record, earlier, keep_wider=mode != "whole")
                 carried = next_baseline(old, judged)
-                if is_sharded(record) and source is not track and source.run_number < self._runs:
+                if _is_sharded(record) and source is not track and source.run_number < self._runs:
                     source.news = None  # the case has moved here with its shard
                     source.scopes.discard(scope)
             elif mode != "whole" or source.suite in suites:  # this suite does not replace that one
@@ -190,7 +201,7 @@ class Ledger:
         if track is None:
             self.tracks[subject(record)].append(track := Track(baseline, kind))
         # A rerun updates its night's findings, so it is shown against that night's baseline.
-        is_rerun = scope and any(wider != scope and narrows(scope, wider) for wider in track.scopes)
+        is_rerun = scope and any(_narrows(scope, wider) for wider in track.scopes - {scope})
         nights_baseline = track.news.old if is_rerun and track.news and track.news.new else None
         track.news = Pair(nights_baseline or old, judged)
         track.baseline, track.run_number, track.absence = baseline, self._runs, None
@@ -214,7 +225,7 @@ def _note_absences(
     outcome: Outcome,
 ) -> None:
     """Mark the expected tracks that `records`, one part of a run, do not hold."""
-    machines, missing = {record.machine for record in records}, shortfall(records)
+    machines, missing = {record.machine for record in records}, _shortfall(records)
     outcome.shortfalls += [missing] if missing else []
     absent = [
         track
@@ -241,7 +252,8 @@ def _note_absences(
 
 def _part(record: Record) -> tuple[Selected | None, object, str | None]:
     """Return a key that is equal for all that one command, or one set of shards, wrote in a run."""
-    return scope_of(record), _device(record), None if is_sharded(record) else record.machine
+    scope = record.selected and _scope(record.selected)
+    return scope, _device(record), None if _is_sharded(record) else record.machine
 
 
 def _device(record: Record) -> object:
@@ -263,3 +275,33 @@ def _may_leave_out_checks(scope: Selected | None, earlier: Selected | None, mode
         return True
     shortened = earlier is not None and not set(earlier.check) <= set(scope.check)
     return bool(scope.check) and not (shortened and mode == "whole")
+
+
+def _is_sharded(record: Record) -> bool:
+    return record.selected is not None and record.selected.shard[1] > 1
+
+
+def _narrows(scope: Selected, wider: Selected | None) -> bool:
+    """Whether `scope` is `wider`, or adds filters to it."""
+    if wider is None or scope.suite != wider.suite:
+        return False
+    return all(getattr(wider, name) in ((), getattr(scope, name)) for name in FILTERS)
+
+
+def _keeps_case(scope: Selected, earlier: Selected | None, record: Record) -> bool:
+    """Whether the filters that `scope` adds to an earlier selection are sure to keep its case."""
+    added = (name for name in FILTERS if getattr(scope, name) and not getattr(earlier, name, ()))
+    return all(
+        name in ("op", "kernel", "dtype") and getattr(record, name) in getattr(scope, name)
+        for name in added
+    )
+
+
+def _shortfall(records: Sequence[Record]) -> Shortfall | None:
+    """Return what is missing from the records of one scope in one run, if anything is."""
+    selected, held = max(records, key=time_of).selected, len(set(map(subject, records)))
+    if selected is None or held >= selected.cases:
+        return None
+    reported = {record.selected.shard[0] for record in records if record.selected}
+    lost = set(range(1, min(selected.shard[1], _MOST_SHARDS) + 1)) - reported
+    return Shortfall(selected, held, sorted(lost), {record.machine for record in records})

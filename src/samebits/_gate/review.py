@@ -3,14 +3,26 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import NamedTuple
 
 from samebits._core.groups import grouped
 from samebits._core.records.record import Record
-from samebits._gate.environment import EnvChange, env_changes, hardware, times_comparable
-from samebits._gate.ledger import Ledger, Pair
+from samebits._gate.baseline import hardware, times_comparable
+from samebits._gate.ledger import Ledger, Pair, Shortfall
 from samebits._gate.rules import Change, Kind, case_changes
-from samebits._gate.scopes import Shortfall
 from samebits._gate.speed import speed_changes
+
+_HARDWARE = ("device_name", "cpu", "cpu_capability", "threads")
+_FIELDS = ("torch", "triton", "driver", "cuda", *_HARDWARE, "python", "samebits", "commit")
+_NAMES = ("method", "kernel_version", *_FIELDS)
+_values = attrgetter("method.bits", "kernel_version", *(f"env.{name}" for name in _FIELDS))
+
+
+class EnvChange(NamedTuple):
+    name: str  # a field of `Env` or one of its flags, "method" or "kernel_version"
+    before: object
+    after: object
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,7 @@ def review(pairs: Iterable[Pair]) -> Review:
         old=[old.last for old, _ in pairs if old],
         new=[new for _, new in pairs if new],
         changes=changes,
-        environment=env_changes((old.last, new) for old, new in both),
+        environment=_env_changes((old.last, new) for old, new in both),
         cases=len(pairs),
         compared=compared,
         elsewhere=len(ran) - len(alike),
@@ -85,3 +97,26 @@ def compare(
         unjudged=outcome.unjudged,
         away=sorted(outcome.away),
     )
+
+
+def _env_changes(pairs: Iterable[tuple[Record, Record]]) -> list[EnvChange]:
+    """Return each distinct change between the old and new records of these pairs."""
+    # Cases of one run mostly share their environment, so the distinct pairs are few.
+    distinct = dict.fromkeys(
+        (_settings(old), _settings(new))
+        for old, new in pairs
+        if _values(old) != _values(new) or old.env.flags != new.env.flags
+    )
+    changes: dict[EnvChange, None] = {}
+    for old, new in distinct:
+        before, after = (
+            dict(zip(_NAMES, values, strict=True), **dict(flags)) for values, flags in (old, new)
+        )
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                changes[EnvChange(name, before.get(name), after.get(name))] = None
+    return list(changes)
+
+
+def _settings(record: Record) -> tuple[tuple[object, ...], tuple[tuple[str, str], ...]]:
+    return _values(record), tuple(record.env.flags.items())

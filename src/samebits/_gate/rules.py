@@ -6,9 +6,8 @@ from enum import IntEnum, auto
 from typing import Literal
 
 from samebits._core.records.record import Record, broken_claims, failed, faults, with_verdict
-from samebits._gate.baseline import Baseline
+from samebits._gate.baseline import Baseline, bits_comparable, hardware
 from samebits._gate.cover import narrowing
-from samebits._gate.environment import bits_comparable, hardware
 
 Kind = Literal["regression", "failing", "digest", "note", "improvement"]
 Excuse = Literal["control", "hardware", "unsteady"]

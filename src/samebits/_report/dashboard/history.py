@@ -10,12 +10,10 @@ from typing import Literal, NamedTuple, get_args
 from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, failed, inconclusive, with_verdict
 from samebits._gate.cover import untried, without_bits
-from samebits._gate.environment import EnvChange
-from samebits._gate.ledger import Ledger, Pair
-from samebits._gate.review import review
+from samebits._gate.ledger import Ledger, Pair, Shortfall
+from samebits._gate.review import EnvChange, review
 from samebits._gate.rules import Change, Topic
 from samebits._gate.runs import Subject, subject
-from samebits._gate.scopes import Shortfall
 from samebits._report.gate.public import Publisher, public_text
 from samebits._report.gate.summary import worst_first
 

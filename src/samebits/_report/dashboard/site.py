@@ -23,9 +23,15 @@ from samebits._gate import cover
 from samebits._gate.rules import Change, Topic
 from samebits._report import record as words
 from samebits._report.cover import gaps, left_out
-from samebits._report.dashboard import data
 from samebits._report.dashboard.history import History
-from samebits._report.dashboard.page import USUAL_KERNELS, Page, in_order, page_of
+from samebits._report.dashboard.page import (
+    USUAL_KERNELS,
+    Page,
+    case_data,
+    history_data,
+    in_order,
+    page_of,
+)
 from samebits._report.gate import changes, summary
 from samebits._report.witness import replay_command
 
@@ -89,7 +95,7 @@ def _contents(history: History) -> dict[str, str]:
         for run, past in grouped(_past_records(page), lambda pair: pair[0].run).items():
             views = [[words.case_name(r), details.case_view(r, news)] for r, news in past]
             runs.append([run, add("run.js", _script(f"PAST[{json.dumps(run)}]", views))])
-        figures = add("history-data.js", _script("const HISTORY", data.history_data(page)))
+        figures = add("history-data.js", _script("const HISTORY", history_data(page)))
         kernels = sorted(words.kernel_name(case.record) for case in page.cases)
         site = {
             "machine": page.name,
@@ -97,7 +103,7 @@ def _contents(history: History) -> dict[str, str]:
             "runs": runs,
             "charts": [plotly, figures, *(assets[name] for name in _CHARTS)],
             "kernels": in_order(kernels, USUAL_KERNELS),
-            "cases": [data.case_data(case) for case in page.cases],
+            "cases": [case_data(case) for case in page.cases],
         }
         body = environment.get_template("page.html").render(shared, page=page, site=site)
         contents[links[page.name]] = contents["index.html"] = body

@@ -3,7 +3,7 @@
 from samebits._core.records.record import CheckResult, Record
 from samebits._core.text import duration, figure, listing, plural
 from samebits._gate.cover import Narrowing, narrowing
-from samebits._gate.environment import EnvChange
+from samebits._gate.review import EnvChange
 from samebits._gate.rules import DRIFT_GROWTH, Change, Topic
 from samebits._report.cover import gaps, left_out
 from samebits._report.record import accuracy_problem

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from samebits._core.records.record import Record, shape_of
 from samebits._core.suites.case import split_case
-from samebits._gate.environment import EnvChange
-from samebits._gate.review import Review
+from samebits._gate.review import EnvChange, Review
 
 # A path starts with /, ~/, ../ or a drive, and not in the middle of a word, a URL or a tag.
 _START = r"file://|(?<=\w/)(?=/)|(?<![\w/\\.…~)\]])(?!(?<=:)//)(?:~\w*|(?:\./)?\.\.|[A-Za-z]:)?"

@@ -12,9 +12,9 @@ from samebits._core.records.files import time_of
 from samebits._core.records.record import Record, agreed_sizes, shape_of
 from samebits._core.text import listing, plural
 from samebits._gate.cover import untried, without_bits
+from samebits._gate.ledger import Shortfall
 from samebits._gate.review import Review
 from samebits._gate.rules import Change, Kind
-from samebits._gate.scopes import Shortfall
 from samebits._report.cover import gaps
 from samebits._report.gate.changes import command, sentence, title
 from samebits._report.record import case_name, kernel_name
