@@ -25,7 +25,7 @@ _TOP_KS = range(2, 6)
 _STRENGTHS = (*(np.arange(1, 51) / 100).tolist(), *(np.arange(6, 21) / 10).tolist(), 5, 100)
 
 _SAMPLED, _NOT_SAMPLED = 3.0, -7.0  # log odds: 20 to 1 excuses a token, and 1,000 to 1 accuses it
-_PLAINLY_SAMPLED = (0.6, 1.6)  # cooler only swaps near rivals and hotter takes any, as faults do
+_PLAINLY_SAMPLED = (0.6, 1.6)  # outside these temperatures, sampling looks much like a fault
 _RUNNER_UP, _IN_TOP_K = 3, 6  # times the baseline error, by which rounding may blur a rank
 _FAULT_RATES = 0.5, 0.9  # from half a step in the trace, to this share of all steps
 _FEW_REPEATS = 3  # fewer choices that avoid a repeat could be chance
@@ -39,7 +39,7 @@ class Choices:
     """Holds the oracle's view of the tokens that an engine chose, with one entry for each step."""
 
     ids: Integers  # [rows, 1 + K]: the chosen token, and then the oracle's K best
-    # [rows, 3, 1 + K]: their logits under two ways to apply the known penalties, and under none
+    # [rows, 3, 1 + K]: their logits under the two ways to count repeats, and then with no penalty
     logits: Floats
     repeats: Integers  # [rows, scopes, 1 + K]: how often each of them came before
     normalisers: Floats  # [rows, temperatures]: log of the oracle's sum of exp(-logit gap / T)
@@ -47,7 +47,7 @@ class Choices:
     off_top: Flags  # the engine's own values put another token higher
     passed_over_end: Flags
     log_ratio: Floats  # the oracle's logprob of the chosen token less the engine's, or NaN
-    raised: Floats  # [rows, 2]: the reverse, after penalties; and the part that no cut explains
+    raised: Floats  # [rows, 2]: the engine's logprob less the oracle's, and what no cut explains
 
     @property
     def plain(self) -> Floats:

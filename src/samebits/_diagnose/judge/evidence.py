@@ -129,9 +129,9 @@ class Evidence:
         held = self.held.pop(group)
         if group not in self.transforms and _valued_rows(held) >= _TOO_FEW_TO_FIT:
             self.transforms[group] = fit_transform([sample for _, sample in held], group[0])
+        transform = self.transforms.get(group, UNCHANGED)
         for sequence, sample in held:
-            scored = self._score(sequence, sample, self.transforms.get(group, UNCHANGED))
-            self.parts[sequence, sample.block.start] = scored
+            self.parts[sequence, sample.block.start] = self._score(sequence, sample, transform)
 
     def _score(
         self, sequence: int, sample: Sample, transform: LogprobTransform
@@ -169,7 +169,8 @@ class Evidence:
         # Only a test for unstated sampling needs sums over the whole vocabulary.
         settled = generation.sampling.drawn or generation.forced
         whole = not settled and gaps_of(logits).any()
-        return replace(rows, logit_gap=np.where(passed, gaps_of(logits), rows.logit_gap)), Choices(
+        rows = replace(rows, logit_gap=np.where(passed, gaps_of(logits), rows.logit_gap))
+        return rows, Choices(
             ids=ids.cpu().numpy(),
             logits=np.stack([penalised(logits, repeats, way) for way in ways], 1),
             repeats=repeats,

@@ -95,7 +95,7 @@ def in_order_of(a: Trace, b: Trace) -> Trace:
             if queue and (basis != "id" or not _prompt_difference(ours, free[queue[0]])):
                 partners[number] = queue.popleft()
                 del free[partners[number]]
-                moved_by += [basis] * (partners[number] != number)
+                moved_by += [basis] if partners[number] != number else []
     if not moved_by:
         return b
     rest = iter(free)

@@ -65,7 +65,7 @@ def public_path(path: str) -> str:
     """Keep only the standard end of a URL's path, since a gateway may put a token before it."""
     standard = _STANDARD_END.search(path)
     assert standard
-    return "/..." * (standard.start() > 0) + standard[0]
+    return f"/...{standard[0]}" if standard.start() else standard[0]
 
 
 def public_name(name: str) -> str:

@@ -96,7 +96,7 @@ def most_requests(plan: ProbePlan, client: Client) -> int:
     """Return the most requests that `Prober.observe` sends to this server, apart from retries."""
     rerun = len(plan.prompts) * (plan.reruns + 2) + _MORE_RERUNS + 3 * _MORE_PROMPTS + 4
     prefix = 3 * len(plan.cold_prompts) + 2 * (len(lengths.TEST_LENGTHS) + 1)
-    prefix += client.engine.paged * _MOST_LENGTHS * (lengths.TRIES + 3)
+    prefix += _MOST_LENGTHS * (lengths.TRIES + 3) if client.engine.paged else 0
     batch = sum(wave.size for wave in plan.waves)
     warming = sum(len(wave.prompts) + 1 for wave in plan.waves)
     return rerun + prefix + (batch if client.cache_switch else 2 * (batch + warming))

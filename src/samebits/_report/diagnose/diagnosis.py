@@ -170,7 +170,7 @@ def _tell(diagnosis: Diagnosis) -> None:
         if diagnosis.results or number == 0:
             say()
         counts = [plural(len(trace.generations), "sequence")]
-        counts += [plural(trace.token_count, "token")] * bool(trace.token_count)
+        counts += [plural(trace.token_count, "token")] if trace.token_count else []
         if forced := trace.scored_prompts().token_count:
             counts.append(f"{plural(forced, 'token')} of prompts (forced)")
         counts.append(_detail(trace) if trace.detail > Detail.TOKENS else "no logprobs")
@@ -332,10 +332,10 @@ def _could_have_missed(diagnosis: Diagnosis) -> list[str]:
         missed.append("a fault that both sides share")
     if not results:
         bare = diagnosis.verdict == "identical" and diagnosis.traces[0].detail <= Detail.TOKENS
-        return ["any fault that changed no token here"] * bare + missed
+        return ["any fault that changed no token here", *missed] if bare else missed
     if not (unaccused := [f for f in results if f.judgement.verdict != "fault"]):
         return ["a second, smaller fault behind this one"]
-    missed += ["errors after a sequence's first divergence"] * bool(diagnosis.mutual)
+    missed += ["errors after a sequence's first divergence"] if diagnosis.mutual else []
     if unread := [name for trace in diagnosis.traces for name in trace.unread]:
         missed.append(f"errors in what is not judged: {words(unread)}")
     judged = [result.judgement for result in unaccused]

@@ -248,7 +248,7 @@ def _compared(record: Record, server: Server, check: str) -> str:
 def _comparison(record: Record, server: Server) -> str:
     verdict, other = record.checks["against"].verdict, server.against
     if verdict == "same":
-        limits = ", but see the limits below" * bool(server.notes["against"])
+        limits = ", but see the limits below" if server.notes["against"] else ""
         return f"The same {_compared(record, server, 'against')} as {other}{limits}."
     if verdict == "skipped":
         return f"No verdict against {other}."

@@ -144,7 +144,7 @@ def _with_gaps(output: Generation, ids: list[int], merged: list[bool]) -> Genera
         except ValueError:
             raise UsageError(_DIFFERENT) from None
         top += [{} for _ in range(len(top), at)] + [{} if spans else step]
-        dropped += [step] * spans
+        dropped += [step] if spans else []
     top += [{} for _ in ids[len(top) :]]
     output = output.with_unread(Finding("split_characters"), dropped)
     return replace(output, tokens=list(ids), top=top)

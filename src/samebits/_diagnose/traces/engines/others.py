@@ -40,8 +40,8 @@ class LlamaCppReply(EngineReply):
 
     def generations(self, stated: Stated) -> list[Generation]:
         output = from_entries(self.completion_probabilities, self.tokens, self.tokens_predicted)
-        output = replace(output, text=tuple(self.content), unused=("truncated",) * self.truncated)
-        return [replace(output, prompt_length=self.tokens_evaluated)]
+        output = replace(output, text=tuple(self.content), prompt_length=self.tokens_evaluated)
+        return [replace(output, unused=("truncated",) if self.truncated else ())]
 
 
 class OllamaReply(EngineReply):
@@ -156,7 +156,7 @@ class SgLangReply(EngineReply):
         output = replace(output, prompt=prompt, prompt_length=info.prompt_tokens)
         output = replace(output, counted=info.completion_tokens, scored_prompt=scored_prompt(given))
         hit_limit = "length" in str(info.finish_reason)
-        return [replace(output, text=(self.text or "",) * (not ids), hit_limit=hit_limit)]
+        return [replace(output, text=() if ids else (self.text or "",), hit_limit=hit_limit)]
 
 
 class _Details(Struct):
