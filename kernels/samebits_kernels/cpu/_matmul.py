@@ -26,7 +26,8 @@ _DEPTH = 256  # of a panel, which then fits the first cache
 _STREAMS = 8  # rows of a [K, N] weight that are read side by side
 _SPAN = 64  # columns at a time. A weight that is stored as [K, N] takes more.
 _WIDE_SPAN = 2048  # for such a weight and few rows
-_SHORT_ROW = 64  # cache lines; the CPU prefetches longer rows by itself
+_LONG_ROW = 1024  # of a weight: one that is a stream by itself
+_THIN_SPAN = 31 * 32  # with a power of two, the lanes' streams would share one set of the cache
 
 _NOT_FINITE = 1
 
@@ -40,17 +41,22 @@ def _tree_place(part: int) -> tuple[int, int]:
 
 @inlined
 def _thin_tiles(zeros: Any, operands: Any, sizes: Any) -> None:
-    (a, weight, sums), (height, columns, k, parts) = operands, sizes
-    depth = k // parts
-    lanes, fetch = simd.lanes_of(zeros), k <= _SHORT_ROW * memory.per_line(weight)
-    for j in range(0, columns, lanes):
+    """Memory serves many streams faster than one, so each lane reads its own run of short rows."""
+    (a, weight, sums, scratch), (height, columns, k, parts) = operands, sizes
+    depth, lanes = k // parts, simd.lanes_of(zeros)
+    count, tree = columns // lanes, memory.carve(scratch, lanes)
+    step, run = (1, count) if k < _LONG_ROW else (lanes, 1)
+    for j in range(0, count * step, step):
+        block = memory.every(weight[j:], run)
         for part in range(parts):
-            block, ahead = weight[j:, part * depth :], weight[j + lanes, lanes * part * depth :]
-            tile = tiles.multiply_thin(zeros, a[part * height :], block, depth, ahead, fetch)
+            tile = tiles.multiply_thin(zeros, a[part * height :], block, part * depth, depth)
             level, merges = _tree_place(part)
             for back in range(1, merges + 1):
-                tile = simd.load(sums[(level - back) * height :, j:], tile) + tile
-            simd.store(sums[(level - merges) * height :, j:], tile)
+                tile = simd.load(tree[(level - back) * height :], tile) + tile
+            simd.store(tree[(level - merges) * height :], tile)
+        for i in range(height):
+            for lane in range(lanes):
+                memory.put(sums[i], j + lane * run, tree[i, lane])
 
 
 @compiled
@@ -120,7 +126,8 @@ def _matmul(
     height = (m | 1 if m <= 5 else 8) if thin else block_rows
     shares = ceil_div(threads * (1 if m <= _THIN_ROWS else 8), batch * blocks) if threads > 1 else 1
     share = ceil_div(n, shares * PANEL) * PANEL
-    span = min(share, _SPAN if by_rows else _WIDE_SPAN if m <= FEW_ROWS else 4 * _SPAN)
+    span = _SPAN if by_rows else _WIDE_SPAN if m <= FEW_ROWS else 4 * _SPAN
+    span = min(share, _THIN_SPAN if thin else span)
     depth, panels = ceil_div(k, parts), max(_DEPTH * PANEL, _DEPTH // 4 * (span + PANEL))
     buffer = memory.allocate(_LEVELS * height * span + panels + parts * height * depth)
     if not memory.exists(buffer):
@@ -144,10 +151,13 @@ def _matmul(
                 tiles.widen_rows(a[item], wide_part[rows:], height - rows, 0, depth)
         for column in range(first, min(n, first + share), span):
             columns, right = min(span, min(n, first + share) - column), b[item, :, column:]
-            if thin and columns % 16 == 0:
-                _thin_span((wide, memory.transposed(right), sums), (height, columns, k, parts))
-            else:
-                _span(wide, right, sums, scratch, height, (rows, columns, k, parts))
+            done = 0 if not thin else columns if columns % 16 == 0 else columns // PANEL * PANEL
+            if done:
+                operands = wide, memory.transposed(right), sums, scratch
+                _thin_span(operands, (height, done, k, parts))
+            if done < columns:
+                rest = rows, columns - done, k, parts
+                _span(wide, right[:, done:], sums[:, done:], scratch, height, rest)
             _finish(
                 sums, bias[column:], memory.exists(bias), out[item, row:, column:], rows, columns
             )

@@ -105,6 +105,13 @@ def transposed(b: Any, matrix: Any) -> Any:
     return packed(b, matrix.type, [start, columns, rows])
 
 
+@intrinsic_op(lambda view, _: view)
+def every(b: Any, matrix: Any, step: int) -> Any:
+    """Return matrix[::step]."""
+    start, rows, columns = members(b, matrix)
+    return packed(b, matrix.type, [start, b.mul(rows, step), columns])
+
+
 @intrinsic_op(lambda _: types.int64)
 def stride(b: Any, view: Any) -> Any:
     """Return the stride of the first axis, in elements."""

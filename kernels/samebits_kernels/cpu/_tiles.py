@@ -9,6 +9,7 @@ from samebits_kernels.cpu._vector import LANES
 
 PANEL = 2 * LANES  # columns at a time. With 6 rows, the sums fill 12 of AVX2's 16 registers.
 FEW_ROWS = 4
+_LINES_AHEAD = 6
 
 
 @inlined
@@ -126,15 +127,16 @@ def multiply_in_place(a: Any, b: Any, sums: Any, rows: int, columns: int, rest: 
 
 
 @inlined
-def multiply_thin(tile: Any, a: Any, weight: Any, depth: int, ahead: Any, fetch: bool) -> Any:
-    """Return tile + a[rows, depth] @ weight[lanes, depth].T, in the order of `multiply`.
+def multiply_thin(tile: Any, a: Any, weight: Any, start: int, depth: int) -> Any:
+    """Return tile + a[rows, depth] @ weight[lanes, start:].T, in the order of `multiply`.
 
     For a few rows, copying the weight to a panel would cost more than using it. 8 must divide
-    `depth`. With `fetch`, as much as is read here is prefetched from `ahead`.
+    `depth`.
     """
-    for k in range(0, depth, 8):
-        tile = simd.dot(a[:, k:], simd.load_transposed(weight[:, k:], tile), tile)
-        if fetch:
-            for offset in range(0, 8 * simd.lanes_of(tile), memory.per_line(weight)):
-                memory.prefetch(ahead[simd.lanes_of(tile) * k + offset :])
+    lanes, line = simd.lanes_of(tile), memory.per_line(weight)
+    for k in range(start, start + depth, 8):
+        tile = simd.dot(a[:, k - start :], simd.load_transposed(weight[:, k:], tile), tile)
+        if k % line == 0:
+            for lane in range(lanes):
+                memory.prefetch(weight[lane, k + _LINES_AHEAD * line :])
     return tile
