@@ -105,6 +105,11 @@ BY_OTHER_MEANS = {
     "an einsum": lambda h: h - torch.einsum("btd->td", h),
     "a loss": lambda h: h * nn.functional.mse_loss(h, h * 0),
     "a norm": lambda h: nn.functional.layer_norm(h, h.shape),
+    "a branch": lambda h: h * 2 if h.abs().max() > 2 else h,
+    "the next row": lambda h: h + h.roll(1, 0),
+    "the opposite row": lambda h: h + torch.flip(h, dims=[0]),
+    "a capacity": lambda h: h * ((h > 0).cumsum(0) < 3),
+    "a sum by a product": lambda h: h @ (h.flatten(0, 1).T @ h.flatten(0, 1)),
 }
 
 
@@ -113,6 +118,11 @@ def test_nor_may_one_that_no_usual_reduction_made(means):
     net = Net(BY_OTHER_MEANS[means])
     with samebits.invariant(net), pytest.raises(samebits.NotInvariantError, match="the batch"):
         net(IDS)
+
+
+def test_the_same_ops_along_a_rows_own_axes_are_fine():
+    with samebits.invariant(net := Net(lambda h: h.roll(1, -1).flip(2) * (h > 0).cumsum(dim=1))):
+        assert is_invariant(net)
 
 
 def test_an_axis_that_happens_to_have_the_batchs_size_is_not_taken_for_it():

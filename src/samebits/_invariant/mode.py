@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, functional
 from torch.overrides import TorchFunctionMode
 
-from samebits._invariant import NotInvariantError, attention, lineage, rules
+from samebits._invariant import NotInvariantError, attention, batch_axis, lineage, rules
 from samebits._invariant.gradients import Func, wanted
 from samebits._invariant.lineage import ACTIVATION, WEIGHT, Mark, mark_of, mark_result, tensors_in
 from samebits._invariant.pointwise import COMPILED, elementwise
@@ -150,7 +150,7 @@ def _covered(
     given = dict(kwargs)
     operands = (*args, *(given.pop(name) for name in _OPERANDS if name in given))
     given = {_NUMPY_NAMES.get(name, name): value for name, value in given.items()}
-    if op.pools and mark is not WEIGHT and _mixes_rows(op.name, operands, given):
+    if op.pools and mark is not WEIGHT and batch_axis.reduces_it(op.name, operands, given):
         error = gap(f"the op {op.name} across the batch", lineage.PER_ROW)
         if op.name in rules.ALONG_AN_AXIS:
             report(error)
@@ -178,8 +178,9 @@ def _uncovered(op: _Op, problem: str, result: Any, operands: list[Tensor], in_ca
     """Report an op that ran on torch's kernel, unless no row's value can have come from it."""
     written = tensors_in([result]) + (operands if op.in_place or result is None else [])
     floats = [x for x in written if x.is_floating_point() or x.is_complex()]
-    if not floats:
-        return ACTIVATION
+    if not floats:  # a comparison with a statistic is one too, and a module may branch on it
+        mark = lineage.derived(operands) if in_call and running.pooled else ACTIVATION
+        return mark if isinstance(mark, NotInvariantError) else ACTIVATION
     if op.name.startswith(rules.RANDOM):
         # Samplers draw noise of their own, and a model draws a number even if it drops no layer.
         if not in_call or (not result.ndim and getattr(next(callers()), "layerdrop", 1) == 0):
@@ -211,22 +212,6 @@ def _adds_integers(op: _Op, operands: Args, kwargs: Any) -> bool:
     dtypes = [x.dtype for x in tensors_in([*operands, *kwargs.values()])]
     integers = not any(dtype.is_floating_point or dtype.is_complex for dtype in dtypes)
     return integers and op.rule is not None and op.rule.family != "activation"
-
-
-def _mixes_rows(name: str, args: Args, kwargs: Any) -> bool:
-    """Whether the op works along the first axis, which is taken to be the batch's."""
-    x, place = args[0], rules.REDUCTIONS.get(name) or rules.ALONG_AN_AXIS[name]
-    dim = args[place] if len(args) > place else kwargs.get("dim")
-    if isinstance(dim, Tensor) or not x.is_floating_point() or not x.ndim:
-        return False
-    if name in rules.ALONG_AN_AXIS:
-        return x.ndim > 1 and len(x) > 1 and dim in (0, -x.ndim)
-    named = dim is not None and not isinstance(dim, bool) and dim not in ((), [])
-    axes = [dim] if type(dim) is int else dim if named else range(x.ndim)
-    if x.ndim == 1:  # outside a module this is one row, and inside it may be a flattened batch
-        return running.block is not None and not named
-    rows = x.shape[:-1].numel() > 1 if len(axes) == x.ndim else len(x) > 1
-    return rows and any(axis % x.ndim == 0 for axis in axes)
 
 
 @cache
