@@ -33,6 +33,10 @@ def _triton_on(device: torch.device) -> Any:
     return import_module("samebits_kernels.triton")
 
 
+def runs_on_cpu(x: Tensor) -> bool:
+    return _kernels(x) is cpu
+
+
 def _kernels(x: Tensor) -> Any:
     return triton_kernels(x) or (cpu if x.is_cpu else portable)
 
@@ -138,7 +142,7 @@ def softmax(x: Tensor, logarithm: bool = False) -> Tensor:
 
 def rmsnorm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     fitting = weight.shape == (x.shape[-1],) and weight.dtype == x.dtype in FLOAT_DTYPES
-    if fitting and _kernels(x) is cpu:
+    if fitting and runs_on_cpu(x):
         return _compiled("_rows").rmsnorm(x, weight, eps)  # with no views, which cost as much
     return _kernels(x).rmsnorm(x.reshape(-1, x.shape[-1]), weight, eps).view(x.shape)
 

@@ -19,6 +19,10 @@ from samebits_kernels._batch import PagedBatch
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _TRACING_MODES = _C._TorchDispatchModeKey.PROXY, _C._TorchDispatchModeKey.FAKE
 _PRE_DISPATCH = _C.DispatchKey.PreDispatch
+_TRACED = (
+    "the invariant kernels cannot run under torch.jit.trace, make_fx, torch.export, fake "
+    "tensors, torch.func or forward-mode AD; call them eagerly or under torch.compile"
+)
 _MAX_ELEMENTS = 2**40  # a broadcast view can have any size, and scratch sizes must not overflow
 
 
@@ -34,7 +38,8 @@ def guarded(kernel: _Kernel, *, custom_op: bool = False) -> _Kernel:
         if checked:
             if is_dynamo_compiling():
                 return torch.compiler.disable(call)(*args, **kwargs)
-            _check_not_traced()
+            if is_traced():
+                raise ValueError(_TRACED)
         differentiated = []
         for x in (*args, *kwargs.values()) if kwargs else args:
             if isinstance(x, Tensor):
@@ -60,18 +65,14 @@ def guarded(kernel: _Kernel, *, custom_op: bool = False) -> _Kernel:
 guarded_op = partial(guarded, custom_op=True)
 
 
-def _check_not_traced() -> None:
-    if (
+def is_traced() -> bool:
+    return bool(
         _C._is_tracing()
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or (_C._len_torch_dispatch_stack() and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
-    ):
-        raise ValueError(
-            "the invariant kernels cannot run under torch.jit.trace, make_fx, torch.export, fake "
-            "tensors, torch.func or forward-mode AD; call them eagerly or under torch.compile"
-        )
+    )
 
 
 def _check_memory(x: Tensor) -> None:

@@ -46,7 +46,7 @@ def test_the_short_convolution_has_the_bits_of_the_general_one(dtype, biased):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize("name", ["_gated_mlp", "_rotary"])
+@pytest.mark.parametrize("name", ["_mlp", "_rotate"])
 def test_a_shortcut_is_taken_and_changes_no_bit(dtype, name, monkeypatch):
     model, results = tiny_model("llama", dtype, mlp_bias=True), []
     stock = getattr(shortcuts, name)
@@ -71,3 +71,17 @@ def test_a_decorated_forward_runs(kind, monkeypatch):
     before = logits(model)
     monkeypatch.setattr(kind, "forward", wraps(stock)(lambda self, x: stock(self, x) * 2))
     assert not same_bits(before, logits(model))
+
+
+def test_a_decorated_function_runs(monkeypatch):
+    model, stock = tiny_model("llama"), llama.apply_rotary_pos_emb
+    before = logits(model)
+    swapped = wraps(stock)(lambda q, k, cos, sin: stock(q, k, sin, cos))
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", swapped)
+    assert not same_bits(before, logits(model))
+
+
+def test_a_weight_whose_storage_has_shrunk_is_not_read():
+    with samebits.invariant(layer := torch.nn.Linear(64, 64)), torch.no_grad():
+        layer.weight.untyped_storage().resize_(64)
+        assert shortcuts.shortcut(shortcuts.linear, torch.ones(1, 64), layer) is None

@@ -4,9 +4,10 @@ import ctypes
 import inspect
 import platform
 import struct
+import threading
 from array import array
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
@@ -53,6 +54,20 @@ def view(x: Tensor | None, axes: int = 1) -> tuple[int, ...]:
     return (x.data_ptr(),) + x.stride()  # noqa: RUF005 (unpacking takes twice as long)
 
 
+class _Recording(threading.local):
+    steps: list[Callable[[], Any]] | None = None  # of the `Graph` that is recording
+
+
+recording = _Recording()
+
+
+def _run(entry: Any, cycles: int, shared_state: Any) -> None:
+    shared_state[0] = shared_state[1] = 0
+    run_on(shared_state[THREADS], cycles, entry, shared_state.buffer_info()[0])
+    if shared_state[1] == OUT_OF_MEMORY:
+        raise MemoryError("a kernel could not allocate its scratch memory")
+
+
 class Launcher:
     """Runs `function(shared_state, *arguments)` on every thread. The function returns a status.
 
@@ -74,10 +89,10 @@ class Launcher:
         """
         entry = self.entries.get(dtypes) or self.entries.setdefault(dtypes, self._compile(dtypes))
         shared_state = array("q", self.pack(*arguments))
-        shared_state[THREADS] = threads = threads_for(cycles)
-        run_on(threads, cycles, entry[0], shared_state.buffer_info()[0])
-        if shared_state[1] == OUT_OF_MEMORY:
-            raise MemoryError("a kernel could not allocate its scratch memory")
+        shared_state[THREADS] = threads_for(cycles)
+        _run(entry[0], cycles, shared_state)
+        if recording.steps is not None:
+            recording.steps.append(partial(_run, entry[0], cycles, shared_state))
         return shared_state
 
     def _compile(self, dtypes: Dtypes) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samebits_kernels._guard import guarded
 from samebits_kernels._validate import check_floats, require
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu._launch import Launcher, inlined, view
@@ -46,8 +47,9 @@ def _rotary(
     return 0
 
 
+@guarded
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate x[B, H, L, D] by cos and sin [B or 1, L, D]. The caller has checked their memory."""
+    """Rotate x[B, H, L, D] by cos and sin [B or 1, L, D]."""
     check_floats(x, cos, sin)
     (size, heads, length, dim), (rows, *angles) = x.shape, cos.shape
     fitting = sin.shape == cos.shape and rows in (1, size) and angles == [length, dim]

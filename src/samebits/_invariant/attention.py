@@ -185,7 +185,8 @@ def interface(
     if not is_causal or position_ids is None or position_ids.shape[1:] != query.shape[2:3]:
         position_ids = None
     options = scaling, None if softcap == math.inf else softcap, sliding_window, position_ids
-    return attend(query, key, value, attention_mask, causal, *options).transpose(1, 2).contiguous()
+    out = (running.attend or attend)(query, key, value, attention_mask, causal, *options)
+    return out.transpose(1, 2).contiguous()
 
 
 _BOOKKEEPING = """attention_mask position_ids cache_position logits_to_keep labels shift_labels

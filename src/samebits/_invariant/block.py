@@ -18,6 +18,7 @@ from samebits._invariant import (
     Coverage,
     NotInvariantError,
     batch_axis,
+    decoding,
     hf_patches,
     layouts,
     lineage,
@@ -86,6 +87,9 @@ def _intercept(module: Module, adapter: Func | None, undo: ExitStack) -> None:
     undo.callback(attributes.pop, slot, None)
     call = _call_linear if type(module) is Linear else _call
     attributes[slot] = partial(call, module, adapter, module._call_impl)
+    if decoding.is_layer(module):
+        attributes[slot] = layer = decoding.Layer(module, attributes[slot])
+        undo.callback(layer.forget)
 
 
 def _intercept_forward(kind: type[Module], adapter: Func | None, undo: ExitStack) -> None:

@@ -1,12 +1,9 @@
 """What a transformers model needs beyond its torch calls. Only a covered model's calls change."""
 
-import inspect
 import sys
 from collections.abc import Collection
 from contextlib import ExitStack
-from functools import cache, partial
-from importlib import import_module
-from types import CodeType
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +15,12 @@ from samebits._invariant import hybrids, layouts, shortcuts
 from samebits._invariant.attention import LazyMask, fits_interface, interface
 from samebits._invariant.gradients import Func
 from samebits._invariant.mode import cast
+from samebits._invariant.originals import is_copy, undecorated
 from samebits._invariant.state import assign, running, shared, watching
 from samebits_kernels import _dense
 
 _BACKENDS = ("eager", "sdpa")
+_BACKEND_SLOT = "_attn_implementation_internal"
 _nonstandard: set[Module] = set()  # whose eager attention may compute more than SDPA does
 
 
@@ -35,54 +34,20 @@ def patch(modules: Collection[Module], attention: bool, undo: ExitStack) -> None
     kinds = {type(module) for module in modules}
     for kind in kinds:
         for name, family, replacement, source, original in _METHODS:
-            method = _plain(vars(kind).get(name))
-            decorated = hasattr(method, "__wrapped__")  # someone else's, which must still run
-            if not decorated and _is_copy(method, source, f"{original}.{name}"):
+            if is_copy(vars(kind).get(name), source, f"{original}.{name}"):
                 change = partial(_replace, kind, name, family, replacement)
                 undo.enter_context(shared((kind, name), change))
     for file in {sys.modules.get(kind.__module__) for kind in kinds}:
         for name, (family, replacement, source, *helpers) in _FUNCTIONS.items():
-            if all(_is_copy(getattr(file, n, None), source, n) for n in (name, *helpers)):
+            if all(is_copy(getattr(file, n, None), source, n) for n in (name, *helpers)):
                 change = partial(_replace, file, name, family, replacement)
                 undo.enter_context(shared((file, name), change))
-
-
-def _is_copy(function: Any, model: str, name: str) -> bool:
-    """Whether `function` is, instruction for instruction, the one that `model` has as `name`."""
-    if (code := getattr(inspect.unwrap(_plain(function)), "__code__", None)) is None:
-        return False
-    original: Any = _modeling_file(model)
-    for part in name.split("."):
-        original = getattr(original, part, None)
-    expected = getattr(inspect.unwrap(_plain(original)), "__code__", None)
-    if expected is None or not expected.co_filename.endswith(f"modeling_{model}.py"):
-        return False  # someone has patched the original
-    return _instructions(code) == _instructions(expected)
-
-
-def _instructions(code: CodeType) -> tuple[Any, ...]:
-    constants = code.co_consts[1:]  # the first is the docstring
-    nested = [_instructions(x) if isinstance(x, CodeType) else x for x in constants]
-    return code.co_code, code.co_names, nested
-
-
-@cache
-def _modeling_file(model: str) -> Any:
-    return import_module(f"transformers.models.{model}.modeling_{model}")
-
-
-def _plain(function: Any) -> Any:
-    """Remove our wrapper, and the module that the package `kernels` wraps a function in."""
-    function = getattr(function, "_stock", function)
-    if isinstance(function, Module) and inspect.ismethod(function.forward):
-        return inspect.getclosurevars(function.forward).nonlocals.get("func")
-    return function
 
 
 def _replace(owner: Any, name: str, family: str, replacement: Func, undo: ExitStack) -> None:
     """Where `family` is covered, call `replacement` with the plain torch function instead."""
     stock = getattr(owner, name)
-    plain = inspect.unwrap(_plain(stock))
+    plain = undecorated(stock)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         return replacement(plain, *args, **kwargs) if watching(family) else stock(*args, **kwargs)
@@ -124,10 +89,11 @@ def _choose_backend(model: Any, undo: ExitStack) -> None:
         _nonstandard.update(model.modules())
         undo.callback(_nonstandard.difference_update, list(model.modules()))
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
-    slot = "_attn_implementation_internal"
     for config in (getattr(module, "config", None) for module in model.modules()):
-        if any(name in (getattr(config, slot, None) or "") for name in ("flash", "flex_attention")):
-            assign(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager", undo)
+        backend = getattr(config, _BACKEND_SLOT, None) or ""
+        if "flash" in backend or "flex_attention" in backend:
+            ours = "sdpa" if model._supports_sdpa and not capped else "eager"
+            assign(config, _BACKEND_SLOT, ours, undo)
 
 
 def _patch_registries(undo: ExitStack) -> None:

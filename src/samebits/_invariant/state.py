@@ -55,6 +55,7 @@ class _Running(threading.local):
     documents: Tensor | None = None  # [B, L] in a packed call: a number for each token's document
     packing: Any = None  # what the outermost model was told of its tokens' padding and packing
     watches_batch = False  # whether `batch_axis` is following the values of this call
+    attend: Any = None  # replaces `attention.attend` while `decoding` records a layer
     has_mode = False
 
 
