@@ -9,7 +9,14 @@ import samebits
 from samebits._core.bits import same_bits
 from samebits._invariant.attention import LazyMask
 from samebits_kernels import _dense
-from tiny_models import HYBRIDS, differing_checks, generated, random_ids, tiny_model
+from tiny_models import (
+    HYBRIDS,
+    differing_checks,
+    generated,
+    random_ids,
+    tiny_model,
+    tiny_vision_model,
+)
 
 SHORT, LONG = random_ids(9, 1), random_ids(14, 2)
 PAD = [0] * 5
@@ -219,19 +226,7 @@ def test_an_encoder_decoder_is_exact_in_a_padded_batch_and_with_a_cache(kind):
 
 @torch.no_grad()
 def test_a_vision_language_model_is_exact_beside_another_image():
-    text = tiny_model("qwen3", head_dim=16).config.to_dict()
-    text["rope_parameters"] = {
-        "rope_type": "default",
-        "rope_theta": 1e4,
-        "mrope_section": [2, 3, 3],
-    }
-    del text["model_type"]
-    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 40}
-    vision |= {"patch_size": 4, "out_hidden_size": 72, "deepstack_visual_indexes": [0]}
-    config = transformers.Qwen3VLConfig(
-        text_config=text, vision_config=vision | {"num_position_embeddings": 9}, image_token_id=1
-    )
-    model = transformers.Qwen3VLForConditionalGeneration(config).eval()
+    model = tiny_vision_model()
     ids = torch.tensor([[0] * 7 + [5, *[1] * 4, *SHORT], [5, *[1] * 6, *LONG]])
     pixels, grids = torch.randn(16 + 24, 96), torch.tensor([[1, 4, 4], [1, 4, 6]])
 

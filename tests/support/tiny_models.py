@@ -100,6 +100,18 @@ def tiny_model(kind, dtype=torch.float32, device="cpu", attention=None, **change
     return model.to(device).eval()
 
 
+def tiny_vision_model():
+    text = tiny_model("qwen3", head_dim=16).config.to_dict()
+    text["rope_parameters"] |= {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    del text["model_type"]
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 40}
+    vision |= {"patch_size": 4, "out_hidden_size": 72, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLConfig(
+        text_config=text, vision_config=vision | {"num_position_embeddings": 9}, image_token_id=1
+    )
+    return transformers.Qwen3VLForConditionalGeneration(config).eval()
+
+
 def random_ids(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(2, VOCABULARY, (count,), generator=generator).tolist()

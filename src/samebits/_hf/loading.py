@@ -168,7 +168,10 @@ def load_model(source: Source, dtype: str | torch.dtype, device: object | None =
     import transformers
 
     place = pick_device(device)
-    pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    auto: Any = transformers.AutoModelForCausalLM
+    if _needs_vision_class(source.config):
+        auto = transformers.AutoModelForImageTextToText
+    pretrained = auto.from_pretrained
     load: Any = partial(pretrained, source.name, trust_remote_code=source.trust_remote_code)
     # Some versions of transformers choose SDPA for such a model, and SDPA leaves the cap out.
     capped = getattr(source.text_config, "attn_logit_softcapping", None)
@@ -209,6 +212,14 @@ def check_length(source: Source, length: int, what: str, warn: Callable[[str], N
     warn(f"{what} needs {length:,} positions, past the {trained:,} that the model was trained on")
 
 
+def _needs_vision_class(config: Any) -> bool:
+    """Whether this is a vision-language model with no class for text alone. We feed it text."""
+    import transformers
+
+    for_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return not for_text and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
 def _require_causal(name: str, config: Any, trust_remote_code: bool) -> None:
     import transformers
 
@@ -219,7 +230,9 @@ def _require_causal(name: str, config: Any, trust_remote_code: bool) -> None:
         getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     ):
         what = "an encoder-only model"  # which transformers would load, and run without a mask
-    elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"):
+        what = "a model whose prompt attends in both directions"  # so a cache must change it
+    elif kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _needs_vision_class(config):
         return
     elif "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         if trust_remote_code:

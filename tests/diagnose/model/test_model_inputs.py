@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import transformers
-from model_commands import commands  # noqa: F401
+from model_commands import commands, diagnoses  # noqa: F401
 
 from samebits import invariant
-from tiny_models import tiny_model
+from tiny_models import tiny_model, tiny_vision_model
 
 # ruff: noqa: F811
 
@@ -31,6 +31,8 @@ def test_bad_models_and_options(commands, command):
     assert "encoder-only" in refused(commands, command, "bert")
     transformers.T5Config().save_pretrained("t5")
     assert "encoder-decoder" in refused(commands, command, "t5")
+    transformers.PaliGemmaConfig().save_pretrained("prefix")
+    assert "both directions" in refused(commands, command, "prefix")
     transformers.LlamaConfig(num_hidden_layers=1).save_pretrained("bare")
     assert "cannot load the weights" in refused(commands, command, "bare")
 
@@ -41,6 +43,15 @@ def test_bad_models_and_options(commands, command):
     for content, message in [("[5, 211]", "token id 211"), ('"text"', "has no tokenizer")]:
         commands.prompts.write_text(content)
         assert message in refused(commands, command, path, "--prompts", commands.prompts)
+
+
+def test_a_vision_language_model_is_measured_on_text(commands):
+    tiny_vision_model().save_pretrained("vision")
+    options = "--quick", "--check", "cache,batch"
+    status, _, record = commands.model("vision", *options)
+    assert status == 0 and diagnoses(record)["cache"] == "rounding"
+    status, _, record = commands.model("vision", *options, "--invariant")
+    assert (status, diagnoses(record)) == (0, {"cache": "same", "batch": "same"})
 
 
 def test_a_checkpoint_without_a_head_is_refused(commands):
