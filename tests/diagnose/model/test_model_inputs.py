@@ -48,7 +48,7 @@ def test_bad_models_and_options(commands, command):
 def test_a_vision_language_model_is_measured_on_text(commands):
     tiny_vision_model().save_pretrained("vision")
     options = "--quick", "--check", "cache,batch"
-    status, _, record = commands.model("vision", *options)
+    status, _, record = commands.model("vision", *options, tokens=24)
     assert status == 0 and diagnoses(record)["cache"] == "rounding"
     status, _, record = commands.model("vision", *options, "--invariant")
     assert (status, diagnoses(record)) == (0, {"cache": "same", "batch": "same"})
