@@ -15,7 +15,7 @@ from samebits_kernels.cpu._launch import recording
 _aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 _FREE = ("new_empty", "empty_like", "promote_types")  # a replay need not repeat these
 _COPIES = ("clone", "_to_copy", "type_as")
-_WITH_OUT = ("add", "sub", "mul", "neg", "clamp", "cat", "stack")  # which saves a copy
+_WITH_OUT = ("add", "sub", "mul", "div", "neg", "clamp", "cat", "stack")  # which saves a copy
 # Beside pointwise ops and views, these are known to give a shape that no value decides.
 _OTHERS = ("copy_", "cat", "stack", "new_ones", "repeat_interleave", *_COPIES)
 
@@ -79,8 +79,11 @@ class Graph(TorchDispatchMode):
         known = torch.Tag.pointwise in op.tags or op.is_view or name in _OTHERS
         if not known or torch.Tag.dynamic_output_shape in op.tags or type(result) is not Tensor:
             return False
-        if op._schema.is_mutable:
-            self.steps.append(partial(op, *args, **kwargs))
+        if op._schema.is_mutable:  # a method is quicker to call than its op
+            in_place = getattr(Tensor, name, op) if name.endswith("_") else op
+            self.steps.append(partial(in_place, *args, **kwargs))
+        elif name == "new_ones":
+            self.steps.append(partial(result.fill_, 1))
         elif name in _COPIES:
             self.steps.append(partial(result.copy_, args[0]))
         elif name in _WITH_OUT:

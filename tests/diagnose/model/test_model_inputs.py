@@ -51,7 +51,7 @@ def test_a_vision_language_model_is_measured_on_text(commands):
     status, _, record = commands.model("vision", *options, tokens=24)
     assert status == 0 and diagnoses(record)["cache"] == "rounding"
     status, _, record = commands.model("vision", *options, "--invariant")
-    assert (status, diagnoses(record)) == (0, {"cache": "same", "batch": "same"})
+    assert (status, diagnoses(record)) == (0, {"cache": "identical", "batch": "identical"})
 
 
 def test_a_checkpoint_without_a_head_is_refused(commands):
