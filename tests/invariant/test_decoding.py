@@ -17,7 +17,20 @@ from samebits_kernels.cpu._graph import Graph
 from tiny_models import ARCHITECTURES, HYBRIDS, random_ids, tiny_model
 
 IDS = torch.tensor([random_ids(12, seed) for seed in range(2)])
-KINDS = [{"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text"}.get(m, m) for m in decoding.MODELS]
+TYPES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+# The sum of three experts has an order, where that of two has none.
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 24}
+SIZES = {
+    "mixtral": EXPERTS,
+    "qwen3_moe": ARCHITECTURES["llama"] | EXPERTS | {"num_experts": 5},
+    "qwen3_5_moe_text": HYBRIDS["qwen3_next"],
+    "nemotron_h": EXPERTS
+    | {
+        "layers_block_type": ["mamba", "attention", "moe"],
+        "n_routed_experts": 5,
+        "moe_shared_expert_intermediate_size": 24,
+    },
+}
 
 
 @pytest.fixture
@@ -25,6 +38,11 @@ def replays(monkeypatch):
     graphs, stock = [], Graph.replay
     monkeypatch.setattr(Graph, "replay", lambda graph: graphs.append(graph) or stock(graph))
     return graphs
+
+
+def skip_if_unreplaceable(kind):
+    if kind in (*HYBRIDS, "qwen3_5_moe_text") and not hasattr(DynamicCache, "get_conv_state"):
+        pytest.skip("this transformers does not let the recurrence be replaced")
 
 
 def decode(model, ids=IDS, mask=None, before_last=lambda: None, cache=None):
@@ -39,11 +57,10 @@ def decode(model, ids=IDS, mask=None, before_last=lambda: None, cache=None):
     return torch.cat(pieces, 1)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [TYPES.get(model, model) for model in decoding.MODELS])
 def test_replayed_steps_have_the_bits_of_a_full_pass(kind, replays):
-    if kind in HYBRIDS and not hasattr(DynamicCache, "get_conv_state"):
-        pytest.skip("this transformers does not let the recurrence be replaced")
-    sizes = {} if kind in ARCHITECTURES | HYBRIDS else ARCHITECTURES["llama"]
+    skip_if_unreplaceable(kind)
+    sizes = SIZES.get(kind, {} if kind in ARCHITECTURES | HYBRIDS else ARCHITECTURES["llama"])
     model, padded = tiny_model(kind, torch.bfloat16, **sizes), torch.ones_like(IDS)
     padded[0, :2] = 0
     with samebits.invariant(model):
@@ -54,7 +71,7 @@ def test_replayed_steps_have_the_bits_of_a_full_pass(kind, replays):
             with mode():
                 whole = model(ids, attention_mask=mask).logits
                 assert same_bits(decode(model, ids, mask)[:, 2:], whole[:, 2:])
-            assert len(replays) >= 2 * 5
+            assert len(replays) >= 5 * model.config.num_hidden_layers
             replays.clear()
 
 
@@ -105,12 +122,21 @@ def test_someone_elses_python_runs_in_every_step(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["llama", "mamba2"])
 def test_threads_and_caches_do_not_share_their_memory(kind):
-    if kind in HYBRIDS and not hasattr(DynamicCache, "get_conv_state"):
-        pytest.skip("this transformers does not let the recurrence be replaced")
+    skip_if_unreplaceable(kind)
     model, texts = tiny_model(kind), [IDS.roll(shift, 1) for shift in range(4)]
     with samebits.invariant(model), ThreadPoolExecutor(2) as pool:
         steps = pool.map(torch.no_grad()(lambda ids: decode(model, ids)), texts)
         assert all(same_bits(a, model(ids).logits) for a, ids in zip(steps, texts, strict=True))
+
+
+@pytest.mark.parametrize("chosen", [[3, 0, 2], [1, 2, 1]], ids=["distinct", "repeated"])
+def test_one_token_passes_its_experts_as_it_does_among_many(chosen):
+    model = tiny_model("mixtral", torch.bfloat16)
+    x, weights = torch.randn(9, 72).bfloat16(), torch.rand(9, 3)
+    inputs = x, torch.tensor([chosen] * 9), weights
+    with samebits.invariant(model), torch.no_grad():
+        experts = model.model.layers[0].mlp.experts
+        assert same_bits(experts(*(part[:1] for part in inputs)), experts(*inputs)[:1])
 
 
 def test_a_recording_does_not_keep_the_keys_alive(replays):
@@ -123,7 +149,7 @@ def test_a_recording_does_not_keep_the_keys_alive(replays):
 
 
 @pytest.mark.parametrize(
-    "work", [lambda x: x * x.max().item(), lambda x: x[x > 0], lambda x: x.sort().values]
+    "work", [lambda x: x * x.max().item(), lambda x: x[x > 0], lambda x: x.unique()]
 )
 def test_a_graph_knows_when_values_decide_the_work(work):
     x = torch.ones(4)

@@ -1,7 +1,7 @@
 """Records a function's work once, and does it again without its Python, as a CUDA graph does."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,10 @@ _FREE = ("new_empty", "empty_like", "promote_types")  # a replay need not repeat
 _COPIES = ("clone", "_to_copy", "type_as")
 _WITH_OUT = ("add", "sub", "mul", "div", "neg", "clamp", "cat", "stack")  # which saves a copy
 # Beside pointwise ops and views, these are known to give a shape that no value decides.
-_OTHERS = ("copy_", "cat", "stack", "new_ones", "repeat_interleave", *_COPIES)
+_OTHERS = """
+    copy_ cat stack repeat_interleave new_ones zeros_like sum amax sort gather scatter_ masked_fill
+    isfinite
+""".split()  # noqa: SIM905
 
 
 class Graph(TorchDispatchMode):
@@ -44,14 +47,8 @@ class Graph(TorchDispatchMode):
         self.unstable.clear()
         super().__exit__(*exception)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Leave some work out. The caller may add a step of its own in its place."""
-        recording.steps = None
-        try:
-            yield
-        finally:
-            recording.steps = self.steps
+    def one_step(self, step: Callable[[], Any] | None) -> AbstractContextManager[None]:
+        return recording.one_step(step)
 
     def replay(self) -> None:
         for step in self.steps:
@@ -76,8 +73,12 @@ class Graph(TorchDispatchMode):
         if name in _FREE or (is_view and not op._schema.is_mutable):
             return True
         # `reshape` and `contiguous` count as views, even when they copy.
-        known = torch.Tag.pointwise in op.tags or op.is_view or name in _OTHERS
-        if not known or torch.Tag.dynamic_output_shape in op.tags or type(result) is not Tensor:
+        known = torch.Tag.pointwise in op.tags or op.is_view or name in (*_COPIES, *_OTHERS)
+        if (
+            not known
+            or torch.Tag.dynamic_output_shape in op.tags
+            or {*map(type, results)} != {Tensor}
+        ):
             return False
         if op._schema.is_mutable:  # a method is quicker to call than its op
             in_place = getattr(Tensor, name, op) if name.endswith("_") else op
@@ -89,5 +90,11 @@ class Graph(TorchDispatchMode):
         elif name in _WITH_OUT:
             self.steps.append(partial(getattr(torch, name), *args, **kwargs, out=result))
         else:
-            self.steps.append(lambda: result.copy_(op(*args, **kwargs)))
+            self.steps.append(partial(_write_again, results, partial(op, *args, **kwargs)))
         return True
+
+
+def _write_again(results: list[Tensor], compute: Callable[[], Any]) -> None:
+    values = compute()
+    for result, value in zip(results, [values] if type(values) is Tensor else values, strict=True):
+        result.copy_(value)

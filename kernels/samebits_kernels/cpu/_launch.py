@@ -6,7 +6,8 @@ import platform
 import struct
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
@@ -56,6 +57,17 @@ def view(x: Tensor | None, axes: int = 1) -> tuple[int, ...]:
 
 class _Recording(threading.local):
     steps: list[Callable[[], Any]] | None = None  # of the `Graph` that is recording
+
+    @contextmanager
+    def one_step(self, step: Callable[[], Any] | None) -> Iterator[None]:
+        """Record `step`, if any, in place of the work that is done meanwhile."""
+        steps, self.steps = self.steps, None
+        try:
+            yield
+        finally:
+            self.steps = steps
+        if steps is not None and step is not None:
+            steps.append(step)
 
 
 recording = _Recording()

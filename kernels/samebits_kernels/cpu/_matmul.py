@@ -11,7 +11,7 @@ from samebits_kernels._validate import FLOAT_DTYPES, check_floats, require
 from samebits_kernels.cpu import _memory as memory
 from samebits_kernels.cpu import _tiles as tiles
 from samebits_kernels.cpu import _vector as simd
-from samebits_kernels.cpu._launch import THREADS, Launcher, compiled, inlined, view
+from samebits_kernels.cpu._launch import THREADS, Launcher, compiled, inlined, recording, view
 from samebits_kernels.cpu._memory import OUT_OF_MEMORY, Axes3, Matrix, Vector
 from samebits_kernels.cpu._pairs import HAS_PAIRS, PAIR
 from samebits_kernels.cpu._tiles import FEW_ROWS, PANEL, ceil_div
@@ -251,6 +251,31 @@ def linear(
     operands = left, 0, a_row, a_step, right, 0, b_row, b_step, *view(bias)
     out = x.new_empty(*outer, n) if out_dtype is None else x.new_empty(*outer, n, dtype=out_dtype)
     return _run(dtype, operands, out, (1, x.numel() // k, n, k, parts))
+
+
+@guarded
+def expert_linear(x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    """Return `linear` of each x[T, k, K] with the one of weights[E, N, K] in chosen[T, k]."""
+    check_floats(x, weights)
+    (tokens, count, k), (experts, n, depth) = x.shape, weights.shape
+    require(0 < k == depth and chosen.shape == (tokens, count), "the shapes do not match")
+    (left, a_token, a_choice, a_step), (right, b_expert, b_step, b_row) = view(x), view(weights)
+    out, size = x.new_empty(tokens, count, n), x.itemsize
+    dtypes, target, cycles = (x.dtype,) * 4, out.data_ptr(), 6 * n * k // 16
+
+    def run() -> None:
+        for token, numbers in enumerate(chosen.tolist() if n else ()):
+            require(len({*numbers}) == count, "an expert is chosen twice")
+            for place, expert in enumerate(numbers):
+                require(0 <= expert < experts, "there is no such expert")
+                a = left + (token * a_token + place * a_choice) * size, 0, 0, a_step
+                b = right + expert * b_expert * size, 0, b_row, b_step
+                row = target + (token * count + place) * n * size, 0, 0, 1
+                _matmul(dtypes, cycles, (*a, *b, *view(None), *row, 1, 1, n, k, PARTS))
+
+    with recording.one_step(run):  # a replay must read `chosen` again
+        run()
+    return out
 
 
 @guarded

@@ -29,7 +29,7 @@ from samebits_kernels.cpu import _compiled
 # A replay skips the layer's Python. In these models, that has no effects and reads no values.
 MODELS = """
     llama mistral qwen2 qwen3 smollm3 gemma2 gemma3 granite olmo2 phi3 qwen3_5 qwen3_next mamba2
-    nemotron_h granitemoehybrid
+    nemotron_h granitemoehybrid mixtral qwen3_moe qwen3_5_moe
 """.split()  # noqa: SIM905
 _FILES = {f"transformers.models.{model}.modeling_{model}" for model in MODELS}
 _GROWING_CACHES = ("DynamicLayer", "DynamicSlidingWindowLayer")  # they copy what they are given
@@ -43,15 +43,11 @@ _layout = attrgetter("shape", "dtype", "is_cpu")
 
 
 def is_layer(module: Module) -> bool:
-    """Whether `module` is a decoder layer, or the part of one that uses the cache.
-
-    A layer with experts cannot be replayed whole, since its router decides what runs.
-    """
     if type(module).__module__ not in _FILES:
         return False
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    return isinstance(module, GradientCheckpointingLayer) or "layer_idx" in vars(module)
+    return isinstance(module, GradientCheckpointingLayer)
 
 
 class Layer(threading.local):
@@ -79,7 +75,7 @@ class Layer(threading.local):
                 self.snapshot, self.recording = _Snapshot(self.module, call), None
         if call and snapshot and repeats and not self.recording and snapshot.is_stock:
             self.recording = _Recording(self.long_way, call, args, kwargs)
-            return _copy_of(self.recording.output)
+            return self.recording.result()
         return self.long_way(*args, **kwargs)
 
 
@@ -97,17 +93,24 @@ class _Call(NamedTuple):
     inputs: list[Tensor]  # a replay copies these
     signature: list[Any]  # and takes these as they were recorded
     cache: Any
+    grows: bool  # whether the cache appends this layer's keys and values in the plain way
     state: Any  # the cache's entry, for a recurrent layer
     mask: Tensor | None  # for attention. It grows with the cache, and so cannot be an input.
 
 
 def _read_call(index: int, args: Any, kwargs: dict[str, Any]) -> _Call | None:
     """Sort a call's arguments. Return None unless it decodes one token into a plain cache."""
-    x = args[0] if args else kwargs.get("hidden_states")
-    if len(args) > 1 or type(x) is not Tensor or x.ndim != 3 or not _dispatch.runs_on_cpu(x):
+    if (
+        len(args) != 1
+        or type(x := args[0]) is not Tensor
+        or x.ndim != 3
+        or not _dispatch.runs_on_cpu(x)
+    ):
         return None
     cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
-    plain = type(cache) is sys.modules["transformers.cache_utils"].DynamicCache
+    plain = (
+        type(cache) is sys.modules["transformers.cache_utils"].DynamicCache and not cache.offloading
+    )
     if x.shape[1] != 1 or x.shape[0] > _MAX_BATCH or not plain or index >= len(cache.layers):
         return None
     kind = type(cache.layers[index]).__name__
@@ -118,13 +121,12 @@ def _read_call(index: int, args: Any, kwargs: dict[str, Any]) -> _Call | None:
     for value in kwargs.values():
         if type(value) in _SCALARS:
             signature.append(value)
-        elif value is not x and value is not cache and value is not mask:
+        elif value is not cache and value is not mask:
             inputs += value if type(value) is tuple else [value]
     if {*map(type, inputs), Tensor if mask is None else type(mask)} != {Tensor}:
         return None
     signature += *map(_layout, inputs), torch.get_num_threads(), torch.is_inference_mode_enabled()
-    known = state is not None or kind in _GROWING_CACHES
-    return _Call(inputs, signature, cache, state, mask) if known and not cache.offloading else None
+    return _Call(inputs, signature, cache, kind in _GROWING_CACHES, state, mask)
 
 
 class _Snapshot:
@@ -183,8 +185,8 @@ class _Recording:
         with setting(attend=self.cache.attend), graph:
             self.output = long_way(*args, **kwargs)
         self.cache.call = None
-        graph.complete &= type(self.output) in (Tensor, tuple) and len(copies) == len(self.inputs)
-        graph.complete &= not running.pooled and self.cache.attended == (call.state is None)
+        graph.complete &= type(self.output) is Tensor and len(copies) == len(self.inputs)
+        graph.complete &= not running.pooled and self.cache.updated == self.cache.attended <= 1
 
     def replay(self, call: _Call) -> Any:
         for buffer, x in zip(self.inputs, call.inputs, strict=True):
@@ -194,22 +196,20 @@ class _Recording:
             self.graph.replay()
         finally:
             self.cache.call = None  # or the keys and values would outlive their cache's owner
-        return _copy_of(self.output)
+        return self.result()
 
-
-def _copy_of(output: Any) -> Any:
-    if type(output) is tuple:
-        return tuple(map(_copy_of, output))
-    if isinstance(output, Tensor):
-        mark_result(output := output.clone(), ACTIVATION)
-    return output
+    def result(self) -> Any:
+        if not self.graph.complete:
+            return self.output
+        mark_result(output := self.output.clone(), ACTIVATION)  # the next replay writes to ours
+        return output
 
 
 class _RecordedCache:
     """The cache as a recorded layer sees it. Appending to it and attending become one live step."""
 
     def __init__(self, graph: Any, call: _Call) -> None:
-        self.graph, self.attended = graph, 0
+        self.graph, self.updated, self.attended = graph, 0, 0
         self.call: Any = call
         graph.unstable += [] if call.mask is None else [call.mask]
 
@@ -218,9 +218,11 @@ class _RecordedCache:
         return getattr(self.call.cache, name)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        with self.graph.paused():
+        with self.graph.one_step(None):  # `attend` will do it again
             keys_and_values = self.call.cache.update(*args, **kwargs)
         self.graph.unstable += keys_and_values
+        self.graph.complete &= self.call.grows
+        self.updated += 1
         self.append = lambda: self.call.cache.update(*args, **kwargs)
         return keys_and_values
 
@@ -237,10 +239,9 @@ class _RecordedCache:
             mark_result(k, ACTIVATION)
             mark_result(v, ACTIVATION)
 
-        with self.graph.paused():
+        with self.graph.one_step(step):
             out = attend(q, k, v, mask, *options)
         from_cache = [id(k), id(v)] == [*map(id, self.graph.unstable[-2:])]
         self.graph.complete &= from_cache and mask is self.call.mask
-        self.graph.steps.append(step)
         self.attended += 1
         return out

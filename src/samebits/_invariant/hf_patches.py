@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from samebits._hf.loading import refuse_old_transformers
-from samebits._invariant import hybrids, layouts, shortcuts
+from samebits._invariant import experts, hybrids, layouts, shortcuts
 from samebits._invariant.attention import LazyMask, fits_interface, interface
 from samebits._invariant.gradients import Func
 from samebits._invariant.mode import cast
@@ -97,11 +97,11 @@ def _choose_backend(model: Any, undo: ExitStack) -> None:
 
 
 def _patch_registries(undo: ExitStack) -> None:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as experts
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS as mixtures
     from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS as masks
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attentions
 
-    for registry, choose in ((attentions, _choose_attention), (experts, _choose_experts)):
+    for registry, choose in ((attentions, _choose_attention), (mixtures, _choose_experts)):
         assign(registry, "get_interface", partial(choose, registry.get_interface), undo)
     ours = {name: partial(_make_mask, masks[name]) for name in _BACKENDS}
     assign(masks, "_local_mapping", masks._local_mapping | ours, undo)
@@ -170,5 +170,4 @@ def _wants_maps(kwargs: dict[str, Any]) -> bool:
 
 
 def _choose_experts(choose: Func, backend: str, default: Any) -> Any:
-    """The default runs one expert at a time, as plain products, and adds them in a fixed order."""
-    return default if watching("matmul") else choose(backend, default)
+    return partial(experts.forward, default) if watching("matmul") else choose(backend, default)
