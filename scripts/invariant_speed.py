@@ -2,7 +2,7 @@
 
 python scripts/invariant_speed.py [MODEL] [--dtype bf16] [--context 256] [--device cpu] [--train]
 
-MODEL may also be qwen3_5_text or mamba2: a few layers of a hybrid, with random weights.
+MODEL may also be a key of HYBRIDS: a few layers of that hybrid, with random weights.
 """
 
 import argparse
@@ -26,8 +26,7 @@ from samebits._report.terminal import say, table
 STEPS = 12
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 VOCABULARY = 4096  # of the prompt, and of a model with random weights
-# The layers have the shapes of Qwen3.5-0.8B and of Mamba2-130M.
-HYBRIDS: dict[str, dict[str, int]] = {
+HYBRIDS: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {
         "num_hidden_layers": 4,
         "hidden_size": 1024,
@@ -37,6 +36,24 @@ HYBRIDS: dict[str, dict[str, int]] = {
         "linear_num_value_heads": 16,
     },
     "mamba2": {"num_hidden_layers": 6, "hidden_size": 768, "num_heads": 24, "n_groups": 1},
+    "qwen3_next": {"num_hidden_layers": 4, "num_experts": 16},
+    "granitemoehybrid": {
+        "num_hidden_layers": 4,
+        "layer_types": ["mamba", "mamba", "mamba", "attention"],
+        "hidden_size": 1536,
+        "intermediate_size": 512,
+        "num_attention_heads": 12,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 6,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+    },
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "mlp", "mamba", "attention"],
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "mamba_num_heads": 64,
+    },
 }
 
 
