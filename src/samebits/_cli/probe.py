@@ -109,9 +109,8 @@ def command(
     if probe.stopped and not probe.seen.trials["rerun"]:
         terminal.say(f"{report.stop_text(probe.stopped)} Nothing had been compared.", "bold")
         raise typer.Exit(130 if probe.stopped.amount == signal.SIGINT else 3)
-    for message in list(dict.fromkeys(str(error) for error in probe.errors if error.server_text))[
-        -3:
-    ]:
+    messages = dict.fromkeys(str(error) for error in probe.errors if error.server_text)
+    for message in list(messages)[-3:]:
         terminal.warn(message)
 
     outcomes = judge(probe.seen, probe.theirs if against else None)

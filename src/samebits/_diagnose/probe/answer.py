@@ -21,9 +21,7 @@ class Answer:
     delivery: Delivery
     generation: Generation
     id: Any
-    cached: (
-        int | None
-    )  # tokens of the prompt that hit the cache; vLLM and SGLang may leave out a count of 0
+    cached: int | None  # prompt tokens that hit the cache. vLLM and SGLang may leave out a 0
 
     @property
     def version(self) -> str | None:

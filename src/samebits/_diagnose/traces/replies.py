@@ -138,9 +138,8 @@ def _shape_of(value: _Object) -> type[EngineReply] | None:
 
 def _read(request: _Object, value: _Object) -> Iterator[Exchange]:
     shape = _shape_of(value)
-    if shape in (None, native.NativeLine, native.TextLine) and is_batch(
-        value := with_arrays(value)
-    ):
+    may_be_batch = shape in (None, native.NativeLine, native.TextLine)
+    if may_be_batch and is_batch(value := with_arrays(value)):
         yield from (_exchange(request, line, native.NativeLine) for line in native_lines(value))
         return
     failed = value.get("error") and shape in (None, openai.ResponsesReply, native.TextLine)

@@ -114,12 +114,7 @@ def tell_next(record: Record, model: str, options: dict[str, object]) -> None:
         if stock and not faults:
             chosen = ",".join(record.checks) if len(record.checks) < len(MODEL_CHECKS) else None
             same_run = {"check": chosen, "quick": record.sweep.get("quick")}
-            tell(
-                "To see if invariant kernels remove it:",
-                "model",
-                invariant=True,
-                **same_run,
-            )
+            tell("To see if invariant kernels remove it:", "model", invariant=True, **same_run)
 
 
 def _measured(record: Record) -> dict[str, Decoding]:
