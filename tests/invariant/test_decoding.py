@@ -139,6 +139,15 @@ def test_one_token_passes_its_experts_as_it_does_among_many(chosen):
         assert same_bits(experts(*(part[:1] for part in inputs)), experts(*inputs)[:1])
 
 
+def test_a_hook_among_the_experts_is_called_for_each_expert():
+    model, shapes = tiny_model("mixtral"), []
+    act = model.model.layers[0].mlp.experts.act_fn
+    with samebits.invariant(model), torch.no_grad():
+        act.register_forward_hook(lambda _, __, out: shapes.append(out.shape))
+        model(IDS[:1, :1])
+    assert shapes == [(1, 104)] * 2
+
+
 def test_a_recording_does_not_keep_the_keys_alive(replays):
     with samebits.invariant(model := tiny_model("llama")), torch.no_grad():
         decode(model, cache=(cache := DynamicCache()))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samebits._invariant.attention import PLAIN
 from samebits._invariant.gradients import Func
-from samebits._invariant.originals import is_copy
+from samebits._invariant.originals import is_copy, is_untouched
 from samebits._invariant.shortcuts import shortcut
 from samebits_kernels import _dispatch
 from samebits_kernels.cpu import _compiled
@@ -37,7 +37,8 @@ def _first_weight(default: Func) -> str | None:
 def _mix(module: Any, name: str, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor | None:
     """Pass x[T, H] through its `chosen` experts [T, k], and add them with `weights` [T, k]."""
     up, down = getattr(module, name), module.down_proj
-    if not {type(up), type(down)} <= PLAIN:
+    # A hook on the activation expects one expert's tokens at a time.
+    if not ({type(up), type(down)} <= PLAIN and all(map(is_untouched, module.children()))):
         return None
     chosen, order = chosen.sort(-1)
     linear = _compiled("_matmul").expert_linear
