@@ -11,6 +11,8 @@ from in_process import InProcess
 from samebits._bench.explain import driver, host
 from samebits._bench.explain.ranges import Scan
 
+pytestmark = pytest.mark.slow
+
 KERNELS = Path(__file__).with_name("ordered_kernels.py")
 HEADS = "heads=2,kv_heads=1,head_dim=16"
 

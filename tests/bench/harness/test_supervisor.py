@@ -13,7 +13,10 @@ import pytest
 from samebits._bench.harness.supervisor import Worker, WorkerLost
 from samebits._core.errors import UsageError
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the misdeeds are POSIX's")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="the misdeeds are POSIX's"),
+]
 
 
 @pytest.fixture

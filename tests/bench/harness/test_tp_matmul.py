@@ -40,6 +40,7 @@ def measured(child, kernel, checks=None, dtype="fp32", shape="k=32,n=8", **sweep
     return worded(measure(case, adapter, Run(CPU, child)))
 
 
+@pytest.mark.slow
 def test_ours_keeps_its_claims_and_is_timed_against_torch(child):
     timed = {"timed_seconds": 1e-3, "timed_batch": (1,), "timed_prefill": (8,)}
     record = measured(child, "cpu", dtype="bf16", **timed)

@@ -10,6 +10,8 @@ from probing import WORK, probe, probe_url
 from command_line import samebits
 from stand_in_server import StandIn, by_batch, by_one_token_prefill, by_prefix
 
+pytestmark = pytest.mark.slow
+
 SAME = ("same", "same", "same")
 
 

@@ -8,7 +8,7 @@ from probing import WORK, probe
 from command_line import samebits
 from stand_in_server import by_batch, by_prefix, by_rerun
 
-pytestmark = pytest.mark.usefixtures("_short_prompts")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_short_prompts")]
 SAME = ("same", "same", "same")
 
 
