@@ -60,7 +60,7 @@ def run(*command, cwd=ROOT, **variables):
             "(triton and rmsnorm) or captured or synchronises or fatal",
         ),
         ("diagnose/model/test_models_gpu.py", "chosen or narrow"),
-        ("diagnose/test_diagnose_gpu.py", "judged or bf16"),
+        ("diagnose/judge/test_diagnose_gpu.py", "judged or bf16"),
         ("bench/ops/function/test_function_gpu.py", "graph"),
     ],
     ids=["harness", "models", "diagnose", "functions"],

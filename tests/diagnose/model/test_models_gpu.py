@@ -76,4 +76,4 @@ def test_the_commands(commands, sizes, checks, tokens):
     assert (status, set(diagnoses(record).values())) == (0, {"identical"})
     status, text = commands.run("locate", path, "--check", "backend", "--tokens", 3)
     assert status == 0
-    assert "With every family invariant the bits are the same" in text
+    assert "With all ops on invariant kernels the bits are the same" in text
