@@ -85,3 +85,11 @@ def test_a_weight_whose_storage_has_shrunk_is_not_read():
     with samebits.invariant(layer := torch.nn.Linear(64, 64)), torch.no_grad():
         layer.weight.untyped_storage().resize_(64)
         assert shortcuts.shortcut(shortcuts.linear, torch.ones(1, 64), layer) is None
+
+
+def test_a_patch_from_a_file_named_after_the_model_is_not_taken_for_the_original(monkeypatch):
+    model, names = tiny_model("llama"), {}
+    before = logits(model)
+    exec(compile("def forward(self, x): return x", "patch_llama.py", "exec"), names)
+    monkeypatch.setattr(llama.LlamaMLP, "forward", names["forward"])
+    assert not same_bits(before, logits(model))

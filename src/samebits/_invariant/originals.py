@@ -17,11 +17,13 @@ _LIBRARIES = {*_HUGGING_FACE, "torch", *sys.stdlib_module_names}
 
 def is_copy(function: Any, model: str, name: str) -> bool:
     """Whether `function` is, instruction for instruction, the one that `model` has as `name`."""
+    if (code := getattr(undecorated(function), "__code__", None)) is None:
+        return False
     original: Any = _modeling_file(model)
     for part in name.split("."):
         original = getattr(original, part, None)
-    code, expected = (getattr(undecorated(f), "__code__", None) for f in (function, original))
-    if code is None or expected is None or not expected.co_filename.endswith(f"_{model}.py"):
+    expected = getattr(undecorated(original), "__code__", None)
+    if expected is None or not expected.co_filename.endswith(f"modeling_{model}.py"):
         return False  # someone has patched the original
     return _instructions(code) == _instructions(expected)
 
