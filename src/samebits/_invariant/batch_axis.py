@@ -1,6 +1,6 @@
 """Finds arithmetic that mixes the rows of a batch, which is taken to lie along the first axis.
 
-`reduces_it` knows the usual reductions by name, wherever they run. `watch` follows one module's
+`reduces_batch` knows the usual reductions by name, wherever they run. `watch` follows one module's
 call, and catches the rest, such as `x.flatten().kthvalue(k)`, `(x > 6).any(0)` or `x.roll(1, 0)`.
 A transformers model has the self-test instead.
 """
@@ -29,7 +29,7 @@ _PRODUCTS = ("matmul", "mm")
 _MOVES = {"roll": 2, "flip": 1, "cumsum": 1}  # and the place of their axes among the arguments
 
 
-def reduces_it(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
+def reduces_batch(name: str, args: tuple[Any, ...], kwargs: Any) -> bool:
     """Whether one of `rules.REDUCTIONS` or `rules.ALONG_AN_AXIS` works along the batch."""
     x, place = args[0], rules.REDUCTIONS.get(name) or rules.ALONG_AN_AXIS[name]
     dim = args[place] if len(args) > place else kwargs.get("dim")

@@ -73,7 +73,7 @@ class Layer(threading.local):
                 return self.recording.replay(call)
             if call and not repeats:
                 self.snapshot, self.recording = _Snapshot(self.module, call), None
-        if call and snapshot and repeats and not self.recording and snapshot.is_stock:
+        if call and snapshot and repeats and not self.recording and snapshot.is_replayable:
             self.recording = _Recording(self.long_way, call, args, kwargs)
             return self.recording.result()
         return self.long_way(*args, **kwargs)
@@ -159,7 +159,7 @@ class _Snapshot:
         ]
 
     @cached_property
-    def is_stock(self) -> bool:
+    def is_replayable(self) -> bool:
         """Whether the layer has no quantised weight, and no one else's code that must run."""
         untouched = all(map(originals.is_untouched, self.modules))
         return self.is_dense and untouched and all(map(originals.is_unpatched, self.namespaces))

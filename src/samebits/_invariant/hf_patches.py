@@ -20,7 +20,6 @@ from samebits._invariant.state import assign, running, shared, watching
 from samebits_kernels import _dense
 
 _BACKENDS = ("eager", "sdpa")
-_BACKEND_SLOT = "_attn_implementation_internal"
 _nonstandard: set[Module] = set()  # whose eager attention may compute more than SDPA does
 
 
@@ -89,11 +88,10 @@ def _choose_backend(model: Any, undo: ExitStack) -> None:
         _nonstandard.update(model.modules())
         undo.callback(_nonstandard.difference_update, list(model.modules()))
     capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    slot = "_attn_implementation_internal"
     for config in (getattr(module, "config", None) for module in model.modules()):
-        backend = getattr(config, _BACKEND_SLOT, None) or ""
-        if "flash" in backend or "flex_attention" in backend:
-            ours = "sdpa" if model._supports_sdpa and not capped else "eager"
-            assign(config, _BACKEND_SLOT, ours, undo)
+        if any(name in (getattr(config, slot, None) or "") for name in ("flash", "flex_attention")):
+            assign(config, slot, "sdpa" if model._supports_sdpa and not capped else "eager", undo)
 
 
 def _patch_registries(undo: ExitStack) -> None:

@@ -150,7 +150,7 @@ def _covered(
     given = dict(kwargs)
     operands = (*args, *(given.pop(name) for name in _OPERANDS if name in given))
     given = {_NUMPY_NAMES.get(name, name): value for name, value in given.items()}
-    if op.pools and mark is not WEIGHT and batch_axis.reduces_it(op.name, operands, given):
+    if op.pools and mark is not WEIGHT and batch_axis.reduces_batch(op.name, operands, given):
         error = gap(f"the op {op.name} across the batch", lineage.PER_ROW)
         if op.name in rules.ALONG_AN_AXIS:
             report(error)
